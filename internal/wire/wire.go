@@ -1,0 +1,47 @@
+// Package wire is the protocol between the host and the agent in the guest: the control calls, and the names
+// that both sides must agree on. Byte streams are in package stream.
+package wire
+
+import (
+	"encoding/binary"
+	"io"
+)
+
+//go:generate sh -c "protoc --plugin=protoc-gen-go=$(go tool -n protoc-gen-go) --plugin=protoc-gen-go-ttrpc=$(go tool -n protoc-gen-go-ttrpc) --go_out=paths=source_relative:. --go-ttrpc_out=paths=source_relative:. agent.proto"
+
+const (
+	// VsockPort is where the agent listens, in a guest that has vsock.
+	VsockPort = 1024
+
+	// SharesDir is where the guest mounts the file server. Each share is an entry in it.
+	SharesDir = "/run/shares"
+
+	// NetnsPath is the guest's network namespace for workloads.
+	NetnsPath = "/run/netns"
+
+	// CgroupParent is the guest's cgroup under which each container has one named by its ID.
+	CgroupParent = "/containers"
+)
+
+// A connection to the agent opens with the number of the channel that it carries.
+const (
+	// ControlChannel carries ttrpc.
+	ControlChannel uint32 = iota
+	// FilesChannel is the stream of FUSE messages.
+	FilesChannel
+	// FirstStdioChannel is the lowest number that the host may give to a process's stream.
+	FirstStdioChannel uint32 = 16
+)
+
+// WriteChannel opens a connection.
+func WriteChannel(w io.Writer, channel uint32) error {
+	_, err := w.Write(binary.BigEndian.AppendUint32(nil, channel))
+	return err
+}
+
+// ReadChannel reads what WriteChannel wrote.
+func ReadChannel(r io.Reader) (uint32, error) {
+	var b [4]byte
+	_, err := io.ReadFull(r, b[:])
+	return binary.BigEndian.Uint32(b[:]), err
+}
