@@ -245,10 +245,8 @@ type CreateRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
 	// The OCI runtime spec as JSON, with the guest's paths.
-	Spec  []byte `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
-	Stdio *Stdio `protobuf:"bytes,3,opt,name=stdio,proto3" json:"stdio,omitempty"`
-	// Adds the guest's own devices to the spec.
-	Privileged    bool `protobuf:"varint,4,opt,name=privileged,proto3" json:"privileged,omitempty"`
+	Spec          []byte `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
+	Stdio         *Stdio `protobuf:"bytes,3,opt,name=stdio,proto3" json:"stdio,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -302,13 +300,6 @@ func (x *CreateRequest) GetStdio() *Stdio {
 		return x.Stdio
 	}
 	return nil
-}
-
-func (x *CreateRequest) GetPrivileged() bool {
-	if x != nil {
-		return x.Privileged
-	}
-	return false
 }
 
 type StartRequest struct {
@@ -987,14 +978,11 @@ const file_agent_proto_rawDesc = "" +
 	"\x05stdin\x18\x01 \x01(\rR\x05stdin\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\rR\x06stdout\x12\x16\n" +
 	"\x06stderr\x18\x03 \x01(\rR\x06stderr\x12\x1a\n" +
-	"\bterminal\x18\x04 \x01(\bR\bterminal\"\x8a\x01\n" +
+	"\bterminal\x18\x04 \x01(\bR\bterminal\"j\n" +
 	"\rCreateRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12'\n" +
-	"\x05stdio\x18\x03 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\x12\x1e\n" +
-	"\n" +
-	"privileged\x18\x04 \x01(\bR\n" +
-	"privileged\"[\n" +
+	"\x05stdio\x18\x03 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\"[\n" +
 	"\fStartRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12-\n" +
 	"\anetwork\x18\x02 \x01(\v2\x13.agentvm.v1.NetworkR\anetwork\"|\n" +

@@ -13,6 +13,9 @@ const (
 	// VsockPort is where the agent listens, in a guest that has vsock.
 	VsockPort = 1024
 
+	// SerialLinkEnv is set to 1 on the kernel's command line in a guest that has a virtio-serial port instead.
+	SerialLinkEnv = "AGENTVM_SERIAL_LINK"
+
 	// SharesDir is where the guest mounts the file server. Each share is an entry in it.
 	SharesDir = "/run/shares"
 

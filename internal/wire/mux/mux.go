@@ -1,0 +1,199 @@
+// Package mux carries many connections over one serial port, for a VM that has no vsock.
+//
+// It has no flow control, because everything that it carries always drains its connection. Unlike the usual
+// multiplexers it can be reset at a known byte, so that a guest saved after Reset can meet a new host.
+package mux
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+)
+
+// A record is a kind (1 byte), a connection number (4), a payload length (4) and the payload.
+const (
+	kindOpen = iota + 1
+	kindData
+	kindClose
+	kindReset
+
+	headerSize = 9
+	recordSize = 32 << 10 // the most that the guest's driver takes in one write
+)
+
+// Session is one end of the port.
+type Session struct {
+	port    io.ReadWriter
+	writing sync.Mutex
+
+	mu     sync.Mutex
+	conns  map[uint32]net.Conn
+	lastID uint32
+
+	accept func(net.Conn) // nil on the host
+	resets chan struct{}
+	done   chan struct{}
+}
+
+// NewHost starts the end that opens connections. It ends when port fails.
+func NewHost(port io.ReadWriter) *Session {
+	s := newSession(port)
+	go s.run() //nolint:errcheck // Every connection closes, which is how the host's callers learn of it.
+	return s
+}
+
+// Serve runs the guest's end until port fails, and calls accept in a goroutine for each connection.
+func Serve(port io.ReadWriter, accept func(net.Conn)) error {
+	s := newSession(port)
+	s.accept = accept
+	return s.run()
+}
+
+func newSession(port io.ReadWriter) *Session {
+	return &Session{port: port, conns: map[uint32]net.Conn{}, resets: make(chan struct{}, 1), done: make(chan struct{})}
+}
+
+// Open joins conn to a new connection in the guest. The session closes conn when either side ends.
+func (s *Session) Open(conn net.Conn) error {
+	s.mu.Lock()
+	s.lastID++
+	id := s.lastID
+	s.conns[id] = conn
+	s.mu.Unlock()
+	if err := s.signal(kindOpen, id); err != nil {
+		s.drop(id)
+		return err
+	}
+	go s.pump(id, conn)
+	return nil
+}
+
+// Reset closes every connection, and returns once the port is silent in both directions.
+func (s *Session) Reset(ctx context.Context) error {
+	s.dropAll()
+	if err := s.signal(kindReset, 0); err != nil {
+		return err
+	}
+	select {
+	case <-s.resets:
+		return nil
+	case <-s.done:
+		return net.ErrClosed
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (s *Session) run() error {
+	defer close(s.done)
+	defer s.dropAll()
+	r := bufio.NewReaderSize(s.port, recordSize)
+	buf := make([]byte, recordSize)
+	for {
+		if _, err := io.ReadFull(r, buf[:headerSize]); err != nil {
+			return err
+		}
+		kind, id, size := buf[0], binary.BigEndian.Uint32(buf[1:]), binary.BigEndian.Uint32(buf[5:])
+		if size > recordSize-headerSize {
+			return fmt.Errorf("record of %d bytes is too long", size)
+		}
+		if _, err := io.ReadFull(r, buf[:size]); err != nil {
+			return err
+		}
+		if err := s.handle(kind, id, buf[:size]); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *Session) handle(kind byte, id uint32, payload []byte) error {
+	switch {
+	case kind == kindData:
+		if conn := s.lookup(id); conn != nil {
+			_, _ = conn.Write(payload) // Its pump sees the same failure, and tells the peer.
+		}
+	case kind == kindClose:
+		s.drop(id)
+	case kind == kindOpen && s.accept != nil:
+		near, far := net.Pipe()
+		s.mu.Lock()
+		s.conns[id] = near
+		s.mu.Unlock()
+		go s.pump(id, near)
+		go s.accept(far)
+	case kind == kindReset && s.accept != nil:
+		s.dropAll()
+		return s.signal(kindReset, 0)
+	case kind == kindReset:
+		select {
+		case s.resets <- struct{}{}:
+		default:
+		}
+	default:
+		return fmt.Errorf("unexpected record of kind %d", kind)
+	}
+	return nil
+}
+
+// pump sends what is written to a connection, until it closes.
+func (s *Session) pump(id uint32, conn net.Conn) {
+	defer s.drop(id)
+	buf := make([]byte, recordSize)
+	for {
+		n, err := conn.Read(buf[headerSize:])
+		kind := byte(kindData)
+		if err != nil {
+			kind, n = kindClose, 0
+		}
+		s.writing.Lock()
+		// Checked under the lock, so that nothing follows a reset.
+		live := s.lookup(id) == conn && s.write(kind, id, buf[:headerSize+n]) == nil
+		s.writing.Unlock()
+		if !live || err != nil {
+			return
+		}
+	}
+}
+
+func (s *Session) signal(kind byte, id uint32) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	return s.write(kind, id, make([]byte, headerSize))
+}
+
+// write fills in the header at the start of record, and sends it.
+func (s *Session) write(kind byte, id uint32, record []byte) error {
+	record[0] = kind
+	binary.BigEndian.PutUint32(record[1:], id)
+	binary.BigEndian.PutUint32(record[5:], uint32(len(record)-headerSize))
+	_, err := s.port.Write(record)
+	return err
+}
+
+func (s *Session) lookup(id uint32) net.Conn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.conns[id]
+}
+
+func (s *Session) drop(id uint32) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if conn := s.conns[id]; conn != nil {
+		_ = conn.Close()
+		delete(s.conns, id)
+	}
+}
+
+func (s *Session) dropAll() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, conn := range s.conns {
+		_ = conn.Close()
+	}
+	clear(s.conns)
+}
