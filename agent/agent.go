@@ -1,0 +1,51 @@
+// Package agent is the guest's first process: it runs containers with crun, as the host asks.
+//
+// Nothing here protects the host, which assumes that the workload has replaced this program. Whatever happens
+// before the first call ends up in a template, so it may depend on no particular container.
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/containerd/ttrpc"
+
+	"github.com/agentvm/agentvm/agent/fuserelay"
+	"github.com/agentvm/agentvm/agent/netconf"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// Run prepares the guest and serves the host. It returns only on failure.
+func Run() error {
+	if os.Getpid() != 1 {
+		return errors.New("this program runs only as the first process of an agentvm guest")
+	}
+	if err := boot(); err != nil {
+		return err
+	}
+	netns, err := netconf.Prepare(wire.NetnsPath)
+	if err != nil {
+		return fmt.Errorf("prepare the network: %w", err)
+	}
+	link := newLink()
+	if err := fuserelay.Mount(wire.SharesDir, link.stream(wire.FilesChannel)); err != nil {
+		return fmt.Errorf("mount the shares: %w", err)
+	}
+	server, err := ttrpc.NewServer()
+	if err != nil {
+		return err
+	}
+	wire.RegisterAgentService(server, &service{
+		link:       link,
+		netns:      netns,
+		crun:       &crun{reaper: startReaper()},
+		containers: map[string]*container{},
+	})
+
+	failed := make(chan error, 2)
+	go func() { failed <- server.Serve(context.Background(), link) }()
+	go func() { failed <- link.listen() }()
+	return <-failed
+}

@@ -1,0 +1,55 @@
+package agent
+
+import (
+	"context"
+	"syscall"
+
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// container is guarded by the service's lock.
+type container struct {
+	cgroup    cgroup
+	processes map[string]*process // by exec ID; the first process has none
+
+	lifetime context.Context // ends when the container is deleted
+	end      context.CancelFunc
+}
+
+type process struct {
+	child *child
+	stdio *stdio
+	exit  *wire.Exit // valid once done is closed
+	done  chan struct{}
+}
+
+// launch makes a process with spawn, and follows it until it exits.
+func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*stdio) (*child, error)) (*process, error) {
+	stdio, err := newStdio(s.link, spec, s.crun.tempPath())
+	if err != nil {
+		return nil, err
+	}
+	child, err := spawn(stdio)
+	if err == nil {
+		if err = stdio.connect(); err != nil {
+			_ = s.crun.reaper.signal(child, syscall.SIGKILL)
+		}
+	}
+	if err != nil {
+		stdio.close()
+		return nil, err
+	}
+
+	p := &process{child: child, stdio: stdio, done: make(chan struct{})}
+	go func() {
+		<-child.exited
+		p.exit = &wire.Exit{
+			Status:      child.status,
+			StdoutBytes: stdio.outputs[1].settle(),
+			StderrBytes: stdio.outputs[2].settle(),
+			OomKills:    cgroupOf(ref.GetContainer()).oomKills(),
+		}
+		close(p.done)
+	}()
+	return p, nil
+}

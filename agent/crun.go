@@ -1,0 +1,129 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+)
+
+const (
+	crunPath   = "/usr/bin/crun"
+	bundlesDir = "/run/bundles"
+)
+
+// crun runs the OCI runtime.
+type crun struct {
+	reaper  *reaper
+	scratch atomic.Uint64
+}
+
+// tempPath returns a name for a file that lasts for one call.
+func (c *crun) tempPath() string {
+	return "/tmp/" + strconv.FormatUint(c.scratch.Add(1), 10)
+}
+
+func (c *crun) create(id string, spec []byte, stdio *stdio) (*child, error) {
+	bundle := bundlesDir + "/" + id
+	if err := os.MkdirAll(bundle, 0o711); err != nil {
+		return nil, err
+	}
+	if err := os.WriteFile(bundle+"/config.json", spec, 0o600); err != nil {
+		return nil, err
+	}
+	return c.spawn(id, stdio, "create", "--bundle", bundle)
+}
+
+func (c *crun) start(id string) error {
+	return c.run(nil, "start", id)
+}
+
+func (c *crun) exec(id string, spec []byte, stdio *stdio) (process *child, err error) {
+	err = c.withFile(spec, func(path string) error {
+		process, err = c.spawn(id, stdio, "exec", "--detach", "--process", path)
+		return err
+	})
+	return process, err
+}
+
+func (c *crun) update(id string, resources []byte) error {
+	return c.withFile(resources, func(path string) error {
+		return c.run(nil, "update", "--resources", path, id)
+	})
+}
+
+func (c *crun) delete(id string) error {
+	return errors.Join(c.run(nil, "delete", "--force", id), os.RemoveAll(bundlesDir+"/"+id))
+}
+
+func (c *crun) withFile(content []byte, use func(path string) error) error {
+	path := c.tempPath()
+	defer os.Remove(path) //nolint:errcheck // It is absent if it could not be written.
+	if err := os.WriteFile(path, content, 0o600); err != nil {
+		return err
+	}
+	return use(path)
+}
+
+// spawn runs a command that leaves a process behind in the container, and adopts that process.
+func (c *crun) spawn(id string, stdio *stdio, args ...string) (*child, error) {
+	pidFile := c.tempPath()
+	defer os.Remove(pidFile) //nolint:errcheck // It is absent if crun failed.
+	args = append(args, "--pid-file", pidFile)
+	if stdio.console != nil {
+		args = append(args, "--console-socket", stdio.console.Addr().String())
+	}
+	return c.reaper.adopt(func() (int, error) {
+		if err := c.run(stdio.child[:], append(args, id)...); err != nil {
+			return 0, err
+		}
+		pid, err := os.ReadFile(pidFile)
+		if err != nil {
+			return 0, err
+		}
+		return strconv.Atoi(strings.TrimSpace(string(pid)))
+	})
+}
+
+// run waits for crun. Its standard files become the container's, so its own errors come through a log.
+func (c *crun) run(files []*os.File, args ...string) error {
+	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	defer null.Close() //nolint:errcheck // Nothing is buffered.
+	fds := []uintptr{null.Fd(), null.Fd(), null.Fd()}
+	for i, f := range files {
+		if f != nil {
+			fds[i] = f.Fd()
+		}
+	}
+	log := c.tempPath()
+	defer os.Remove(log) //nolint:errcheck // It is absent if crun could not start.
+
+	argv := append([]string{"crun", "--root", "/run/crun", "--cgroup-manager", "cgroupfs", "--log", log}, args...)
+	process, err := c.reaper.adopt(func() (int, error) {
+		return syscall.ForkExec(crunPath, argv, &syscall.ProcAttr{Files: fds})
+	})
+	if err != nil {
+		return fmt.Errorf("run crun: %w", err)
+	}
+	<-process.exited
+	if process.status == 0 {
+		return nil
+	}
+	text, _ := os.ReadFile(log)
+	return fmt.Errorf("OCI runtime %s failed: %s", args[0], lastLogMessage(string(text), process.status))
+}
+
+// lastLogMessage returns the last line of crun's log without its timestamp.
+func lastLogMessage(log string, status uint32) string {
+	log = strings.TrimSpace(log)
+	if _, message, ok := strings.Cut(log[strings.LastIndexByte(log, '\n')+1:], ": "); ok {
+		return message
+	}
+	return fmt.Sprintf("crun exited with status %d", status)
+}

@@ -1,0 +1,110 @@
+package agent
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/mdlayher/vsock"
+
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/mux"
+	"github.com/agentvm/agentvm/internal/wire/stream"
+)
+
+// link sorts the host's connections by channel. As a net.Listener, it yields the control connections.
+type link struct {
+	control chan net.Conn
+
+	mu      sync.Mutex
+	streams map[uint32]*stream.Stream
+}
+
+func newLink() *link {
+	return &link{control: make(chan net.Conn), streams: map[uint32]*stream.Stream{}}
+}
+
+func (l *link) Accept() (net.Conn, error) { return <-l.control, nil }
+func (l *link) Close() error              { return nil }
+func (l *link) Addr() net.Addr            { return &vsock.Addr{Port: wire.VsockPort} }
+
+// stream returns a channel's stream. The host connects it and names it in a call at the same time, so whichever
+// arrives first creates it. It lasts until the host closes it.
+func (l *link) stream(channel uint32) *stream.Stream {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s := l.streams[channel]
+	if s == nil {
+		s = stream.New()
+		l.streams[channel] = s
+		go func() {
+			<-s.Done()
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			delete(l.streams, channel)
+		}()
+	}
+	return s
+}
+
+func (l *link) sort(conn net.Conn) {
+	switch channel, err := wire.ReadChannel(conn); {
+	case err != nil:
+		_ = conn.Close()
+	case channel == wire.ControlChannel:
+		l.control <- conn
+	default:
+		l.stream(channel).Attach(conn)
+	}
+}
+
+// listen takes connections until the transport fails.
+func (l *link) listen() error {
+	if os.Getenv(wire.SerialLinkEnv) == "1" {
+		port, err := openSerialPort()
+		if err != nil {
+			return err
+		}
+		return mux.Serve(port, l.sort)
+	}
+	listener, err := vsock.ListenContextID(^uint32(0), wire.VsockPort, nil)
+	if err != nil {
+		return err
+	}
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return err
+		}
+		go l.sort(conn)
+	}
+}
+
+// The driver announces the port, and then the host's connection to it, some time after init has started.
+// Both waits are over before a template is saved.
+const serialRetry = 5 * time.Millisecond
+
+type serialPort struct{ *os.File }
+
+func openSerialPort() (serialPort, error) {
+	for {
+		if ports, _ := filepath.Glob("/dev/vport*"); len(ports) > 0 {
+			f, err := os.OpenFile(ports[0], os.O_RDWR, 0)
+			return serialPort{f}, err
+		}
+		time.Sleep(serialRetry)
+	}
+}
+
+func (p serialPort) Read(b []byte) (int, error) {
+	for {
+		if n, err := p.File.Read(b); !errors.Is(err, io.EOF) {
+			return n, err
+		}
+		time.Sleep(serialRetry)
+	}
+}

@@ -1,0 +1,143 @@
+// Package netconf gives the workloads' network namespace, in the guest, the link,
+// addresses and routes that the host asks for.
+package netconf
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"sync"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	bootName = "eth0"
+	// The kernel looks for a new link's name in the creator's namespace too, so
+	// the NIC must give up the one that the workloads' link usually has.
+	nicName = "agentvm-nic"
+
+	threadNamespace = "/proc/thread-self/ns/net"
+)
+
+// Netns is the workloads' network namespace.
+type Netns struct {
+	mu           sync.Mutex
+	file         *os.File
+	outer, inner *netlink.Handle // the agent's namespace, and this one
+	nic          netlink.Link
+	index        int // of the workloads' link, or 0
+}
+
+// Prepare makes the namespace, with only loopback, and binds it at path. It
+// readies the NIC eth0, which it renames. Nothing here depends on the container,
+// so it belongs in the template. /proc must be mounted.
+func Prepare(path string) (_ *Netns, err error) {
+	n := &Netns{}
+	defer func() {
+		if err != nil {
+			n.close()
+		}
+	}()
+	if n.outer, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+		return nil, fmt.Errorf("open netlink: %w", err)
+	}
+	if err := n.readyNIC(); err != nil {
+		return nil, fmt.Errorf("prepare the VM's NIC %s: %w", bootName, err)
+	}
+	unshare := func() error { return unix.Unshare(unix.CLONE_NEWNET) }
+	if err := onThread(unshare, func() error { return n.adopt(path) }); err != nil {
+		return nil, fmt.Errorf("create network namespace %s: %w", path, err)
+	}
+	return n, nil
+}
+
+func (n *Netns) close() {
+	for _, h := range []*netlink.Handle{n.outer, n.inner} {
+		if h != nil {
+			h.Close()
+		}
+	}
+	_ = n.file.Close()
+}
+
+func (n *Netns) readyNIC() (err error) {
+	if n.nic, err = n.outer.LinkByName(bootName); err != nil {
+		return err
+	}
+	if err := n.outer.LinkSetName(n.nic, nicName); err != nil {
+		return err
+	}
+	if err := setSysctl("ipv6", nicName, "disable_ipv6", "1"); err != nil {
+		return err
+	}
+	// The macvlan would turn this on anyway, on the start path.
+	if err := n.outer.SetPromiscOn(n.nic); err != nil {
+		return err
+	}
+	return n.outer.LinkSetUp(n.nic)
+}
+
+// adopt takes the calling thread's namespace as the workloads'.
+func (n *Netns) adopt(path string) (err error) {
+	if n.file, err = os.Open(threadNamespace); err != nil {
+		return err
+	}
+	if n.inner, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
+		return err
+	}
+	lo, err := n.inner.LinkByName("lo")
+	if err != nil {
+		return err
+	}
+	if err := n.inner.LinkSetUp(lo); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	if err := os.WriteFile(path, nil, 0o444); err != nil {
+		return err
+	}
+	return unix.Mount(threadNamespace, path, "", unix.MS_BIND, "")
+}
+
+// onThread calls enter and then fn on a locked thread, and brings it back.
+func onThread(enter, fn func() error) error {
+	done := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		home, err := os.Open(threadNamespace)
+		if err != nil {
+			done <- err
+			return
+		}
+		if err = enter(); err == nil {
+			err = fn()
+		}
+		// A thread that cannot return stays locked, so it runs nothing else.
+		if setns(home) == nil {
+			runtime.UnlockOSThread()
+		}
+		done <- errors.Join(err, home.Close())
+	}()
+	return <-done
+}
+
+func setns(file *os.File) error {
+	return unix.Setns(int(file.Fd()), unix.CLONE_NEWNET)
+}
+
+// setSysctl sets an option of a link in the calling thread's namespace. A link
+// whose MTU is too small for IPv6 has no options for it.
+func setSysctl(family, link, option, value string) error {
+	err := os.WriteFile(filepath.Join("/proc/sys/net", family, "conf", link, option), []byte(value), 0)
+	if family == "ipv6" && errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}

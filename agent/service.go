@@ -1,0 +1,173 @@
+package agent
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/agentvm/agentvm/agent/netconf"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+type empty = emptypb.Empty
+
+// service answers the host's calls. The host keeps the lifecycle's rules, so it checks only what exists.
+type service struct {
+	link  *link
+	netns *netconf.Netns
+	crun  *crun
+
+	mu         sync.Mutex
+	containers map[string]*container
+}
+
+func (s *service) find(id, exec string) (*container, *process, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c := s.containers[id]; c != nil && c.processes[exec] != nil {
+		return c, c.processes[exec], nil
+	}
+	return nil, nil, fmt.Errorf("the guest has no process %q in container %q", exec, id)
+}
+
+func (s *service) Ping(context.Context, *empty) (*wire.PingResponse, error) {
+	var name unix.Utsname
+	err := unix.Uname(&name)
+	return &wire.PingResponse{KernelRelease: unix.ByteSliceToString(name.Release[:])}, err
+}
+
+func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
+	now := unix.NsecToTimespec(r.GetUnixNanos())
+	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+		return nil, fmt.Errorf("set the clock: %w", err)
+	}
+	if err := reseed(r.GetEntropy()); err != nil {
+		return nil, fmt.Errorf("seed the random number generator: %w", err)
+	}
+	return &empty{}, nil
+}
+
+func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, error) {
+	id := r.GetContainer()
+	first, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
+		return s.crun.create(id, r.GetSpec(), stdio)
+	})
+	if err != nil {
+		return nil, err
+	}
+	c := &container{cgroup: cgroupOf(id), processes: map[string]*process{"": first}}
+	c.lifetime, c.end = context.WithCancel(context.Background())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.containers[id] = c
+	return &empty{}, nil
+}
+
+func (s *service) Start(_ context.Context, r *wire.StartRequest) (*empty, error) {
+	if r.GetNetwork() != nil {
+		if err := s.netns.Apply(r.GetNetwork()); err != nil {
+			return nil, fmt.Errorf("configure the guest's network: %w", err)
+		}
+	}
+	return &empty{}, s.crun.start(r.GetContainer())
+}
+
+func (s *service) Exec(_ context.Context, r *wire.ExecRequest) (*empty, error) {
+	ref := r.GetProcess()
+	c, _, err := s.find(ref.GetContainer(), "")
+	if err != nil {
+		return nil, err
+	}
+	p, err := s.launch(ref, r.GetStdio(), func(stdio *stdio) (*child, error) {
+		return s.crun.exec(ref.GetContainer(), r.GetSpec(), stdio)
+	})
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.processes[ref.GetExec()] = p
+	return &empty{}, nil
+}
+
+func (s *service) Wait(ctx context.Context, r *wire.ProcessRef) (*wire.Exit, error) {
+	_, p, err := s.find(r.GetContainer(), r.GetExec())
+	if err != nil {
+		return nil, err
+	}
+	select {
+	case <-p.done:
+		return p.exit, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func (s *service) Signal(_ context.Context, r *wire.SignalRequest) (*empty, error) {
+	c, p, err := s.find(r.GetProcess().GetContainer(), r.GetProcess().GetExec())
+	if err != nil {
+		return nil, err
+	}
+	if r.GetAll() {
+		return &empty{}, c.cgroup.signal(syscall.Signal(r.GetSignal()))
+	}
+	return &empty{}, s.crun.reaper.signal(p.child, syscall.Signal(r.GetSignal()))
+}
+
+func (s *service) Resize(_ context.Context, r *wire.ResizeRequest) (*empty, error) {
+	_, p, err := s.find(r.GetProcess().GetContainer(), r.GetProcess().GetExec())
+	if err != nil {
+		return nil, err
+	}
+	return &empty{}, p.stdio.resize(r.GetColumns(), r.GetRows())
+}
+
+func (s *service) Delete(_ context.Context, r *wire.ProcessRef) (*empty, error) {
+	c, p, err := s.find(r.GetContainer(), r.GetExec())
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	if r.GetExec() != "" {
+		defer s.mu.Unlock()
+		delete(c.processes, r.GetExec())
+		p.stdio.close()
+		return &empty{}, nil
+	}
+	delete(s.containers, r.GetContainer())
+	for _, p := range c.processes {
+		p.stdio.close()
+	}
+	s.mu.Unlock()
+	c.end()
+	return &empty{}, s.crun.delete(r.GetContainer())
+}
+
+func (s *service) Freeze(ctx context.Context, r *wire.FreezeRequest) (*empty, error) {
+	return &empty{}, cgroupOf(r.GetContainer()).freeze(ctx, r.GetFrozen())
+}
+
+func (s *service) Update(_ context.Context, r *wire.UpdateRequest) (*empty, error) {
+	return &empty{}, s.crun.update(r.GetContainer(), r.GetResources())
+}
+
+func (s *service) Stats(_ context.Context, r *wire.ProcessRef) (*wire.StatsResponse, error) {
+	files, err := cgroupOf(r.GetContainer()).stats()
+	return &wire.StatsResponse{Files: files}, err
+}
+
+func (s *service) WaitOOM(ctx context.Context, r *wire.OOMCount) (*wire.OOMCount, error) {
+	c, _, err := s.find(r.GetContainer(), "")
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(c.lifetime, cancel)()
+	kills, err := c.cgroup.waitAbove(ctx, "memory.events", "oom_kill", r.GetKills())
+	return &wire.OOMCount{Container: r.GetContainer(), Kills: kills}, err
+}

@@ -1,0 +1,141 @@
+package agent
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// stdio joins one process to its streams, through pipes or a terminal.
+type stdio struct {
+	link     *link
+	channels [3]uint32
+
+	child    [3]*os.File       // what the process inherits; nil means /dev/null
+	ours     [3]*os.File       // the other ends
+	console  *net.UnixListener // where crun sends the terminal that it made
+	terminal *os.File
+	outputs  [3]*output
+}
+
+func newStdio(link *link, spec *wire.Stdio, socketPath string) (*stdio, error) {
+	s := &stdio{link: link, channels: [3]uint32{spec.GetStdin(), spec.GetStdout(), spec.GetStderr()}}
+	if spec.GetTerminal() {
+		var err error
+		s.console, err = net.ListenUnix("unix", &net.UnixAddr{Name: socketPath})
+		return s, err
+	}
+	for fd, channel := range s.channels {
+		if channel == 0 {
+			continue
+		}
+		r, w, err := os.Pipe()
+		if err != nil {
+			s.close()
+			return nil, err
+		}
+		if fd == 0 {
+			r, w = w, r
+		}
+		s.ours[fd], s.child[fd] = r, w
+	}
+	return s, nil
+}
+
+// connect starts copying, once crun has made the process.
+func (s *stdio) connect() error {
+	closeAll(s.child[:]...)
+	if s.console != nil {
+		terminal, err := receiveTerminal(s.console)
+		if err != nil {
+			return fmt.Errorf("receive the terminal: %w", err)
+		}
+		s.terminal, s.ours = terminal, [3]*os.File{terminal, terminal}
+		if s.channels[1] == 0 {
+			go io.Copy(io.Discard, terminal) //nolint:errcheck // It ends when the terminal closes.
+		}
+	}
+	for fd, file := range s.ours {
+		switch {
+		case file == nil || s.channels[fd] == 0:
+		case fd == 0:
+			go s.feed(file, s.link.stream(s.channels[fd]))
+		default:
+			s.outputs[fd] = startOutput(file, s.link.stream(s.channels[fd]))
+		}
+	}
+	return nil
+}
+
+func (s *stdio) feed(stdin *os.File, from io.Reader) {
+	_, _ = io.Copy(stdin, from) // A process need not read all of its input.
+	// Closing a terminal would hang it up, where runc leaves it open.
+	if stdin != s.terminal {
+		closeAll(stdin)
+	}
+}
+
+func (s *stdio) resize(columns, rows uint32) error {
+	if s.terminal == nil {
+		return nil
+	}
+	raw, err := s.terminal.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return errors.Join(raw.Control(func(fd uintptr) {
+		err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Col: uint16(columns), Row: uint16(rows)})
+	}), err)
+}
+
+func (s *stdio) close() {
+	closeAll(s.child[:]...)
+	closeAll(s.ours[:]...)
+	if s.console != nil {
+		_ = s.console.Close()
+	}
+}
+
+// closeAll closes pipes and terminals, which buffer nothing on our side. Some may be nil or closed already.
+func closeAll(files ...*os.File) {
+	for _, f := range files {
+		_ = f.Close()
+	}
+}
+
+// receiveTerminal takes the descriptor that crun sent before it exited.
+func receiveTerminal(listener *net.UnixListener) (*os.File, error) {
+	defer listener.Close() //nolint:errcheck // It has served its one connection.
+	if err := listener.SetDeadline(time.Now().Add(time.Minute)); err != nil {
+		return nil, err
+	}
+	conn, err := listener.AcceptUnix()
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close() //nolint:errcheck // It is only read.
+	oob := make([]byte, unix.CmsgSpace(4))
+	_, n, _, _, err := conn.ReadMsgUnix(make([]byte, 256), oob)
+	if err != nil {
+		return nil, err
+	}
+	messages, err := unix.ParseSocketControlMessage(oob[:n])
+	if err != nil || len(messages) != 1 {
+		return nil, errors.Join(errors.New("no descriptor came"), err)
+	}
+	fds, err := unix.ParseUnixRights(&messages[0])
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.SetNonblock(fds[0], true); err != nil {
+		return nil, errors.Join(err, unix.Close(fds[0]))
+	}
+	return os.NewFile(uintptr(fds[0]), "terminal"), nil
+}
