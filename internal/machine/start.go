@@ -1,0 +1,166 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/template"
+	"github.com/agentvm/agentvm/internal/vmm"
+)
+
+// Time limits on hardware.
+const (
+	bootDeadline    = 20 * time.Second
+	restoreDeadline = 10 * time.Second
+	saveDeadline    = 60 * time.Second
+)
+
+// Options is everything that a VM is started from.
+type Options struct {
+	Node   settings.Node
+	Driver vmm.Driver
+	// Config.Dir must be under the node's state directory. The caller removes it, whether Start succeeds or not.
+	Config vmm.Config
+	// Step is told the name of each phase as it ends.
+	Step func(name string)
+}
+
+// bootError is the failure of a cold boot, after which there is nothing left to try.
+type bootError struct{ error }
+
+func (e bootError) Unwrap() error { return e.error }
+
+// Start returns a VM whose agent is ready for containers. It restores a template, which it first builds if that is
+// missing or does not work. If no template can be had, it boots the VM itself.
+func Start(ctx context.Context, o Options) (*Machine, error) {
+	m, err := o.start(ctx)
+	if err != nil {
+		return nil, ExplainFullDisk(o.Node.StateDir, err)
+	}
+	return m, nil
+}
+
+// ExplainFullDisk replaces err by a *Problem if the filesystem of dir is full. A VMM reports that in many ways.
+func ExplainFullDisk(dir string, err error) error {
+	const leastForAJail = 8 << 20
+	var disk unix.Statfs_t
+	if errors.Is(err, unix.ENOSPC) || unix.Statfs(dir, &disk) == nil && disk.Blocks > 0 && disk.Bfree*uint64(disk.Bsize) < leastForAJail {
+		return &Problem{Cause: "no space left on the disk that holds " + dir, Fix: "free some there, or move it with the node's settings"}
+	}
+	return err
+}
+
+func (o Options) start(ctx context.Context) (*Machine, error) {
+	if o.Node.Templates {
+		m, err := o.fromTemplate(ctx)
+		if _, final := errors.AsType[bootError](err); err == nil || final || ctx.Err() != nil {
+			return m, err
+		}
+		log.G(ctx).WithError(err).Warn("no template can be used, so the VM boots cold")
+		if err := os.RemoveAll(o.Config.Dir); err != nil {
+			return nil, err
+		}
+	}
+	return o.boot(ctx, (*Machine).initialize)
+}
+
+func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
+	key, err := template.Key(o.Driver.Info(), o.Config.Shape)
+	if err != nil {
+		return nil, err
+	}
+	cache := template.Cache{Dir: filepath.Join(o.Node.StateDir, "templates"), MaxBytes: int64(o.Node.TemplateCacheSize)}
+	t, err := cache.Open(key)
+	if err == nil {
+		var m *Machine
+		if m, err = o.restore(ctx, t); err == nil {
+			m.Warm = true
+			return m, nil
+		}
+	}
+	if ctx.Err() != nil {
+		return nil, err
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		log.G(ctx).WithError(err).Warnf("template %s is damaged, and is built again from a cold boot", key)
+	}
+
+	if err := os.MkdirAll(o.Config.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	scratch := filepath.Join(o.Config.Dir, "template")
+	if t, err = cache.Build(ctx, key, t, scratch, func() error { return o.save(ctx, scratch) }); err != nil {
+		return nil, fmt.Errorf("build template %s: %w", key, err)
+	}
+	o.Step("save template")
+	return o.restore(ctx, t)
+}
+
+// save boots a VM that never learns anything about the container, and snapshots it.
+func (o Options) save(ctx context.Context, snapshot string) error {
+	o.Config.WillSave = true
+	m, err := o.boot(ctx, (*Machine).ping)
+	if err != nil {
+		return err
+	}
+	defer m.Close()
+	m.disconnect()
+	ctx, cancel := context.WithTimeout(ctx, o.Node.Deadline(saveDeadline))
+	defer cancel()
+	return m.vm.Save(ctx, snapshot)
+}
+
+func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context) error) (*Machine, error) {
+	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
+	if err != nil {
+		return nil, bootError{fmt.Errorf("the guest did not boot: %w; `agentvm doctor` checks this node", err)}
+	}
+	return m, nil
+}
+
+func (o Options) restore(ctx context.Context, t template.Template) (*Machine, error) {
+	return o.launch(ctx, restoreDeadline, "restore", func(ctx context.Context, c vmm.Config) (vmm.VM, error) {
+		return o.Driver.Restore(ctx, c, t.Dir)
+	}, (*Machine).initialize)
+}
+
+// launch starts a VMM in a fresh directory, and waits until its agent has answered greet.
+func (o Options) launch(
+	ctx context.Context, limit time.Duration, phase string,
+	start func(context.Context, vmm.Config) (vmm.VM, error), greet func(*Machine, context.Context) error,
+) (*Machine, error) {
+	limit = o.Node.Deadline(limit)
+	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer from the agent within %s", limit))
+	defer cancel()
+
+	c := o.Config
+	c.Dir = filepath.Join(c.Dir, "vmm")
+	if err := errors.Join(os.RemoveAll(c.Dir), os.MkdirAll(c.Dir, 0o700)); err != nil {
+		return nil, err
+	}
+	vm, err := start(ctx, c)
+	if err != nil {
+		return nil, err
+	}
+	o.Step(phase)
+	m := &Machine{vm: vm, callDeadline: o.Node.Deadline(callDeadline)}
+	if err = m.connect(ctx); err == nil {
+		if err = greet(m, ctx); err != nil {
+			m.disconnect()
+		}
+	}
+	if err != nil {
+		return nil, vm.Process().Abandon(err)
+	}
+	o.Step("first reply")
+	return m, nil
+}

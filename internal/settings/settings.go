@@ -1,0 +1,156 @@
+// Package settings reads what operators and container authors choose: the node's file, and annotations.
+package settings
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"reflect"
+	"runtime"
+	"strings"
+	"time"
+
+	"github.com/pelletier/go-toml/v2"
+
+	"github.com/agentvm/agentvm/internal/suggest"
+)
+
+// DefaultPath is the node's settings file, which need not exist.
+const DefaultPath = "/etc/agentvm/config.toml"
+
+// The values of Node.VMM.
+const (
+	Firecracker = "firecracker"
+	QEMU        = "qemu"
+)
+
+// Node is the node's settings. docs/settings.md describes each.
+type Node struct {
+	VMM            string `toml:"vmm"`
+	AllowEmulation bool   `toml:"allow_emulation"`
+	DeadlineFactor int    `toml:"deadline_factor"`
+
+	Templates         bool `toml:"templates"`
+	TemplateCacheSize Size `toml:"template_cache_size"`
+	DefaultVCPUs      int  `toml:"default_vcpus"`
+	DefaultMemory     Size `toml:"default_memory"`
+
+	StateDir    string `toml:"state_dir"`
+	RunDir      string `toml:"run_dir"`
+	Kernel      string `toml:"kernel"`
+	Initramfs   string `toml:"initramfs"`
+	Firecracker string `toml:"firecracker"`
+	Jailer      string `toml:"jailer"`
+	QEMU        string `toml:"qemu"`
+}
+
+// Default is the settings of a node without a file.
+func Default() Node {
+	qemu := "qemu-system-x86_64"
+	if runtime.GOARCH == "arm64" {
+		qemu = "qemu-system-aarch64"
+	}
+	return Node{
+		VMM:               Firecracker,
+		DeadlineFactor:    1,
+		Templates:         true,
+		TemplateCacheSize: 4 << 30,
+		DefaultVCPUs:      2,
+		DefaultMemory:     2 << 30,
+		StateDir:          "/var/lib/agentvm",
+		RunDir:            "/run/agentvm",
+		Kernel:            LibFile("vmlinux"),
+		Initramfs:         LibFile("initramfs.cpio"),
+		Firecracker:       "firecracker",
+		Jailer:            "jailer",
+		QEMU:              qemu,
+	}
+}
+
+// LibFile returns the path of a file that is installed with the running program: PREFIX/bin holds the program,
+// and PREFIX/lib/agentvm the file.
+func LibFile(name string) string {
+	self, err := os.Executable()
+	if err != nil {
+		self = "/usr/local/bin/agentvm"
+	}
+	return filepath.Join(filepath.Dir(self), "../lib/agentvm", name)
+}
+
+// Load reads the file at path, or at DefaultPath if path is empty.
+func Load(path string) (Node, error) {
+	optional := path == ""
+	if optional {
+		path = DefaultPath
+	}
+	content, err := os.ReadFile(path)
+	if optional && errors.Is(err, fs.ErrNotExist) {
+		return Default(), nil
+	}
+	if err != nil {
+		return Node{}, fmt.Errorf("read the settings: %w", err)
+	}
+	return Parse(path, content)
+}
+
+// Parse reads settings from TOML. Errors call it name.
+func Parse(name string, content []byte) (Node, error) {
+	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
+		return Node{}, fmt.Errorf("%s is UTF-16: save it as UTF-8", name)
+	}
+	n := Default()
+	content = bytes.TrimPrefix(content, []byte("\xef\xbb\xbf"))
+	err := toml.NewDecoder(bytes.NewReader(content)).DisallowUnknownFields().Decode(&n)
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		first := unknown.Errors[0]
+		line, _ := first.Position()
+		key := strings.Join(first.Key(), ".")
+		return Node{}, fmt.Errorf("%s, line %d: unknown setting %q; the nearest is %q", name, line, key, suggest.Nearest(key, keys()))
+	}
+	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
+		line, _ := syntax.Position()
+		return Node{}, fmt.Errorf("%s, line %d: %s", name, line, strings.TrimPrefix(syntax.Error(), "toml: "))
+	}
+	if err == nil {
+		err = n.validate()
+	}
+	if err != nil {
+		return Node{}, fmt.Errorf("%s: %w", name, err)
+	}
+	return n, nil
+}
+
+func keys() (names []string) {
+	for field := range reflect.TypeFor[Node]().Fields() {
+		names = append(names, field.Tag.Get("toml"))
+	}
+	return names
+}
+
+func (n Node) validate() error {
+	switch {
+	case n.VMM != Firecracker && n.VMM != QEMU:
+		return fmt.Errorf("vmm is %q, but must be %q or %q", n.VMM, Firecracker, QEMU)
+	case n.DeadlineFactor < 1 || n.DeadlineFactor > 1000:
+		return fmt.Errorf("deadline_factor is %d, but must be from 1 to 1000", n.DeadlineFactor)
+	case n.DefaultVCPUs < 1 || n.DefaultVCPUs > 32:
+		return fmt.Errorf("default_vcpus is %d, but must be from 1 to 32", n.DefaultVCPUs)
+	case n.DefaultMemory < 256<<20:
+		return fmt.Errorf("default_memory is %s, but must be at least 256Mi", n.DefaultMemory)
+	}
+	// The shim's working directory differs for each container.
+	for _, s := range [][2]string{{"state_dir", n.StateDir}, {"run_dir", n.RunDir}, {"kernel", n.Kernel}, {"initramfs", n.Initramfs}} {
+		if !filepath.IsAbs(s[1]) {
+			return fmt.Errorf("%s is %q, but must be an absolute path", s[0], s[1])
+		}
+	}
+	return nil
+}
+
+// Deadline scales a time limit that suits hardware to this node.
+func (n Node) Deadline(d time.Duration) time.Duration {
+	return d * time.Duration(n.DeadlineFactor)
+}

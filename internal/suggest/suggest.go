@@ -1,0 +1,18 @@
+// Package suggest finds what someone who mistyped a name probably meant.
+package suggest
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/agnivade/levenshtein"
+)
+
+// Nearest returns the valid name that is closest to typed. There must be at least one.
+func Nearest(typed string, valid []string) string {
+	typed = strings.ToLower(typed[:min(len(typed), 128)])
+	return slices.MinFunc(valid, func(a, b string) int {
+		return cmp.Or(levenshtein.ComputeDistance(typed, a)-levenshtein.ComputeDistance(typed, b), strings.Compare(a, b))
+	})
+}

@@ -1,0 +1,109 @@
+package vmm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"github.com/agentvm/agentvm/internal/tail"
+)
+
+// Process is a running VMM.
+type Process struct {
+	cmd    *exec.Cmd
+	output *tail.Buffer
+	done   chan struct{}
+}
+
+// Start launches a VMM in a PID namespace of its own, and keeps the end of its output and the guest's console.
+func Start(cmd *exec.Cmd, c Config) (*Process, error) {
+	p := &Process{cmd: cmd, output: tail.New(), done: make(chan struct{})}
+	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = p.output, p.output, "/", []string{}
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = &syscall.SysProcAttr{}
+	}
+	cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWPID | syscall.CLONE_NEWIPC
+	cmd.SysProcAttr.Setsid = true
+	if err := c.Launch(cmd); err != nil {
+		return nil, fmt.Errorf("start %s: %w", filepath.Base(cmd.Path), err)
+	}
+	go func() {
+		defer close(p.done)
+		_ = cmd.Wait() // Err reads the outcome.
+	}()
+	return p, nil
+}
+
+// PID is the VMM's process ID.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Done is closed when the VMM has exited.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Wrote receives after the VMM has written output.
+func (p *Process) Wrote() <-chan struct{} { return p.output.Wrote() }
+
+// Err says how the VMM ended. It is valid once Done is closed.
+func (p *Process) Err() error {
+	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+		return fmt.Errorf("the VMM was ended by signal %d (%s)", status.Signal(), status.Signal())
+	}
+	return fmt.Errorf("the VMM exited with status %d: %s", p.cmd.ProcessState.ExitCode(), lastWords(p.output.Lines()))
+}
+
+// lastWords picks the lines that most likely name the cause.
+func lastWords(lines []string) string {
+	for _, mark := range []string{"agent:", "Kernel panic", "rror"} {
+		for _, line := range lines {
+			if strings.Contains(line, mark) {
+				return line
+			}
+		}
+	}
+	if len(lines) == 0 {
+		return "it printed nothing"
+	}
+	return strings.Join(lines[max(0, len(lines)-2):], "; ")
+}
+
+// Signal sends sig to the VMM, unless it has exited.
+func (p *Process) Signal(sig syscall.Signal) error {
+	if err := p.cmd.Process.Signal(sig); !errors.Is(err, os.ErrProcessDone) {
+		return err
+	}
+	return nil
+}
+
+// Kill ends the VMM and waits for it. Anything gentler can deadlock Firecracker's logger.
+func (p *Process) Kill() {
+	_ = p.Signal(syscall.SIGKILL) // Root can always signal its own child.
+	<-p.done
+}
+
+// Watch returns a context that also ends, with Err as its cause, when the VMM exits.
+func (p *Process) Watch(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		select {
+		case <-p.done:
+			cancel(p.Err())
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// Abandon kills a VMM that failed to start, and returns the best account of why. A broken connection says less
+// than the exit that broke it.
+func (p *Process) Abandon(err error) error {
+	p.Kill()
+	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL {
+		return p.Err()
+	}
+	return err
+}

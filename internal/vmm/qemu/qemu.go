@@ -1,0 +1,203 @@
+// Package qemu drives QEMU, for machines without Firecracker or without a working KVM.
+//
+// QEMU runs as the VM's own user under its seccomp sandbox, and gets every file as a descriptor. The agent is
+// reached over a virtio-serial port, which needs nothing from the host's kernel.
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strconv"
+	"syscall"
+
+	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/mux"
+)
+
+// translationCache caps the emulator's generated code, in MiB. QEMU's default is 1 GiB.
+const translationCache = 96
+
+// Driver implements vmm.Driver.
+type Driver struct {
+	Binary  string
+	Guest   vmm.Guest
+	Emulate bool
+}
+
+// Info implements vmm.Driver.
+func (d Driver) Info() vmm.Info {
+	info := vmm.Info{
+		Name:     "qemu",
+		Emulated: d.Emulate,
+		Inputs:   []string{d.Binary, d.Guest.Kernel, d.Guest.Initramfs},
+		Overhead: 64 << 20,
+	}
+	if d.Emulate {
+		info.Overhead += 2 * translationCache << 20 // The code, and the tables that describe it.
+	}
+	return info
+}
+
+// Boot implements vmm.Driver.
+func (d Driver) Boot(_ context.Context, c vmm.Config) (vmm.VM, error) {
+	args := vmm.KernelArgs + " " + wire.SerialLinkEnv + "=1 " + consoleArgs
+	if d.Emulate {
+		args += emulatedClockArgs()
+	}
+	return d.start(c, "", "-append", args)
+}
+
+// Restore implements vmm.Driver.
+func (d Driver) Restore(ctx context.Context, c vmm.Config, snapshot string) (vmm.VM, error) {
+	v, err := d.start(c, filepath.Join(snapshot, vmm.MemoryFile), "-incoming", "defer")
+	if err != nil {
+		return nil, err
+	}
+	if err := v.load(ctx, filepath.Join(snapshot, vmm.StateFile)); err != nil {
+		return nil, v.process.Abandon(err)
+	}
+	return v, nil
+}
+
+type vm struct {
+	process *vmm.Process
+	monitor *monitor
+	link    *mux.Session
+	memory  *os.File // kept only for a VM that will be saved
+}
+
+func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm, err error) {
+	cmd := exec.Command(d.Binary)
+	var ours []*net.UnixConn
+	defer func() {
+		for _, f := range cmd.ExtraFiles {
+			_ = f.Close()
+		}
+	}()
+	closeOurs := func() {
+		for _, conn := range ours {
+			_ = conn.Close()
+		}
+	}
+	defer func() {
+		if err != nil {
+			closeOurs()
+		}
+	}()
+
+	// Descriptors 3 and 4 are the monitor and the agent's port, 5 the memory, 6 and 7 the guest's files.
+	for range 2 {
+		near, far, err := socketPair()
+		if err != nil {
+			return nil, err
+		}
+		ours, cmd.ExtraFiles = append(ours, near), append(cmd.ExtraFiles, far)
+	}
+	memory, err := newMemory(c.Shape.Memory, savedMemory)
+	if err != nil {
+		return nil, err
+	}
+	cmd.ExtraFiles = append(cmd.ExtraFiles, memory)
+	for _, path := range []string{d.Guest.Kernel, d.Guest.Initramfs} {
+		f, err := openForAnyUser(path)
+		if err != nil {
+			return nil, err
+		}
+		cmd.ExtraFiles = append(cmd.ExtraFiles, f)
+	}
+	cmd.Args = append(append(cmd.Args, d.machineArgs(c)...), extra...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(c.UID), Gid: uint32(c.UID)}}
+	var kvm syscall.Stat_t
+	if !d.Emulate && syscall.Stat(vmm.KVMDevice, &kvm) == nil && kvm.Gid != 0 {
+		cmd.SysProcAttr.Credential.Groups = []uint32{kvm.Gid}
+	}
+
+	v := &vm{monitor: newMonitor(ours[0]), link: mux.NewHost(ours[1])}
+	if c.WillSave {
+		if v.memory, err = os.Open(descriptorPath(memory)); err != nil {
+			return nil, err
+		}
+	}
+	if v.process, err = vmm.Start(cmd, c); err != nil {
+		return nil, err
+	}
+	go func() {
+		<-v.process.Done()
+		closeOurs()
+		_ = v.memory.Close()
+	}()
+	return v, nil
+}
+
+func (d Driver) machineArgs(c vmm.Config) []string {
+	machine := "microvm,x-option-roms=off"
+	if runtime.GOARCH == "arm64" {
+		machine = "virt,gic-version=max"
+	}
+	accel, cpu := "kvm", "host"
+	if d.Emulate {
+		accel, cpu = fmt.Sprintf("tcg,tb-size=%d", translationCache), "max"
+	}
+	size := strconv.FormatInt(c.Shape.Memory>>20, 10) + "M"
+	return []string{
+		"-machine", machine + ",memory-backend=ram", "-accel", accel, "-cpu", cpu,
+		"-smp", strconv.Itoa(c.Shape.VCPUs), "-m", size,
+		"-object", "memory-backend-file,id=ram,share=on,mem-path=/proc/self/fd/5,size=" + size,
+		"-kernel", "/proc/self/fd/6", "-initrd", "/proc/self/fd/7",
+		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+		"-chardev", "socket,id=monitor,fd=3", "-mon", "chardev=monitor,mode=control",
+		"-global", "virtio-mmio.force-legacy=false",
+		"-chardev", "socket,id=agent,fd=4",
+		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=agent,name=agent",
+		"-netdev", "tap,id=net,script=no,downscript=no,ifname=" + c.Tap, "-device", "virtio-net-device,netdev=net",
+		"-device", "virtio-balloon-device,free-page-reporting=on",
+	}
+}
+
+func (v *vm) Process() *vmm.Process { return v.process }
+
+func (v *vm) Dial(context.Context) (*net.UnixConn, error) {
+	conn, far, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	carried, err := fileConn(far)
+	if err == nil {
+		err = v.link.Open(carried)
+	}
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
+}
+
+func socketPair() (*net.UnixConn, *os.File, error) {
+	fds, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, fmt.Errorf("make a socket pair: %w", err)
+	}
+	far := os.NewFile(uintptr(fds[1]), "socket")
+	near, err := fileConn(os.NewFile(uintptr(fds[0]), "socket"))
+	if err != nil {
+		return nil, nil, errors.Join(err, far.Close())
+	}
+	return near, far, nil
+}
+
+// fileConn turns f into a connection, and closes f.
+func fileConn(f *os.File) (*net.UnixConn, error) {
+	defer f.Close() //nolint:errcheck // The connection has its own copy.
+	conn, err := net.FileConn(f)
+	if err != nil {
+		return nil, err
+	}
+	return conn.(*net.UnixConn), nil
+}
