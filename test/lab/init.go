@@ -1,0 +1,112 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// rootTag names the virtio-fs share that holds the machine's root directory.
+const rootTag = "machine"
+
+// runInit makes the machine's files the lab's root, and serves the link. It does not reap orphans: test/env/enter
+// gives the command a PID namespace whose own init does.
+func runInit() error {
+	if err := loadModules("/modules"); err != nil {
+		return err
+	}
+	modprobe, err := os.ReadFile("/modprobe")
+	if err != nil {
+		return err
+	}
+	if err := switchRoot(); err != nil {
+		return err
+	}
+	err = errors.Join(
+		// The kernel loads all other modules when it needs them, from the cache rather than from /lib/modules.
+		os.WriteFile("/run/modprobe", modprobe, 0o755),
+		os.WriteFile("/proc/sys/kernel/modprobe", []byte("/run/modprobe"), 0),
+		os.Symlink("/proc/self/fd", "/dev/fd"),
+		os.Symlink("/proc/self/fd/0", "/dev/stdin"),
+		os.Symlink("/proc/self/fd/1", "/dev/stdout"),
+		os.Symlink("/proc/self/fd/2", "/dev/stderr"),
+		os.Chmod("/dev/net/tun", 0o666),
+		unix.Sethostname([]byte("lab")),
+		// The kernel's own limit is 4096, where systemd would give this one.
+		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 19, Max: 1 << 19}),
+	)
+	if err != nil {
+		return err
+	}
+	port, err := openPort()
+	if err != nil {
+		return err
+	}
+	return serve(port)
+}
+
+// loadModules loads every file in dir, in the order of their names.
+func loadModules(dir string) error {
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		image, err := os.ReadFile(filepath.Join(dir, entry.Name()))
+		if err != nil {
+			return err
+		}
+		if err := unix.InitModule(image, ""); err != nil {
+			return fmt.Errorf("loading module %s: %w", entry.Name(), err)
+		}
+	}
+	return nil
+}
+
+func switchRoot() error {
+	const root = "/machine"
+	for _, m := range []struct{ source, target, kind, options string }{
+		{rootTag, "", "virtiofs", ""},
+		{"proc", "/proc", "proc", ""},
+		{"sysfs", "/sys", "sysfs", ""},
+		{"cgroup2", "/sys/fs/cgroup", "cgroup2", "favordynmods"},
+		{"devtmpfs", "/dev", "devtmpfs", ""},
+		{"devpts", "/dev/pts", "devpts", "gid=5,mode=620,ptmxmode=666"},
+		{"tmpfs", "/dev/shm", "tmpfs", ""},
+		{"tmpfs", "/run", "tmpfs", "mode=755"},
+	} {
+		if err := os.MkdirAll(root+m.target, 0o755); err != nil {
+			return err
+		}
+		if err := unix.Mount(m.source, root+m.target, m.kind, 0, m.options); err != nil {
+			return fmt.Errorf("mounting %s: %w", m.source, err)
+		}
+	}
+	// A plain chroot would make pivot_root fail, and both runc and the jailer need that.
+	if err := errors.Join(os.Chdir(root), unix.Mount(".", "/", "", unix.MS_MOVE, "")); err != nil {
+		return fmt.Errorf("moving the root: %w", err)
+	}
+	return unix.Chroot(".")
+}
+
+// openPort waits for the serial port, which the kernel announces from a work queue.
+func openPort() (*os.File, error) {
+	for range 600 {
+		entries, err := os.ReadDir("/dev")
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range entries {
+			if strings.HasPrefix(entry.Name(), "vport") {
+				return os.OpenFile("/dev/"+entry.Name(), os.O_RDWR, 0)
+			}
+		}
+		time.Sleep(50 * time.Millisecond)
+	}
+	return nil, errors.New("the virtio serial port did not appear")
+}
