@@ -1,0 +1,212 @@
+package fileserver
+
+import (
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
+	if in.NodeId == fuse.FUSE_ROOT_ID {
+		return toStatus(fs.lookupShare(name, out))
+	}
+	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
+		_, err := fs.lookup(dir, dirFD, name, out)
+		if err == unix.ENOENT {
+			out.SetEntryTimeout(fs.noteAbsent(dir, name)) // An entry without a node lets the guest cache the absence.
+			return nil
+		}
+		return err
+	})
+}
+
+func (fs *filesystem) lookupShare(name string, out *fuse.EntryOut) error {
+	fs.mu.Lock()
+	defer fs.unlock()
+	n := fs.shares[name]
+	if n == nil {
+		return unix.ENOENT
+	}
+	st, err := fs.stat(n, n.fd)
+	if err == nil {
+		fs.introduce(n, st, longTimeout, out)
+	}
+	return err
+}
+
+func (fs *filesystem) lookup(dir *node, dirFD int, name string, out *fuse.EntryOut) (*node, error) {
+	fs.watch(dir) // Before the look, so that no change falls between the two.
+	st, err := statAt(dirFD, name)
+	if err != nil {
+		return nil, err
+	}
+	n, err := fs.nodeAt(dir, name, st)
+	if err != nil {
+		return nil, err
+	}
+	if n.isDir() && fs.watch(n) {
+		if again, err := statAt(dirFD, name); err == nil && n.is(again) {
+			st = again
+		}
+	}
+	fs.introduce(n, st, fs.nameTimeout(dir), out)
+	return n, nil
+}
+
+// add makes a new name with create, and tells the guest what it leads to.
+func (fs *filesystem) add(in *fuse.InHeader, name string, mode uint32, out *fuse.EntryOut, create func(dirFD int) error) fuse.Status {
+	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
+		_, err := fs.addIn(dir, dirFD, in.Owner, name, mode, out, create)
+		return err
+	})
+}
+
+func (fs *filesystem) addIn(
+	dir *node, dirFD int, caller fuse.Owner, name string, mode uint32, out *fuse.EntryOut, create func(dirFD int) error,
+) (*node, error) {
+	if err := dir.key.share.checkMode(mode); err != nil {
+		return nil, err
+	}
+	if err := createAs(caller, mode, func() error { return create(dirFD) }); err != nil {
+		return nil, err
+	}
+	if _, err := fs.changed(dir, dirFD); err != nil {
+		return nil, err
+	}
+	n, err := fs.lookup(dir, dirFD, name, out)
+	if err == nil {
+		n.ours = stamp{int64(out.Ctime)*1e9 + int64(out.Ctimensec), out.Size}
+	}
+	return n, err
+}
+
+func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
+	mode := in.Mode & 0o7777
+	return fs.add(&in.InHeader, name, unix.S_IFDIR|mode, out, func(dirFD int) error { return unix.Mkdirat(dirFD, name, mode) })
+}
+
+func (fs *filesystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
+	// The guest's kernel serves FIFOs and sockets itself, and needs only the name.
+	if kind := in.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
+		return fuse.EPERM
+	}
+	return fs.add(&in.InHeader, name, in.Mode, out, func(dirFD int) error { return unix.Mknodat(dirFD, name, in.Mode, 0) })
+}
+
+func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
+	return fs.add(in, name, unix.S_IFLNK, out, func(dirFD int) error { return unix.Symlinkat(target, dirFD, name) })
+}
+
+func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
+	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
+		n, fd, err := fs.other(dir, in.Oldnodeid)
+		if err != nil {
+			return err
+		}
+		st, err := fs.stat(n, fd)
+		if err != nil {
+			return err
+		}
+		_, err = fs.addIn(dir, dirFD, fuse.Owner{}, name, uint32(st.Mode), out, func(dirFD int) error {
+			if err := unix.Linkat(unix.AT_FDCWD, fs.path(fd), dirFD, name, unix.AT_SYMLINK_FOLLOW); err != nil {
+				return err
+			}
+			_, err := fs.changed(n, fd)
+			return err
+		})
+		return err
+	})
+}
+
+// other finds the second node of a request, which must be in the same share as the first.
+func (fs *filesystem) other(first *node, id uint64) (*node, int, error) {
+	n, err := fs.node(id)
+	if err != nil {
+		return nil, -1, err
+	}
+	if n.key.share != first.key.share {
+		return nil, -1, unix.EXDEV
+	}
+	fd, err := fs.descriptor(n)
+	return n, fd, err
+}
+
+func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
+	return fs.remove(in.NodeId, name, 0)
+}
+
+func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
+	return fs.remove(in.NodeId, name, unix.AT_REMOVEDIR)
+}
+
+func (fs *filesystem) remove(id uint64, name string, flags int) fuse.Status {
+	return fs.withEntry(id, name, func(dir *node, dirFD int) error {
+		n := fs.keepEntry(dir, name)
+		if err := unix.Unlinkat(dirFD, name, flags); err != nil {
+			return err
+		}
+		fs.dropEntry(dir, name)
+		fs.lostName(n)
+		_, err := fs.changed(dir, dirFD)
+		return err
+	})
+}
+
+// keepEntry takes a descriptor of the node at a name that is about to change, if the guest knows one there.
+func (fs *filesystem) keepEntry(dir *node, name string) *node {
+	n := dir.dir.entries[name]
+	if n != nil && fs.keep(n) != nil {
+		return nil
+	}
+	return n
+}
+
+// lostName keeps a node usable without that name, since the guest may have it open.
+func (fs *filesystem) lostName(n *node) {
+	if n == nil || n.fd < 0 {
+		return
+	}
+	if st, err := fs.changed(n, n.fd); err == nil && (st.Nlink == 0 || n.isDir()) {
+		fs.retire(n)
+	}
+	if len(n.links) == 0 {
+		fs.orphan(n)
+	}
+}
+
+func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
+	// RENAME_WHITEOUT would make a device node.
+	if !validName(newName) || in.Flags&^(unix.RENAME_NOREPLACE|unix.RENAME_EXCHANGE) != 0 {
+		return fuse.EINVAL
+	}
+	return fs.withEntry(in.NodeId, oldName, func(from *node, fromFD int) error {
+		to, toFD, err := fs.other(from, in.Newdir)
+		if err != nil {
+			return err
+		}
+		if !to.isDir() {
+			return unix.ENOTDIR
+		}
+		moved, replaced := fs.keepEntry(from, oldName), fs.keepEntry(to, newName)
+		if err := unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags)); err != nil || moved != nil && moved == replaced {
+			return err
+		}
+		fs.dropEntry(from, oldName)
+		fs.dropEntry(to, newName)
+		fs.moveTo(to, newName, moved)
+		if in.Flags&unix.RENAME_EXCHANGE != 0 {
+			fs.moveTo(from, oldName, replaced)
+		} else {
+			fs.lostName(replaced)
+		}
+		_, _ = fs.changed(from, fromFD) // The rename has happened, and at worst its echo costs a lookup.
+		_, _ = fs.changed(to, toFD)
+		return nil
+	})
+}
+
+func (fs *filesystem) moveTo(dir *node, name string, n *node) {
+	if n != nil {
+		fs.setEntry(dir, name, n)
+		_, _ = fs.changed(n, n.fd)
+	}
+}

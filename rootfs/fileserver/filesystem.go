@@ -1,0 +1,160 @@
+package fileserver
+
+import (
+	"container/list"
+	"errors"
+	"hash/maphash"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/rootfs/share"
+)
+
+// limits bound what a guest can make the server hold.
+type limits struct {
+	nodes       int
+	descriptors int // applies to the cache, and again to files that have lost their last name
+	watches     int
+}
+
+// filesystem is a root that lists the shares, and the shares. One lock guards all of it, and is dropped only to move
+// data: a metadata call on the host takes far less time than its journey from the guest.
+//
+// The guest's open and close never arrive, which saves two round trips for each file. So requests name nodes, and
+// there are no handles.
+type filesystem struct {
+	fuse.RawFileSystem // answers ENOSYS to the rest
+
+	fdDir  string // where this process sees its descriptors
+	limits limits
+	seed   maphash.Seed
+
+	mu       sync.Mutex
+	shares   map[string]*node
+	byID     map[uint64]*node
+	byKey    map[identity]*node
+	lastID   uint64
+	devices  map[uint64]uint64 // the host's device numbers, in order of appearance
+	cached   list.List         // of nodes with a descriptor, least recently used first
+	borrowed []int             // descriptors to close when the request ends
+	orphans  int
+	listings []*listing
+	watcher  watcher
+}
+
+// exported is what the nodes of one share have in common.
+type exported struct {
+	share.Export
+	overlay bool
+	since   time.Time
+}
+
+func newFilesystem(fdDir string, l limits) *filesystem {
+	return &filesystem{
+		RawFileSystem: fuse.NewDefaultRawFileSystem(),
+		fdDir:         fdDir,
+		limits:        l,
+		seed:          maphash.MakeSeed(),
+		shares:        map[string]*node{},
+		byID:          map[uint64]*node{},
+		byKey:         map[identity]*node{},
+		lastID:        fuse.FUSE_ROOT_ID,
+		devices:       map[uint64]uint64{},
+		watcher:       newWatcher(),
+	}
+}
+
+// export adds a share, and takes over fd.
+func (fs *filesystem) export(e share.Export, fd int) error {
+	fs.mu.Lock()
+	defer fs.unlock()
+	var disk unix.Statfs_t
+	st, err := statFD(fd)
+	if err := errors.Join(err, unix.Fstatfs(fd, &disk)); err != nil {
+		return err
+	}
+	if kind := st.Mode & unix.S_IFMT; kind != unix.S_IFDIR && kind != unix.S_IFREG {
+		return errors.New("it is neither a directory nor a regular file")
+	}
+	from := &exported{Export: e, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now()}
+	n := fs.newNode(from, from.identify(st))
+	n.fd, n.hold = fd, forShare
+	fs.shares[e.Name] = n
+	fs.watch(n)
+	return nil
+}
+
+// with runs a request on a node, under the lock.
+func (fs *filesystem) with(id uint64, request func(n *node) error) fuse.Status {
+	fs.mu.Lock()
+	defer fs.unlock()
+	n, err := fs.node(id)
+	if err == nil {
+		err = request(n)
+	}
+	return toStatus(err)
+}
+
+// withFD also finds the node's descriptor, which is valid until the request ends.
+func (fs *filesystem) withFD(id uint64, request func(n *node, fd int) error) fuse.Status {
+	return fs.with(id, func(n *node) error {
+		fd, err := fs.descriptor(n)
+		if err != nil {
+			return err
+		}
+		return request(n, fd)
+	})
+}
+
+// withEntry runs a request on a name in a directory.
+func (fs *filesystem) withEntry(id uint64, name string, request func(dir *node, dirFD int) error) fuse.Status {
+	if !validName(name) {
+		return fuse.EINVAL
+	}
+	return fs.withFD(id, func(dir *node, dirFD int) error {
+		if !dir.isDir() {
+			return unix.ENOTDIR
+		}
+		return request(dir, dirFD)
+	})
+}
+
+func (fs *filesystem) node(id uint64) (*node, error) {
+	if id == fuse.FUSE_ROOT_ID {
+		return nil, unix.EPERM
+	}
+	if n := fs.byID[id]; n != nil {
+		return n, nil
+	}
+	return nil, unix.ESTALE
+}
+
+func (fs *filesystem) unlock() {
+	fs.trimDescriptors()
+	fs.mu.Unlock()
+}
+
+// path names the very file that fd refers to, even if that is a symbolic link.
+func (fs *filesystem) path(fd int) string { return fs.fdDir + strconv.Itoa(fd) }
+
+func validName(name string) bool {
+	return name != "" && name != "." && name != ".." && !strings.ContainsAny(name, "/\x00")
+}
+
+func toStatus(err error) fuse.Status {
+	errno, ok := errors.AsType[unix.Errno](err)
+	switch {
+	case err == nil:
+		return fuse.OK
+	case !ok:
+		return fuse.EIO
+	case errno == unix.ENOSYS: // The guest would stop sending that request for every share.
+		return fuse.ENOTSUP
+	}
+	return fuse.Status(errno)
+}

@@ -1,0 +1,69 @@
+// Package fileserver answers a guest's FUSE requests from the mounts that the shim has shared with it.
+//
+// Every request may be forged. The server resolves one name at a time from a descriptor, never follows a link, and
+// opens nothing but regular files and directories. Should that fail, the process is confined to the same mounts.
+// docs/files.md has the design.
+package fileserver
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"runtime/debug"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/stream"
+	"github.com/agentvm/agentvm/rootfs/share"
+)
+
+const (
+	// guestBytesPerInode is less than an inode and its name take in the guest's cache.
+	guestBytesPerInode = 1024
+	maxDescriptors     = 16 << 10
+	maxWatches         = 64 << 10
+)
+
+// Run confines this process, which must be the first of its PID namespace, and serves until the shim has gone.
+func Run(uid int, guestMemory int64) error {
+	log.SetOutput(io.Discard) // The FUSE library logs each bad request, as often as the guest likes.
+	debug.SetMemoryLimit(share.Overhead(guestMemory) * 3 / 4)
+	var files unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return err
+	}
+	if err := confine(uid); err != nil {
+		return fmt.Errorf("confine the process: %w", err)
+	}
+	fs := newFilesystem("/", limits{
+		nodes:       int(guestMemory / guestBytesPerInode),
+		descriptors: int(min(files.Cur/4, maxDescriptors)),
+		watches:     maxWatches,
+	})
+	guest := stream.New()
+	failed := make(chan error, 2)
+	go func() { failed <- fmt.Errorf("serve the guest: %w", fs.serve(guest)) }()
+	go func() { failed <- obey(fs, guest) }()
+	return <-failed
+}
+
+// obey carries out the shim's messages.
+func obey(fs *filesystem, guest *stream.Stream) error {
+	for {
+		m, fd, err := share.Receive(share.ControlFD)
+		switch {
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return fmt.Errorf("read from the shim: %w", err)
+		case m.Share == nil:
+			guest.Attach(os.NewFile(uintptr(fd), "guest"))
+		default:
+			if err := fs.export(*m.Share, fd); err != nil {
+				return fmt.Errorf("share %s: %w", m.Share.Name, err)
+			}
+		}
+	}
+}

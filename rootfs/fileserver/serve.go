@@ -1,0 +1,108 @@
+package fileserver
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"io"
+	"sync"
+	"unsafe"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+const (
+	// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
+	maxInFlight = 16
+
+	requestHeader = int(unsafe.Sizeof(fuse.InHeader{}))
+
+	opRead          = 15
+	opWrite         = 16
+	opFsync         = 20
+	opInit          = 26
+	opFsyncDir      = 30
+	opInterrupt     = 36
+	opFallocate     = 43
+	opCopyFileRange = 47
+)
+
+// exchange is the memory for one request and its reply. Pages that no message has reached cost nothing.
+type exchange struct{ in, out [wire.MaxFileMessage]byte }
+
+// connection is the guest's end of the filesystem.
+type connection struct {
+	protocol *fuse.ProtocolServer
+
+	mu    sync.Mutex
+	guest io.Writer
+}
+
+// serve answers requests and reports changes until the stream fails.
+func (fs *filesystem) serve(guest io.ReadWriter) error {
+	c := &connection{guest: guest, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
+		MaxWrite:             wire.MaxFileIO,
+		MaxBackground:        maxInFlight,
+		EnableSymlinkCaching: true,
+		ExtraCapabilities: fuse.CAP_READDIRPLUS_AUTO | fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_NO_OPENDIR_SUPPORT |
+			fuse.CAP_DIRECT_IO_ALLOW_MMAP,
+		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
+	})}
+	go fs.reportChanges(c.send)
+
+	var background sync.WaitGroup
+	defer background.Wait()
+	slots := make(chan struct{}, maxInFlight)
+	spare := sync.Pool{New: func() any { return new(exchange) }}
+	from := bufio.NewReader(guest)
+	e := new(exchange)
+	for first := true; ; first = false {
+		request, err := wire.ReadFileMessage(from, e.in[:], requestHeader)
+		if err != nil {
+			return err
+		}
+		opcode := binary.NativeEndian.Uint32(request[4:])
+		if first != (opcode == opInit) {
+			return errors.New("INIT must be the first request, and come only once")
+		}
+		switch opcode {
+		case opInterrupt: // No request waits for an event, so each is about to be answered anyway.
+		case opRead, opWrite, opFsync, opFsyncDir, opFallocate, opCopyFileRange:
+			// These wait for the disk without the filesystem's lock.
+			slots <- struct{}{}
+			own := e
+			e = spare.Get().(*exchange)
+			background.Go(func() {
+				c.answer(request, own.out[:])
+				spare.Put(own)
+				<-slots
+			})
+		default:
+			c.answer(request, e.out[:])
+		}
+	}
+}
+
+func (c *connection) answer(request, buf []byte) {
+	n, status := c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
+	if !status.Ok() {
+		c.send(appendHeader(buf[:0], 0, -int32(status), binary.NativeEndian.Uint64(request[8:])))
+	} else if n > 0 {
+		c.send(buf[:n])
+	}
+}
+
+func (c *connection) send(messages []byte) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
+}
+
+// appendHeader starts a message to the guest, whose body will have size bytes.
+func appendHeader(buf []byte, size int, status int32, unique uint64) []byte {
+	buf = binary.NativeEndian.AppendUint32(buf, uint32(int(unsafe.Sizeof(fuse.OutHeader{}))+size))
+	buf = binary.NativeEndian.AppendUint32(buf, uint32(status))
+	return binary.NativeEndian.AppendUint64(buf, unique)
+}

@@ -1,0 +1,118 @@
+package fileserver
+
+import (
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// longTimeout is how long the guest may cache what the server would tell it about if it changed.
+	longTimeout = 24 * time.Hour
+	// shortTimeout is for everything else.
+	shortTimeout = time.Second
+
+	// maxAbsent bounds the missing names that are remembered, so that their arrival can be announced.
+	maxAbsent = 32 << 10
+
+	nameEvents = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_FROM | unix.IN_MOVED_TO
+	// A write through a memory mapping raises no event until its file is closed.
+	watchedEvents = nameEvents | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE
+
+	// unwatchable is a node's watch once adding one has failed, or is of no use.
+	unwatchable = -1
+)
+
+// unwatchedFilesystems can change without the host's kernel raising an event.
+var unwatchedFilesystems = []int64{
+	unix.NFS_SUPER_MAGIC, unix.FUSE_SUPER_MAGIC, unix.V9FS_MAGIC, unix.CEPH_SUPER_MAGIC, unix.CIFS_SUPER_MAGIC,
+	unix.SMB2_SUPER_MAGIC, unix.AFS_FS_MAGIC, unix.OCFS2_SUPER_MAGIC, unix.PROC_SUPER_MAGIC, unix.SYSFS_MAGIC,
+	unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC,
+}
+
+// watcher is the inotify state, under the filesystem's lock.
+type watcher struct {
+	fd     int
+	events *os.File          // nil if the host had no inotify instance left
+	nodes  map[int32][]*node // one inode can be in several shares
+	absent int
+	// After an overflow, timeouts stay short for a while: the burst is likely to go on.
+	overflowed time.Time
+}
+
+func newWatcher() watcher {
+	w := watcher{nodes: map[int32][]*node{}}
+	var err error
+	if w.fd, err = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK); err == nil {
+		w.events = os.NewFile(uintptr(w.fd), "inotify")
+	}
+	return w
+}
+
+// watch starts watching n, and reports whether that is new.
+func (fs *filesystem) watch(n *node) bool {
+	if n.watch != 0 {
+		return false
+	}
+	n.watch = unwatchable
+	if fs.watcher.events == nil || len(fs.watcher.nodes) >= fs.limits.watches {
+		return false
+	}
+	var disk unix.Statfs_t
+	fd, err := fs.descriptor(n)
+	if err != nil || unix.Fstatfs(fd, &disk) != nil || slices.Contains(unwatchedFilesystems, disk.Type) {
+		return false
+	}
+	wd, err := unix.InotifyAddWatch(fs.watcher.fd, fs.path(fd), watchedEvents)
+	if err != nil {
+		return false
+	}
+	n.watch = int32(wd)
+	fs.watcher.nodes[n.watch] = append(fs.watcher.nodes[n.watch], n)
+	return true
+}
+
+func (fs *filesystem) unwatch(n *node) {
+	if n.watch <= 0 {
+		return
+	}
+	w := &fs.watcher
+	if w.nodes[n.watch] = slices.DeleteFunc(w.nodes[n.watch], func(o *node) bool { return o == n }); len(w.nodes[n.watch]) == 0 {
+		delete(w.nodes, n.watch)
+		_, _ = unix.InotifyRmWatch(w.fd, uint32(n.watch)) // It has gone already if the directory has.
+	}
+	n.watch = unwatchable
+}
+
+// nameTimeout is how long the guest may trust a name in dir. It is short just after a change on the host, because
+// an answer on its way to the guest can overtake the notice that outdates it.
+func (fs *filesystem) nameTimeout(dir *node) time.Duration {
+	if dir.watch <= 0 || time.Since(fs.watcher.overflowed) < time.Minute || dir.isDir() && time.Since(dir.dir.changed) < shortTimeout {
+		return shortTimeout
+	}
+	return longTimeout
+}
+
+func (fs *filesystem) attrTimeout(n *node, st *unix.Statx_t) time.Duration {
+	switch {
+	case n.isDir() || n.hold == forShare:
+		return fs.nameTimeout(n)
+	// A file's events come through its directory, so a change by way of a name elsewhere is not seen.
+	case len(n.links) == 0 || st.Nlink > 1 && !n.key.share.Root:
+		return shortTimeout
+	}
+	return fs.nameTimeout(n.links[len(n.links)-1].dir)
+}
+
+// noteAbsent returns how long the guest may trust that a name is missing.
+func (fs *filesystem) noteAbsent(dir *node, name string) time.Duration {
+	fs.dropEntry(dir, name)
+	if fs.watcher.absent >= maxAbsent || len(name) > unix.NAME_MAX {
+		return shortTimeout
+	}
+	fs.watcher.absent++
+	dir.dir.entries[name] = nil
+	return fs.nameTimeout(dir)
+}

@@ -1,0 +1,86 @@
+package fileserver
+
+import (
+	"strings"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	fileCapabilities = "security.capability"
+	maxXattrList     = 64 << 10 // the kernel's limit
+)
+
+// visibleXattr hides the host's labels and access lists, which the guest would not enforce.
+func visibleXattr(name string) bool {
+	return strings.HasPrefix(name, "user.") || name == fileCapabilities
+}
+
+func (e *exported) checkXattr(name string) error {
+	switch {
+	case strings.HasPrefix(name, "user."), e.Root && name == fileCapabilities:
+		return nil
+	case strings.HasPrefix(name, "security."), strings.HasPrefix(name, "trusted."):
+		return unix.EPERM
+	}
+	return unix.EOPNOTSUPP
+}
+
+func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (size uint32, status fuse.Status) {
+	if !visibleXattr(name) {
+		return 0, fuse.ENODATA
+	}
+	status = fs.withFD(in.NodeId, func(_ *node, fd int) error {
+		n, err := unix.Getxattr(fs.path(fd), name, dest)
+		size = uint32(max(n, 0))
+		return err
+	})
+	return size, status
+}
+
+func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byte) (size uint32, status fuse.Status) {
+	status = fs.withFD(in.NodeId, func(_ *node, fd int) error {
+		n, err := unix.Listxattr(fs.path(fd), nil)
+		if err != nil || n == 0 {
+			return err
+		}
+		all := make([]byte, maxXattrList)
+		if n, err = unix.Listxattr(fs.path(fd), all); err != nil {
+			return err
+		}
+		var list []byte
+		for name := range strings.SplitSeq(string(all[:n]), "\x00") {
+			if visibleXattr(name) {
+				list = append(append(list, name...), 0)
+			}
+		}
+		// An empty dest asks for the size.
+		if size = uint32(len(list)); len(dest) > 0 && copy(dest, list) < len(list) {
+			return unix.ERANGE
+		}
+		return nil
+	})
+	return size, status
+}
+
+func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
+	return fs.changeXattr(in.NodeId, name, func(path string) error { return unix.Setxattr(path, name, value, int(in.Flags)) })
+}
+
+func (fs *filesystem) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
+	return fs.changeXattr(in.NodeId, name, func(path string) error { return unix.Removexattr(path, name) })
+}
+
+func (fs *filesystem) changeXattr(id uint64, name string, change func(path string) error) fuse.Status {
+	return fs.withFD(id, func(n *node, fd int) error {
+		if err := n.key.share.checkXattr(name); err != nil {
+			return err
+		}
+		if err := change(fs.path(fd)); err != nil {
+			return err
+		}
+		_, err := fs.changed(n, fd)
+		return err
+	})
+}

@@ -1,0 +1,135 @@
+// Package share is the shim's side of live shares: it starts a VM's file server and hands it mounts.
+package share
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/tail"
+)
+
+// Share is a host file or directory that a guest may use.
+type Share struct {
+	Export
+	Source   string
+	ReadOnly bool
+	// Recursive includes the mounts below Source.
+	Recursive bool
+}
+
+// Options is what a file server is started from.
+type Options struct {
+	Binary string
+	// UID is the server's own user, whose inotify quota no other process shares.
+	UID int
+	// GuestMemory bounds how many files an honest guest can remember.
+	GuestMemory int64
+	// Launch starts a command in the sandbox's cgroup.
+	Launch func(*exec.Cmd) error
+}
+
+// Overhead is the most memory that the server of a guest needs. It keeps a node for each inode in the guest's
+// cache, at a quarter of the guest's own cost.
+func Overhead(guestMemory int64) int64 {
+	return 48<<20 + guestMemory/4
+}
+
+// Server is a running file server.
+type Server struct {
+	cmd     *exec.Cmd
+	control *os.File
+	output  *tail.Buffer
+	done    chan struct{}
+}
+
+// Start launches a server with nothing to serve, and does not wait for it.
+func Start(o Options) (*Server, error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, fmt.Errorf("start the file server: %w", err)
+	}
+	far := os.NewFile(uintptr(fds[1]), "control")
+	defer far.Close() //nolint:errcheck // The server has its own copy.
+	s := &Server{control: os.NewFile(uintptr(fds[0]), "control"), output: tail.New(), done: make(chan struct{})}
+	s.cmd = &exec.Cmd{
+		Path: o.Binary, Args: []string{o.Binary, strconv.Itoa(o.UID), strconv.FormatInt(o.GuestMemory, 10)},
+		Env: []string{"GOMAXPROCS=2"}, Dir: "/", Stdout: s.output, Stderr: s.output, ExtraFiles: []*os.File{far},
+		SysProcAttr: &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Setsid: true},
+	}
+	if err := o.Launch(s.cmd); err != nil {
+		return nil, errors.Join(fmt.Errorf("start the file server: %w", err), s.control.Close())
+	}
+	go func() {
+		defer close(s.done)
+		_ = s.cmd.Wait() // Err reads the outcome.
+	}()
+	return s, nil
+}
+
+// Add gives the server a private copy of the mount at a share's source. It can reach nothing above that, and the
+// host's kernel enforces ReadOnly.
+func (s *Server) Add(share Share) error {
+	recursive := uint(0)
+	if share.Recursive {
+		recursive = unix.AT_RECURSIVE
+	}
+	fd, err := unix.OpenTree(unix.AT_FDCWD, share.Source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|recursive)
+	if err != nil {
+		return fmt.Errorf("share %s: %w", share.Source, err)
+	}
+	defer unix.Close(fd) //nolint:errcheck // The server has its own copy.
+	attr := unix.MountAttr{
+		Attr_set:    unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC,
+		Propagation: unix.MS_PRIVATE,
+	}
+	if share.ReadOnly {
+		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
+	}
+	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
+		return fmt.Errorf("restrict the share of %s (the host needs Linux 5.12 or later): %w", share.Source, err)
+	}
+	return s.send(Message{Share: &share.Export}, fd)
+}
+
+// Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy.
+func (s *Server) Attach(conn syscall.Conn) error {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return err
+	}
+	closed := raw.Control(func(fd uintptr) { err = s.send(Message{}, int(fd)) })
+	return errors.Join(closed, err)
+}
+
+func (s *Server) send(m Message, fd int) error {
+	err := send(int(s.control.Fd()), m, fd)
+	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
+		<-s.done
+		return s.Err()
+	}
+	return err
+}
+
+// Done is closed when the server has exited.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+// Err says how the server ended. It is valid once Done is closed.
+func (s *Server) Err() error {
+	if lines := s.output.Lines(); len(lines) > 0 {
+		return fmt.Errorf("the file server failed: %s", lines[0])
+	}
+	return fmt.Errorf("the file server ended (%s)", s.cmd.ProcessState)
+}
+
+// Close kills the server and waits for it. It buffers no data, so every write that it answered is kept.
+func (s *Server) Close() {
+	_ = s.cmd.Process.Kill() // It may have exited.
+	<-s.done
+	_ = s.control.Close()
+}
