@@ -50,6 +50,10 @@ func boot() error {
 			return err
 		}
 	}
+	// A spec may ask for as many open files as systemd allows on the host.
+	if err := os.WriteFile("/proc/sys/fs/nr_open", []byte("1073741816"), 0); err != nil {
+		return err
+	}
 	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: openFiles, Max: openFiles})
 }
 

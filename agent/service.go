@@ -70,7 +70,7 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 func (s *service) Start(_ context.Context, r *wire.StartRequest) (*empty, error) {
 	if r.GetNetwork() != nil {
 		if err := s.netns.Apply(r.GetNetwork()); err != nil {
-			return nil, fmt.Errorf("configure the guest's network: %w", err)
+			return nil, err
 		}
 	}
 	return &empty{}, s.crun.start(r.GetContainer())

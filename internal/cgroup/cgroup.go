@@ -68,6 +68,12 @@ func Open(cgroupsPath string) (*Group, error) {
 	return g, nil
 }
 
+// InUse reports whether the group exists and has processes.
+func (g *Group) InUse() bool {
+	procs, _ := read(g.members[0].dir, "cgroup.procs")
+	return procs != ""
+}
+
 // Create makes the group and its parents. It can be repeated.
 func (g *Group) Create() error {
 	for _, m := range g.members {

@@ -25,6 +25,9 @@ import (
 // callDeadline is the time limit, on hardware, of every call that does not wait for an event.
 const callDeadline = 30 * time.Second
 
+// ErrLost is the failure of any call once the agent cannot be reached. Machine.Why has the cause.
+var ErrLost = errors.New("the connection to the guest is lost")
+
 // Machine is a running VM with a connected agent.
 type Machine struct {
 	// Agent's calls have a deadline, apart from Wait and WaitOOM, and its errors are safe to show.
@@ -84,8 +87,8 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	switch err := invoke(ctx, request, response); {
 	case err != nil && ctx.Err() != nil:
 		return context.Cause(ctx)
-	case errors.Is(err, ttrpc.ErrClosed):
-		return errors.New("the connection to the guest is lost")
+	case errors.Is(err, ttrpc.ErrClosed), errors.Is(err, net.ErrClosed), errors.Is(err, syscall.EPIPE):
+		return ErrLost
 	case err != nil:
 		return errors.New(tail.Printable(err.Error()))
 	case response.Status.GetCode() != 0:
@@ -140,6 +143,9 @@ func (m *Machine) NewStream() (*stream.Stream, uint32) {
 func (m *Machine) Halt(halted bool) {
 	m.schedule(func() { m.halted = halted })
 }
+
+// Release lets the VM run from now on, whatever Halt is told, so that it can finish dying.
+func (m *Machine) Release() { m.hold() }
 
 func (m *Machine) hold() (release func()) {
 	m.schedule(func() { m.holds++ })

@@ -209,3 +209,15 @@ func Release(path string) error {
 	}
 	return errors.Join(err, n.Close())
 }
+
+// Probe tries, in a namespace of its own, what the host's kernel must have for a sandbox's network.
+func Probe() error {
+	n, err := New()
+	if err != nil {
+		return err
+	}
+	if err = n.CreateTap(os.Geteuid()); err == nil {
+		err = n.Do(func() error { return installFilter(nil, nil) })
+	}
+	return errors.Join(err, n.Close())
+}

@@ -1,0 +1,12 @@
+// Command agentvm is the operator's tool.
+package main
+
+import (
+	"os"
+
+	"github.com/agentvm/agentvm/internal/cli"
+)
+
+func main() {
+	os.Exit(cli.Run(os.Args[1:], os.Stdout, os.Stderr))
+}

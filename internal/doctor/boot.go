@@ -1,0 +1,57 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// boot starts a sandbox of the default size as the shim would, which also leaves its template ready.
+func boot(ctx context.Context, node settings.Node) Result {
+	const fix = "check that the kernel and initramfs come from this release's `make build`, and look at the host's dmesg"
+	s, err := sandbox.Plan(sandbox.Options{Node: node, ID: "doctor", Key: fmt.Sprint(os.Getpid()), Step: func(string) {}})
+	if err != nil {
+		return failure(err, fix)
+	}
+	result, err := greet(ctx, node, s)
+	if err := errors.Join(err, s.Close()); err != nil {
+		return failure(err, fix)
+	}
+	return result
+}
+
+func greet(ctx context.Context, node settings.Node, s *sandbox.Sandbox) (Result, error) {
+	began := time.Now()
+	if err := s.Open(); err != nil {
+		return Result{}, err
+	}
+	if err := s.Start(ctx); err != nil {
+		return Result{}, err
+	}
+	reply, err := s.Machine.Agent.Ping(ctx, &emptypb.Empty{})
+	if err != nil {
+		return Result{}, err
+	}
+	how := "a cold boot"
+	if s.Machine.Warm {
+		how = "a template"
+	}
+	detail := fmt.Sprintf("Linux %.64q answered in %s, from %s", reply.KernelRelease, time.Since(began).Round(time.Millisecond), how)
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.Machine.PID()))
+	if err == nil && !strings.Contains(string(status), "Seccomp:\t2") {
+		fix := "use a QEMU that was built with seccomp"
+		if node.VMM == settings.Firecracker {
+			fix = "install the official release: other builds have an empty filter"
+		}
+		return warn(detail+", but the VMM has no seccomp filter", fix), nil
+	}
+	return ok(detail), err
+}

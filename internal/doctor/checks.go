@@ -1,0 +1,157 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/cgroup"
+	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/tail"
+)
+
+const (
+	shimProgram       = "containerd-shim-agentvm-v2"
+	testedFirecracker = "v1.16.1"
+	reinstall         = "run `make build`, and install build/bin and build/lib under one prefix"
+)
+
+var checks = []struct {
+	name string
+	run  func(context.Context, settings.Node) Result
+}{
+	{"user", checkUser},
+	{"host", checkHostKernel},
+	{"kvm", checkKVM},
+	{"vmm", checkVMM},
+	{"kernel", func(_ context.Context, n settings.Node) Result { return checkGuestFile("kernel", n.Kernel) }},
+	{"initramfs", func(_ context.Context, n settings.Node) Result { return checkGuestFile("initramfs", n.Initramfs) }},
+	{"programs", checkPrograms},
+	{"cgroups", checkCgroups},
+	{"network", checkNetwork},
+	{"state", checkState},
+}
+
+func checkUser(context.Context, settings.Node) Result {
+	if os.Geteuid() != 0 {
+		return fail("this is not root, and rootless containerd is not supported", "run `sudo agentvm doctor`")
+	}
+	return ok("root")
+}
+
+func checkHostKernel(context.Context, settings.Node) Result {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // It cannot fail.
+	release := "Linux " + unix.ByteSliceToString(name.Release[:])
+	if unix.MountSetattr(-1, "", 0, &unix.MountAttr{}) == unix.ENOSYS {
+		return fail(release+" lacks mount_setattr, which confines the file server", "use Linux 5.12 or later")
+	}
+	return ok(release)
+}
+
+func checkKVM(_ context.Context, node settings.Node) Result {
+	switch emulate, err := machine.CheckKVM(node); {
+	case err != nil:
+		return failure(err, "")
+	case emulate:
+		return warn("there is no usable KVM, so guests are emulated, which is no security boundary",
+			"turn on hardware or nested virtualization before you run code that you do not trust")
+	}
+	return ok("hardware virtualization is available")
+}
+
+func checkVMM(ctx context.Context, node settings.Node) Result {
+	programs, err := machine.FindVMM(node)
+	if err != nil {
+		return failure(err, "")
+	}
+	var versions []string
+	for _, program := range programs {
+		output, err := exec.CommandContext(ctx, program, "--version").Output()
+		if err != nil {
+			return fail(fmt.Sprintf("%s --version failed: %v", program, err), "install it again")
+		}
+		first, _, _ := strings.Cut(string(output), "\n")
+		versions = append(versions, tail.Printable(first))
+	}
+	found := strings.Join(versions, ", ")
+	if node.VMM == settings.Firecracker && strings.Count(found+",", testedFirecracker+",") != len(programs) {
+		return warn(found+", which agentvm is not tested with", "install Firecracker and its jailer "+testedFirecracker)
+	}
+	return ok(found)
+}
+
+func checkGuestFile(setting, path string) Result {
+	if err := machine.CheckGuestFile(setting, path); err != nil {
+		return failure(err, "")
+	}
+	return ok(path)
+}
+
+func checkPrograms(context.Context, settings.Node) Result {
+	for _, helper := range []string{"agentvm-fs", "agentvm-anchor"} {
+		if _, err := exec.LookPath(settings.LibFile(helper)); err != nil {
+			return fail(settings.LibFile(helper)+" is missing", reinstall)
+		}
+	}
+	path, err := exec.LookPath(shimProgram)
+	if err != nil {
+		return warn(shimProgram+" is not on this PATH, so containerd may not find it either", reinstall+", such as /usr/local")
+	}
+	return ok(path)
+}
+
+func checkCgroups(context.Context, settings.Node) Result {
+	const fix = "mount the memory, cpu and pids controllers under /sys/fs/cgroup, writable by root"
+	group, err := cgroup.Open(fmt.Sprintf("/agentvm-doctor-%d", os.Getpid()))
+	if err != nil {
+		return failure(err, fix)
+	}
+	defer group.Remove() //nolint:errcheck // It is empty.
+	if err = group.Create(); err == nil {
+		err = group.Set(cgroup.Limits{Memory: 1 << 30, Pids: 1})
+	}
+	if err != nil {
+		return failure(err, fix)
+	}
+	if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err != nil {
+		return ok("v1, under which Firecracker restores more slowly than under v2")
+	}
+	return ok("v2")
+}
+
+func checkNetwork(context.Context, settings.Node) Result {
+	if err := network.Probe(); err != nil {
+		return failure(err, "load the tun, nf_tables and nft_ct kernel modules")
+	}
+	return ok("taps and nftables work in a new namespace")
+}
+
+func checkState(_ context.Context, node settings.Node) Result {
+	const comfortable = 512 << 20
+	dir := node.StateDir
+	var disk unix.Statfs_t
+	for unix.Statfs(dir, &disk) != nil && dir != "/" {
+		dir = filepath.Dir(dir)
+	}
+	free := int64(disk.Bfree) * disk.Bsize
+	detail := fmt.Sprintf("%s has %s free", node.StateDir, settings.Size(free))
+	switch full := machine.ExplainFullDisk(dir, nil); {
+	case full != nil:
+		return failure(full, "")
+	case disk.Flags&unix.ST_RDONLY != 0:
+		return fail(node.StateDir+" is on a read-only filesystem", "set state_dir to a writable one")
+	case node.VMM == settings.Firecracker && disk.Flags&(unix.ST_NODEV|unix.ST_NOEXEC) != 0:
+		return fail(node.StateDir+" is mounted nodev or noexec, and a jail needs devices and a program", "set state_dir to a filesystem without those options")
+	case free < comfortable:
+		return warn(detail+", and each template takes about 100Mi", "free some space, or set state_dir")
+	}
+	return ok(detail)
+}

@@ -1,0 +1,33 @@
+package sandbox
+
+import (
+	"errors"
+	"os"
+
+	"github.com/agentvm/agentvm/internal/cgroup"
+	"github.com/agentvm/agentvm/internal/network"
+)
+
+// Footprint names what a sandbox can leave on the host if its owner dies.
+type Footprint struct {
+	Cgroup string `json:"cgroup"`
+	Netns  string `json:"netns,omitempty"`
+	Dir    string `json:"dir"`
+	Record string `json:"record"`
+}
+
+// Remove kills the sandbox's processes and removes the rest. It can be repeated, and goes on past a failure.
+func (f Footprint) Remove() error {
+	group, err := cgroup.Open(f.Cgroup)
+	if err == nil {
+		err = group.Remove()
+	}
+	if f.Netns != "" {
+		err = errors.Join(err, network.Release(f.Netns))
+	}
+	return errors.Join(err, f.removeFiles())
+}
+
+func (f Footprint) removeFiles() error {
+	return errors.Join(os.RemoveAll(f.Dir), os.RemoveAll(f.Record), os.RemoveAll(f.Record+partSuffix))
+}

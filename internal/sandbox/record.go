@@ -1,0 +1,115 @@
+package sandbox
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+const (
+	recordVersion = 1
+	partSuffix    = ".part"
+)
+
+// Record is what `agentvm ls` shows of a sandbox. It lasts no longer than the sandbox.
+type Record struct {
+	Version   int    `json:"version"`
+	ID        string `json:"id"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	// Status is created, running, paused or stopped, or lost if the shim has died.
+	Status   string `json:"status"`
+	VMM      string `json:"vmm"`
+	Emulated bool   `json:"emulated"`
+	VCPUs    int    `json:"vcpus"`
+	Memory   int64  `json:"memory_bytes"`
+	// Boot is warm or cold.
+	Boot    string    `json:"boot"`
+	VMMPID  int       `json:"vmm_pid"`
+	ShimPID int       `json:"shim_pid"`
+	TaskPID int       `json:"task_pid"`
+	Created time.Time `json:"created"`
+	Phases  []Phase   `json:"phases"`
+}
+
+// Phase is one step of a start.
+type Phase struct {
+	Name string        `json:"name"`
+	Took time.Duration `json:"nanos"`
+}
+
+func recordsDir(node settings.Node) string { return filepath.Join(node.RunDir, "sandboxes") }
+
+// Publish stores the record of a started sandbox, with the facts about its VM filled in.
+func (s *Sandbox) Publish(r Record) error {
+	driver := s.Driver.Info()
+	r.Version, r.VMM, r.Emulated, r.VCPUs, r.Memory = recordVersion, driver.Name, driver.Emulated, s.Shape.VCPUs, s.Shape.Memory
+	r.VMMPID, r.ShimPID, r.Boot = s.Machine.PID(), os.Getpid(), "cold"
+	if s.Machine.Warm {
+		r.Boot = "warm"
+	}
+	return WriteJSON(s.Footprint.Record, r)
+}
+
+// WriteJSON replaces a private file, so that no reader sees a part of it.
+func WriteJSON(path string, value any) error {
+	content, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	if err := os.WriteFile(path+partSuffix, content, 0o600); err != nil {
+		return err
+	}
+	return os.Rename(path+partSuffix, path)
+}
+
+// List returns the node's sandboxes, oldest first. A record that cannot be read is an error beside the others.
+func List(node settings.Node) (records []Record, err error) {
+	entries, err := os.ReadDir(recordsDir(node))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), ".json") {
+			continue
+		}
+		r, readErr := readRecord(filepath.Join(recordsDir(node), entry.Name()))
+		if readErr == nil {
+			records = append(records, r)
+		} else if !errors.Is(readErr, fs.ErrNotExist) {
+			err = errors.Join(err, readErr)
+		}
+	}
+	slices.SortFunc(records, func(a, b Record) int { return a.Created.Compare(b.Created) })
+	return records, err
+}
+
+func readRecord(path string) (r Record, err error) {
+	content, err := os.ReadFile(path)
+	if err != nil {
+		return r, err
+	}
+	if err := json.Unmarshal(content, &r); err != nil {
+		return r, fmt.Errorf("%s is damaged: %w", path, err)
+	}
+	if r.Version != recordVersion {
+		return r, fmt.Errorf("%s has format version %d, and this release reads %d", path, r.Version, recordVersion)
+	}
+	if unix.Kill(r.ShimPID, 0) == unix.ESRCH {
+		r.Status = "lost"
+	}
+	return r, nil
+}

@@ -1,0 +1,190 @@
+// Package sandbox owns everything on the host that one VM needs: its cgroup, network namespace, directory, file
+// server and VMM.
+//
+// Call Plan, store its Footprint, then Open and Start. Close undoes any part of that, and Footprint.Remove does the
+// same for an owner that died.
+package sandbox
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"sync"
+
+	"github.com/agentvm/agentvm/internal/cgroup"
+	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs/share"
+)
+
+// Each host process of a sandbox has a user of its own: one of these plus the owner's PID, which is below 2^22.
+// systemd leaves the range from 0x70000000 unassigned.
+const (
+	vmmUsers = 0x70000000 + iota<<22
+	fileServerUsers
+	anchorUsers
+)
+
+// Options describes a sandbox.
+type Options struct {
+	Node settings.Node
+	// ID and Key name it. Key is unique on the host.
+	ID, Key string
+	// Cgroup is an OCI cgroupsPath, or empty for one of our own.
+	Cgroup string
+	// Netns is the path of a network namespace, or empty for a new one.
+	Netns       string
+	Limits      Limits
+	OOMScoreAdj int
+	// Step is told the name of each phase as it ends.
+	Step func(name string)
+}
+
+// Sandbox is one VM and its place on the host.
+type Sandbox struct {
+	Footprint Footprint
+	Shape     vmm.Shape
+	Driver    vmm.Driver
+	// Network and Files are set by Open, and Machine by Start.
+	Network *network.Namespace
+	Files   *share.Server
+	Machine *machine.Machine
+
+	options   Options
+	group     *cgroup.Group
+	maxMemory int64
+
+	mu     sync.Mutex
+	killed error
+}
+
+// Plan checks that the node can run the sandbox, and takes nothing yet.
+func Plan(o Options) (s *Sandbox, err error) {
+	name := fmt.Sprintf("%.12s-%.6x", o.ID, sha256.Sum256([]byte(o.Key)))
+	if o.Cgroup == "" {
+		o.Cgroup = "/agentvm-" + name
+	}
+	s = &Sandbox{options: o, Footprint: Footprint{
+		Cgroup: o.Cgroup,
+		Netns:  o.Netns,
+		Dir:    filepath.Join(o.Node.StateDir, "jails", name),
+		Record: filepath.Join(recordsDir(o.Node), name+".json"),
+	}}
+	if s.Driver, err = machine.NewDriver(o.Node); err != nil {
+		return nil, err
+	}
+	unlimited := vmm.Shape{VCPUs: o.Node.DefaultVCPUs, Memory: int64(o.Node.DefaultMemory)}
+	if s.Shape, err = vmm.Fit(o.Limits.CPUs, o.Limits.Memory, unlimited); err != nil {
+		return nil, err
+	}
+	if s.group, err = cgroup.Open(o.Cgroup); err != nil {
+		return nil, err
+	}
+	if s.group.InUse() {
+		return nil, fmt.Errorf("cgroup %s already has processes, which removing this container would kill: give it a cgroup of its own", o.Cgroup)
+	}
+	return s, nil
+}
+
+// Open makes the cgroup and the network namespace, and starts the file server.
+func (s *Sandbox) Open() (err error) {
+	if s.options.Netns == "" {
+		s.Network, err = network.New()
+	} else {
+		s.Network, err = network.Open(s.options.Netns)
+	}
+	if err != nil {
+		return err
+	}
+	if err := s.group.Create(); err != nil {
+		return err
+	}
+	if err := s.Network.CreateTap(vmmUsers + os.Getpid()); err != nil {
+		return err
+	}
+	s.Files, err = share.Start(share.Options{
+		Binary: settings.LibFile("agentvm-fs"), UID: fileServerUsers + os.Getpid(), GuestMemory: s.Shape.Memory, Launch: s.launch,
+	})
+	return err
+}
+
+// launch starts a command in the sandbox's cgroup and network namespace.
+func (s *Sandbox) launch(cmd *exec.Cmd) error {
+	if err := s.Network.Do(func() error { return s.group.Start(cmd) }); err != nil {
+		return err
+	}
+	// Otherwise it would inherit containerd's protection. Going lower takes a privilege that root may lack.
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", cmd.Process.Pid), []byte(strconv.Itoa(s.options.OOMScoreAdj)), 0)
+	return nil
+}
+
+// Start brings up the VM and connects it to the file server. The limits come last, so that they neither slow the
+// building of a template nor count it.
+func (s *Sandbox) Start(ctx context.Context) (err error) {
+	s.Machine, err = machine.Start(ctx, machine.Options{
+		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step,
+		Config: vmm.Config{Shape: s.Shape, Dir: s.Footprint.Dir, UID: vmmUsers + os.Getpid(), Tap: network.TapName, Launch: s.launch},
+	})
+	if err != nil {
+		return err
+	}
+	go func() {
+		<-s.Files.Done()
+		s.Kill(s.Files.Err())
+	}()
+	conn, err := s.Machine.Dial(ctx, wire.FilesChannel)
+	if err != nil {
+		return fmt.Errorf("connect the file server: %w", err)
+	}
+	if err := errors.Join(s.Files.Attach(conn), conn.Close()); err != nil {
+		return err
+	}
+	return s.SetLimits(s.options.Limits)
+}
+
+// Kill ends a started VM. Why then gives the first reason.
+func (s *Sandbox) Kill(reason error) {
+	s.mu.Lock()
+	if s.killed == nil {
+		s.killed = reason
+	}
+	s.mu.Unlock()
+	s.Machine.Close()
+}
+
+// ErrHostOOM means that the host's kernel ended a process of the sandbox for want of memory.
+var ErrHostOOM = errors.New("the host's out-of-memory killer ended the sandbox")
+
+// Why explains a machine that has been lost, and makes sure that it is gone.
+func (s *Sandbox) Why() error {
+	if s.group.OOMKills() > 0 {
+		s.Machine.Close()
+		return ErrHostOOM
+	}
+	s.Kill(s.Machine.Why())
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.killed
+}
+
+// Close removes all that exists of the sandbox, and goes on past a failure.
+func (s *Sandbox) Close() (err error) {
+	if s.Machine != nil {
+		s.Kill(errors.New("the container was deleted"))
+	}
+	if s.Files != nil {
+		s.Files.Close()
+	}
+	if s.Network != nil {
+		err = s.Network.Close()
+	}
+	return errors.Join(err, s.group.Remove(), s.Footprint.removeFiles())
+}

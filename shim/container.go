@@ -1,0 +1,154 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	task "github.com/containerd/containerd/api/runtime/task/v2"
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/shim/events"
+	"github.com/agentvm/agentvm/shim/hooks"
+	"github.com/agentvm/agentvm/shim/stdio"
+)
+
+const (
+	created = tasktypes.Status_CREATED
+	running = tasktypes.Status_RUNNING
+	paused  = tasktypes.Status_PAUSED
+	stopped = tasktypes.Status_STOPPED
+)
+
+// container is a task. The host keeps its state and its rules, and believes the guest only about exits.
+type container struct {
+	id, namespace, bundle string
+	node                  settings.Node
+	events                *events.Publisher
+	hooks                 hooks.Runner
+	sandbox               *sandbox.Sandbox
+	anchor                *sandbox.Anchor
+	pid                   uint32 // the anchor's, reported for every process
+	agent                 wire.AgentService
+	first                 *process
+
+	// transition is held through each change of the container's status together with its event, which keeps events
+	// in order. Execs start under the read lock.
+	transition sync.RWMutex
+	limits     sandbox.Limits
+	deleted    bool
+
+	mu       sync.Mutex
+	execs    map[string]*process
+	oomKills uint64
+	record   sandbox.Record
+	lastStep time.Time
+}
+
+// process is the container's first process, or an exec. What changes is under the container's mu.
+type process struct {
+	ref  *wire.ProcessRef
+	io   *stdio.IO
+	spec *specs.Process // of an exec
+
+	// starting is held while an exec starts, and by whatever must not fall in the middle of that.
+	starting sync.Mutex
+	// patient ends when the report of an exit may no longer wait for the client to read the output.
+	patient context.Context
+	giveUp  context.CancelFunc
+	exited  chan struct{}
+
+	status     tasktypes.Status
+	exitStatus uint32
+	exitedAt   *timestamppb.Timestamp
+}
+
+func (c *container) newProcess(exec string, io *stdio.IO) *process {
+	p := &process{ref: &wire.ProcessRef{Container: c.id, Exec: exec}, io: io, status: created, exited: make(chan struct{})}
+	p.patient, p.giveUp = context.WithCancel(context.Background())
+	return p
+}
+
+func (c *container) openStdio(ctx context.Context, config stdio.Config, id string) (*stdio.IO, error) {
+	return stdio.Open(ctx, config, stdio.Owner{ID: id, Namespace: c.namespace, Patience: c.node.Deadline(loggerGrace)})
+}
+
+func (c *container) process(exec string) (*process, error) {
+	if exec == "" {
+		return c.first, nil
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if p := c.execs[exec]; p != nil {
+		return p, nil
+	}
+	return nil, fmt.Errorf("process %s: %w", exec, errdefs.ErrNotFound)
+}
+
+func (c *container) state(p *process) *task.StateResponse {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	status := p.status
+	if status == running && c.first.status == paused {
+		status = paused
+	}
+	id := c.id
+	if p != c.first {
+		id = p.ref.Exec
+	}
+	return &task.StateResponse{
+		ID: id, ExecID: p.ref.Exec, Bundle: c.bundle, Pid: c.pid, Status: status,
+		Stdin: p.io.Stdin, Stdout: p.io.Stdout, Stderr: p.io.Stderr, Terminal: p.io.Terminal,
+		ExitStatus: p.exitStatus, ExitedAt: p.exitedAt,
+	}
+}
+
+func (c *container) status(p *process) tasktypes.Status {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return p.status
+}
+
+// require refuses an action on a process unless it has one of the statuses.
+func (c *container) require(p *process, action string, allowed ...tasktypes.Status) error {
+	status := c.status(p)
+	if slices.Contains(allowed, status) {
+		return nil
+	}
+	what := "container"
+	if p != c.first {
+		what = "process"
+	}
+	return fmt.Errorf("cannot %s a %s %s: %w", action, strings.ToLower(status.String()), what, errdefs.ErrFailedPrecondition)
+}
+
+func (c *container) setStatus(p *process, status tasktypes.Status) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if p.status = status; p != c.first {
+		return
+	}
+	c.record.Status = strings.ToLower(status.String())
+	if err := c.sandbox.Publish(c.record); err != nil {
+		log.L.WithError(err).Warn("`agentvm ls` will be out of date")
+	}
+}
+
+// step notes that a phase of the start has ended.
+func (c *container) step(name string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := time.Now()
+	c.record.Phases = append(c.record.Phases, sandbox.Phase{Name: name, Took: now.Sub(c.lastStep)})
+	c.lastStep = now
+}

@@ -1,0 +1,144 @@
+package shim
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	"github.com/containerd/log"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+const (
+	statusKilled = 128 + uint32(syscall.SIGKILL)
+	// oomPause bounds the rate of events that a guest can cause.
+	oomPause = 100 * time.Millisecond
+)
+
+var errDeleted = errors.New("the container was deleted")
+
+// follow waits for a process to exit, and reports that after its last byte of output.
+func (c *container) follow(p *process) {
+	exit, err := c.agent.Wait(context.Background(), p.ref)
+	if err == nil {
+		err = c.deliver(p, exit)
+	} else {
+		exit = &wire.Exit{Status: statusKilled}
+	}
+	if err != nil {
+		c.lost(p, err)
+	}
+	c.noteOOM(exit.OomKills)
+
+	if p == c.first {
+		c.transition.Lock()
+		defer c.transition.Unlock()
+		c.awaitExecs()
+	}
+	exitedAt := c.setExited(p, min(exit.Status, 255))
+	c.events.Publish("/tasks/exit", &eventtypes.TaskExit{
+		ContainerID: c.id, ID: cmp.Or(p.ref.Exec, c.id), Pid: c.pid, ExitStatus: min(exit.Status, 255), ExitedAt: exitedAt,
+	})
+	if p == c.first {
+		c.anchor.Close()
+	}
+	close(p.exited)
+}
+
+// deliver waits for the output of a process that has exited. It fails if the VM is lost meanwhile.
+func (c *container) deliver(p *process, exit *wire.Exit) error {
+	ctx, cancel := context.WithCancelCause(p.patient)
+	defer cancel(nil)
+	go func() {
+		select {
+		case <-c.sandbox.Machine.Lost():
+			cancel(machine.ErrLost)
+		case <-ctx.Done():
+		}
+	}()
+	p.io.Deliver(ctx, exit)
+	if cause := context.Cause(ctx); cause == machine.ErrLost {
+		return cause
+	}
+	return nil
+}
+
+// lost ends the output of a process whose VM has died, or has to, with the reason.
+func (c *container) lost(p *process, err error) {
+	if err != machine.ErrLost {
+		c.sandbox.Kill(fmt.Errorf("the guest lost track of a process: %w", err))
+	}
+	reason, message := c.sandbox.Why(), ""
+	if reason != errDeleted {
+		message = fmt.Sprintf("agentvm: %s\n", reason)
+		if p == c.first {
+			log.L.WithError(reason).Error("the container ended with its VM")
+		}
+	}
+	if reason == sandbox.ErrHostOOM && p == c.first {
+		c.events.Publish("/tasks/oom", &eventtypes.TaskOOM{ContainerID: c.id})
+	}
+	c.hurry(p)
+	p.io.End(p.patient, message)
+}
+
+// hurry stops a client that does not read from holding up an exit for long.
+func (c *container) hurry(p *process) {
+	time.AfterFunc(c.node.Deadline(outputGrace), p.giveUp)
+}
+
+// awaitExecs lets the execs, which die with the first process, be reported before it.
+func (c *container) awaitExecs() {
+	// The first process can be killed while the container is paused, or exit as it is being paused.
+	c.sandbox.Machine.Release()
+	for _, p := range c.allExecs() {
+		if c.status(p) != running {
+			continue
+		}
+		c.hurry(p)
+		select {
+		case <-p.exited:
+		case <-time.After(c.node.Deadline(killGrace)):
+			c.sandbox.Kill(errors.New("a process outlived its container, so the VM was killed"))
+			<-p.exited
+		}
+	}
+}
+
+func (c *container) setExited(p *process, status uint32) *timestamppb.Timestamp {
+	now := timestamppb.Now()
+	c.mu.Lock()
+	p.exitStatus, p.exitedAt = status, now
+	c.mu.Unlock()
+	c.setStatus(p, stopped)
+	return now
+}
+
+// followOOM reports kills that do not end the container.
+func (c *container) followOOM() {
+	for kills := uint64(0); ; time.Sleep(oomPause) {
+		count, err := c.agent.WaitOOM(context.Background(), &wire.OOMCount{Container: c.id, Kills: kills})
+		if err != nil {
+			return
+		}
+		kills = count.Kills
+		c.noteOOM(kills)
+	}
+}
+
+func (c *container) noteOOM(kills uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if kills > c.oomKills && c.first.status != stopped {
+		c.oomKills = kills
+		c.events.Publish("/tasks/oom", &eventtypes.TaskOOM{ContainerID: c.id})
+	}
+}

@@ -1,0 +1,131 @@
+package launch
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	bootstrap "github.com/containerd/containerd/api/runtime/bootstrap/v1"
+	task "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/agentvm/agentvm/shim"
+	"github.com/agentvm/agentvm/shim/events"
+)
+
+const (
+	// Files in the bundle. containerd 1.7 finds a running shim by the first, and copies the second to its log.
+	addressFile = "address"
+	logFIFO     = "log"
+
+	defaultSocketDir = "/run/containerd/s"
+	listenerFD       = 3
+)
+
+// start leaves a shim running, and prints its address. containerd takes anything on stderr as part of that.
+func (in invocation) start() error {
+	path := filepath.Join(in.socketDir(), fmt.Sprintf("%x", sha256.Sum256([]byte(filepath.Join(in.address, in.namespace, in.id)))))
+	address := "unix://" + path
+	if err := os.WriteFile(addressFile, []byte(address), 0o644); err != nil {
+		return err
+	}
+	socket, err := listen(path)
+	if err != nil {
+		return fmt.Errorf("listen for containerd: %w", err)
+	}
+	self, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	cmd := exec.Command(self, "-namespace", in.namespace, "-id", in.id, fmt.Sprint("-debug=", in.debug), "serve")
+	cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{socket}, &syscall.SysProcAttr{Setsid: true}
+	// Being a reader too keeps the FIFO writable while containerd restarts.
+	if logs, err := os.OpenFile(logFIFO, os.O_RDWR, 0); err == nil {
+		cmd.Stderr = logs
+	}
+	if err := cmd.Start(); err != nil {
+		removeSocket(".")
+		return err
+	}
+	_, err = fmt.Print(address)
+	return err
+}
+
+// socketDir is where containerd wants the socket. Before 2.3 its input is something else, and it has no say.
+func (in invocation) socketDir() string {
+	var params bootstrap.BootstrapParams
+	input, _ := io.ReadAll(os.Stdin) // No input is the same as another kind.
+	if proto.Unmarshal(input, &params) == nil && params.InstanceID == in.id && params.GetSocketDir() != "" {
+		return params.GetSocketDir()
+	}
+	return defaultSocketDir
+}
+
+// listen replaces any socket at path: containerd starts no second shim for a container that has one.
+func listen(path string) (*os.File, error) {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.RemoveAll(path)); err != nil {
+		return nil, err
+	}
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
+	if err != nil {
+		return nil, err
+	}
+	if err := os.Chmod(path, 0o600); err != nil {
+		return nil, err
+	}
+	return listener.File()
+}
+
+func removeSocket(bundle string) {
+	if address, err := os.ReadFile(filepath.Join(bundle, addressFile)); err == nil {
+		_ = os.Remove(strings.TrimPrefix(string(address), "unix://")) // It may be gone already.
+	}
+}
+
+// serve answers containerd until it is told to shut down.
+func (in invocation) serve() error {
+	log.L = log.L.WithFields(log.Fields{"runtime": Runtime, "namespace": in.namespace, "id": in.id})
+	if in.debug {
+		log.L.Logger.SetLevel(log.DebugLevel)
+	}
+	// Like runc's shim, it outlasts a SIGTERM to all of containerd's processes. Children would inherit signal.Ignore.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
+
+	socket := os.NewFile(listenerFD, "listener")
+	listener, err := net.FileListener(socket)
+	if err := errors.Join(err, socket.Close()); err != nil {
+		return err
+	}
+	defer removeSocket(".")
+	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(convertErrors))
+	if err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancelCause(context.Background())
+	task.RegisterTTRPCTaskService(server, shim.New(in.namespace, events.New(os.Getenv("TTRPC_ADDRESS"), in.namespace), func() { stop(nil) }))
+	go func() { stop(server.Serve(context.Background(), listener)) }()
+	<-ctx.Done()
+	// containerd takes a closed connection for an answer to Shutdown.
+	if err := context.Cause(ctx); err != context.Canceled {
+		return err
+	}
+	return nil
+}
+
+func convertErrors(ctx context.Context, unmarshal ttrpc.Unmarshaler, info *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
+	response, err := method(ctx, unmarshal)
+	log.L.WithError(err).Debug(info.FullMethod)
+	return response, errgrpc.ToGRPC(err)
+}

@@ -1,0 +1,204 @@
+package shim
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	eventtypes "github.com/containerd/containerd/api/events"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/shim/ocispec"
+)
+
+// Time limits on hardware.
+const (
+	// killGrace is how long a guest gets to carry out SIGKILL, before its VM is killed.
+	killGrace = 5 * time.Second
+	// outputGrace is how long the exit of a killed process waits for a client that does not read.
+	outputGrace = time.Second
+	loggerGrace = 2 * time.Second
+)
+
+var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
+
+// start reads the network namespace only now, because clients fill it at any time up to here.
+func (c *container) start(ctx context.Context) error {
+	c.transition.Lock()
+	defer c.transition.Unlock()
+	if err := c.require(c.first, "start", created); err != nil {
+		return err
+	}
+	c.step("wait for the client")
+	network, err := c.sandbox.Network.Connect()
+	if err != nil {
+		return err
+	}
+	if _, err := c.agent.Start(ctx, &wire.StartRequest{Container: c.id, Network: network}); err != nil {
+		return c.explain(err)
+	}
+	c.step("start")
+	if err := c.hooks.Poststart(ctx, int(c.pid)); err != nil {
+		c.sandbox.Kill(err)
+		return err
+	}
+	c.setStatus(c.first, running)
+	c.events.Publish("/tasks/start", &eventtypes.TaskStart{ContainerID: c.id, Pid: c.pid})
+	go c.followOOM()
+	return nil
+}
+
+func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, all bool) error {
+	p.starting.Lock()
+	status := c.status(p)
+	p.starting.Unlock()
+	switch {
+	case status == stopped:
+		return errFinished
+	case status == created && p != c.first:
+		return c.require(p, "signal")
+	case sig == syscall.SIGKILL:
+		c.hurry(p)
+		if p == c.first {
+			c.sandbox.Machine.Release()
+			go c.enforceKill()
+		}
+	}
+	_, err := c.agent.Signal(ctx, &wire.SignalRequest{Process: p.ref, Signal: uint32(sig), All: all})
+	if err != nil && sig == syscall.SIGKILL && p == c.first {
+		return nil // The container ends either way.
+	}
+	if err != nil && c.status(p) == stopped {
+		return errFinished
+	}
+	return c.explain(err)
+}
+
+func (c *container) enforceKill() {
+	select {
+	case <-c.first.exited:
+	case <-time.After(c.node.Deadline(killGrace)):
+		c.sandbox.Kill(errors.New("the guest ignored SIGKILL, so its VM was killed"))
+	}
+}
+
+// relaySignals passes on what is sent to the task's PID on the host. If that process is killed, so is the container.
+func (c *container) relaySignals() {
+	for {
+		sig, ended := c.anchor.NextSignal()
+		if ended != nil {
+			sig = syscall.SIGKILL
+		}
+		if c.signal(context.Background(), c.first, sig, false) == errFinished || ended != nil {
+			return
+		}
+	}
+}
+
+// pause freezes the workload in the guest, where its clients' calls can still be answered, and then stops the VMM.
+func (c *container) pause(ctx context.Context) error {
+	c.transition.Lock()
+	defer c.transition.Unlock()
+	if err := c.require(c.first, "pause", running); err != nil {
+		return err
+	}
+	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.id, Frozen: true}); err != nil {
+		log.G(ctx).WithError(err).Warn("the guest did not freeze the container, so only the host holds it")
+	}
+	c.sandbox.Machine.Halt(true)
+	c.setStatus(c.first, paused)
+	c.events.Publish("/tasks/paused", &eventtypes.TaskPaused{ContainerID: c.id})
+	return nil
+}
+
+func (c *container) resume(ctx context.Context) error {
+	c.transition.Lock()
+	defer c.transition.Unlock()
+	if err := c.require(c.first, "resume", paused); err != nil {
+		return err
+	}
+	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.id}); err != nil {
+		return c.explain(err)
+	}
+	c.sandbox.Machine.Halt(false)
+	c.setStatus(c.first, running)
+	c.events.Publish("/tasks/resumed", &eventtypes.TaskResumed{ContainerID: c.id})
+	return nil
+}
+
+func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
+	var resources specs.LinuxResources
+	if err := json.Unmarshal(resourcesJSON, &resources); err != nil {
+		return fmt.Errorf("read the new limits: %w: %w", err, errdefs.ErrInvalidArgument)
+	}
+	inGuest, err := ocispec.Resources(&resources)
+	if err != nil {
+		return err
+	}
+	body, err := json.Marshal(inGuest)
+	if err != nil {
+		return err
+	}
+	c.transition.Lock()
+	defer c.transition.Unlock()
+	if err := c.require(c.first, "update", created, running, paused); err != nil {
+		return err
+	}
+	limits := ocispec.Limits(&resources, c.limits)
+	if err := c.sandbox.Shape.Holds(limits.CPUs, limits.Memory); err != nil {
+		return err
+	}
+	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.id, Resources: body}); err != nil {
+		return c.explain(err)
+	}
+	c.limits = limits
+	return c.sandbox.SetLimits(limits)
+}
+
+// delete asks nothing of the guest: whatever its processes wrote reached the host before they exited.
+func (c *container) delete(ctx context.Context) error {
+	c.transition.Lock()
+	err := c.require(c.first, "delete", created, stopped)
+	if err == nil {
+		c.first.giveUp()
+		c.sandbox.Kill(errDeleted)
+	}
+	c.transition.Unlock()
+	if err != nil {
+		return err
+	}
+	<-c.first.exited
+
+	c.transition.Lock()
+	defer c.transition.Unlock()
+	if c.deleted {
+		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrNotFound)
+	}
+	if err := c.release(ctx); err != nil {
+		return err
+	}
+	c.deleted = true
+	state := c.state(c.first)
+	c.events.Publish("/tasks/delete", &eventtypes.TaskDelete{ContainerID: c.id, Pid: c.pid, ExitStatus: state.ExitStatus, ExitedAt: state.ExitedAt})
+	return nil
+}
+
+// release gives back whatever create has taken, however far that got.
+func (c *container) release(ctx context.Context) error {
+	if c.anchor != nil {
+		c.anchor.Close()
+	}
+	err := c.sandbox.Close()
+	for _, p := range append(c.allExecs(), c.first) {
+		if p != nil {
+			p.io.Close()
+		}
+	}
+	return settleDebts(ctx, c.bundle, c.hooks, err)
+}

@@ -1,0 +1,113 @@
+package ocispec
+
+import (
+	"cmp"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
+)
+
+const defaultCPUPeriod = 100_000
+
+// Resources returns the limits that the guest applies. It has no swap, disks or huge pages to limit.
+func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
+	guest := &specs.LinuxResources{}
+	if host == nil {
+		return guest, nil
+	}
+	guest.Pids = host.Pids
+	if m := host.Memory; m != nil {
+		guest.Memory = &specs.LinuxMemory{Limit: unlessZero(m.Limit), Reservation: unlessZero(m.Reservation)}
+	}
+	if c := host.CPU; c != nil {
+		guest.CPU = &specs.LinuxCPU{Shares: unlessZero(c.Shares), Quota: unlessZero(c.Quota), Period: unlessZero(c.Period), Burst: c.Burst}
+		if c.Cpus != "" {
+			count, err := countCPUs(c.Cpus)
+			if err != nil {
+				return nil, err
+			}
+			// The host pins the VMM to those CPUs. The guest numbers its own from zero.
+			guest.CPU.Cpus = fmt.Sprintf("0-%d", min(count, cmp.Or(quotaCPUs(c), count), maxGuestCPUs)-1)
+		}
+	}
+	for file, value := range host.Unified {
+		switch controller, _, _ := strings.Cut(file, "."); {
+		case strings.HasPrefix(file, "memory.swap."), strings.HasPrefix(file, "memory.zswap."):
+		case controller == "memory", controller == "cpu", controller == "pids":
+			if guest.Unified == nil {
+				guest.Unified = map[string]string{}
+			}
+			guest.Unified[file] = value
+		default:
+			return nil, fmt.Errorf("the cgroup setting %s is not supported: the guest has the memory, cpu and pids controllers", file)
+		}
+	}
+	return guest, nil
+}
+
+// Limits returns what sizes the VM and its cgroup on the host. What r leaves unset stays as in before.
+// Resources has checked r.
+func Limits(r *specs.LinuxResources, before sandbox.Limits) sandbox.Limits {
+	l := before
+	if r == nil {
+		return l
+	}
+	l.CPU, l.BlockIO = r.CPU, r.BlockIO
+	if r.Memory != nil && unlessZero(r.Memory.Limit) != nil {
+		l.Memory = max(*r.Memory.Limit, 0)
+	}
+	if bytes, err := strconv.ParseInt(r.Unified["memory.max"], 10, 64); err == nil {
+		l.Memory = bytes
+	}
+	if c := r.CPU; c != nil && (unlessZero(c.Quota) != nil || c.Cpus != "") {
+		l.CPUs = quotaCPUs(c)
+		if count, err := countCPUs(c.Cpus); err == nil {
+			l.CPUs = min(count, cmp.Or(l.CPUs, count))
+		}
+	}
+	return l
+}
+
+// maxGuestCPUs is the most that any VM has.
+const maxGuestCPUs = 32
+
+// quotaCPUs is how many CPUs a quota can keep busy, or 0 without one.
+func quotaCPUs(c *specs.LinuxCPU) int {
+	if c.Quota == nil || *c.Quota <= 0 {
+		return 0
+	}
+	period := uint64(defaultCPUPeriod)
+	if unlessZero(c.Period) != nil {
+		period = *c.Period
+	}
+	return int(min((uint64(*c.Quota)-1)/period+1, maxGuestCPUs))
+}
+
+// countCPUs counts a list such as 0-3,8.
+func countCPUs(list string) (int, error) {
+	set := map[uint64]bool{}
+	for part := range strings.SplitSeq(list, ",") {
+		first, last, _ := strings.Cut(strings.TrimSpace(part), "-")
+		from, fromErr := strconv.ParseUint(first, 10, 16)
+		to, toErr := strconv.ParseUint(cmp.Or(last, first), 10, 16)
+		if fromErr != nil || toErr != nil || to < from {
+			return 0, fmt.Errorf("%q is not a list of CPUs, such as 0-3,8", list)
+		}
+		for cpu := from; cpu <= to; cpu++ {
+			set[cpu] = true
+		}
+	}
+	return len(set), nil
+}
+
+// unlessZero treats zero as unset, as runc does.
+func unlessZero[T int64 | uint64](value *T) *T {
+	if value == nil || *value == 0 {
+		return nil
+	}
+	return value
+}
