@@ -62,7 +62,10 @@ func ExplainFullDisk(dir string, err error) error {
 func (o Options) start(ctx context.Context) (*Machine, error) {
 	if o.Node.Templates {
 		m, err := o.fromTemplate(ctx)
-		if _, final := errors.AsType[bootError](err); err == nil || final || ctx.Err() != nil {
+		if final, ok := errors.AsType[bootError](err); ok {
+			return nil, final
+		}
+		if err == nil || ctx.Err() != nil {
 			return m, err
 		}
 		log.G(ctx).WithError(err).Warn("no template can be used, so the VM boots cold")

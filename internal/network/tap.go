@@ -3,6 +3,7 @@ package network
 import (
 	"errors"
 	"fmt"
+	"os"
 	"syscall"
 
 	"github.com/vishvananda/netlink"
@@ -44,23 +45,43 @@ func createTap(uid int) error {
 	// A child forked now would keep the only queue busy until its exec.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
-	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := attachTap(unix.IFF_TUN_EXCL)
 	if err != nil {
-		return fmt.Errorf("open /dev/net/tun: %w", err)
+		return err
 	}
 	defer func() { _ = unix.Close(fd) }()
-	request, err := unix.NewIfreq(TapName)
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | unix.IFF_TUN_EXCL)
-	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
-		return err
-	}
 	if err := unix.IoctlSetInt(fd, unix.TUNSETOWNER, uid); err != nil {
 		return fmt.Errorf("give it to uid %d: %w", uid, err)
 	}
 	return unix.IoctlSetInt(fd, unix.TUNSETPERSIST, 1)
+}
+
+// OpenTap opens the tap for a VMM whose user may not open /dev/net/tun.
+func (n *Namespace) OpenTap() (tap *os.File, err error) {
+	err = n.Do(func() error {
+		fd, err := attachTap(0)
+		if err == nil {
+			tap = os.NewFile(uintptr(fd), TapName)
+		}
+		return err
+	})
+	return tap, err
+}
+
+func attachTap(flags uint16) (int, error) {
+	request, err := unix.NewIfreq(TapName)
+	if err != nil {
+		return -1, err
+	}
+	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR | flags)
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, fmt.Errorf("open /dev/net/tun: %w", err)
+	}
+	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
+		return -1, errors.Join(err, unix.Close(fd))
+	}
+	return fd, nil
 }
 
 // raiseTap brings the tap up as the twin of the guest's link. A link without ARP

@@ -131,7 +131,10 @@ func (s *Sandbox) launch(cmd *exec.Cmd) error {
 func (s *Sandbox) Start(ctx context.Context) (err error) {
 	s.Machine, err = machine.Start(ctx, machine.Options{
 		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step,
-		Config: vmm.Config{Shape: s.Shape, Dir: s.Footprint.Dir, UID: vmmUsers + os.Getpid(), Tap: network.TapName, Launch: s.launch},
+		Config: vmm.Config{
+			Shape: s.Shape, Dir: s.Footprint.Dir, UID: vmmUsers + os.Getpid(),
+			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launch,
+		},
 	})
 	if err != nil {
 		return err

@@ -4,6 +4,7 @@ package vmm
 import (
 	"context"
 	"net"
+	"os"
 	"os/exec"
 )
 
@@ -61,6 +62,8 @@ type Config struct {
 	UID int
 	// Tap is the VM's network device. It has the same name for every VM, and belongs to UID.
 	Tap string
+	// OpenTap opens it, for a VMM that takes a descriptor.
+	OpenTap func() (*os.File, error)
 	// Launch starts a command in the sandbox's cgroup and network namespace.
 	Launch func(*exec.Cmd) error
 	// WillSave announces a call to Save.

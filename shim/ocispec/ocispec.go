@@ -105,8 +105,8 @@ func (t *Translation) addNamespaces(host []specs.LinuxNamespace) error {
 		return errors.New("the host PID namespace is not available in a VM, which has its own kernel")
 	case !has(specs.IPCNamespace):
 		return errors.New("the host IPC namespace is not available in a VM, which has its own kernel")
-	case !has(specs.UTSNamespace):
-		t.Guest.Hostname, _ = os.Hostname() // Linux always has one.
+	case !has(specs.UTSNamespace) || t.Guest.Hostname == "":
+		t.Guest.Hostname, _ = os.Hostname() // It would inherit this under runc. Linux always has one.
 	}
 	// A cgroup namespace makes the container find its own limits at /sys/fs/cgroup, as it would on a cgroup v1 host.
 	guest := []specs.LinuxNamespace{{Type: specs.MountNamespace}, {Type: specs.UTSNamespace}, {Type: specs.CgroupNamespace}}

@@ -92,7 +92,7 @@ func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm,
 		}
 	}()
 
-	// Descriptors 3 and 4 are the monitor and the agent's port, 5 the memory, 6 and 7 the guest's files.
+	// Descriptors 3 and 4 are the monitor and the agent's port, 5 the memory, 6 and 7 the guest's files, 8 the tap.
 	for range 2 {
 		near, far, err := socketPair()
 		if err != nil {
@@ -112,6 +112,11 @@ func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm,
 		}
 		cmd.ExtraFiles = append(cmd.ExtraFiles, f)
 	}
+	tap, err := c.OpenTap()
+	if err != nil {
+		return nil, err
+	}
+	cmd.ExtraFiles = append(cmd.ExtraFiles, tap)
 	cmd.Args = append(append(cmd.Args, d.machineArgs(c)...), extra...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(c.UID), Gid: uint32(c.UID)}}
 	var kvm syscall.Stat_t
@@ -157,7 +162,7 @@ func (d Driver) machineArgs(c vmm.Config) []string {
 		"-global", "virtio-mmio.force-legacy=false",
 		"-chardev", "socket,id=agent,fd=4",
 		"-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=agent,name=agent",
-		"-netdev", "tap,id=net,script=no,downscript=no,ifname=" + c.Tap, "-device", "virtio-net-device,netdev=net",
+		"-netdev", "tap,id=net,fd=8", "-device", "virtio-net-device,netdev=net",
 		"-device", "virtio-balloon-device,free-page-reporting=on",
 	}
 }
