@@ -9,7 +9,9 @@ import (
 const maxCopy = 64 << 20
 
 // Open tells the guest, once, that it need not ask.
-func (fs *filesystem) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status { return fuse.ENOSYS }
+func (fs *filesystem) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
+	return fuse.ENOSYS
+}
 
 // Flush tells the guest the same: each write has reached the host by the time it is answered.
 func (fs *filesystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }

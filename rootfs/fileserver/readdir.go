@@ -26,7 +26,9 @@ type listing struct {
 }
 
 // OpenDir tells the guest, once, that it need not ask.
-func (fs *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status { return fuse.ENOSYS }
+func (fs *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
+	return fuse.ENOSYS
+}
 
 func (fs *filesystem) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
 	return fs.readDir(in, func(_ *node, _ int, e fuse.DirEntry) bool { return out.AddDirEntry(e) })

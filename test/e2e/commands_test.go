@@ -1,0 +1,97 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"encoding/json"
+	"errors"
+	"os/exec"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
+)
+
+// outcome is how a command or a process in a container ended.
+type outcome struct {
+	stdout, stderr string
+	status         int
+}
+
+func (r *rig) command(args ...string) *exec.Cmd {
+	cmd := exec.CommandContext(r.ctx, args[0], args[1:]...)
+	cmd.WaitDelay = limit(time.Second)
+	return cmd
+}
+
+// finish runs a command, and collects the outputs that have not been given a place.
+func (r *rig) finish(cmd *exec.Cmd) outcome {
+	r.Helper()
+	var stdout, stderr strings.Builder
+	if cmd.Stdout == nil {
+		cmd.Stdout = &stdout
+	}
+	cmd.Stderr = &stderr
+	err := cmd.Run()
+	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited || r.ctx.Err() != nil {
+		r.Fatalf("%s: %v\n%s", cmd.Args, errors.Join(err, r.ctx.Err()), &stderr)
+	}
+	return outcome{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
+}
+
+func (r *rig) try(args ...string) outcome {
+	r.Helper()
+	return r.finish(r.command(args...))
+}
+
+// succeeded returns the trimmed output.
+func (r *rig) succeeded(what any, o outcome) string {
+	r.Helper()
+	if o.status != 0 {
+		r.Fatalf("%v exited with %d:\n%s%s", what, o.status, o.stdout, o.stderr)
+	}
+	return strings.TrimSpace(o.stdout)
+}
+
+func (r *rig) must(args ...string) string {
+	r.Helper()
+	return r.succeeded(args, r.try(args...))
+}
+
+// undo runs a command when the test ends, and does not mind if there is nothing left to undo.
+func (r *rig) undo(args ...string) {
+	r.Cleanup(func() { _ = exec.Command(args[0], args[1:]...).Run() })
+}
+
+// ctrRun is the command line that runs busybox to its end.
+func (r *rig) ctrRun(flags []string, args ...string) []string {
+	return slices.Concat([]string{"ctr", "run", "--rm", "--runtime", r.runtime}, flags, []string{busybox, newID()}, args)
+}
+
+func (r *rig) nerdctlRun(args ...string) []string {
+	return append([]string{"nerdctl", "run", "--rm", "--runtime", r.runtime}, args...)
+}
+
+// detach starts a container with nerdctl, and returns its name.
+func (r *rig) detach(args ...string) string {
+	r.Helper()
+	name := newID()
+	r.undo("nerdctl", "rm", "-f", name)
+	r.must(append([]string{"nerdctl", "run", "-d", "--name", name, "--runtime", r.runtime}, args...)...)
+	return name
+}
+
+// sandbox returns what `agentvm ls` says of a container.
+func (r *rig) sandbox(name string) sandbox.Record {
+	r.Helper()
+	var records []sandbox.Record
+	r.check(json.Unmarshal([]byte(r.must("agentvm", "ls", "--json")), &records))
+	for _, record := range records {
+		if record.ID == name || record.Name == name {
+			return record
+		}
+	}
+	r.Fatalf("agentvm ls does not list %s: %v", name, records)
+	return sandbox.Record{}
+}

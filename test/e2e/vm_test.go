@@ -1,0 +1,175 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/containerd/v2/pkg/oci"
+
+	"github.com/agentvm/agentvm/internal/doctor"
+)
+
+func TestContainerHasItsOwnKernelInAConfinedVMM(t *testing.T) {
+	r := onAgentvm(t)
+	c := r.start()
+	if release := c.sh("uname -r"); !strings.HasSuffix(release, "-agentvm") {
+		r.Errorf("the container's kernel is %s", release)
+	}
+	r.contains("the guest's kernel", c.sh("cat /proc/filesystems; ls /proc/self/ns /proc/sysvipc /proc/sys/fs/inotify /proc/sys/net; grep Seccomp: /proc/1/status"),
+		"cgroup2", "overlay", "fuse", "erofs", "ext4", "user", "time", "shm", "max_user_watches", "ipv6", "netfilter", "Seccomp")
+
+	s := r.sandbox(c.ID())
+	r.equal("the summary", fmt.Sprintln(s.Status, s.VMM, s.Boot, s.VCPUs, s.Memory>>20), "running "+vmm+" warm 2 2048\n")
+	r.equal("the task's PID", s.TaskPID, int(c.Pid()))
+	r.contains("agentvm ls", r.must("agentvm", "ls"), c.ID(), "running", "2Gi", "warm")
+	r.equal("whether ls says emulated", strings.Contains(r.must("agentvm", "ls"), "(emulated)"), s.Emulated)
+
+	if uid := statusField(s.VMMPID, "Uid"); uid == "0" || uid == statusField(r.sandbox(r.start().ID()).VMMPID, "Uid") {
+		r.Errorf("the VMM's user %s is not its own", uid)
+	}
+	r.equal("the VMM's capabilities", statusField(s.VMMPID, "CapEff"), "0000000000000000")
+	r.equal("the VMM's network namespace", link(proc(s.VMMPID, "ns/net")), link(proc(s.TaskPID, "ns/net")))
+	r.contains("the VMM's cgroup", read(proc(s.VMMPID, "cgroup")), "/default/"+c.ID())
+	if link(proc(s.TaskPID, "ns/net")) == link("/proc/self/ns/net") {
+		r.Error("the task is in the host's network namespace")
+	}
+	if _, err := os.Stat(proc(s.VMMPID, "root/etc")); vmm == "firecracker" && err == nil {
+		r.Error("Firecracker is not in a jail")
+	}
+}
+
+func TestClonesOfATemplateHaveTheirOwnTimeAndEntropy(t *testing.T) {
+	r := onAgentvm(t)
+	seen := map[string]bool{}
+	for range 3 {
+		before := time.Now().Unix()
+		words := strings.Fields(r.must(r.ctrRun(nil, "sh", "-c", "date +%s; head -c16 /dev/urandom | md5sum; cat /proc/sys/kernel/random/boot_id")...))
+		if clock := int64(r.number(words[0])); clock < before-1 || clock > time.Now().Unix()+1 {
+			r.Errorf("the guest's clock read %d, during a run that began at %d", clock, before)
+		}
+		seen[words[1]], seen[words[3]] = true, true
+	}
+	r.equal("the number of different random values", len(seen), 6)
+}
+
+func TestLimitsSizeTheVMAndItsCgroup(t *testing.T) {
+	r := onAgentvm(t)
+	c := r.start(oci.WithMemoryLimit(128<<20), oci.WithCPUCFS(90_000, 100_000), oci.WithPidsLimit(20))
+	s := r.sandbox(c.ID())
+	r.equal("the shape", fmt.Sprint(s.VCPUs, s.Memory>>20), "1 256")
+	r.equal("the guest's limits", c.sh("cd /sys/fs/cgroup; cat memory.max cpu.max pids.max"), "134217728\n90000 100000\n20")
+	r.equal("the host's CPU quota", strings.Fields(cgroupFile(c.ID(), "cpu.max", "cpu.cfs_quota_us"))[0], "90000")
+	r.equal("the host's process limit", cgroupFile(c.ID(), "pids.max", "pids.max"), "256")
+	if host := r.number(cgroupFile(c.ID(), "memory.max", "memory.limit_in_bytes")) >> 20; host <= 128 || host > 640 {
+		r.Errorf("the host's memory limit is %d MiB", host)
+	}
+	c.refuses("for i in $(seq 30); do sleep 1000 >/dev/null 2>&1 & done", "can't fork")
+}
+
+func TestContainersThatStartTogetherShareOneTemplate(t *testing.T) {
+	r := onAgentvm(t)
+	state := r.TempDir()
+	flags := []string{"--runtime-config-path", r.settings(fmt.Sprintf("state_dir = %q", state))}
+	var group sync.WaitGroup
+	for range 3 {
+		cmd := r.command(r.ctrRun(flags, "echo", "ran")...)
+		group.Go(func() {
+			if output, err := cmd.CombinedOutput(); err != nil || string(output) != "ran\n" {
+				r.Errorf("%v: %s", err, output)
+			}
+		})
+	}
+	group.Wait()
+	templates, _ := filepath.Glob(state + "/templates/*/manifest.json")
+	r.equal("the number of templates", len(templates), 1)
+	r.equal("the number of jails", countEntries(state+"/jails"), 0)
+}
+
+func TestTemplatesCanBeTurnedOff(t *testing.T) {
+	r := onAgentvm(t)
+	state := r.TempDir()
+	r.equal("the output", r.must(r.ctrRun([]string{"--runtime-config-path", r.settings(fmt.Sprintf("state_dir = %q", state), "templates = false")}, "echo", "ran")...), "ran")
+	r.equal("the number of templates", countEntries(state+"/templates"), 0)
+}
+
+func TestDamagedTemplateMeansAColdBoot(t *testing.T) {
+	r := onAgentvm(t)
+	for name, damage := range map[string]func(dir string) error{
+		"a changed state": func(dir string) error { return os.WriteFile(dir+"/state", []byte("junk"), 0o400) },
+		// The manifest cannot see this one, so it is found only when the guest does not answer.
+		"memory that is gone, with its size and time kept": func(dir string) error {
+			info, err := os.Stat(dir + "/memory")
+			r.check(err)
+			r.check(os.Truncate(dir+"/memory", 0))
+			r.check(os.Truncate(dir+"/memory", info.Size()))
+			return os.Chtimes(dir+"/memory", info.ModTime(), info.ModTime())
+		},
+	} {
+		dirs, _ := filepath.Glob("/var/lib/agentvm/templates/*-2cpu-2048mib-*[^k]")
+		r.equal("the number of default templates", len(dirs), 1)
+		r.check(damage(dirs[0]))
+		for _, boot := range []string{"cold", "warm"} {
+			c := r.start()
+			r.equal("the boot after "+name, r.sandbox(c.ID()).Boot, boot)
+			c.kill(9)
+			r.wait(c)
+			_, err := c.Delete(r.ctx)
+			r.check(err)
+		}
+	}
+}
+
+func (r *rig) doctor(args ...string) (results map[string]doctor.Result, status int) {
+	o := r.try(append([]string{"agentvm", "doctor", "--json"}, args...)...)
+	var list []doctor.Result
+	r.check(json.Unmarshal([]byte(o.stdout), &list))
+	results = map[string]doctor.Result{}
+	for _, result := range list {
+		results[result.Name] = result
+		if slices.Contains([]string{doctor.Warn, doctor.Fail}, result.Status) && result.Fix == "" {
+			r.Errorf("%+v has no fix", result)
+		}
+	}
+	return results, o.status
+}
+
+func TestDoctorBootsAGuest(t *testing.T) {
+	r := onAgentvm(t)
+	results, status := r.doctor()
+	r.equal(fmt.Sprint("the status of ", results), status, 0)
+	r.contains("the boot check", results["boot"].Detail, "-agentvm")
+}
+
+func TestFreedMemoryReturnsToTheHost(t *testing.T) {
+	r := onAgentvm(t)
+	c := r.start()
+	pid := r.sandbox(c.ID()).VMMPID
+	resident := func() int { return r.number(statusField(pid, "VmRSS")) >> 10 }
+	c.sh("dd if=/dev/zero of=/dev/shm/fill bs=1M count=60")
+	full := resident()
+	c.sh("rm /dev/shm/fill")
+	r.within(30*time.Second, "the VMM shrinks by half of what was freed", func() bool { return resident() < full-30 })
+}
+
+func TestHostKillsNothingWhenTheGuestIsAtItsLimit(t *testing.T) {
+	takesMinutes(t)
+	r := onAgentvm(t)
+	dir := r.TempDir()
+	r.must("truncate", "-s", fmt.Sprint(scaled(4<<30)), dir+"/data")
+	c := r.startWith(cio.NullIO, python, oci.WithMemoryLimit(1<<30), bind(dir, "/data"))
+	r.equal("the output", c.sh(fmt.Sprintf(`python3 -c '
+held = b"x" * (%d << 20)
+with open("/data/data", "rb") as f:
+    while f.read(1 << 20): pass
+print("done")'`, scaled(900))), "done")
+}
