@@ -42,6 +42,9 @@ func (e bootError) Unwrap() error { return e.error }
 // Start returns a VM whose agent is ready for containers. It restores a template, which it first builds if that is
 // missing or does not work. If no template can be had, it boots the VM itself.
 func Start(ctx context.Context, o Options) (*Machine, error) {
+	if err := ExplainFullDisk(o.Node.StateDir, nil); err != nil {
+		return nil, err
+	}
 	m, err := o.start(ctx)
 	if err != nil {
 		return nil, ExplainFullDisk(o.Node.StateDir, err)

@@ -18,25 +18,18 @@ func (fs *filesystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return
 
 func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
-		mode, writer := in.Mode&0o7777, -1
-		n, err := fs.addIn(dir, dirFD, in.Owner, name, unix.S_IFREG|mode, &out.EntryOut, func(dirFD int) (err error) {
-			writer, err = openAt(dirFD, name, unix.O_CREAT|unix.O_EXCL|unix.O_WRONLY, mode)
-			return err
-		})
-		if err == unix.EEXIST && in.Flags&unix.O_EXCL == 0 {
-			return unix.ESTALE // The guest looks again, and checks its permission to open what is there.
-		}
-		if writer < 0 {
-			return err
-		}
-		if st, statErr := statFD(writer); err == nil && statErr == nil && n.is(st) && n.writer < 0 && fs.keep(n) == nil {
-			n.writer = writer
-		} else {
-			closeFD(writer)
+	mode := unix.S_IFREG | in.Mode&0o7777
+	status := fs.add(&in.InHeader, name, mode, &out.EntryOut, func(dirFD int) error {
+		fd, err := openAt(dirFD, name, unix.O_CREAT|unix.O_EXCL|unix.O_RDONLY, mode&^unix.S_IFMT)
+		if err == nil {
+			closeFD(fd)
 		}
 		return err
 	})
+	if status == fuse.Status(unix.EEXIST) && in.Flags&unix.O_EXCL == 0 {
+		return fuse.Status(unix.ESTALE) // The guest looks again, and checks its permission to open what is there.
+	}
+	return status
 }
 
 func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
@@ -73,20 +66,11 @@ func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 	})
 }
 
-// Release comes only for a file that was created.
-func (fs *filesystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
-	fs.with(in.NodeId, func(n *node) error {
-		fs.closeWriter(n)
-		return nil
-	})
-}
-
 // withData opens a regular file for one call, which runs without the lock. Keeping it open for writing would stop
 // the host from running a program that the guest has built.
 func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) fuse.Status {
 	var n *node
 	var fd int
-	var ready bool
 	writing := access != unix.O_RDONLY
 	if status := fs.with(id, func(found *node) (err error) {
 		if n = found; n.key.kind != unix.S_IFREG {
@@ -95,11 +79,7 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 		if err := fs.keep(n); err != nil {
 			return err
 		}
-		source := n.fd
-		if ready = writing && n.writer >= 0; ready {
-			source = n.writer
-		}
-		if fd, err = unix.FcntlInt(uintptr(source), unix.F_DUPFD_CLOEXEC, 0); err == nil && writing {
+		if fd, err = unix.FcntlInt(uintptr(n.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil && writing {
 			n.writing++
 		}
 		return err
@@ -116,9 +96,6 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 				_, _ = fs.changed(n, fd) // At worst the echo costs the guest its cache.
 			}
 		}()
-	}
-	if ready {
-		return toStatus(call(fd))
 	}
 	return toStatus(fs.opened(fd, access, call))
 }

@@ -101,15 +101,7 @@ func (fs *filesystem) orphan(n *node) {
 	}
 }
 
-func (fs *filesystem) closeWriter(n *node) {
-	if n.writer >= 0 {
-		closeFD(n.writer)
-		n.writer = -1
-	}
-}
-
-func (fs *filesystem) closeDescriptors(n *node) {
-	fs.closeWriter(n)
+func (fs *filesystem) closeDescriptor(n *node) {
 	if n.fd < 0 {
 		return
 	}
@@ -129,7 +121,7 @@ func (fs *filesystem) trimDescriptors() {
 	}
 	fs.borrowed = fs.borrowed[:0]
 	for fs.cached.Len() > fs.limits.descriptors {
-		fs.closeDescriptors(fs.cached.Front().Value.(*node))
+		fs.closeDescriptor(fs.cached.Front().Value.(*node))
 	}
 }
 

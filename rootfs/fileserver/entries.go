@@ -55,28 +55,27 @@ func (fs *filesystem) lookup(dir *node, dirFD int, name string, out *fuse.EntryO
 // add makes a new name with create, and tells the guest what it leads to.
 func (fs *filesystem) add(in *fuse.InHeader, name string, mode uint32, out *fuse.EntryOut, create func(dirFD int) error) fuse.Status {
 	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
-		_, err := fs.addIn(dir, dirFD, in.Owner, name, mode, out, create)
-		return err
+		return fs.addIn(dir, dirFD, in.Owner, name, mode, out, create)
 	})
 }
 
 func (fs *filesystem) addIn(
 	dir *node, dirFD int, caller fuse.Owner, name string, mode uint32, out *fuse.EntryOut, create func(dirFD int) error,
-) (*node, error) {
+) error {
 	if err := dir.key.share.checkMode(mode); err != nil {
-		return nil, err
+		return err
 	}
 	if err := createAs(caller, mode, func() error { return create(dirFD) }); err != nil {
-		return nil, err
+		return err
 	}
 	if _, err := fs.changed(dir, dirFD); err != nil {
-		return nil, err
+		return err
 	}
 	n, err := fs.lookup(dir, dirFD, name, out)
 	if err == nil {
 		n.ours = stamp{int64(out.Ctime)*1e9 + int64(out.Ctimensec), out.Size}
 	}
-	return n, err
+	return err
 }
 
 func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
@@ -106,14 +105,13 @@ func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 		if err != nil {
 			return err
 		}
-		_, err = fs.addIn(dir, dirFD, fuse.Owner{}, name, uint32(st.Mode), out, func(dirFD int) error {
+		return fs.addIn(dir, dirFD, fuse.Owner{}, name, uint32(st.Mode), out, func(dirFD int) error {
 			if err := unix.Linkat(unix.AT_FDCWD, fs.path(fd), dirFD, name, unix.AT_SYMLINK_FOLLOW); err != nil {
 				return err
 			}
 			_, err := fs.changed(n, fd)
 			return err
 		})
-		return err
 	})
 }
 

@@ -21,8 +21,6 @@ type node struct {
 	fd    int // opened with O_PATH, or -1
 	hold  holding
 	place *list.Element // in the cache of descriptors
-	// writer is open from a file's creation until the guest closes it, so that watchers on the host see one write.
-	writer int
 
 	watch   int32     // 0 if changes to it go unseen
 	writing int       // writes in progress
@@ -86,7 +84,7 @@ func (n *node) is(st *unix.Statx_t) bool {
 func (fs *filesystem) newNode(from *exported, key identity) *node {
 	fs.lastID++
 	key.share = from
-	n := &node{id: fs.lastID, key: key, fd: -1, writer: -1}
+	n := &node{id: fs.lastID, key: key, fd: -1}
 	if key.kind == unix.S_IFDIR {
 		n.dir = &contents{entries: map[string]*node{}}
 	}
@@ -174,7 +172,7 @@ func (fs *filesystem) collect(n *node) {
 		fs.dropListing(n)
 	}
 	fs.unwatch(n)
-	fs.closeDescriptors(n)
+	fs.closeDescriptor(n)
 	fs.retire(n)
 	delete(fs.byID, n.id)
 }

@@ -58,7 +58,7 @@ func TestShimKilledInACallLeavesNothing(t *testing.T) {
 		t.Run(call, func(t *testing.T) {
 			r := onAgentvm(t)
 			dir := r.TempDir()
-			hold := []specs.Hook{{Path: "/bin/sh", Args: []string{"sh", "-c", "touch $0/held; until [ -e $0/poststop ]; do sleep 0.1; done", dir}}}
+			hold := []specs.Hook{{Path: "/bin/sh", Args: []string{"sh", "-c", "touch $0/held; until [ -e $0/poststop ] || [ ! -d $0 ]; do sleep 0.1; done", dir}}}
 			hooks := &specs.Hooks{CreateRuntime: hold, Poststop: []specs.Hook{{Path: "/bin/touch", Args: []string{"touch", dir + "/poststop"}}}}
 			if call == "start" {
 				hooks.CreateRuntime, hooks.Poststart = nil, hold
@@ -91,9 +91,9 @@ func TestShimKilledWhileRunningLeavesNothing(t *testing.T) {
 	r := onAgentvm(t)
 	name := r.detach("-p", "8080:80", busybox, "sleep", "100000")
 	killShim(r, r.sandbox(name).ID)
-	r.within(10*time.Second, "the sandbox is gone", func() bool { return r.must("agentvm", "ls", "--json") == "[]" })
-	r.within(10*time.Second, "the task is gone", func() bool { return r.must("ctr", "task", "ls", "-q") == "" })
-	r.equal("the leases", len(leases()), 0)
+	r.within(10*time.Second, "the lease is gone", func() bool { return len(leases()) == 0 })
+	r.within(10*time.Second, "the clean-up has ended", func() bool { return findProcess("/containerd-shim-agentvm-v2") == 0 })
+	r.equal("the sandboxes", r.must("agentvm", "ls", "--json"), "[]")
 }
 
 // refused checks that a run fails with one line, and that doctor finds the same fault.

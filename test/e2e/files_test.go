@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
 // sees waits for the guest's cache to hear of a change.
@@ -91,7 +94,7 @@ func TestHostEnforcesTheRulesOfABind(t *testing.T) {
 	c := r.startWith(cio.NullIO, python, oci.WithPrivileged, oci.WithAllDevicesAllowed, oci.WithRootFSReadonly(), bind(readOnly, "/ro", "ro"), bind(writable, "/rw"))
 
 	c.refuses("echo x >/ro/file", "Read-only file system")
-	c.sh("mount -o remount,bind,rw /ro; mount -o remount,bind,rw /")
+	c.sh(fmt.Sprintf(`python3 -c 'import ctypes; exit(any(ctypes.CDLL(None).mount(0, d, 0, %d, 0) for d in (b"/ro", b"/")))'`, syscall.MS_REMOUNT|syscall.MS_BIND))
 	for _, attempt := range []string{"echo x >/ro/file", "rm /ro/file", "mkdir /ro/dir", "chmod 777 /ro/file", "touch /file"} {
 		c.refuses(attempt, "Read-only file system")
 	}
@@ -128,8 +131,8 @@ func TestRootBehavesLikeAFilesystem(t *testing.T) {
 		r.equal("an open file without a name", c.sh("echo data >/root/o; exec 3</root/o; rm /root/o; cat <&3"), "data")
 		r.equal("a file from the image, changed while open", c.sh("exec 3</etc/group; echo last >>/etc/group; tail -n1 <&3"), "last")
 		// rm deletes between its reads of the directory, which is made of two layers.
-		r.equal("what is left of /bin", c.sh(fmt.Sprintf("cd /bin; seq %d | xargs touch; cp busybox /root/; exec /root/busybox find /bin -mindepth 1 -delete", scaled(2000))), "")
-		r.equal("the entries of /bin on the host", countEntries(proc(int(c.Pid()), "root/bin")), 0)
+		r.equal("rm's output", c.sh(fmt.Sprintf("cd /bin; seq %d | xargs touch; cp busybox /root/; cd /; /root/busybox rm -r /bin", scaled(2000))), "")
+		r.equal("whether the host still has /bin", exists(proc(int(c.Pid()), "root/bin")), false)
 	})
 }
 
@@ -173,7 +176,7 @@ func TestGitWorksInABindMount(t *testing.T) {
 	c.sh("git fsck")
 }
 
-func TestGuestCanWalkMoreFilesThanTheServerHasDescriptors(t *testing.T) {
+func TestLongGuestCanWalkMoreFilesThanTheServerHasDescriptors(t *testing.T) {
 	takesMinutes(t)
 	r := onAgentvm(t)
 	dir, count := r.TempDir(), scaled(500_000)
@@ -189,23 +192,26 @@ func TestGuestCanWalkMoreFilesThanTheServerHasDescriptors(t *testing.T) {
 	}
 }
 
-// docs/files.md explains the cases that are expected to differ.
 func TestPOSIXSuite(t *testing.T) {
 	self, err := os.Executable()
 	if err != nil {
 		t.Fatal(err)
 	}
 	likeRunc(t, func(r *rig) {
-		c := r.start(bind(filepath.Dir(self)+"/posix.test", "/posix.test", "ro"), bind(r.TempDir(), "/bind"))
+		// OpenSymlinkRace needs an /etc/passwd that is on another device than the files under test.
+		c := r.start(bind(filepath.Dir(self)+"/posix.test", "/posix.test", "ro"), bind(r.TempDir(), "/bind"),
+			oci.WithMounts([]specs.Mount{{Type: "tmpfs", Source: "tmpfs", Destination: "/etc"}}))
+		c.sh("echo root:x:0:0::/root:/bin/sh >/etc/passwd")
 		for _, dir := range []string{"/root", "/bind"} {
-			got := c.try("/posix.test", "-test.v", "-dir", dir)
-			for line := range strings.Lines(got.stdout) {
-				if strings.Contains(line, "--- SKIP") {
-					r.Log(dir, strings.TrimSpace(line))
-				}
+			output := c.try("/posix.test", "-test.v", "-dir", dir).stdout
+			cases := map[string][]string{}
+			for _, match := range regexp.MustCompile(`--- (\w+): TestPOSIX/(\w+)`).FindAllStringSubmatch(output, -1) {
+				cases[match[1]] = append(cases[match[1]], match[2])
 			}
-			if passed := strings.Count(got.stdout, "--- PASS"); got.status != 0 || passed < 25 {
-				r.Errorf("in %s, %d cases passed:\n%s%s", dir, passed, got.stdout, got.stderr)
+			r.Logf("in %s, %d cases passed, %s failed and %s were skipped", dir, len(cases["PASS"]), cases["FAIL"], cases["SKIP"])
+			// That case expects a process to be refused its own lock, which POSIX grants, as runc shows.
+			if len(cases["PASS"]) < 30 || fmt.Sprint(cases["FAIL"]) != "[FcntlFlockLocksFile]" {
+				r.Error(output)
 			}
 		}
 	})

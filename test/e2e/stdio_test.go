@@ -200,7 +200,7 @@ wait
 
 func TestExecsLeaveNoDescriptors(t *testing.T) { repeatExecs(t, 40) }
 
-func TestThousandsOfExecsLeaveNoDescriptors(t *testing.T) {
+func TestLongThousandsOfExecsLeaveNoDescriptors(t *testing.T) {
 	takesMinutes(t)
 	repeatExecs(t, 2000)
 }

@@ -161,7 +161,7 @@ func TestFreedMemoryReturnsToTheHost(t *testing.T) {
 	r.within(30*time.Second, "the VMM shrinks by half of what was freed", func() bool { return resident() < full-30 })
 }
 
-func TestHostKillsNothingWhenTheGuestIsAtItsLimit(t *testing.T) {
+func TestLongHostKillsNothingWhenTheGuestIsAtItsLimit(t *testing.T) {
 	takesMinutes(t)
 	r := onAgentvm(t)
 	dir := r.TempDir()

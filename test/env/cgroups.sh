@@ -48,8 +48,6 @@ mount_sys() {
 		umount -R -l /sys
 		mount -t sysfs sysfs /sys
 		mount -t cgroup2 cgroup2 /sys/fs/cgroup
-		mkdir /sys/fs/cgroup/env
-		echo 0 >/sys/fs/cgroup/env/cgroup.procs
 		delegate_controllers /sys/fs/cgroup
 		return
 	fi

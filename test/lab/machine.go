@@ -18,7 +18,10 @@ import (
 
 // Hardening buys nothing under emulation, and costs time on every system call and page fault. A stall is normal
 // there too, and the watchdog outside catches the real ones.
-const kernelArgs = "console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable mitigations=off nokaslr init_on_alloc=0 " +
+//
+// init_on_alloc must stay on. QEMU does not see virtiofsd's writes to memory, and would run code that it translated
+// from a page's earlier content, unless the CPU has cleared the page first.
+const kernelArgs = "console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable mitigations=off nokaslr init_on_alloc=1 " +
 	"randomize_kstack_offset=off audit=0 apparmor=0 lsm=capability,landlock,yama nowatchdog cryptomgr.notests " +
 	"rcupdate.rcu_cpu_stall_suppress=1"
 
