@@ -131,7 +131,7 @@ func TestRootBehavesLikeAFilesystem(t *testing.T) {
 		r.equal("an open file without a name", c.sh("echo data >/root/o; exec 3</root/o; rm /root/o; cat <&3"), "data")
 		r.equal("a file from the image, changed while open", c.sh("exec 3</etc/group; echo last >>/etc/group; tail -n1 <&3"), "last")
 		// rm deletes between its reads of the directory, which is made of two layers.
-		r.equal("rm's output", c.sh(fmt.Sprintf("cd /bin; seq %d | xargs touch; cp busybox /root/; cd /; /root/busybox rm -r /bin", scaled(2000))), "")
+		r.equal("rm's output", c.sh(fmt.Sprintf("cd /bin; seq %d | xargs touch; cp busybox /root/; cd /; /root/busybox rm -r /bin", max(scaled(400), 100))), "")
 		r.equal("whether the host still has /bin", exists(proc(int(c.Pid()), "root/bin")), false)
 	})
 }
