@@ -138,8 +138,10 @@ func (n Node) validate() error {
 		return fmt.Errorf("deadline_factor is %d, but must be from 1 to 1000", n.DeadlineFactor)
 	case n.DefaultVCPUs < 1 || n.DefaultVCPUs > 32:
 		return fmt.Errorf("default_vcpus is %d, but must be from 1 to 32", n.DefaultVCPUs)
-	case n.DefaultMemory < 256<<20:
-		return fmt.Errorf("default_memory is %s, but must be at least 256Mi", n.DefaultMemory)
+	case n.DefaultMemory < 256<<20 || n.DefaultMemory > 1<<40:
+		return fmt.Errorf("default_memory is %s, but must be at least 256Mi and at most 1Ti", n.DefaultMemory)
+	case n.TemplateCacheSize <= 0:
+		return errors.New("template_cache_size must be above zero; `templates = false` turns templates off")
 	}
 	// The shim's working directory differs for each container.
 	for _, s := range [][2]string{{"state_dir", n.StateDir}, {"run_dir", n.RunDir}, {"kernel", n.Kernel}, {"initramfs", n.Initramfs}} {

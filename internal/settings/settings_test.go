@@ -1,0 +1,78 @@
+package settings
+
+import (
+	"os"
+	"strings"
+	"testing"
+)
+
+func TestSettingsAsPeopleTypeThem(t *testing.T) {
+	const plain = "vmm = \"qemu\"\ndefault_memory = \"512Mi\"\n"
+	for name, text := range map[string]string{
+		"plain":            plain,
+		"CRLF":             strings.ReplaceAll(plain, "\n", "\r\n"),
+		"a BOM":            "\xef\xbb\xbf" + plain,
+		"no final newline": strings.TrimSpace(plain),
+		"Docker's units":   "vmm='qemu' # a comment\n\tdefault_memory='512m'",
+		"a fraction":       "vmm='qemu'\ndefault_memory='0.5 GiB'",
+		"bytes":            "vmm='qemu'\ndefault_memory=536870912",
+	} {
+		want := Default()
+		want.VMM, want.DefaultMemory = QEMU, 512<<20
+		if got, err := Parse("config.toml", []byte(text)); err != nil || got != want {
+			t.Errorf("%s: got %+v, %v", name, got, err)
+		}
+	}
+}
+
+func TestBadSettingsSayWhatIsWrong(t *testing.T) {
+	for text, want := range map[string]string{
+		"\n\ndefault_vcpu = 2":       `config.toml, line 3: unknown setting "default_vcpu"; the nearest is "default_vcpus"`,
+		"vmm = qemu":                 "config.toml, line 1",
+		"vmm = 'kvm'":                `must be "firecracker" or "qemu"`,
+		"default_memory = 'lots'":    `"lots" is not a size`,
+		"default_memory = '64Mi'":    "at least 256Mi",
+		"default_memory = '2Ti'":     "at most 1Ti",
+		"template_cache_size = -1":   "size",
+		"default_vcpus = 0":          "from 1 to 32",
+		"deadline_factor = 0":        "from 1 to 1000",
+		"state_dir = 'state'":        "absolute path",
+		"\xff\xfev\x00m\x00m\x00":    "UTF-16",
+		"vmm = 'qemu'\nvmm = 'qemu'": "vmm",
+	} {
+		if _, err := Parse("config.toml", []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q: got %v, want %q", text, err, want)
+		}
+	}
+	if _, err := Load("/no/such/config.toml"); err == nil {
+		t.Error("a file that was named and is missing gave the defaults")
+	}
+}
+
+func TestEverySettingIsInTheManual(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/settings.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, key := range keys() {
+		if !strings.Contains(string(manual), "`"+key+"`") {
+			t.Errorf("docs/settings.md lacks %s", key)
+		}
+	}
+}
+
+func TestAnnotations(t *testing.T) {
+	if err := CheckAnnotations(map[string]string{"io.agentvm.rootfs": "shared", "io.agentvmx.other": "x", "nerdctl/name": "x"}); err != nil {
+		t.Error(err)
+	}
+	for _, c := range [][3]string{
+		{"io.agentvm.polcy", "none", `the nearest is "io.agentvm.policy"`},
+		{"IO.AgentVM.RootFS", "shared", `the nearest is "io.agentvm.rootfs"`},
+		{"io.agentvm.rootfs", "blok", `io.agentvm.rootfs="blok": it must be shared or block; the nearest is "block"`},
+		{"io.agentvm.max-lifetime", "1h", "does not support it yet"},
+	} {
+		if err := CheckAnnotations(map[string]string{c[0]: c[1]}); err == nil || !strings.Contains(err.Error(), c[2]) {
+			t.Errorf("%s=%s: got %v, want %q", c[0], c[1], err, c[2])
+		}
+	}
+}

@@ -1,0 +1,52 @@
+package mux
+
+import (
+	"bytes"
+	"io"
+	"net"
+	"testing"
+)
+
+func echoes(t *testing.T, host *Session, text []byte) net.Conn {
+	t.Helper()
+	near, far := net.Pipe()
+	if err := host.Open(far); err != nil {
+		t.Fatal(err)
+	}
+	go func() { _, _ = near.Write(text) }()
+	got := make([]byte, len(text))
+	if _, err := io.ReadFull(near, got); err != nil || !bytes.Equal(got, text) {
+		t.Fatalf("the echo of %d bytes differs: %v", len(text), err)
+	}
+	return near
+}
+
+func TestConnectionsShareThePortUntilAReset(t *testing.T) {
+	hostEnd, guestEnd := net.Pipe()
+	defer func() { _ = hostEnd.Close() }()
+	go func() {
+		_ = Serve(guestEnd, func(conn net.Conn) {
+			_, _ = io.Copy(conn, conn)
+		})
+	}()
+	host := NewHost(hostEnd)
+	first := echoes(t, host, bytes.Repeat([]byte("long"), recordSize))
+	echoes(t, host, []byte("short"))
+	if err := host.Reset(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := first.Read(make([]byte, 1)); err != io.EOF {
+		t.Errorf("a connection from before the reset: %v", err)
+	}
+	echoes(t, host, []byte("after"))
+}
+
+func TestOversizedRecordEndsTheSession(t *testing.T) {
+	port := struct {
+		io.Reader
+		io.Writer
+	}{bytes.NewReader([]byte{kindData, 0, 0, 0, 1, 0xff, 0xff, 0xff, 0xff}), io.Discard}
+	if err := newSession(port).run(); err == nil || err == io.EOF {
+		t.Errorf("got %v", err)
+	}
+}

@@ -1,0 +1,151 @@
+package fileserver
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"log"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"testing"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+)
+
+func TestNamesThatAreNotOneEntryAreRefused(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.put("file", "")
+	for _, name := range []string{"", ".", "..", "../canary", g.canary, "file\x00"} {
+		g.want("look up "+name, g.fs.Lookup(nil, new(at(g.root)), name, &fuse.EntryOut{}), unix.EINVAL)
+		g.want("unlink "+name, g.fs.Unlink(nil, new(at(g.root)), name), unix.EINVAL)
+		g.want("rename to "+name, g.fs.Rename(nil, &fuse.RenameIn{InHeader: at(g.root), Newdir: g.root}, "file", name), unix.EINVAL)
+	}
+}
+
+func TestLinksAreNeverFollowed(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.check(os.Symlink(g.canary, g.dir+"/link"))
+	g.check(os.Symlink("..", g.dir+"/up"))
+	before, _ := statAt(unix.AT_FDCWD, g.canary)
+	link := g.lookup(g.root, "link").NodeId
+
+	_, status := g.read(link)
+	g.want("read", status, unix.EINVAL)
+	g.want("write", g.write(link, "x"), unix.EINVAL)
+	g.want("look below", g.fs.Lookup(nil, new(at(g.lookup(g.root, "up").NodeId)), "canary", &fuse.EntryOut{}), unix.ENOTDIR)
+	g.want("create", g.fs.Create(nil, &fuse.CreateIn{InHeader: at(g.root)}, "link", &fuse.CreateOut{}), unix.ESTALE)
+	g.want("set an attribute", g.fs.SetXAttr(nil, &fuse.SetXAttrIn{InHeader: at(link)}, "user.x", nil), unix.EPERM)
+	g.want("hard link", g.fs.Link(nil, &fuse.LinkIn{InHeader: at(g.root), Oldnodeid: link}, "hard", &fuse.EntryOut{}), 0)
+	for valid, want := range map[uint32]unix.Errno{fuse.FATTR_MODE: unix.EOPNOTSUPP, fuse.FATTR_SIZE: unix.EINVAL, fuse.FATTR_MTIME: 0} {
+		in := &fuse.SetAttrIn{SetAttrInCommon: fuse.SetAttrInCommon{InHeader: at(link), Valid: valid}}
+		g.want(fmt.Sprint("setattr ", valid), g.fs.SetAttr(nil, in, &fuse.AttrOut{}), want)
+	}
+	if after, _ := statAt(unix.AT_FDCWD, g.canary); *after != *before {
+		t.Errorf("the canary changed from %+v to %+v", before, after)
+	}
+}
+
+func TestFileSwappedAfterItsLookupIsStale(t *testing.T) {
+	for name, swap := range map[string]func(g *guest, path string) error{
+		"a link": func(g *guest, path string) error { return os.Symlink(g.canary, path) },
+		"a FIFO": func(_ *guest, path string) error { return unix.Mkfifo(path, 0o600) },
+	} {
+		g := newGuest(t, roomy)
+		g.put("file", "")
+		id := g.lookup(g.root, "file").NodeId
+		g.check(os.Remove(g.dir + "/file"))
+		g.check(swap(g, g.dir+"/file"))
+		_, status := g.read(id)
+		g.want(name, status, unix.ESTALE)
+	}
+}
+
+func TestNothingCrossesSharesOrBecomesADevice(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.put("file", "")
+	other, file := g.share("other", t.TempDir()), g.lookup(g.root, "file").NodeId
+	g.want("link", g.fs.Link(nil, &fuse.LinkIn{InHeader: at(other), Oldnodeid: file}, "x", &fuse.EntryOut{}), unix.EXDEV)
+	g.want("rename", g.fs.Rename(nil, &fuse.RenameIn{InHeader: at(g.root), Newdir: other}, "file", "x"), unix.EXDEV)
+	g.want("whiteout", g.fs.Rename(nil, &fuse.RenameIn{InHeader: at(g.root), Newdir: g.root, Flags: unix.RENAME_WHITEOUT}, "file", "x"), unix.EINVAL)
+	for _, mode := range []uint32{unix.S_IFCHR, unix.S_IFBLK, unix.S_IFREG | unix.S_ISUID} {
+		g.want("mknod", g.fs.Mknod(nil, &fuse.MknodIn{InHeader: at(g.root), Mode: mode}, "x", &fuse.EntryOut{}), unix.EPERM)
+	}
+	g.want("mkdir beside the shares", g.fs.Mkdir(nil, &fuse.MkdirIn{InHeader: at(fuse.FUSE_ROOT_ID)}, "x", &fuse.EntryOut{}), unix.EPERM)
+}
+
+func TestGuestThatNeverForgetsStaysWithinTheLimits(t *testing.T) {
+	g := newGuest(t, limits{nodes: 200, descriptors: 10, watches: 5})
+	open := func() int { entries, _ := os.ReadDir("/proc/self/fd"); return len(entries) }
+	before := open()
+	var status fuse.Status
+	for i := 0; status.Ok(); i++ {
+		status = g.fs.Mkdir(nil, &fuse.MkdirIn{InHeader: at(g.root), Mode: 0o700}, fmt.Sprint(i), &fuse.EntryOut{})
+		if i%2 == 0 {
+			g.fs.Rmdir(nil, new(at(g.root)), fmt.Sprint(i))
+		}
+	}
+	g.want("one node too many", status, unix.ENFILE)
+	if open() > before+20 || len(g.fs.watcher.nodes) > 5 {
+		t.Errorf("it holds %d descriptors and %d watches", open()-before, len(g.fs.watcher.nodes))
+	}
+}
+
+func request(opcode uint32, node uint64, body []byte) []byte {
+	message, _ := binary.Append(nil, binary.NativeEndian, fuse.InHeader{Length: uint32(requestHeader + len(body)), Opcode: opcode, Unique: 1, NodeId: node})
+	return append(message, body...)
+}
+
+// randomRequests favours small numbers and names that exist, so that most requests get past the first check.
+func randomRequests(random *rand.Rand) (all []byte) {
+	names := []string{"file", "dir", "link", "..", "../canary", "new", "user.x", ""}
+	for range 300 {
+		var body []byte
+		for range random.IntN(12) {
+			body = binary.NativeEndian.AppendUint64(body, []uint64{0, random.Uint64N(8), random.Uint64N(4096), random.Uint64()}[random.IntN(4)])
+		}
+		body = body[:(len(body)*random.IntN(3)/2)&^7]
+		for range random.IntN(3) {
+			body = append(append(body, names[random.IntN(len(names))]...), 0)
+		}
+		if opcode := 1 + random.Uint32N(54); opcode != opInit {
+			all = append(all, request(opcode, 1+random.Uint64N(7), body)...)
+		}
+	}
+	return all
+}
+
+func FuzzRequests(f *testing.F) {
+	log.SetOutput(io.Discard)
+	for seed := range uint64(40) {
+		f.Add(randomRequests(rand.New(rand.NewPCG(seed, 0))))
+	}
+	hello := request(opInit, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...))
+	f.Fuzz(func(t *testing.T, requests []byte) {
+		// A request may ask for any size of file.
+		base := t.TempDir()
+		if err := unix.Mount("tmpfs", base, "tmpfs", 0, "size=4m"); err != nil {
+			t.Skipf("this needs root, as `make test-unit` has: %v", err)
+		}
+		defer func() { _ = unix.Unmount(base, unix.MNT_DETACH) }()
+		g := newGuestIn(t, base, roomy)
+		g.put("dir/file", "inside")
+		g.put("file", "inside")
+		g.check(os.Symlink(g.canary, g.dir+"/link"))
+		for _, name := range []string{"file", "dir", "link"} {
+			g.lookup(g.root, name)
+		}
+		before, _ := statAt(unix.AT_FDCWD, g.canary)
+		_ = g.fs.serve(struct {
+			io.Reader
+			io.Writer
+		}{bytes.NewReader(slices.Concat(hello, requests)), io.Discard})
+		// Reading it would have changed its access time.
+		after, _ := statAt(unix.AT_FDCWD, g.canary)
+		if entries, _ := os.ReadDir(base); *after != *before || len(entries) != 2 {
+			t.Errorf("beside the share there is now %v, and the canary is %+v", entries, after)
+		}
+	})
+}

@@ -1,0 +1,112 @@
+package ocispec
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
+)
+
+func baseSpec() *specs.Spec {
+	return &specs.Spec{
+		Root: &specs.Root{Path: "rootfs"}, Process: &specs.Process{Cwd: "/", ApparmorProfile: "host-profile"},
+		Linux: &specs.Linux{CgroupsPath: "/host/path", Namespaces: []specs.LinuxNamespace{{Type: "network"}, {Type: "pid"}, {Type: "ipc"}}},
+	}
+}
+
+func TestGuestSpecNamesNothingOnTheHost(t *testing.T) {
+	bundle := t.TempDir()
+	spec := baseSpec()
+	spec.Linux.Namespaces[0].Path = "/run/netns/host-name"
+	spec.Hooks = &specs.Hooks{CreateRuntime: []specs.Hook{{Path: "/host/hook"}}}
+	spec.Mounts = []specs.Mount{
+		{Destination: "/a", Source: bundle, Options: []string{"rbind", "rw", "ro", "rshared"}},
+		{Destination: "/b", Source: ".", Type: "bind"},
+		{Destination: "/c", Source: "/dev/null", Type: "bind"},
+	}
+	before, _ := json.Marshal(spec)
+	got, err := Translate("id", bundle, spec)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if after, _ := json.Marshal(spec); string(after) != string(before) {
+		t.Error("the host's spec was changed")
+	}
+	got.Guest.Hostname = ""
+	if guest, _ := json.Marshal(got.Guest); strings.Contains(string(guest), "host") || strings.Contains(string(guest), bundle) {
+		t.Errorf("the guest's spec is %s", guest)
+	}
+	want := fmt.Sprintf("[{{id-0 true} %[1]s/rootfs false true} {{id-1 false} %[1]s true true} {{id-2 false} %[1]s false false}]", bundle)
+	if fmt.Sprint(got.Shares) != want || got.Netns != "/run/netns/host-name" {
+		t.Errorf("the shares are %v, and the network is %s", got.Shares, got.Netns)
+	}
+}
+
+func TestRefusals(t *testing.T) {
+	for want, change := range map[string]func(*specs.Spec){
+		"host device /dev/sda": func(s *specs.Spec) {
+			s.Linux.Devices = []specs.LinuxDevice{{Path: "/dev/sda", Type: "b", Major: 1, Minor: 3}}
+		},
+		`"nfs" filesystem`: func(s *specs.Spec) { s.Mounts = []specs.Mount{{Type: "nfs"}} },
+		"ID-mapped":        func(s *specs.Spec) { s.Mounts = []specs.Mount{{Source: "/", Options: []string{"bind", "idmap"}}} },
+		"join the ipc":     func(s *specs.Spec) { s.Linux.Namespaces[2].Path = "/proc/1/ns/ipc" },
+		"seccomp listener": func(s *specs.Spec) { s.Linux.Seccomp = &specs.LinuxSeccomp{ListenerPath: "/s"} },
+		"io.max": func(s *specs.Spec) {
+			s.Linux.Resources = &specs.LinuxResources{Unified: map[string]string{"io.max": ""}}
+		},
+		"not a list of CPUs": func(s *specs.Spec) { s.Linux.Resources = &specs.LinuxResources{CPU: &specs.LinuxCPU{Cpus: "3-1"}} },
+	} {
+		spec := baseSpec()
+		change(spec)
+		if _, err := Translate("id", "/bundle", spec); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
+func TestLimits(t *testing.T) {
+	before := sandbox.Limits{CPUs: 7, Memory: 7}
+	for resources, want := range map[string]string{
+		`{}`: "7 7",
+		`{"memory":{"limit":0},"cpu":{"shares":2}}`:  "7 7",
+		`{"memory":{"limit":-1},"cpu":{"quota":-1}}`: "0 0",
+		`{"cpu":{"quota":150000}}`:                   "2 7",
+		`{"cpu":{"quota":50000,"period":10000}}`:     "5 7",
+		`{"cpu":{"cpus":"0-2,2,8"}}`:                 "4 7",
+		`{"cpu":{"cpus":"0-7","quota":100000}}`:      "1 7",
+		`{"unified":{"memory.max":"4096"}}`:          "7 4096",
+	} {
+		var r specs.LinuxResources
+		if err := json.Unmarshal([]byte(resources), &r); err != nil {
+			t.Fatal(err)
+		}
+		if l := Limits(&r, before); fmt.Sprint(l.CPUs, l.Memory) != want {
+			t.Errorf("%s: got %+v, want %s", resources, l, want)
+		}
+	}
+}
+
+func TestMountPointsStayInsideTheImage(t *testing.T) {
+	bundle, outside := t.TempDir(), t.TempDir()
+	root := bundle + "/rootfs"
+	if os.Mkdir(root, 0o755) != nil || os.Symlink(outside, root+"/link") != nil {
+		t.Fatal("cannot make the image")
+	}
+	spec := baseSpec()
+	spec.Root.Readonly = true
+	spec.Mounts = []specs.Mount{{Destination: "/link/dir", Type: "tmpfs"}, {Destination: "/../../link/file", Type: "bind", Source: "/dev/null"}}
+	translation, err := Translate("id", bundle, spec)
+	if err == nil {
+		err = translation.MakeMountPoints()
+	}
+	escaped, _ := os.ReadDir(outside)
+	made, _ := os.ReadDir(root + outside)
+	if err != nil || len(escaped) != 0 || fmt.Sprint(made) != "[d dir/ - file]" {
+		t.Errorf("made %v inside and %v outside: %v", made, escaped, err)
+	}
+}

@@ -1,0 +1,33 @@
+// Package layout holds the direction of the project's imports.
+package layout
+
+import (
+	"os/exec"
+	"regexp"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/agentvm/agentvm/"
+
+func TestImports(t *testing.T) {
+	const heavy = `net/http|google.golang.org/grpc|github.com/spf13/.*|github.com/containerd/containerd/v2/client`
+	for _, rule := range []struct{ from, ours, forbidden string }{
+		{"cmd/agent", `agent.*|internal/wire.*`, heavy + `|github.com/containerd/containerd.*`},
+		{"cmd/agentvm-anchor", ``, `.*\..*/.*|fmt`},
+		{"cmd/agentvm-fs", `rootfs/.*|internal/(wire.*|tail)`, heavy},
+		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/share|internal/.*`, heavy + `|github.com/hanwen/.*`},
+		{"internal/...", `rootfs/share|internal/.*`, ``},
+	} {
+		output, err := exec.Command("go", "list", "-tags", "no_grpc", "-deps", "../../"+rule.from).Output()
+		if err != nil {
+			t.Fatalf("list the imports of %s: %v", rule.from, err)
+		}
+		allowed, forbidden := regexp.MustCompile(`^(`+rule.from+`|`+rule.ours+`)$`), regexp.MustCompile(`^(`+rule.forbidden+`)$`)
+		for path := range strings.FieldsSeq(string(output)) {
+			if name, ours := strings.CutPrefix(path, module); ours && !allowed.MatchString(name) || !ours && forbidden.MatchString(path) {
+				t.Errorf("%s imports %s", rule.from, path)
+			}
+		}
+	}
+}
