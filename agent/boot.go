@@ -19,6 +19,15 @@ const (
 	openFiles = 1 << 20
 )
 
+// sysctls keep a small VM from refusing what a container would get on a large host.
+var sysctls = map[string]string{
+	"fs/nr_open":  "1073741816",
+	"fs/file-max": "1073741816",
+	// Memory is refused when it is used, by the container's limit, and not when it is reserved.
+	"vm/overcommit_memory":        "1",
+	"fs/inotify/max_user_watches": "524288",
+}
+
 // boot turns the bare initramfs into a system that crun can work in.
 func boot() error {
 	if err := remountRoot(); err != nil {
@@ -50,9 +59,10 @@ func boot() error {
 			return err
 		}
 	}
-	// A spec may ask for as many open files as systemd allows on the host.
-	if err := os.WriteFile("/proc/sys/fs/nr_open", []byte("1073741816"), 0); err != nil {
-		return err
+	for key, value := range sysctls {
+		if err := os.WriteFile("/proc/sys/"+key, []byte(value), 0); err != nil {
+			return err
+		}
 	}
 	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: openFiles, Max: openFiles})
 }

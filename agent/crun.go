@@ -119,11 +119,9 @@ func (c *crun) run(files []*os.File, args ...string) error {
 	return fmt.Errorf("OCI runtime %s failed: %s", args[0], lastLogMessage(string(text), process.status))
 }
 
-// lastLogMessage returns the last line of crun's log without its timestamp.
 func lastLogMessage(log string, status uint32) string {
-	log = strings.TrimSpace(log)
-	if _, message, ok := strings.Cut(log[strings.LastIndexByte(log, '\n')+1:], ": "); ok {
-		return message
+	if log = strings.TrimSpace(log); log != "" {
+		return log[strings.LastIndexByte(log, '\n')+1:]
 	}
 	return fmt.Sprintf("crun exited with status %d", status)
 }

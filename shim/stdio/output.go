@@ -6,11 +6,19 @@ import (
 	"math"
 	"os"
 	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
 )
+
+// maxStall is how long an exit waits for a client that has the last of the output before it, and does not read.
+const maxStall = 30 * time.Second
 
 // output copies a stream to the client, and knows how far it has got. Its methods accept a nil receiver.
 type output struct {
 	to *os.File
+	// hold is a reader of our own on a FIFO, which keeps the output for a client that attaches later.
+	hold *os.File
 
 	mu        sync.Mutex
 	changed   sync.Cond
@@ -23,6 +31,21 @@ func newOutput(to *os.File) *output {
 	o := &output{to: to}
 	o.changed.L = &o.mu
 	return o
+}
+
+func openOutput(path string, create bool) (o *output, err error) {
+	o = newOutput(nil)
+	flags := os.O_WRONLY | os.O_APPEND
+	if create {
+		flags |= os.O_CREATE
+	}
+	if isFIFO(path) {
+		o.hold, err = os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	}
+	if err == nil {
+		o.to, err = os.OpenFile(path, flags, 0o644)
+	}
+	return o, err
 }
 
 func (o *output) update(change func()) {
@@ -39,6 +62,7 @@ func (o *output) start(from io.Reader) {
 		var words string
 		o.update(func() { words = o.lastWords })
 		_, _ = o.to.WriteString(words)
+		o.drain(context.Background())
 		o.close()
 		o.update(func() { o.copying = false })
 	}()
@@ -51,17 +75,50 @@ func (o *output) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// await returns when count bytes have been copied, or no more will be, or ctx ends.
+// await returns when the client has count bytes, or will get no more, or ctx ends.
 func (o *output) await(ctx context.Context, count uint64) {
 	if o == nil {
 		return
 	}
 	defer context.AfterFunc(ctx, func() { o.update(func() {}) })()
 	o.mu.Lock()
-	defer o.mu.Unlock()
 	for o.copying && o.copied < count && ctx.Err() == nil {
 		o.changed.Wait()
 	}
+	o.mu.Unlock()
+	o.drain(ctx)
+}
+
+// drain waits while a client is reading what is left in a FIFO. containerd's client closes its end as soon as it
+// hears of the exit, and would lose the rest. The kernel has no event for a pipe that becomes empty.
+func (o *output) drain(ctx context.Context) {
+	if o.hold == nil {
+		return
+	}
+	_ = o.hold.Close() // It may be closed already.
+	before, moved := 0, time.Now()
+	for pause := 100 * time.Microsecond; ctx.Err() == nil && time.Since(moved) < maxStall; pause = min(2*pause, 50*time.Millisecond) {
+		left := o.unread()
+		if left == 0 {
+			return
+		}
+		if left != before {
+			before, moved = left, time.Now()
+		}
+		time.Sleep(pause)
+	}
+}
+
+// unread counts the bytes in the FIFO, or none if it has no reader.
+func (o *output) unread() (count int) {
+	if raw, err := o.to.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, 0); n <= 0 {
+				count, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ)
+			}
+		})
+	}
+	return count
 }
 
 func (o *output) setLastWords(words string) {
@@ -77,6 +134,6 @@ func (o *output) finish(ctx context.Context) {
 
 func (o *output) close() {
 	if o != nil {
-		_ = o.to.Close() // It may be closed already.
+		closeAll(o.to, o.hold)
 	}
 }

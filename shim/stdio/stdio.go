@@ -87,21 +87,17 @@ func (s *IO) openOutputs(ctx context.Context, owner Owner) error {
 			return fmt.Errorf("unknown stdio scheme %q: use fifo, file, binary or binary-v2", uri.Scheme)
 		}
 	}
+	if s.Terminal {
+		names = names[:1] // Clients name a second FIFO that they have not made.
+	}
 	for i, name := range names {
 		if name == "" {
 			continue
 		}
-		path, flags := strings.TrimPrefix(name, "fifo://"), os.O_WRONLY|os.O_APPEND
-		if isFIFO(path) {
-			flags = os.O_RDWR // Being a reader too keeps the output for a client that attaches later.
-		} else if strings.HasPrefix(s.Stdout, "file:") {
-			flags |= os.O_CREATE
-		}
-		f, err := os.OpenFile(path, flags, 0o644)
-		if err != nil {
+		var err error
+		if s.outputs[i], err = openOutput(strings.TrimPrefix(name, "fifo://"), strings.HasPrefix(s.Stdout, "file:")); err != nil {
 			return err
 		}
-		s.outputs[i] = newOutput(f)
 	}
 	return nil
 }

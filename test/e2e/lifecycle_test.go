@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -114,13 +115,12 @@ func TestSignalsToTheTasksPIDReachTheContainer(t *testing.T) {
 }
 
 func TestKillAllReachesEveryProcess(t *testing.T) {
-	likeRunc(t, func(r *rig) {
-		c := r.start()
-		p := c.add(cio.NullIO, false, "sleep", "1000")
-		r.check(p.Start(r.ctx))
-		r.check(c.Kill(r.ctx, syscall.SIGTERM, containerd.WithKillAll))
-		r.equal("the exec's status", r.wait(p), 143)
-	})
+	r := onAgentvm(t) // From 1.2 on, runc does this only for SIGKILL.
+	c := r.start()
+	p := c.add(cio.NullIO, false, "sleep", "1000")
+	r.check(p.Start(r.ctx))
+	r.check(c.Kill(r.ctx, syscall.SIGTERM, containerd.WithKillAll))
+	r.equal("the exec's status", r.wait(p), 143)
 }
 
 func TestMissingProgramIsNamed(t *testing.T) {
@@ -176,7 +176,7 @@ func (t *task) metrics() *stats.Metrics {
 
 func TestStatsAndUpdate(t *testing.T) {
 	r := onAgentvm(t)
-	c := r.start(oci.WithMemoryLimit(100<<20), oci.WithCPUCFS(100_000, 100_000))
+	c := r.start(withCgroupfs, oci.WithMemoryLimit(100<<20), oci.WithCPUCFS(100_000, 100_000))
 	c.sh("dd if=/dev/zero of=/dev/shm/held bs=1M count=20")
 	m := c.metrics()
 	if used := m.Memory.Usage >> 20; used < 20 || used > 35 || m.Memory.Shmem>>20 != 20 || m.CPU.UsageUsec == 0 {
@@ -234,10 +234,10 @@ func TestHooksRunInOrderWithTheState(t *testing.T) {
 		r.wait(c)
 		c.remove()
 		order := strings.Fields(read(dir + "/order"))
-		if r.runtime == runc && len(order) == 6 {
-			order[3], order[4] = "startContainer", "poststart" // It does not wait for the first of the two.
+		if len(order) == 6 {
+			slices.Sort(order[3:5]) // No runtime waits for startContainer before it runs poststart.
 		}
-		r.equal("the order", strings.Join(order, " "), "prestart createRuntime createContainer startContainer poststart poststop")
+		r.equal("the order", strings.Join(order, " "), "prestart createRuntime createContainer poststart startContainer poststop")
 		r.contains("poststop's state", read(dir+"/poststop"), `"status":"stopped"`)
 	})
 }

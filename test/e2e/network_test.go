@@ -185,7 +185,8 @@ func TestBorrowedNamespaceIsPutBack(t *testing.T) {
 	r.undo("ip", "netns", "del", "e2e")
 	r.wire(netns)
 	describe := func() string {
-		return r.must("nsenter", "--net="+netns, "sh", "-c", "ls /proc/sys/net/ipv4/conf; ip rule; ip -6 rule; nft list ruleset; cd /proc/sys/net; grep . ipv?/conf/*/forwarding ipv4/ip_local_port_range")
+		return r.must("nsenter", "--net="+netns, "sh", "-c",
+			"ls /proc/sys/net/ipv4/conf; ip rule; ip -6 rule; nft list ruleset; cd /proc/sys/net; grep . ipv?/conf/*/forwarding ipv4/ip_local_port_range; true")
 	}
 	before := describe()
 	join := oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: netns})
@@ -202,6 +203,6 @@ func TestBorrowedNamespaceIsPutBack(t *testing.T) {
 
 	c = r.start(join)
 	killShim(r, c.ID())
-	r.within(10*time.Second, "the task is gone", func() bool { return r.must("ctr", "task", "ls", "-q") == "" })
-	r.equal("the namespace after the shim died", describe(), before)
+	r.within(10*time.Second, "the namespace is as it was", func() bool { return describe() == before })
+	r.within(10*time.Second, "the clean-up has ended", func() bool { return findProcess("/containerd-shim-agentvm-v2") == 0 })
 }

@@ -51,6 +51,9 @@ func TestLargeOutputArrivesWhole(t *testing.T) {
 	likeRunc(t, func(r *rig) {
 		c := r.start()
 		for _, slow := range []bool{false, true} {
+			if slow && r.runtime == runc {
+				continue // It reports the exit at once, and ctr then drops what it has not read.
+			}
 			for _, args := range [][]string{
 				r.ctrRun(nil, "seq", fmt.Sprint(count)),
 				{"ctr", "task", "exec", "--exec-id", newID(), c.ID(), "seq", fmt.Sprint(count)},
@@ -67,6 +70,14 @@ func TestLargeOutputArrivesWhole(t *testing.T) {
 			}
 		}
 	})
+}
+
+func TestOutputWaitsForAReaderThatStartsLate(t *testing.T) {
+	r := onAgentvm(t)
+	// This fits the buffers on the way, so the process has exited by the time that anything reads.
+	const count = 25_000
+	args := append([]string{"sh", "-c", fmt.Sprintf(`"$@" | (sleep %d; cat)`, factor), "sh"}, r.ctrRun(nil, "seq", fmt.Sprint(count))...)
+	r.equal("the bytes", len(r.try(args...).stdout), len(numbers(count)))
 }
 
 func TestExitIsPublishedAfterTheLastByte(t *testing.T) {
@@ -126,7 +137,9 @@ func TestExecGetsTheSizeOfTheClientsTerminal(t *testing.T) {
 
 		cmd := r.command("nerdctl", "exec", "-it", name, "stty", "size")
 		cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = terminal, terminal, terminal, &syscall.SysProcAttr{Setsid: true, Setctty: true}
-		r.check(cmd.Run())
+		if err := cmd.Run(); err != nil {
+			r.Fatalf("%v: %s", err, &screen)
+		}
 		r.within(5*time.Second, "stty prints 40 120", func() bool { return strings.Contains(screen.String(), "40 120") })
 	})
 }

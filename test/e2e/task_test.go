@@ -36,6 +36,8 @@ func bind(source, target string, options ...string) oci.SpecOpts {
 	return oci.WithMounts([]specs.Mount{{Type: "bind", Source: source, Destination: target, Options: append(options, "rbind")}})
 }
 
+var withCgroupfs = oci.WithMounts([]specs.Mount{{Type: "cgroup", Source: "cgroup", Destination: "/sys/fs/cgroup", Options: []string{"ro"}}})
+
 // container sleeps, unless an option gives it other work.
 func (r *rig) container(imageName string, options ...oci.SpecOpts) containerd.Container {
 	r.Helper()

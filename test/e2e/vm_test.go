@@ -64,7 +64,7 @@ func TestClonesOfATemplateHaveTheirOwnTimeAndEntropy(t *testing.T) {
 
 func TestLimitsSizeTheVMAndItsCgroup(t *testing.T) {
 	r := onAgentvm(t)
-	c := r.start(oci.WithMemoryLimit(128<<20), oci.WithCPUCFS(90_000, 100_000), oci.WithPidsLimit(20))
+	c := r.start(withCgroupfs, oci.WithMemoryLimit(128<<20), oci.WithCPUCFS(90_000, 100_000), oci.WithPidsLimit(20))
 	s := r.sandbox(c.ID())
 	r.equal("the shape", fmt.Sprint(s.VCPUs, s.Memory>>20), "1 256")
 	r.equal("the guest's limits", c.sh("cd /sys/fs/cgroup; cat memory.max cpu.max pids.max"), "134217728\n90000 100000\n20")
