@@ -65,7 +65,7 @@ func (s *Session) Open(conn net.Conn) error {
 	s.conns[id] = conn
 	s.mu.Unlock()
 	if err := s.signal(kindOpen, id); err != nil {
-		s.drop(id)
+		s.drop(id, conn)
 		return err
 	}
 	go s.pump(id, conn)
@@ -117,7 +117,7 @@ func (s *Session) handle(kind byte, id uint32, payload []byte) error {
 			_, _ = conn.Write(payload) // Its pump sees the same failure, and tells the peer.
 		}
 	case kind == kindClose:
-		s.drop(id)
+		s.drop(id, s.lookup(id))
 	case kind == kindOpen && s.accept != nil:
 		near, far := net.Pipe()
 		s.mu.Lock()
@@ -141,7 +141,7 @@ func (s *Session) handle(kind byte, id uint32, payload []byte) error {
 
 // pump sends what is written to a connection, until it closes.
 func (s *Session) pump(id uint32, conn net.Conn) {
-	defer s.drop(id)
+	defer s.drop(id, conn)
 	buf := make([]byte, recordSize)
 	for {
 		n, err := conn.Read(buf[headerSize:])
@@ -180,10 +180,11 @@ func (s *Session) lookup(id uint32) net.Conn {
 	return s.conns[id]
 }
 
-func (s *Session) drop(id uint32) {
+// drop closes conn, unless its number has passed to another since a reset.
+func (s *Session) drop(id uint32, conn net.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if conn := s.conns[id]; conn != nil {
+	if conn != nil && s.conns[id] == conn {
 		_ = conn.Close()
 		delete(s.conns, id)
 	}

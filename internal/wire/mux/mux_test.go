@@ -41,6 +41,19 @@ func TestConnectionsShareThePortUntilAReset(t *testing.T) {
 	echoes(t, host, []byte("after"))
 }
 
+func TestNewHostMayUseTheNumbersFromBeforeAReset(t *testing.T) {
+	s := newSession(nil)
+	old, _ := net.Pipe()
+	s.conns[1] = old
+	s.dropAll()
+	fresh, _ := net.Pipe()
+	s.conns[1] = fresh
+	s.pump(1, old) // A guest can be saved before this has noticed the reset.
+	if s.lookup(1) != fresh {
+		t.Error("the end of the old connection closed the new one")
+	}
+}
+
 func TestOversizedRecordEndsTheSession(t *testing.T) {
 	port := struct {
 		io.Reader
