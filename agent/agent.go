@@ -30,7 +30,8 @@ func Run() error {
 		return fmt.Errorf("prepare the network: %w", err)
 	}
 	link := newLink()
-	if err := fuserelay.Mount(wire.SharesDir, link.stream(wire.FilesChannel)); err != nil {
+	shares, err := fuserelay.Mount(wire.SharesDir, link.stream(wire.FilesChannel))
+	if err != nil {
 		return fmt.Errorf("mount the shares: %w", err)
 	}
 	server, err := ttrpc.NewServer()
@@ -40,6 +41,7 @@ func Run() error {
 	wire.RegisterAgentService(server, &service{
 		link:       link,
 		netns:      netns,
+		shares:     shares,
 		crun:       &crun{reaper: startReaper()},
 		containers: map[string]*container{},
 	})

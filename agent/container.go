@@ -43,6 +43,9 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 	p := &process{child: child, stdio: stdio, done: make(chan struct{})}
 	go func() {
 		<-child.exited
+		if ref.GetExec() == "" {
+			s.shares.Settle() // The host ends the VM when it hears of this exit.
+		}
 		p.exit = &wire.Exit{
 			Status:      child.status,
 			StdoutBytes: stdio.outputs[1].settle(),

@@ -21,13 +21,15 @@ const (
 type output struct {
 	from *os.File
 	to   *stream.Stream
+	// terminal makes the output end with the process, as under runc. Clients wait for that.
+	terminal bool
 
 	settling sync.Once
 	settled  chan uint64
 }
 
-func startOutput(from *os.File, to *stream.Stream) *output {
-	o := &output{from: from, to: to, settled: make(chan uint64, 1)}
+func startOutput(from *os.File, to *stream.Stream, terminal bool) *output {
+	o := &output{from: from, to: to, terminal: terminal, settled: make(chan uint64, 1)}
 	go o.copy()
 	return o
 }
@@ -69,7 +71,9 @@ func (o *output) copy() {
 				break
 			}
 		}
-		report()
+		if report(); o.terminal {
+			return
+		}
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/netconf"
 	"github.com/agentvm/agentvm/internal/wire"
 )
@@ -17,9 +18,10 @@ type empty = emptypb.Empty
 
 // service answers the host's calls. The host keeps the lifecycle's rules, so it checks only what exists.
 type service struct {
-	link  *link
-	netns *netconf.Netns
-	crun  *crun
+	link   *link
+	netns  *netconf.Netns
+	crun   *crun
+	shares *fuserelay.Relay
 
 	mu         sync.Mutex
 	containers map[string]*container

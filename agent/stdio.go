@@ -58,6 +58,10 @@ func (s *stdio) connect() error {
 			return fmt.Errorf("receive the terminal: %w", err)
 		}
 		s.terminal, s.ours = terminal, [3]*os.File{terminal, terminal}
+		// Reading a terminal fails while nothing has its other side open, and the process may open that again.
+		if s.child[0], err = openPeer(terminal); err != nil {
+			return fmt.Errorf("hold the terminal: %w", err)
+		}
 		if s.channels[1] == 0 {
 			go io.Copy(io.Discard, terminal) //nolint:errcheck // It ends when the terminal closes.
 		}
@@ -68,7 +72,7 @@ func (s *stdio) connect() error {
 		case fd == 0:
 			go s.feed(file, s.link.stream(s.channels[fd]))
 		default:
-			s.outputs[fd] = startOutput(file, s.link.stream(s.channels[fd]))
+			s.outputs[fd] = startOutput(file, s.link.stream(s.channels[fd]), file == s.terminal)
 		}
 	}
 	return nil
@@ -90,9 +94,10 @@ func (s *stdio) resize(columns, rows uint32) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(raw.Control(func(fd uintptr) {
+	closed := raw.Control(func(fd uintptr) {
 		err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Col: uint16(columns), Row: uint16(rows)})
-	}), err)
+	})
+	return errors.Join(closed, err)
 }
 
 func (s *stdio) close() {
@@ -101,6 +106,20 @@ func (s *stdio) close() {
 	if s.console != nil {
 		_ = s.console.Close()
 	}
+}
+
+func openPeer(terminal *os.File) (peer *os.File, err error) {
+	raw, err := terminal.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	closed := raw.Control(func(master uintptr) {
+		fd, _, errno := unix.Syscall(unix.SYS_IOCTL, master, unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+		if peer = os.NewFile(fd, "terminal"); errno != 0 {
+			peer, err = nil, errno
+		}
+	})
+	return peer, errors.Join(closed, err)
 }
 
 // closeAll closes pipes and terminals, which buffer nothing on our side. Some may be nil or closed already.

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	task "github.com/containerd/containerd/api/runtime/task/v2"
@@ -41,6 +42,7 @@ type container struct {
 	pid                   uint32 // the anchor's, reported for every process
 	agent                 wire.AgentService
 	first                 *process
+	sample                atomic.Pointer[wire.StatsResponse] // from the last pause
 
 	// transition is held through each change of the container's status together with its event, which keeps events
 	// in order. Execs start under the read lock.
@@ -117,6 +119,15 @@ func (c *container) status(p *process) tasktypes.Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return p.status
+}
+
+// settledStatus waits for an exec that is starting.
+func (c *container) settledStatus(p *process) tasktypes.Status {
+	if p != c.first {
+		p.starting.Lock()
+		defer p.starting.Unlock()
+	}
+	return c.status(p)
 }
 
 // require refuses an action on a process unless it has one of the statuses.

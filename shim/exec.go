@@ -115,12 +115,13 @@ func (c *container) deleteExec(ctx context.Context, p *process) error {
 
 func (c *container) resize(ctx context.Context, p *process, columns, rows uint32) error {
 	p.starting.Lock()
-	defer p.starting.Unlock()
-	switch status := c.status(p); {
-	case !p.io.Terminal || status == stopped:
-		return nil
-	case status == created && p != c.first:
+	status := c.status(p)
+	early := status == created && p != c.first
+	if early {
 		p.spec.ConsoleSize = &specs.Box{Width: uint(columns), Height: uint(rows)}
+	}
+	p.starting.Unlock()
+	if early || status == stopped || !p.io.Terminal {
 		return nil
 	}
 	_, err := c.agent.Resize(ctx, &wire.ResizeRequest{Process: p.ref, Columns: columns, Rows: rows})

@@ -23,7 +23,8 @@ const (
 	oomPause = 100 * time.Millisecond
 )
 
-var errDeleted = errors.New("the container was deleted")
+// errEnded is the reason for a VM's end that needs no telling.
+var errEnded = errors.New("the container has ended")
 
 // follow waits for a process to exit, and reports that after its last byte of output.
 func (c *container) follow(p *process) {
@@ -42,6 +43,12 @@ func (c *container) follow(p *process) {
 		c.transition.Lock()
 		defer c.transition.Unlock()
 		c.awaitExecs()
+		// A guest may claim an exit and go on running, and clients need not delete a stopped task.
+		c.sandbox.Kill(errEnded)
+		c.hurry(p)
+		for _, ended := range append(c.allExecs(), p) {
+			ended.io.End(p.patient, "")
+		}
 	}
 	exitedAt := c.setExited(p, min(exit.Status, 255))
 	c.events.Publish("/tasks/exit", &eventtypes.TaskExit{
@@ -77,7 +84,7 @@ func (c *container) lost(p *process, err error) {
 		c.sandbox.Kill(fmt.Errorf("the guest lost track of a process: %w", err))
 	}
 	reason, message := c.sandbox.Why(), ""
-	if reason != errDeleted {
+	if reason != errEnded {
 		message = fmt.Sprintf("agentvm: %s\n", reason)
 		if p == c.first {
 			log.L.WithError(reason).Error("the container ended with its VM")

@@ -55,10 +55,7 @@ func (c *container) start(ctx context.Context) error {
 }
 
 func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, all bool) error {
-	p.starting.Lock()
-	status := c.status(p)
-	p.starting.Unlock()
-	switch {
+	switch status := c.settledStatus(p); {
 	case status == stopped:
 		return errFinished
 	case status == created && p != c.first:
@@ -111,6 +108,9 @@ func (c *container) pause(ctx context.Context) error {
 	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.id, Frozen: true}); err != nil {
 		log.G(ctx).WithError(err).Warn("the guest did not freeze the container, so only the host holds it")
 	}
+	// Every call lets the VM run until it is answered, so statistics are not asked for during a pause.
+	sample, _ := c.agent.Stats(ctx, c.first.ref)
+	c.sample.Store(sample)
 	c.sandbox.Machine.Halt(true)
 	c.setStatus(c.first, paused)
 	c.events.Publish("/tasks/paused", &eventtypes.TaskPaused{ContainerID: c.id})
@@ -161,13 +161,13 @@ func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
 	return c.sandbox.SetLimits(limits)
 }
 
-// delete asks nothing of the guest: whatever its processes wrote reached the host before they exited.
+// delete asks nothing of the guest, which reports an exit only after the last write has reached the host.
 func (c *container) delete(ctx context.Context) error {
 	c.transition.Lock()
 	err := c.require(c.first, "delete", created, stopped)
 	if err == nil {
 		c.first.giveUp()
-		c.sandbox.Kill(errDeleted)
+		c.sandbox.Kill(errEnded)
 	}
 	c.transition.Unlock()
 	if err != nil {

@@ -9,14 +9,23 @@ import (
 	"github.com/containerd/cgroups/v3/cgroup2/stats"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
+
+	"github.com/agentvm/agentvm/internal/wire"
 )
 
 func (c *container) stats(ctx context.Context) (*stats.Metrics, error) {
-	response, err := c.agent.Stats(ctx, c.first.ref)
-	if err != nil {
-		return nil, c.explain(err)
+	var response *wire.StatsResponse
+	switch c.status(c.first) {
+	case stopped:
+	case paused:
+		response = c.sample.Load()
+	default:
+		var err error
+		if response, err = c.agent.Stats(ctx, c.first.ref); err != nil {
+			return nil, c.explain(err)
+		}
 	}
-	return parseStats(response.Files, uint64(c.sandbox.Shape.Room())), nil
+	return parseStats(response.GetFiles(), uint64(c.sandbox.Shape.Room())), nil
 }
 
 // parseStats reads the guest's cgroup files, and takes what it cannot read as zero. Without a limit of its own, a

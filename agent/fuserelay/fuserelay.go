@@ -9,7 +9,9 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,16 +21,33 @@ import (
 // replyHeader is the size of fuse_out_header: a length, a status, and the request's number.
 const replyHeader = 16
 
+const controlDir = "/sys/fs/fuse/connections"
+
+// Relay is the guest's first FUSE mount.
+type Relay struct {
+	waiting *os.File // the kernel's count of its unanswered requests
+}
+
+// Settle waits until no request is unanswered. Pages that were written through a mapping go out in the background,
+// also after their process has exited.
+func (r *Relay) Settle() {
+	for count := make([]byte, 1); ; time.Sleep(time.Millisecond) {
+		if n, _ := r.waiting.ReadAt(count, 0); n == 0 || count[0] == '0' {
+			return
+		}
+	}
+}
+
 // Mount returns at once. The kernel's first request waits in the stream until a server reads it.
-func Mount(dir string, server io.ReadWriter) error {
+func Mount(dir string, server io.ReadWriter) (*Relay, error) {
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
-		return fmt.Errorf("open /dev/fuse: %w", err)
+		return nil, fmt.Errorf("open /dev/fuse: %w", err)
 	}
 	options := fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d", fd, wire.MaxFileIO)
 	if err := unix.Mount("agentvm", dir, "fuse", 0, options); err != nil {
 		_ = unix.Close(fd)
-		return err
+		return nil, err
 	}
 	device := os.NewFile(uintptr(fd), "/dev/fuse")
 	go sendRequests(device, server)
@@ -36,7 +55,15 @@ func Mount(dir string, server io.ReadWriter) error {
 		deliver(server, fd)
 		_ = device.Close() // This fails every request, which would otherwise wait for ever.
 	}()
-	return nil
+	if err := unix.Mount("fusectl", controlDir, "fusectl", 0, ""); err != nil {
+		return nil, err
+	}
+	paths, _ := filepath.Glob(controlDir + "/*/waiting") // The pattern is valid.
+	if len(paths) != 1 {
+		return nil, fmt.Errorf("the kernel has %d FUSE connections", len(paths))
+	}
+	waiting, err := os.Open(paths[0])
+	return &Relay{waiting}, err
 }
 
 func sendRequests(device io.Reader, server io.Writer) {

@@ -36,6 +36,7 @@ type Machine struct {
 	Warm bool
 
 	vm           vmm.VM
+	control      *controlConn
 	client       *ttrpc.Client
 	lost         chan struct{}
 	callDeadline time.Duration
@@ -53,7 +54,8 @@ func (m *Machine) connect(ctx context.Context) error {
 		return err
 	}
 	m.lost = make(chan struct{})
-	m.client = ttrpc.NewClient(impatientConn{conn, m.callDeadline},
+	m.control = &controlConn{Conn: conn, patience: m.callDeadline}
+	m.client = ttrpc.NewClient(m.control,
 		ttrpc.WithUnaryClientInterceptor(m.intercept), ttrpc.WithOnClose(func() { close(m.lost) }))
 	m.Agent = wire.NewAgentClient(m.client)
 	return nil
@@ -63,19 +65,6 @@ func (m *Machine) disconnect() {
 	_ = m.client.Close() // Nothing is buffered.
 }
 
-// impatientConn bounds writes, which ttrpc does not, to a guest that has stopped reading.
-type impatientConn struct {
-	net.Conn
-	limit time.Duration
-}
-
-func (c impatientConn) Write(p []byte) (int, error) {
-	if err := c.SetWriteDeadline(time.Now().Add(c.limit)); err != nil {
-		return 0, err
-	}
-	return c.Conn.Write(p)
-}
-
 func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, response *ttrpc.Response, _ *ttrpc.UnaryClientInfo, invoke ttrpc.Invoker) error {
 	if request.Method != "Wait" && request.Method != "WaitOOM" {
 		var cancel context.CancelFunc
@@ -83,6 +72,7 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 		defer cancel()
 		defer m.hold()()
 	}
+	m.control.owed.Add(1)
 	// The guest's errors keep only their text, or it could pass for containerd's "not found" or a closed shim.
 	switch err := invoke(ctx, request, response); {
 	case err != nil && ctx.Err() != nil:

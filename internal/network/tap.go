@@ -11,8 +11,9 @@ import (
 )
 
 // TapName is the VM's link in the namespace. It is the same for every sandbox,
-// so a template can name it.
-const TapName = "agentvm0"
+// so a template can name it. nerdctl and cAdvisor leave links that start with
+// "lo" out of their statistics, where it would count each packet again.
+const TapName = "lo-agentvm"
 
 // CreateTap claims the namespace and makes the tap, down, for a VMM that runs as
 // uid to open by name. It clears whatever a dead sandbox left there.

@@ -55,6 +55,9 @@ func (s *Sandbox) Publish(r Record) error {
 	driver := s.Driver.Info()
 	r.Version, r.VMM, r.Emulated, r.VCPUs, r.Memory = recordVersion, driver.Name, driver.Emulated, s.Shape.VCPUs, s.Shape.Memory
 	r.VMMPID, r.ShimPID, r.Boot = s.Machine.PID(), os.Getpid(), "cold"
+	if r.Status == "stopped" {
+		r.VMMPID, r.TaskPID = 0, 0
+	}
 	if s.Machine.Warm {
 		r.Boot = "warm"
 	}

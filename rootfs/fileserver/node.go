@@ -119,6 +119,10 @@ func (fs *filesystem) setEntry(dir *node, name string, n *node) {
 	if len(n.links) == maxLinks || n.isDir() && len(n.links) > 0 {
 		fs.dropEntry(n.links[0].dir, n.links[0].name)
 	}
+	if n.hold == asOrphan {
+		fs.orphans--
+		fs.cache(n, n.fd)
+	}
 	dir.dir.entries[name] = n
 	n.links = append(n.links, link{dir, name})
 }

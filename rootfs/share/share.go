@@ -17,7 +17,9 @@ import (
 // Share is a host file or directory that a guest may use.
 type Share struct {
 	Export
-	Source   string
+	Source string
+	// Target is where the container has it.
+	Target   string
 	ReadOnly bool
 	// Recursive includes the mounts below Source.
 	Recursive bool

@@ -34,7 +34,8 @@ func (t *Translation) addShare(id string, s share.Share) string {
 
 func (t *Translation) addMounts(id, bundle string, spec *specs.Spec) error {
 	t.Guest.Root = &specs.Root{Readonly: spec.Root.Readonly, Path: t.addShare(id, share.Share{
-		Export: share.Export{Root: true}, Source: inBundle(bundle, spec.Root.Path), ReadOnly: spec.Root.Readonly, Recursive: true,
+		Export: share.Export{Root: true}, Source: inBundle(bundle, spec.Root.Path), Target: "/",
+		ReadOnly: spec.Root.Readonly, Recursive: true,
 	})}
 	for _, m := range spec.Mounts {
 		m.Options = slices.DeleteFunc(slices.Clone(m.Options), hostOnlyOption)
@@ -84,7 +85,7 @@ func (t *Translation) bind(id, bundle string, m specs.Mount) (specs.Mount, error
 			"nosuid", "nodev", "noexec", "mode=1777", fmt.Sprintf("size=%d", disk.Blocks*uint64(disk.Bsize)),
 		}}, nil
 	}
-	s := share.Share{Source: source, Recursive: slices.Contains(m.Options, "rbind")}
+	s := share.Share{Source: source, Target: filepath.Join("/", m.Destination), Recursive: slices.Contains(m.Options, "rbind")}
 	for _, option := range m.Options {
 		switch option {
 		case "ro", "rro":

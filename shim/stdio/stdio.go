@@ -154,7 +154,9 @@ func (s *IO) End(ctx context.Context, message string) {
 	if s.Terminal {
 		errorOutput, message = s.outputs[0], strings.ReplaceAll(message, "\n", "\r\n")
 	}
-	errorOutput.setLastWords(message)
+	if message != "" {
+		errorOutput.setLastWords(message)
+	}
 	s.closeStreams()
 	for _, o := range s.outputs {
 		o.finish(ctx)

@@ -73,7 +73,7 @@ func TestShimKilledInACallLeavesNothing(t *testing.T) {
 				failed <- err
 			}()
 			r.within(10*time.Second, "the hook and the VMM run", func() bool {
-				return exists(dir+"/held") && findProcess("--api-sock")+findProcess("-nodefaults") != 0
+				return exists(dir+"/held") && findVMM() != 0
 			})
 			killShim(r, c.ID())
 			if <-failed == nil {

@@ -166,6 +166,23 @@ func TestCopyDiffAndCommit(t *testing.T) {
 	})
 }
 
+func TestWritesThroughAMappingSurviveTheExit(t *testing.T) {
+	likeRunc(t, func(r *rig) {
+		dir, size := r.TempDir(), max(scaled(16<<20), 1<<20)
+		r.check(os.WriteFile(dir+"/file", make([]byte, size), 0o600))
+		// Python's own mmap keeps the file open, and closing it would flush.
+		r.equal("the status", r.wait(r.startWith(cio.NullIO, python, bind(dir, "/w"), oci.WithProcessArgs("python3", "-c", fmt.Sprintf(`
+import ctypes, os
+libc, fd = ctypes.CDLL(None), os.open("/w/file", os.O_RDWR)
+libc.mmap.restype = ctypes.c_void_p
+address = libc.mmap(None, %[1]d, 3, 1, fd, 0)
+os.close(fd)
+ctypes.memset(address, ord("x"), %[1]d)
+os._exit(0)`, size)))), 0)
+		r.equal("the bytes that arrived", strings.Count(read(dir+"/file"), "x"), size)
+	})
+}
+
 func TestGitWorksInABindMount(t *testing.T) {
 	r := onAgentvm(t)
 	dir := r.TempDir()

@@ -92,6 +92,7 @@ func TestEachStateAllowsWhatItShould(t *testing.T) {
 		c.kill(syscall.SIGTERM)
 		r.equal("the container's status", r.wait(c), 7)
 		r.equal("the status after exit", c.status(), containerd.Stopped)
+		r.equal("the VMM of a stopped container", findVMM(), 0)
 		if err := c.Kill(r.ctx, syscall.SIGKILL); !errdefs.IsNotFound(err) {
 			r.Errorf("killing a stopped container: %v", err)
 		}

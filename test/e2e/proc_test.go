@@ -43,6 +43,8 @@ next:
 	return 0
 }
 
+func findVMM() int { return max(findProcess("--api-sock"), findProcess("-nodefaults")) }
+
 // cgroupFile reads a file of a container's cgroup on the host, by its name under v2 or else under v1.
 func cgroupFile(id, v2, v1 string) string {
 	if text := read("/sys/fs/cgroup/default/" + id + "/" + v2); text != "" {

@@ -12,6 +12,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -171,6 +172,20 @@ func TestResizeBeforeAndAfterStart(t *testing.T) {
 		shows(r, &execScreen, "50 100\r\n")
 		r.check(p.Resize(r.ctx, 80, 20))
 		shows(r, &execScreen, "20 80\r\n")
+	})
+}
+
+func TestTerminalLastsExactlyAsLongAsItsProcess(t *testing.T) {
+	likeRunc(t, func(r *rig) {
+		var screen buffer
+		p := r.start().add(cio.NewCreator(cio.WithStreams(nil, &screen, nil), cio.WithTerminal), true, "sh", "-c",
+			`trap '' HUP; exec </dev/null >/dev/null 2>&1; sleep 0.3; echo again >/dev/tty; sleep 1000 </dev/tty & sleep 0.3`)
+		r.check(p.Start(r.ctx))
+		r.wait(p)
+		var ended atomic.Bool
+		go func() { p.IO().Wait(); ended.Store(true) }()
+		r.within(5*time.Second, "the output ends, although a child has the terminal", ended.Load)
+		r.equal("the screen", screen.String(), "again\r\n")
 	})
 }
 
