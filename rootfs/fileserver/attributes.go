@@ -92,6 +92,9 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		}
 	}
 	return fs.withFD(in.NodeId, func(n *node, fd int) error {
+		if err := fs.mayChange("setattr", n, fd); err != nil {
+			return err
+		}
 		err := fs.setMetadata(n, fd, in)
 		st, statErr := fs.changed(n, fd)
 		if err != nil {

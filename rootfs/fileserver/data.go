@@ -38,6 +38,9 @@ func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 		if err := from.checkMode(mode); err != nil {
 			return err
 		}
+		if err := fs.mayChange("create", dir, dirFD); err != nil {
+			return err
+		}
 		if fs.orphans >= fs.limits.descriptors || len(fs.byID) >= fs.limits.nodes {
 			return unix.ENFILE
 		}
@@ -78,6 +81,11 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 		}
 		if err := fs.keep(n); err != nil {
 			return err
+		}
+		if writing {
+			if err := fs.mayChange("write", n, n.fd); err != nil {
+				return err
+			}
 		}
 		if fd, err = unix.FcntlInt(uintptr(n.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil && writing {
 			n.writing++

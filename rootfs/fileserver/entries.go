@@ -55,6 +55,9 @@ func (fs *filesystem) lookup(dir *node, dirFD int, name string, out *fuse.EntryO
 // add makes a new name with create, and tells the guest what it leads to.
 func (fs *filesystem) add(in *fuse.InHeader, name string, mode uint32, out *fuse.EntryOut, create func(dirFD int) error) fuse.Status {
 	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
+		if err := fs.mayName(dir, dirFD, creation(name, mode)); err != nil {
+			return err
+		}
 		return fs.addIn(dir, dirFD, in.Owner, name, mode, out, create)
 	})
 }
@@ -105,6 +108,12 @@ func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 		if err != nil {
 			return err
 		}
+		if err := fs.mayChange("link", n, fd); err != nil {
+			return err
+		}
+		if err := fs.mayName(dir, dirFD, naming{operation: "link", name: name, arrives: n.key.kind}); err != nil {
+			return err
+		}
 		return fs.addIn(dir, dirFD, fuse.Owner{}, name, uint32(st.Mode), out, func(dirFD int) error {
 			if err := unix.Linkat(unix.AT_FDCWD, fs.path(fd), dirFD, name, unix.AT_SYMLINK_FOLLOW); err != nil {
 				return err
@@ -129,15 +138,18 @@ func (fs *filesystem) other(first *node, id uint64) (*node, int, error) {
 }
 
 func (fs *filesystem) Unlink(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(in.NodeId, name, 0)
+	return fs.remove("unlink", in.NodeId, name, 0)
 }
 
 func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(in.NodeId, name, unix.AT_REMOVEDIR)
+	return fs.remove("rmdir", in.NodeId, name, unix.AT_REMOVEDIR)
 }
 
-func (fs *filesystem) remove(id uint64, name string, flags int) fuse.Status {
+func (fs *filesystem) remove(operation string, id uint64, name string, flags int) fuse.Status {
 	return fs.withEntry(id, name, func(dir *node, dirFD int) error {
+		if err := fs.mayName(dir, dirFD, naming{operation: operation, name: name, leaves: true}); err != nil {
+			return err
+		}
 		n := fs.keepEntry(dir, name)
 		if err := unix.Unlinkat(dirFD, name, flags); err != nil {
 			return err
@@ -184,6 +196,10 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		if !to.isDir() {
 			return unix.ENOTDIR
 		}
+		exchange := in.Flags&unix.RENAME_EXCHANGE != 0
+		if err := fs.mayRename(end{from, fromFD, oldName}, end{to, toFD, newName}, exchange); err != nil {
+			return err
+		}
 		moved, replaced := fs.keepEntry(from, oldName), fs.keepEntry(to, newName)
 		if err := unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags)); err != nil || moved != nil && moved == replaced {
 			return err
@@ -191,7 +207,7 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		fs.dropEntry(from, oldName)
 		fs.dropEntry(to, newName)
 		fs.moveTo(to, newName, moved)
-		if in.Flags&unix.RENAME_EXCHANGE != 0 {
+		if exchange {
 			fs.moveTo(from, oldName, replaced)
 		} else {
 			fs.lostName(replaced)

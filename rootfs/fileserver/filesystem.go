@@ -45,13 +45,22 @@ type filesystem struct {
 	orphans  int
 	listings []*listing
 	watcher  watcher
+
+	exports []*exported       // in the order of their mounts
+	policy  *guard            // nil while nothing is protected
+	denials chan share.Denial // takes what it has room for
 }
 
 // exported is what the nodes of one share have in common.
 type exported struct {
-	share.Export
+	share.Share
+	// realSource and realTarget are Source and Target as paths without links.
+	realSource, realTarget string
+
+	top     *node
 	overlay bool
 	since   time.Time
+	nested  *guard // for the read-only binds that show a part of this share, or nil
 }
 
 func newFilesystem(fdDir string, l limits) *filesystem {
@@ -70,7 +79,7 @@ func newFilesystem(fdDir string, l limits) *filesystem {
 }
 
 // export adds a share, and takes over fd.
-func (fs *filesystem) export(e share.Export, fd int) error {
+func (fs *filesystem) export(s share.Share, realSource string, fd int) error {
 	fs.mu.Lock()
 	defer fs.unlock()
 	var disk unix.Statfs_t
@@ -81,10 +90,11 @@ func (fs *filesystem) export(e share.Export, fd int) error {
 	if kind := st.Mode & unix.S_IFMT; kind != unix.S_IFDIR && kind != unix.S_IFREG {
 		return errors.New("it is neither a directory nor a regular file")
 	}
-	from := &exported{Export: e, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now()}
+	from := &exported{Share: s, realSource: realSource, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now()}
 	n := fs.newNode(from, from.identify(st))
 	n.fd, n.hold = fd, forShare
-	fs.shares[e.Name] = n
+	fs.shares[s.Name], from.top = n, n
+	fs.mount(from)
 	fs.watch(n)
 	return nil
 }

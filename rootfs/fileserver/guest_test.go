@@ -3,6 +3,7 @@ package fileserver
 import (
 	"bytes"
 	"encoding/binary"
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
@@ -28,8 +29,9 @@ func newGuest(t testing.TB, l limits) *guest { return newGuestIn(t, t.TempDir(),
 func newGuestIn(t testing.TB, base string, l limits) *guest {
 	g := &guest{TB: t, fs: newFilesystem("/proc/self/fd/", l), dir: base + "/share", canary: base + "/canary"}
 	g.check(os.WriteFile(g.canary, []byte("canary"), 0o600))
-	g.root = g.share("share", g.dir)
+	g.root = g.share("w", g.dir)
 	t.Cleanup(func() {
+		g.fs.protect(nil)
 		_ = g.fs.watcher.events.Close()
 		g.fs.mu.Lock()
 		defer g.fs.mu.Unlock()
@@ -38,6 +40,9 @@ func newGuestIn(t testing.TB, base string, l limits) *guest {
 				closeFD(n.fd)
 			}
 		}
+		for _, e := range g.fs.exports {
+			e.nested.close()
+		}
 		clear(g.fs.watcher.nodes)
 	})
 	return g
@@ -45,10 +50,15 @@ func newGuestIn(t testing.TB, base string, l limits) *guest {
 
 func (g *guest) share(name, dir string) uint64 {
 	g.check(os.MkdirAll(dir, 0o755))
-	fd, err := unix.Open(dir, unix.O_PATH, 0)
+	return g.bind(share.Share{Source: dir, Target: "/" + name})
+}
+
+func (g *guest) bind(s share.Share) uint64 {
+	fd, err := unix.Open(s.Source, unix.O_PATH, 0)
 	g.check(err)
-	g.check(g.fs.export(share.Export{Name: name}, fd))
-	return g.lookup(fuse.FUSE_ROOT_ID, name).NodeId
+	s.Name = fmt.Sprint(len(g.fs.shares))
+	g.check(g.fs.export(s, s.Source, fd))
+	return g.lookup(fuse.FUSE_ROOT_ID, s.Name).NodeId
 }
 
 func (g *guest) check(err error) {

@@ -60,12 +60,7 @@ func (fs *filesystem) digest(events []byte) []byte {
 	defer fs.unlock()
 	b := &notices{inodes: map[*node]bool{}}
 	for len(events) > 0 {
-		// struct inotify_event: the watch, the mask, a cookie, the name's padded length and the name.
-		wd, mask := int32(binary.NativeEndian.Uint32(events)), binary.NativeEndian.Uint32(events[4:])
-		end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(events[12:])
-		name := string(bytes.TrimRight(events[unix.SizeofInotifyEvent:end], "\x00"))
-		events = events[end:]
-
+		wd, mask, name := nextEvent(&events)
 		if mask&unix.IN_Q_OVERFLOW != 0 {
 			fs.distrustAll(b)
 		}
@@ -84,6 +79,15 @@ func (fs *filesystem) digest(events []byte) []byte {
 		}
 	}
 	return b.encode()
+}
+
+// nextEvent takes a struct inotify_event: the watch, the mask, a cookie, the name's padded length and the name.
+func nextEvent(events *[]byte) (wd int32, mask uint32, name string) {
+	e := *events
+	end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(e[12:])
+	*events = e[end:]
+	name = string(bytes.TrimRight(e[unix.SizeofInotifyEvent:end], "\x00"))
+	return int32(binary.NativeEndian.Uint32(e)), binary.NativeEndian.Uint32(e[4:]), name
 }
 
 // checkInode announces a change to n, unless it is as the guest left it.

@@ -24,6 +24,7 @@ const (
 	guestBytesPerInode = 1024
 	maxDescriptors     = 16 << 10
 	maxWatches         = 64 << 10
+	maxUnsentDenials   = 256
 )
 
 // Run confines this process, which must be the first of its PID namespace, and serves until the shim has gone.
@@ -42,6 +43,12 @@ func Run(uid int, guestMemory int64) error {
 		descriptors: int(min(files.Cur/4, maxDescriptors)),
 		watches:     maxWatches,
 	})
+	fs.denials = make(chan share.Denial, maxUnsentDenials)
+	go func() {
+		for denial := range fs.denials {
+			_ = share.Report{Denial: &denial}.Send(share.ControlFD) // obey notices if the shim has gone.
+		}
+	}()
 	guest := stream.New()
 	failed := make(chan error, 2)
 	go func() { failed <- fmt.Errorf("serve the guest: %w", fs.serve(guest)) }()
@@ -54,14 +61,19 @@ func obey(fs *filesystem, guest *stream.Stream) error {
 	for {
 		m, fd, err := share.Receive(share.ControlFD)
 		switch {
-		case errors.Is(err, io.EOF):
+		case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET): // The second, if it left a report unread.
 			return nil
 		case err != nil:
 			return fmt.Errorf("read from the shim: %w", err)
+		case m.Protect != nil:
+			fs.protect(*m.Protect)
+			if err := (share.Report{}).Send(share.ControlFD); err != nil {
+				return fmt.Errorf("answer the shim: %w", err)
+			}
 		case m.Share == nil:
 			guest.Attach(os.NewFile(uintptr(fd), "guest"))
 		default:
-			if err := fs.export(*m.Share, fd); err != nil {
+			if err := fs.export(*m.Share, m.RealSource, fd); err != nil {
 				return fmt.Errorf("share %s: %w", m.Share.Name, err)
 			}
 		}

@@ -77,6 +77,9 @@ func (fs *filesystem) changeXattr(id uint64, name string, change func(path strin
 		if err := n.key.share.checkXattr(name); err != nil {
 			return err
 		}
+		if err := fs.mayChange("xattr", n, fd); err != nil {
+			return err
+		}
 		if err := change(fs.path(fd)); err != nil {
 			return err
 		}

@@ -11,11 +11,23 @@ import (
 // ControlFD is the file server's end of its control socket.
 const ControlFD = 3
 
-// Message is what the shim tells the file server. Each comes with one descriptor, and is not answered: the server
-// exits if it cannot comply.
+// maxMessage bounds a message in either direction.
+const maxMessage = 128 << 10
+
+// Message is what the shim tells the file server, which exits if it cannot comply. One with no field set comes with a
+// connection to the guest.
 type Message struct {
-	// Share is set if the descriptor is a mount to serve. Otherwise it is a connection to the guest.
-	Share *Export `json:"share,omitempty"`
+	// Share comes with a mount to serve.
+	Share *Share `json:"share,omitempty"`
+	// RealSource is the share's source as a path without links.
+	RealSource string `json:"realSource,omitempty"`
+	// Protect replaces the protected set. It comes with no descriptor, and is the only message that is answered.
+	Protect *[]string `json:"protect,omitempty"`
+}
+
+// Report is what the file server tells the shim. One without a denial answers a Protect.
+type Report struct {
+	Denial *Denial `json:"denial,omitempty"`
 }
 
 // Export is how the file server presents a mount.
@@ -26,13 +38,16 @@ type Export struct {
 	Root bool `json:"root,omitempty"`
 }
 
-func send(socket int, m Message, fd int) error {
+func send(socket int, m Message, rights []byte) error {
 	body, err := json.Marshal(m)
 	if err != nil {
 		return err
 	}
+	if len(body) > maxMessage {
+		return unix.EMSGSIZE
+	}
 	for {
-		if err := unix.Sendmsg(socket, body, unix.UnixRights(fd), nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
+		if err := unix.Sendmsg(socket, body, rights, nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
 			return err
 		}
 	}
@@ -40,7 +55,7 @@ func send(socket int, m Message, fd int) error {
 
 // Receive waits for a message and its descriptor. It returns io.EOF once the shim has gone.
 func Receive(socket int) (m Message, fd int, err error) {
-	body, oob := make([]byte, 1024), make([]byte, unix.CmsgSpace(4))
+	body, oob := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
 	var n, oobn int
 	for err = unix.EINTR; err == unix.EINTR; {
 		n, oobn, _, _, err = unix.Recvmsg(socket, body, oob, unix.MSG_CMSG_CLOEXEC)
@@ -51,6 +66,9 @@ func Receive(socket int) (m Message, fd int, err error) {
 	if n == 0 {
 		return m, -1, io.EOF
 	}
+	if err := json.Unmarshal(body[:n], &m); err != nil || m.Protect != nil {
+		return m, -1, err
+	}
 	rights, err := unix.ParseSocketControlMessage(oob[:oobn])
 	if err != nil || len(rights) != 1 {
 		return m, -1, errors.Join(errors.New("a control message came without a descriptor"), err)
@@ -59,5 +77,18 @@ func Receive(socket int) (m Message, fd int, err error) {
 	if err != nil {
 		return m, -1, err
 	}
-	return m, fds[0], json.Unmarshal(body[:n], &m)
+	return m, fds[0], nil
+}
+
+// Send waits until the shim has room for the report.
+func (r Report) Send(socket int) error {
+	body, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	for {
+		if _, err := unix.Write(socket, body); err != unix.EINTR {
+			return err
+		}
+	}
 }

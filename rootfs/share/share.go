@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -34,6 +36,8 @@ type Options struct {
 	GuestMemory int64
 	// Launch starts a command in the sandbox's cgroup.
 	Launch func(*exec.Cmd) error
+	// OnDenial, if set, hears of refused changes, one at a time. Those that it cannot keep up with are dropped.
+	OnDenial func(Denial)
 }
 
 // Overhead is the most memory that the server of a guest needs. It keeps a node for each inode in the guest's
@@ -48,6 +52,11 @@ type Server struct {
 	control *os.File
 	output  *tail.Buffer
 	done    chan struct{}
+	answers chan struct{} // closed when the server has said its last
+
+	mu sync.Mutex // held from a Protect to its answer
+	// guarding is set once the server may have something to protect.
+	guarding bool
 }
 
 // Start launches a server with nothing to serve, and does not wait for it.
@@ -58,7 +67,10 @@ func Start(o Options) (*Server, error) {
 	}
 	far := os.NewFile(uintptr(fds[1]), "control")
 	defer far.Close() //nolint:errcheck // The server has its own copy.
-	s := &Server{control: os.NewFile(uintptr(fds[0]), "control"), output: tail.New(), done: make(chan struct{})}
+	s := &Server{
+		control: os.NewFile(uintptr(fds[0]), "control"), output: tail.New(),
+		done: make(chan struct{}), answers: make(chan struct{}, 1),
+	}
 	s.cmd = &exec.Cmd{
 		Path: o.Binary, Args: []string{o.Binary, strconv.Itoa(o.UID), strconv.FormatInt(o.GuestMemory, 10)},
 		Env: []string{"GOMAXPROCS=2"}, Dir: "/", Stdout: s.output, Stderr: s.output, ExtraFiles: []*os.File{far},
@@ -71,11 +83,12 @@ func Start(o Options) (*Server, error) {
 		defer close(s.done)
 		_ = s.cmd.Wait() // Err reads the outcome.
 	}()
+	go s.listen(o.OnDenial)
 	return s, nil
 }
 
 // Add gives the server a private copy of the mount at a share's source. It can reach nothing above that, and the
-// host's kernel enforces ReadOnly.
+// host's kernel enforces ReadOnly. Where a writable share has the same files at that place, the server does.
 func (s *Server) Add(share Share) error {
 	recursive := uint(0)
 	if share.Recursive {
@@ -96,7 +109,17 @@ func (s *Server) Add(share Share) error {
 	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
 		return fmt.Errorf("restrict the share of %s (the host needs Linux 5.12 or later): %w", share.Source, err)
 	}
-	return s.send(Message{Share: &share.Export}, fd)
+	source, err := filepath.EvalSymlinks(share.Source)
+	if err == nil {
+		source, err = filepath.Abs(source)
+	}
+	if err != nil {
+		return fmt.Errorf("share %s: %w", share.Source, err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.guarding = s.guarding || share.ReadOnly && !share.Root
+	return s.send(Message{Share: &share, RealSource: source}, unix.UnixRights(fd))
 }
 
 // Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy.
@@ -105,12 +128,12 @@ func (s *Server) Attach(conn syscall.Conn) error {
 	if err != nil {
 		return err
 	}
-	closed := raw.Control(func(fd uintptr) { err = s.send(Message{}, int(fd)) })
+	closed := raw.Control(func(fd uintptr) { err = s.send(Message{}, unix.UnixRights(int(fd))) })
 	return errors.Join(closed, err)
 }
 
-func (s *Server) send(m Message, fd int) error {
-	err := send(int(s.control.Fd()), m, fd)
+func (s *Server) send(m Message, rights []byte) error {
+	err := send(int(s.control.Fd()), m, rights)
 	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
 		<-s.done
 		return s.Err()

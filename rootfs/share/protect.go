@@ -1,0 +1,82 @@
+package share
+
+import (
+	"encoding/json"
+	"fmt"
+	"path"
+	"strings"
+)
+
+// Git is the entry that stands for every file in a bind mount that makes the host's git run code.
+const Git = "git"
+
+// maxWaitingDenials bounds those that OnDenial has yet to hear of.
+const maxWaitingDenials = 256
+
+// Denial is a change that the server refused. The guest chooses the names in Path.
+type Denial struct {
+	// Path is as the container sees it. It is the share's own if the file has no name there.
+	Path string
+	// Operation is create, mkdir, symlink, link, unlink, rmdir, rename, write, setattr or xattr.
+	Operation string
+	// Rule is the entry given to Protect, or "ro:" and the path of a read-only bind.
+	Rule string
+}
+
+// Protect replaces what the guest may read but not change, and returns once that is in force. Each entry is Git or a
+// clean absolute path in the container. Call it after the last Add.
+func (s *Server) Protect(entries []string) error {
+	for _, entry := range entries {
+		if entry != Git && (!path.IsAbs(entry) || path.Clean(entry) != entry || strings.Contains(entry, "\x00")) {
+			return fmt.Errorf("cannot protect %q, which is neither %q nor a clean absolute path", entry, Git)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.guarding = s.guarding || len(entries) > 0; !s.guarding {
+		return nil
+	}
+	if err := s.send(Message{Protect: new(append([]string{}, entries...))}, nil); err != nil {
+		return fmt.Errorf("protect %d paths: %w", len(entries), err)
+	}
+	if _, answered := <-s.answers; !answered {
+		<-s.done
+		return s.Err()
+	}
+	return nil
+}
+
+// listen reads reports until the server has gone. It waits for nothing else, so no denial holds up an answer.
+func (s *Server) listen(onDenial func(Denial)) {
+	defer close(s.answers)
+	denials := make(chan Denial, maxWaitingDenials)
+	defer close(denials)
+	if onDenial != nil {
+		go func() {
+			for denial := range denials {
+				onDenial(denial)
+			}
+		}()
+	}
+	for body := make([]byte, maxMessage); ; {
+		n, err := s.control.Read(body)
+		if err != nil {
+			return
+		}
+		var r Report
+		switch {
+		case json.Unmarshal(body[:n], &r) != nil:
+		case r.Denial != nil:
+			offer(denials, *r.Denial)
+		default:
+			offer(s.answers, struct{}{})
+		}
+	}
+}
+
+func offer[T any](to chan<- T, value T) {
+	select {
+	case to <- value:
+	default:
+	}
+}
