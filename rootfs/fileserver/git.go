@@ -85,7 +85,7 @@ func (g *guard) findRepositories() {
 				continue
 			}
 			if isRepository(fd, ".") {
-				g.repositories[path.Join(e.realSource, queue[i])] = true
+				g.repositories[e.hostSpot(queue[i])] = true
 			}
 			if !e.ReadOnly && len(queue) < maxSearched {
 				entries, _ := g.fs.children(fd) // What is missed here is left to discover.
@@ -105,7 +105,7 @@ func (g *guard) discover(e *exported, rest string) {
 	if !g.git || e.Root {
 		return
 	}
-	if dir := path.Join(e.realSource, rest); !g.repositories[dir] && isRepository(e.top.fd, rest) {
+	if dir := e.hostSpot(rest); !g.repositories[dir] && isRepository(e.top.fd, rest) {
 		g.repositories[dir] = true
 		clear(g.steps) // They may be from before it was there.
 		g.repository(dir)
@@ -113,9 +113,9 @@ func (g *guard) discover(e *exported, rest string) {
 }
 
 // repository protects the repository at a path on the host, or forgets it if the host has removed it.
-func (g *guard) repository(name string) {
+func (g *guard) repository(dir spot) {
 	g.budget = maxExplored
-	dir, found := onHost(name), false
+	found := false
 	g.observe(dir, nameEvents).names[".git"] = true
 	if dotGit := dir.join(".git"); g.step(dotGit).kind != 0 {
 		found = true
@@ -130,7 +130,7 @@ func (g *guard) repository(name string) {
 		g.gitDir(reading{dir: dir})
 	}
 	if !found && g.failure == nil {
-		delete(g.repositories, name)
+		delete(g.repositories, dir)
 	}
 }
 
@@ -217,7 +217,7 @@ func (g *guard) settings(file spot, depth int) (all []setting) {
 			all = append(all, s)
 		} else if g.budget--; depth > 0 && g.budget > 0 {
 			dir, _ := path.Split(file.path)
-			all = append(all, g.settings(expand(onHost(dir), s.value), depth-1)...)
+			all = append(all, g.settings(expand(file.at(dir), s.value), depth-1)...)
 		}
 	}
 	return all
@@ -225,7 +225,7 @@ func (g *guard) settings(file spot, depth int) (all []setting) {
 
 func expand(base spot, name string) spot {
 	if rest, ok := strings.CutPrefix(name, "~/"); ok {
-		return onHost(path.Join("/", homeDir.FindString(base.path))).join(rest)
+		return base.at(path.Join("/", homeDir.FindString(base.path))).join(rest)
 	}
 	return base.join(name)
 }

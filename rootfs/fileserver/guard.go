@@ -24,8 +24,8 @@ const (
 type guard struct {
 	entries      []string
 	git          bool
-	repositories map[string]bool // the host's paths of work trees and git directories
-	events       int             // -1 if the host had no inotify instance left
+	repositories map[spot]bool // work trees and git directories
+	events       int           // -1 if the host had no inotify instance left
 	stale        bool
 	survey
 }
@@ -77,7 +77,7 @@ type interest struct {
 
 // newGuard returns a guard for all shares, or for the read-only parts of only one.
 func newGuard(fs *filesystem, only *exported, entries []string) *guard {
-	g := &guard{entries: entries, git: slices.Contains(entries, share.Git), repositories: map[string]bool{}, stale: true}
+	g := &guard{entries: entries, git: slices.Contains(entries, share.Git), repositories: map[spot]bool{}, stale: true}
 	g.fs, g.only = fs, only
 	g.events, _ = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK) // Without it no watch can be added.
 	return g
@@ -225,7 +225,7 @@ func (g *guard) seal(s spot, rule string) spot {
 // sealOnHost protects the host's path for a place in a bind. Another share may have the directories above it.
 func (g *guard) sealOnHost(at spot, rest, rule string) {
 	if e, inside := g.shareAt(at); e != nil && !e.Root && !at.onHost && g.only == nil {
-		g.seal(onHost(path.Join(e.realSource, inside)+"/"+rest), rule)
+		g.seal(spot{path: path.Join(e.realSource, inside) + "/" + rest, onHost: true}, rule)
 	}
 }
 

@@ -100,8 +100,11 @@ func request(opcode uint32, node uint64, body []byte) []byte {
 
 // randomRequests favours small numbers and names that exist, so that most requests get past the first check.
 func randomRequests(random *rand.Rand) (all []byte) {
-	names := []string{"file", "dir", "link", "..", "../canary", "new", "user.x", ""}
+	names := []string{
+		"file", "dir", "link", "..", "../canary", "new", "user.x", "", "kept", "alias", "sealed", "later", ".git", "config", "hooks",
+	}
 	for range 300 {
+		all = append(all, wellFormedChange(random, names)...)
 		var body []byte
 		for range random.IntN(12) {
 			body = binary.NativeEndian.AppendUint64(body, []uint64{0, random.Uint64N(8), random.Uint64N(4096), random.Uint64()}[random.IntN(4)])
@@ -111,10 +114,40 @@ func randomRequests(random *rand.Rand) (all []byte) {
 			body = append(append(body, names[random.IntN(len(names))]...), 0)
 		}
 		if opcode := 1 + random.Uint32N(54); opcode != opInit {
-			all = append(all, request(opcode, 1+random.Uint64N(7), body)...)
+			all = append(all, request(opcode, 1+random.Uint64N(fuzzedNodes), body)...)
 		}
 	}
 	return all
+}
+
+// fuzzedNodes covers the nodes that FuzzRequests looks up, and a few that its requests make.
+const fuzzedNodes = 16
+
+// wellFormedChange is a request that only the protection of its target can refuse.
+func wellFormedChange(random *rand.Rand, names []string) []byte {
+	node := func() uint64 { return 2 + random.Uint64N(fuzzedNodes) }
+	name := func() []byte { return append([]byte(names[random.IntN(len(names))]), 0) }
+	changes := []struct {
+		opcode uint32
+		fixed  any
+		rest   []byte
+	}{
+		{4, fuse.SetAttrInCommon{Valid: 1 << random.IntN(6), Mode: 0o700}, nil},
+		{6, fuse.InHeader{}, slices.Concat(name(), name())}, // SYMLINK
+		{9, fuse.MkdirIn{Mode: 0o755}, name()},
+		{10, fuse.InHeader{}, name()}, // UNLINK
+		{11, fuse.InHeader{}, name()}, // RMDIR
+		{13, fuse.LinkIn{Oldnodeid: node()}, name()},
+		{opWrite, fuse.WriteIn{Size: 1}, []byte("x")},
+		{21, fuse.SetXAttrIn{Size: 1}, []byte("user.x\x00x")},
+		{35, fuse.CreateIn{Mode: 0o644}, name()},
+		{opFallocate, fuse.FallocateIn{Length: 100}, nil},
+		{45, fuse.RenameIn{Newdir: node(), Flags: random.Uint32N(3)}, slices.Concat(name(), name())},
+		{opCopyFileRange, fuse.CopyFileRangeIn{NodeIdOut: node(), Len: 3}, nil},
+	}
+	change := changes[random.IntN(len(changes))]
+	fixed, _ := binary.Append(nil, binary.NativeEndian, change.fixed)
+	return request(change.opcode, node(), append(fixed[requestHeader:], change.rest...))
 }
 
 func FuzzRequests(f *testing.F) {
@@ -134,9 +167,15 @@ func FuzzRequests(f *testing.F) {
 		g.put("dir/file", "inside")
 		g.put("file", "inside")
 		g.check(os.Symlink(g.canary, g.dir+"/link"))
-		for _, name := range []string{"file", "dir", "link"} {
-			g.lookup(g.root, name)
+		g.put("dir/kept", "inside")
+		g.put("sealed/file", "inside")
+		g.check(os.Link(g.dir+"/sealed/file", g.dir+"/alias"))
+		g.repository(".git", "")
+		for _, name := range []string{"file", "dir", "link", "dir/kept", "sealed/file", ".git/config", ".git/hooks"} {
+			g.node(name)
 		}
+		g.protect("git", "/w/dir/kept", "/w/sealed", "/w/later/file")
+		defer g.unchanged("dir/kept", "sealed", "later/file", ".git/config", ".git/hooks", "dir/.git")()
 		before, _ := statAt(unix.AT_FDCWD, g.canary)
 		_ = g.fs.serve(struct {
 			io.Reader

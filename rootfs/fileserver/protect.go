@@ -125,7 +125,7 @@ type naming struct {
 	operation, name string
 	leaves          bool   // what is there goes away
 	arrives         uint16 // the kind of file that comes, or 0
-	// foreign marks an arrival from outside any git directory.
+	// foreign marks a directory that comes from outside any git directory.
 	foreign bool
 }
 
@@ -174,7 +174,7 @@ func (fs *filesystem) mayMove(from, to end) error {
 		return err
 	}
 	c := naming{operation: "rename", name: to.name, arrives: st.Mode & unix.S_IFMT}
-	if c.arrives == unix.S_IFDIR && fs.policy != nil {
+	if c.arrives == unix.S_IFDIR && fs.policy != nil && fs.policy.git {
 		source, err := fs.policy.examine(from.dir, from.fd)
 		if err != nil {
 			return err
@@ -207,7 +207,7 @@ func (fs *filesystem) locate(n *node, fd int) (string, error) {
 	return "", unix.ESTALE
 }
 
-// standing is what a directory has from itself and those above it.
+// standing is what follows for a directory from where it lies.
 type standing struct {
 	rest  string // its path in its share
 	rule  string
@@ -234,7 +234,8 @@ func (g *guard) descend(e *exported, rest string) (standing, error) {
 		}
 		g.discover(e, s.rest)
 		s.dir = inodeOf(st)
-		s.inGit = s.inGit || g.gitDirs[s.dir]
+		_, workTree := g.pins[place{s.dir, ".git"}] // A bare repository may have its work trees inside it.
+		s.inGit = s.inGit && !workTree || g.gitDirs[s.dir]
 		if s.rule = g.sealed[s.dir]; s.rule != "" {
 			return s, nil
 		}

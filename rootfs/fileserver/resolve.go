@@ -20,21 +20,27 @@ func (n *node) inode() inode { return inode{n.key.device, n.key.inode} }
 
 // spot is an absolute path, in the container or on the host. A link can mean one thing in each.
 type spot struct {
-	onHost bool
 	path   string
+	onHost bool
+	// via is the share in which a path on the host is looked for first. Shares that overlapped differ once the host
+	// has replaced the source of one.
+	via *exported
 }
 
-func onHost(path string) spot { return spot{true, path} }
+// hostSpot returns the host's path for a place in a share.
+func (e *exported) hostSpot(rest string) spot { return spot{path.Join(e.realSource, rest), true, e} }
+
+func (s spot) at(path string) spot { return spot{path, s.onHost, s.via} }
 
 // join leaves ".." alone, since what it means depends on the links before it.
 func (s spot) join(name string) spot {
 	if path.IsAbs(name) {
-		return spot{s.onHost, name}
+		return s.at(name)
 	}
-	return spot{s.onHost, strings.TrimSuffix(s.path, "/") + "/" + name}
+	return s.at(strings.TrimSuffix(s.path, "/") + "/" + name)
 }
 
-func (s spot) parent() spot { return spot{s.onHost, path.Dir(s.path)} }
+func (s spot) parent() spot { return s.at(path.Dir(s.path)) }
 
 // below returns the part of a clean path that is inside dir, which is "." for dir itself.
 func below(name, dir string) (string, bool) {
@@ -60,20 +66,25 @@ type walker struct {
 	failure error
 }
 
-// shareAt returns the innermost share that has s, and the path in it.
+// shareAt returns the share that has s, and the path in it: in the container the innermost, and on the host the outermost.
 func (w *walker) shareAt(s spot) (found *exported, rest string) {
 	longest := 0
 	for _, e := range w.fs.exports {
-		if w.only != nil && e != w.only || s.onHost && e.Root {
-			continue
-		}
-		tops := [2]string{e.Target, e.realTarget}
-		if s.onHost {
-			tops = [2]string{e.realSource, e.realSource}
-		}
-		for _, top := range tops {
-			if inside, ok := below(s.path, top); ok && len(top) >= longest {
-				found, rest, longest = e, inside, len(top)
+		switch {
+		case w.only != nil && e != w.only:
+		case !s.onHost:
+			for _, top := range []string{e.Target, e.realTarget} {
+				if inside, ok := below(s.path, top); ok && len(top) >= longest {
+					found, rest, longest = e, inside, len(top)
+				}
+			}
+		case !e.Root:
+			inside, ok := below(s.path, e.realSource)
+			if ok && e == s.via {
+				return e, inside
+			}
+			if ok && (found == nil || len(e.realSource) < len(found.realSource)) {
+				found, rest = e, inside
 			}
 		}
 	}
@@ -135,12 +146,12 @@ func (w *walker) step(s spot) step {
 // resolve returns where s leads. It takes what is missing for a directory. Before it looks at a name, it calls visit
 // with the path so far and the part that remains.
 func (w *walker) resolve(s spot, visit func(at spot, rest string)) spot {
-	at, rest := spot{s.onHost, "/"}, s.path
+	at, rest := s.at("/"), s.path
 	// A bind stays where it is mounted, whatever the guest does to the directories above it.
 	if e, inside := w.shareAt(s); e != nil && !s.onHost {
 		at.path, rest = e.realTarget, inside
 	}
-	for hops := 0; rest != "" && hops <= maxHops; {
+	for hops := 0; rest != ""; {
 		var name string
 		name, rest, _ = strings.Cut(rest, "/")
 		rest = strings.TrimLeft(rest, "/")
@@ -159,6 +170,9 @@ func (w *walker) resolve(s spot, visit func(at spot, rest string)) spot {
 		if target == "" {
 			at = next
 			continue
+		}
+		if hops == maxHops {
+			return next
 		}
 		if path.IsAbs(target) {
 			at.path = "/"
