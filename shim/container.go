@@ -16,6 +16,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/agentvm/agentvm/cni-plugin/warden"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -38,6 +39,7 @@ type container struct {
 	events                *events.Publisher
 	hooks                 hooks.Runner
 	sandbox               *sandbox.Sandbox
+	egress                *warden.Warden
 	anchor                *sandbox.Anchor
 	pid                   uint32 // the anchor's, reported for every process
 	agent                 wire.AgentService
@@ -150,6 +152,11 @@ func (c *container) setStatus(p *process, status tasktypes.Status) {
 		return
 	}
 	c.record.Status = strings.ToLower(status.String())
+	c.publish()
+}
+
+// publish stores the record. The caller holds mu.
+func (c *container) publish() {
 	if err := c.sandbox.Publish(c.record); err != nil {
 		log.L.WithError(err).Warn("`agentvm ls` will be out of date")
 	}

@@ -78,9 +78,13 @@ func (c *container) plan(r *task.CreateTaskRequest) (_ *ocispec.Translation, err
 	}
 	c.hooks = hooks.New(c.id, c.bundle, spec)
 	c.record.Name = spec.Annotations["nerdctl/name"]
+	if err := c.planEgress(spec); err != nil {
+		return nil, err
+	}
 	c.limits = ocispec.Limits(spec.Linux.Resources, sandbox.Limits{})
 	options := sandbox.Options{
 		Node: c.node, ID: c.id, Key: c.bundle, Cgroup: spec.Linux.CgroupsPath, Netns: translation.Netns, Limits: c.limits, Step: c.step,
+		OnDenial: c.recordDenial,
 	}
 	if spec.Process.OOMScoreAdj != nil {
 		options.OOMScoreAdj = *spec.Process.OOMScoreAdj
@@ -153,6 +157,10 @@ func (c *container) prepareRoot(ctx context.Context, r *task.CreateTaskRequest, 
 	if err := c.hooks.Create(ctx, c.anchor.PID(), c.sandbox.Network.Do); err != nil {
 		return err
 	}
+	return c.prepareEgress(ctx, translation)
+}
+
+func (c *container) shareFiles(translation *ocispec.Translation) error {
 	if err := translation.MakeMountPoints(); err != nil {
 		return err
 	}

@@ -37,6 +37,7 @@ func (c *container) addExec(ctx context.Context, r *task.ExecProcessRequest) err
 	}
 	p := c.newProcess(r.ExecID, io)
 	p.spec = ocispec.Process(&spec)
+	p.spec.Env = c.egress.Env(p.spec.Env)
 	c.mu.Lock()
 	taken := c.execs[r.ExecID] != nil
 	if !taken {

@@ -45,6 +45,7 @@ func (c *container) follow(p *process) {
 		c.awaitExecs()
 		// A guest may claim an exit and go on running, and clients need not delete a stopped task.
 		c.sandbox.Kill(errEnded)
+		c.closeEgress(context.Background())
 		c.hurry(p)
 		for _, ended := range append(c.allExecs(), p) {
 			ended.io.End(p.patient, "")

@@ -36,7 +36,7 @@ func (c *container) start(ctx context.Context) error {
 		return err
 	}
 	c.step("wait for the client")
-	network, err := c.sandbox.Network.Connect()
+	network, err := c.connect()
 	if err != nil {
 		return err
 	}
@@ -194,6 +194,8 @@ func (c *container) release(ctx context.Context) error {
 	if c.anchor != nil {
 		c.anchor.Close()
 	}
+	c.sandbox.Kill(errEnded)
+	c.closeEgress(ctx)
 	err := c.sandbox.Close()
 	for _, p := range append(c.allExecs(), c.first) {
 		if p != nil {

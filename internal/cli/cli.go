@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os/signal"
 	"syscall"
 
@@ -20,17 +21,18 @@ import (
 var errReported = errors.New("reported")
 
 // Run carries out a command line, and returns the exit status.
-func Run(args []string, stdout, stderr io.Writer) int {
+func Run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
 		Use:           "agentvm",
-		Short:         "Inspect the microVMs that run this node's containers",
+		Short:         "Inspect and control the microVMs that run this node's containers",
 		Version:       version.Version,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
 	config := root.PersistentFlags().String("config", "", "the node's settings (default "+settings.DefaultPath+")")
 	load := func() (settings.Node, error) { return settings.Load(*config) }
-	root.AddCommand(doctorCommand(load), lsCommand(load))
+	root.AddCommand(doctorCommand(load), lsCommand(load), policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load))
+	root.SetIn(stdin)
 	root.SetArgs(args)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -41,10 +43,38 @@ func Run(args []string, stdout, stderr io.Writer) int {
 	if err == nil {
 		return 0
 	}
+	if errors.Is(err, fs.ErrPermission) {
+		err = fmt.Errorf("%w: run this as root", err)
+	}
 	if err != errReported {
 		_, _ = fmt.Fprintln(stderr, "agentvm:", err)
 	}
 	return 1
+}
+
+// loader reads the settings that the command line names.
+type loader func() (settings.Node, error)
+
+func (load loader) then(run func(node settings.Node, args []string) error) func(*cobra.Command, []string) error {
+	return func(_ *cobra.Command, args []string) error {
+		node, err := load()
+		if err != nil {
+			return err
+		}
+		return run(node, args)
+	}
+}
+
+// group is a command that only has others. Unlike cobra's own, it fails if none of them is named.
+func group(name, short string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: name, Short: short, RunE: func(cmd *cobra.Command, args []string) error {
+		if len(args) == 0 {
+			return cmd.Help()
+		}
+		return fmt.Errorf("unknown command %q: `agentvm %s --help` lists them", args[0], name)
+	}}
+	cmd.AddCommand(commands...)
+	return cmd
 }
 
 // printJSON prints a listing, which is an array even when it is empty.

@@ -9,9 +9,11 @@ import (
 	"github.com/agentvm/agentvm/internal/sandbox"
 )
 
-func run(args ...string) (stdout, stderr string, status int) {
+func run(args ...string) (stdout, stderr string, status int) { return runWith("", args...) }
+
+func runWith(stdin string, args ...string) (stdout, stderr string, status int) {
 	var out, errs strings.Builder
-	status = Run(args, &out, &errs)
+	status = Run(args, strings.NewReader(stdin), &out, &errs)
 	return out.String(), errs.String(), status
 }
 

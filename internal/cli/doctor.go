@@ -6,10 +6,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/doctor"
-	"github.com/agentvm/agentvm/internal/settings"
 )
 
-func doctorCommand(load func() (settings.Node, error)) *cobra.Command {
+func doctorCommand(load loader) *cobra.Command {
 	cmd := &cobra.Command{Use: "doctor", Short: "Check that this node can run sandboxes, and boot one", Args: cobra.NoArgs}
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

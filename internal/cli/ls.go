@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"text/tabwriter"
 	"time"
 
@@ -16,29 +15,22 @@ import (
 	"github.com/agentvm/agentvm/internal/tail"
 )
 
-func lsCommand(load func() (settings.Node, error)) *cobra.Command {
+func lsCommand(load loader) *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: "List the sandboxes on this node", Args: cobra.NoArgs}
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		node, err := load()
-		if err != nil {
-			return err
-		}
+	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
 		records, err := sandbox.List(node)
-		if errors.Is(err, fs.ErrPermission) {
-			return fmt.Errorf("%w: run this as root", err)
-		}
 		if *asJSON {
 			return errors.Join(printJSON(cmd.OutOrStdout(), records), err)
 		}
 		return errors.Join(printSandboxes(cmd.OutOrStdout(), records), err)
-	}
+	})
 	return cmd
 }
 
 func printSandboxes(w io.Writer, records []sandbox.Record) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, "ID\tNAME\tNAMESPACE\tSTATUS\tVMM\tVCPUS\tMEMORY\tBOOT\tPID\tAGE") // Flush reports errors.
+	_, _ = fmt.Fprintln(table, "ID\tNAME\tNAMESPACE\tSTATUS\tPOLICY\tVMM\tVCPUS\tMEMORY\tBOOT\tPID\tAGE") // Flush reports errors.
 	for _, r := range records {
 		const hashLength, shortLength = 64, 12
 		if len(r.ID) == hashLength {
@@ -47,8 +39,8 @@ func printSandboxes(w io.Writer, records []sandbox.Record) error {
 		if r.Emulated {
 			r.VMM += " (emulated)"
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\t%d\t%s\n", r.ID, cmp.Or(tail.Printable(r.Name), "-"), r.Namespace,
-			r.Status, r.VMM, r.VCPUs, settings.Size(r.Memory), r.Boot, r.TaskPID, time.Since(r.Created).Round(time.Second))
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\t%d\t%s\n", r.ID, cmp.Or(tail.Printable(r.Name), "-"), r.Namespace,
+			r.Status, r.Policy, r.VMM, r.VCPUs, settings.Size(r.Memory), r.Boot, r.TaskPID, time.Since(r.Created).Round(time.Second))
 	}
 	return table.Flush()
 }

@@ -1,18 +1,23 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/cgroup"
 	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/tail"
 )
@@ -37,6 +42,7 @@ var checks = []struct {
 	{"cgroups", checkCgroups},
 	{"network", checkNetwork},
 	{"state", checkState},
+	{"policies", checkPolicies},
 }
 
 func checkUser(context.Context, settings.Node) Result {
@@ -96,7 +102,7 @@ func checkGuestFile(setting, path string) Result {
 }
 
 func checkPrograms(context.Context, settings.Node) Result {
-	for _, helper := range []string{"agentvm-fs", "agentvm-anchor"} {
+	for _, helper := range []string{"agentvm-fs", "agentvm-anchor", "agentvm-gateway"} {
 		if _, err := exec.LookPath(settings.LibFile(helper)); err != nil {
 			return fail(settings.LibFile(helper)+" is missing", reinstall)
 		}
@@ -128,10 +134,25 @@ func checkCgroups(context.Context, settings.Node) Result {
 }
 
 func checkNetwork(context.Context, settings.Node) Result {
-	if err := network.Probe(); err != nil {
-		return failure(err, "load the tun, nf_tables and nft_ct kernel modules")
+	if err := network.Probe(func() error { return rules.Install(0) }); err != nil {
+		return failure(err, "load the kernel modules tun, nf_tables, nft_ct, nft_nat, nft_limit, nft_reject_inet, nft_queue and nfnetlink_queue")
 	}
 	return ok("taps and nftables work in a new namespace")
+}
+
+func checkPolicies(_ context.Context, node settings.Node) Result {
+	library := policy.NewLibrary(node)
+	for _, name := range append(slices.Collect(maps.Values(node.NamespaceCeilings)), cmp.Or(node.Ceiling, policy.Public)) {
+		if _, err := library.Load(name); err != nil {
+			return failure(err, "correct that policy, or the ceiling in the settings")
+		}
+	}
+	for _, name := range library.Names() {
+		if _, err := library.Load(name); err != nil {
+			return warn(err.Error(), "correct it: containers that choose it will not start")
+		}
+	}
+	return ok(strings.Join(library.Names(), ", "))
 }
 
 func checkState(_ context.Context, node settings.Node) Result {

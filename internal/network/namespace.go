@@ -19,15 +19,17 @@ import (
 const threadNamespace = "/proc/thread-self/ns/net"
 
 var (
-	errHostNetwork  = errors.New("host networking is not supported: a VM cannot share the host's network stack")
-	errNotNamespace = errors.New("not a network namespace")
+	errHostNetwork = errors.New("host networking is not supported: a VM cannot share the host's network stack")
+	// ErrNotNamespace is what Open makes of any other file.
+	ErrNotNamespace = errors.New("not a network namespace")
 )
 
 // Namespace is a sandbox's network namespace on the host. Call CreateTap before
 // the VMM starts, Connect once the links are there, and Close after the VMM ends.
 type Namespace struct {
-	file     *os.File
-	borrowed bool // it outlives the sandbox, so changes must be undone
+	file *os.File
+	// unguard is set if the namespace outlives the sandbox, so that changes must be undone.
+	unguard func() error
 
 	mu      sync.Mutex
 	claimed bool // the tap is ours, and we hold the lock on file that says so
@@ -56,7 +58,8 @@ func New() (*Namespace, error) {
 }
 
 // Open opens a namespace that someone else made, and changes nothing in it.
-func Open(path string) (*Namespace, error) {
+// unguard runs in it, once the tap is down, to undo what Connect's guard did.
+func Open(path string, unguard func() error) (*Namespace, error) {
 	// O_NONBLOCK, in case the path is a FIFO.
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -66,16 +69,16 @@ func Open(path string) (*Namespace, error) {
 		_ = file.Close()
 		return nil, fmt.Errorf("network namespace %s: %w", path, err)
 	}
-	return &Namespace{file: file, borrowed: true}, nil
+	return &Namespace{file: file, unguard: unguard}, nil
 }
 
 func checkForeign(file *os.File) error {
 	var st unix.Statfs_t
 	if err := unix.Fstatfs(int(file.Fd()), &st); err != nil || st.Type != unix.NSFS_MAGIC {
-		return errNotNamespace
+		return ErrNotNamespace
 	}
 	if kind, err := unix.IoctlRetInt(int(file.Fd()), unix.NS_GET_NSTYPE); err != nil || kind != unix.CLONE_NEWNET {
-		return errNotNamespace
+		return ErrNotNamespace
 	}
 	theirs, err := file.Stat()
 	if err != nil {
@@ -180,8 +183,8 @@ func (n *Namespace) Close() error {
 	}
 	n.closed = true
 	var err error
-	if n.borrowed && n.claimed {
-		err = n.configure(undo)
+	if n.unguard != nil && n.claimed {
+		err = n.configure(n.undo)
 	}
 	// A child between fork and exec shares the descriptor, and so the lock.
 	_ = unix.Flock(int(n.file.Fd()), unix.LOCK_UN)
@@ -190,9 +193,9 @@ func (n *Namespace) Close() error {
 
 // Release undoes what a dead process did to the namespace at path. It leaves
 // alone a namespace that is gone, has no tap of ours, or has a live sandbox.
-func Release(path string) error {
-	n, err := Open(path)
-	for _, nothing := range []error{fs.ErrNotExist, unix.ESRCH, errNotNamespace, errHostNetwork} {
+func Release(path string, unguard func() error) error {
+	n, err := Open(path, unguard)
+	for _, nothing := range []error{fs.ErrNotExist, unix.ESRCH, ErrNotNamespace, errHostNetwork} {
 		if errors.Is(err, nothing) {
 			return nil
 		}
@@ -211,13 +214,13 @@ func Release(path string) error {
 }
 
 // Probe tries, in a namespace of its own, what the host's kernel must have for a sandbox's network.
-func Probe() error {
+func Probe(guard func() error) error {
 	n, err := New()
 	if err != nil {
 		return err
 	}
 	if err = n.CreateTap(os.Geteuid()); err == nil {
-		err = n.Do(func() error { return installFilter(nil, nil) })
+		err = n.Do(func() error { return errors.Join(installFilter(nil, nil), guard()) })
 	}
 	return errors.Join(err, n.Close())
 }

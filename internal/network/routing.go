@@ -4,26 +4,24 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/nft"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-const (
-	// guestMark is one bit. On a connection it says that the guest is a party
-	// to it, and on a packet that it is for the tap.
-	guestMark = 0x10000
-	// guestTable is the routing table that leads to the tap.
-	guestTable = 0xa6e
-)
+// guestTable is the routing table that leads to the tap.
+const guestTable = 0xa6e
 
 // Connect routes the namespace's addresses to the tap, brings the tap up, and
 // returns what the guest must hold: nil if there is only loopback. Call it
-// again when links come or go.
-func (n *Namespace) Connect() (*wire.Network, error) {
+// again when links come or go. guard runs in the namespace, with its addresses,
+// before a packet can pass.
+func (n *Namespace) Connect(guard func([]netip.Prefix) error) (*wire.Network, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	var guest *wire.Network
@@ -48,6 +46,9 @@ func (n *Namespace) Connect() (*wire.Network, error) {
 		guest = &wire.Network{Name: n.name, Mac: slices.Clone(n.mac), Mtu: uint32(s.mtu()), Routes: s.routes}
 		for _, address := range s.addresses {
 			guest.Addresses = append(guest.Addresses, address.String())
+		}
+		if err := guard(s.addresses); err != nil {
+			return err
 		}
 		return n.install(h, s)
 	})
@@ -103,7 +104,7 @@ func rules(family int) (stock, marked, local *netlink.Rule) {
 	}
 	stock, marked, local = rule(0, unix.RT_TABLE_LOCAL), rule(1, guestTable), rule(2, unix.RT_TABLE_LOCAL)
 	stock.Protocol = unix.RTPROT_KERNEL
-	marked.Mark, marked.Mask = guestMark, new(uint32(guestMark))
+	marked.Mark, marked.Mask = nft.GuestMark, new(uint32(nft.GuestMark))
 	return stock, marked, local
 }
 
@@ -139,7 +140,7 @@ func undivert(h *netlink.Handle, family int) error {
 
 // undo puts the namespace back, from nothing but what the namespace records.
 // The tap is the sign that there is work to do, so it goes last.
-func undo(h *netlink.Handle) error {
+func (n *Namespace) undo(h *netlink.Handle) error {
 	tap, err := h.LinkByName(TapName)
 	if errors.As(err, &netlink.LinkNotFoundError{}) {
 		return nil
@@ -152,7 +153,7 @@ func undo(h *netlink.Handle) error {
 	}
 	// A VMM that is still running must not outlast the filter.
 	if err = h.LinkSetDown(tap); err == nil {
-		err = errors.Join(undivert(h, unix.AF_INET), undivert(h, unix.AF_INET6), removeFilter(setSysctls))
+		err = errors.Join(undivert(h, unix.AF_INET), undivert(h, unix.AF_INET6), removeFilter(setSysctls), n.unguard())
 	}
 	if err == nil {
 		err = h.LinkDel(tap)

@@ -14,6 +14,9 @@ import (
 // sysctlRoot shows the namespace of the thread that looks.
 const sysctlRoot = "/proc/sys/net/"
 
+// countBytes makes the kernel keep the figures that the audit log reports.
+const countBytes = "netfilter/nf_conntrack_acct"
+
 type sysctl struct{ key, value string }
 
 // namespaceSysctls returns the settings that routing needs outside the tap, and
@@ -25,6 +28,7 @@ func namespaceSysctls(s *survey) (wanted []sysctl, affected []string) {
 		// Sockets here share their address with the guest's, whose ports start
 		// at 32768. The same port to the same server would be one connection.
 		{"ipv4/ip_local_port_range", "10240\t32767"},
+		{countBytes, "1"},
 	}
 	for _, link := range s.uplinks {
 		wanted = append(wanted, sysctl{"ipv4/conf/" + link.Name + "/forwarding", "1"})

@@ -8,12 +8,12 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/nft"
 )
 
-// TapName is the VM's link in the namespace. It is the same for every sandbox,
-// so a template can name it. nerdctl and cAdvisor leave links that start with
-// "lo" out of their statistics, where it would count each packet again.
-const TapName = "lo-agentvm"
+// TapName is the VM's link in the namespace.
+const TapName = nft.TapName
 
 // CreateTap claims the namespace and makes the tap, down, for a VMM that runs as
 // uid to open by name. It clears whatever a dead sandbox left there.
@@ -29,7 +29,7 @@ func (n *Namespace) CreateTap(uid int) error {
 		return fmt.Errorf("network namespace %s already belongs to another sandbox: two VMs cannot hold the same addresses", n.file.Name())
 	}
 	err := n.configure(func(h *netlink.Handle) error {
-		if err := undo(h); err != nil {
+		if err := n.undo(h); err != nil {
 			return err
 		}
 		return createTap(uid)

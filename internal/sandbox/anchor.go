@@ -32,7 +32,7 @@ func (s *Sandbox) StartAnchor(root string) (*Anchor, error) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	// Its input closes when this process ends, however that happens.
 	if _, err = cmd.StdinPipe(); err == nil {
-		err = s.launch(cmd)
+		err = s.Launch(cmd)
 	}
 	if err := errors.Join(err, far.Close()); err != nil {
 		return nil, errors.Join(fmt.Errorf("start the task's process: %w", err), signals.Close())

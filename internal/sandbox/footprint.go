@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 
+	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/cgroup"
 	"github.com/agentvm/agentvm/internal/network"
 )
@@ -23,11 +24,11 @@ func (f Footprint) Remove() error {
 		err = group.Remove()
 	}
 	if f.Netns != "" {
-		err = errors.Join(err, network.Release(f.Netns))
+		err = errors.Join(err, network.Release(f.Netns, rules.Uninstall))
 	}
 	return errors.Join(err, f.removeFiles())
 }
 
 func (f Footprint) removeFiles() error {
-	return errors.Join(os.RemoveAll(f.Dir), os.RemoveAll(f.Record), os.RemoveAll(f.Record+partSuffix))
+	return errors.Join(os.RemoveAll(f.Dir), os.RemoveAll(f.Record), os.RemoveAll(f.Record+partSuffix), os.RemoveAll(ControlSocket(f.Record)))
 }

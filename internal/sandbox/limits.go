@@ -7,8 +7,12 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// hostThreads is the limit on the threads of our own processes. The container's limit applies in the guest.
-const hostThreads = 256
+const (
+	// hostThreads is the limit on the threads of our own processes. The container's limit applies in the guest.
+	hostThreads = 256
+	// gatewayOverhead is for the egress gateway with all its connections open.
+	gatewayOverhead = 96 << 20
+)
 
 // Limits is what a sandbox's workloads may use. Zero means no limit.
 type Limits struct {
@@ -27,6 +31,6 @@ func (s *Sandbox) SetLimits(l Limits) error {
 		guest = min(guest, l.Memory+s.Shape.Reserve())
 	}
 	// The limit never falls. A guest gives memory back slowly, and the host would kill the VMM meanwhile.
-	s.maxMemory = max(s.maxMemory, guest+s.Driver.Info().Overhead+share.Overhead(guest))
+	s.maxMemory = max(s.maxMemory, guest+s.Driver.Info().Overhead+share.Overhead(guest)+gatewayOverhead)
 	return s.group.Set(cgroup.Limits{Memory: s.maxMemory, Pids: hostThreads, CPU: l.CPU, BlockIO: l.BlockIO})
 }

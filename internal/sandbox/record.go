@@ -29,6 +29,7 @@ type Record struct {
 	Name      string `json:"name"`
 	// Status is created, running, paused or stopped, or lost if the shim has died.
 	Status   string `json:"status"`
+	Policy   string `json:"policy"`
 	VMM      string `json:"vmm"`
 	Emulated bool   `json:"emulated"`
 	VCPUs    int    `json:"vcpus"`
@@ -40,6 +41,8 @@ type Record struct {
 	TaskPID int       `json:"task_pid"`
 	Created time.Time `json:"created"`
 	Phases  []Phase   `json:"phases"`
+	// Path is where it was read from.
+	Path string `json:"-"`
 }
 
 // Phase is one step of a start.
@@ -49,6 +52,9 @@ type Phase struct {
 }
 
 func recordsDir(node settings.Node) string { return filepath.Join(node.RunDir, "sandboxes") }
+
+// ControlSocket is where the shim that keeps a record takes changes of policy.
+func ControlSocket(record string) string { return strings.TrimSuffix(record, ".json") + ".sock" }
 
 // Publish stores the record of a started sandbox, with the facts about its VM filled in.
 func (s *Sandbox) Publish(r Record) error {
@@ -111,7 +117,7 @@ func readRecord(path string) (r Record, err error) {
 	if r.Version != recordVersion {
 		return r, fmt.Errorf("%s has format version %d, and this release reads %d", path, r.Version, recordVersion)
 	}
-	if unix.Kill(r.ShimPID, 0) == unix.ESRCH {
+	if r.Path = path; unix.Kill(r.ShimPID, 0) == unix.ESRCH {
 		r.Status = "lost"
 	}
 	return r, nil

@@ -16,6 +16,7 @@ import (
 	"strconv"
 	"sync"
 
+	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/cgroup"
 	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/network"
@@ -31,7 +32,11 @@ const (
 	vmmUsers = 0x70000000 + iota<<22
 	fileServerUsers
 	anchorUsers
+	gatewayUsers
 )
+
+// GatewayUser is the user for the egress gateway of this process's sandbox.
+func GatewayUser() int { return gatewayUsers + os.Getpid() }
 
 // Options describes a sandbox.
 type Options struct {
@@ -46,6 +51,8 @@ type Options struct {
 	OOMScoreAdj int
 	// Step is told the name of each phase as it ends.
 	Step func(name string)
+	// OnDenial is told when the guest tries to change a protected path. It may be nil.
+	OnDenial func(share.Denial)
 }
 
 // Sandbox is one VM and its place on the host.
@@ -99,7 +106,7 @@ func (s *Sandbox) Open() (err error) {
 	if s.options.Netns == "" {
 		s.Network, err = network.New()
 	} else {
-		s.Network, err = network.Open(s.options.Netns)
+		s.Network, err = network.Open(s.options.Netns, rules.Uninstall)
 	}
 	if err != nil {
 		return err
@@ -111,13 +118,14 @@ func (s *Sandbox) Open() (err error) {
 		return err
 	}
 	s.Files, err = share.Start(share.Options{
-		Binary: settings.LibFile("agentvm-fs"), UID: fileServerUsers + os.Getpid(), GuestMemory: s.Shape.Memory, Launch: s.launch,
+		Binary: settings.LibFile("agentvm-fs"), UID: fileServerUsers + os.Getpid(), GuestMemory: s.Shape.Memory, Launch: s.Launch,
+		OnDenial: s.options.OnDenial,
 	})
 	return err
 }
 
-// launch starts a command in the sandbox's cgroup and network namespace.
-func (s *Sandbox) launch(cmd *exec.Cmd) error {
+// Launch starts a command in the sandbox's cgroup and network namespace.
+func (s *Sandbox) Launch(cmd *exec.Cmd) error {
 	if err := s.Network.Do(func() error { return s.group.Start(cmd) }); err != nil {
 		return err
 	}
@@ -128,14 +136,20 @@ func (s *Sandbox) launch(cmd *exec.Cmd) error {
 
 // Start brings up the VM and connects it to the file server. The limits come last, so that they neither slow the
 // building of a template nor count it.
-func (s *Sandbox) Start(ctx context.Context) (err error) {
-	s.Machine, err = machine.Start(ctx, machine.Options{
+func (s *Sandbox) Start(ctx context.Context) error {
+	m, err := machine.Start(ctx, machine.Options{
 		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step,
 		Config: vmm.Config{
-			Shape: s.Shape, Dir: s.Footprint.Dir, UID: vmmUsers + os.Getpid(),
-			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launch,
+			Shape: s.Shape, Dir: filepath.Join(s.Footprint.Dir, "vm"), UID: vmmUsers + os.Getpid(),
+			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.Launch,
 		},
 	})
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	s.Machine, err = m, s.killed
+	s.mu.Unlock()
 	if err != nil {
 		return err
 	}
@@ -153,14 +167,17 @@ func (s *Sandbox) Start(ctx context.Context) (err error) {
 	return s.SetLimits(s.options.Limits)
 }
 
-// Kill ends a started VM. Why then gives the first reason.
+// Kill ends the VM, or fails the Start that is under way. Why then gives the first reason.
 func (s *Sandbox) Kill(reason error) {
 	s.mu.Lock()
 	if s.killed == nil {
 		s.killed = reason
 	}
+	m := s.Machine
 	s.mu.Unlock()
-	s.Machine.Close()
+	if m != nil {
+		m.Close()
+	}
 }
 
 // ErrHostOOM means that the host's kernel ended a process of the sandbox for want of memory.
@@ -180,9 +197,7 @@ func (s *Sandbox) Why() error {
 
 // Close removes all that exists of the sandbox, and goes on past a failure.
 func (s *Sandbox) Close() (err error) {
-	if s.Machine != nil {
-		s.Kill(errors.New("the container was deleted"))
-	}
+	s.Kill(errors.New("the container was deleted"))
 	if s.Files != nil {
 		s.Files.Close()
 	}

@@ -18,14 +18,17 @@ var errNotBuilt = errors.New("this release does not support it yet")
 // whoever asks for a limit must not get a container without one.
 var annotations = map[string]func(value string) error{
 	"io.agentvm.rootfs":       checkRootfs,
-	"io.agentvm.policy":       notBuilt,
-	"io.agentvm.allow":        notBuilt,
+	"io.agentvm.policy":       checkedByPolicy,
+	"io.agentvm.allow":        checkedByPolicy,
 	"io.agentvm.disk-size":    notBuilt,
 	"io.agentvm.volumes":      notBuilt,
 	"io.agentvm.template":     notBuilt,
 	"io.agentvm.idle-suspend": notBuilt,
 	"io.agentvm.max-lifetime": notBuilt,
 }
+
+// checkedByPolicy leaves the value to package policy.
+func checkedByPolicy(string) error { return nil }
 
 func notBuilt(string) error { return errNotBuilt }
 

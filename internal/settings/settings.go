@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -38,6 +39,14 @@ type Node struct {
 	DefaultVCPUs      int  `toml:"default_vcpus"`
 	DefaultMemory     Size `toml:"default_memory"`
 
+	Ceiling           string            `toml:"ceiling"`
+	NamespaceCeilings map[string]string `toml:"namespace_ceilings"`
+	OpenNamespaces    []string          `toml:"open_namespaces"`
+	ClusterCIDRs      []netip.Prefix    `toml:"cluster_cidrs"`
+	AuditSize         Size              `toml:"audit_size"`
+
+	PolicyDir   string `toml:"policy_dir"`
+	SecretDir   string `toml:"secret_dir"`
 	StateDir    string `toml:"state_dir"`
 	RunDir      string `toml:"run_dir"`
 	Kernel      string `toml:"kernel"`
@@ -60,6 +69,9 @@ func Default() Node {
 		TemplateCacheSize: 4 << 30,
 		DefaultVCPUs:      2,
 		DefaultMemory:     2 << 30,
+		AuditSize:         1 << 30,
+		PolicyDir:         "/etc/agentvm/policies",
+		SecretDir:         "/etc/agentvm/secrets",
 		StateDir:          "/var/lib/agentvm",
 		RunDir:            "/run/agentvm",
 		Kernel:            LibFile("vmlinux"),
@@ -140,11 +152,16 @@ func (n Node) validate() error {
 		return fmt.Errorf("default_vcpus is %d, but must be from 1 to 32", n.DefaultVCPUs)
 	case n.DefaultMemory < 256<<20 || n.DefaultMemory > 1<<40:
 		return fmt.Errorf("default_memory is %s, but must be at least 256Mi and at most 1Ti", n.DefaultMemory)
+	case n.AuditSize < 1<<20:
+		return fmt.Errorf("audit_size is %s, but must be at least 1Mi", n.AuditSize)
 	case n.TemplateCacheSize <= 0:
 		return errors.New("template_cache_size must be above zero; `templates = false` turns templates off")
 	}
 	// The shim's working directory differs for each container.
-	for _, s := range [][2]string{{"state_dir", n.StateDir}, {"run_dir", n.RunDir}, {"kernel", n.Kernel}, {"initramfs", n.Initramfs}} {
+	for _, s := range [][2]string{
+		{"policy_dir", n.PolicyDir}, {"secret_dir", n.SecretDir},
+		{"state_dir", n.StateDir}, {"run_dir", n.RunDir}, {"kernel", n.Kernel}, {"initramfs", n.Initramfs},
+	} {
 		if !filepath.IsAbs(s[1]) {
 			return fmt.Errorf("%s is %q, but must be an absolute path", s[0], s[1])
 		}

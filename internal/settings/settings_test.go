@@ -2,6 +2,7 @@ package settings
 
 import (
 	"os"
+	"reflect"
 	"strings"
 	"testing"
 )
@@ -19,7 +20,7 @@ func TestSettingsAsPeopleTypeThem(t *testing.T) {
 	} {
 		want := Default()
 		want.VMM, want.DefaultMemory = QEMU, 512<<20
-		if got, err := Parse("config.toml", []byte(text)); err != nil || got != want {
+		if got, err := Parse("config.toml", []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, %v", name, got, err)
 		}
 	}

@@ -56,6 +56,14 @@ func (t *Translation) addMounts(id, bundle string, spec *specs.Spec) error {
 	return nil
 }
 
+// BindReadOnly adds a bind mount of our own, over all others.
+func (t *Translation) BindReadOnly(id, source, target string) {
+	t.Guest.Mounts = append(t.Guest.Mounts, specs.Mount{
+		Destination: target, Type: "bind", Options: []string{"bind", "ro"},
+		Source: t.addShare(id, share.Share{Source: source, Target: target, ReadOnly: true}),
+	})
+}
+
 // hostOnlyOption matches SELinux labels, and propagation, which cannot cross from one kernel to another.
 func hostOnlyOption(option string) bool {
 	return strings.Contains(option, "context=") || slices.Contains([]string{"shared", "rshared", "slave", "rslave"}, option)

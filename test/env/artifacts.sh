@@ -117,3 +117,18 @@ build_disk() {
 	"${as_root[@]}" "$checkout/test/env/enter" --disk "$PWD/disk.ext4" --path "$1" -- \
 		sh -ec 'for image; do ctr images import --local "$image"; done; sync -f /var/lib/containerd' - "${@:2}"
 }
+
+# env_clients holds root/, a Debian with the programs whose trust and signing the long tests check. It has OpenTofu
+# only if micromamba is installed, since Debian does not package that.
+env_clients() { cached clients "$(have micromamba && echo OpenTofu)" build_clients; }
+
+build_clients() {
+	local source
+	source=$(debian_source)
+	"${as_root[@]}" mmdebstrap --variant=essential --aptopt='APT::Install-Recommends "false"' \
+		--include=ca-certificates,python3-requests,nodejs,default-jdk-headless,chromium,awscli trixie root "$source"
+	have micromamba || return 0
+	micromamba create --yes --quiet --prefix "$PWD/conda" --override-channels --channel conda-forge opentofu
+	"${as_root[@]}" install conda/bin/tofu root/usr/local/bin/
+	rm -rf conda
+}

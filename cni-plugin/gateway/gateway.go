@@ -1,0 +1,145 @@
+// Package gateway is a sandbox's DNS server and transparent proxy, which puts real credentials into requests.
+//
+// It parses whatever the guest sends, so it runs without privilege and asks the shim for each secret.
+// docs/egress.md has the design.
+package gateway
+
+import (
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/netip"
+	"os"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/agentvm/agentvm/cni-plugin/protocol"
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/calls"
+)
+
+// softMemoryLimit is half of what the sandbox's cgroup allows for the gateway.
+const softMemoryLimit = 48 << 20
+
+type gateway struct {
+	report func(audit.Record)
+	fetch  func(ctx context.Context, id string) (protocol.Secret, error)
+	// resolverPort is 53, except in tests.
+	resolverPort uint16
+	systemRoots  *x509.CertPool
+
+	config    atomic.Pointer[config]
+	authority atomic.Pointer[authority]
+	secrets   secretMemory
+	web       *webServer
+
+	mu       sync.Mutex
+	open     map[*upstream]bool
+	finished bool
+	closing  sync.WaitGroup // counts open
+}
+
+type config struct {
+	protocol.Config
+	roots *x509.CertPool
+}
+
+func newGateway(systemRoots *x509.CertPool) *gateway {
+	g := &gateway{resolverPort: 53, systemRoots: systemRoots, open: map[*upstream]bool{}}
+	g.web = newWebServer()
+	return g
+}
+
+// Run confines this process, and serves until the shim has gone.
+func Run(uid int, root string, decrypts bool) error {
+	log.SetOutput(io.Discard) // net/http logs what peers send, which may hold a secret.
+	debug.SetMemoryLimit(softMemoryLimit)
+	roots := x509.NewCertPool()
+	if decrypts {
+		// A host without any still has the policy's.
+		if system, err := x509.SystemCertPool(); err == nil {
+			roots = system
+		}
+	}
+	shim, shimErr := net.FileConn(os.NewFile(protocol.ShimFD, "shim"))
+	proxy, proxyErr := net.FileListener(os.NewFile(protocol.ProxyFD, "proxy"))
+	dnsStream, streamErr := net.FileListener(os.NewFile(protocol.DNSStreamFD, "dns"))
+	dnsPacket, packetErr := net.FilePacketConn(os.NewFile(protocol.DNSPacketFD, "dns"))
+	if err := errors.Join(shimErr, proxyErr, streamErr, packetErr); err != nil {
+		return err
+	}
+	if err := confine(uid, root); err != nil {
+		return fmt.Errorf("confine the process: %w", err)
+	}
+
+	g, peer := newGateway(roots), calls.NewPeer(shim)
+	g.report = func(r audit.Record) { _, _ = protocol.Report.Call(context.Background(), peer, r) } // Without the shim it exits.
+	g.fetch = func(ctx context.Context, id string) (protocol.Secret, error) {
+		return protocol.Fetch.Call(ctx, peer, id)
+	}
+	serve := sync.OnceFunc(func() {
+		go g.accept(proxy, maxSessions, g.proxy)
+		go g.accept(dnsStream, maxLookups, g.serveDNSStream)
+		go g.serveDNSPackets(dnsPacket.(*net.UDPConn))
+	})
+	handlers := calls.Handlers{}
+	protocol.Trust.Handle(handlers, g.trust)
+	protocol.Configure.Handle(handlers, func(c protocol.Config) (protocol.Nothing, error) {
+		g.configure(c)
+		serve()
+		return protocol.Nothing{}, nil
+	})
+	protocol.Finish.Handle(handlers, func(protocol.Nothing) (protocol.Nothing, error) {
+		g.finish()
+		return protocol.Nothing{}, nil
+	})
+	peer.Serve(handlers)
+	return nil
+}
+
+func (g *gateway) configure(c protocol.Config) {
+	roots := g.systemRoots.Clone()
+	roots.AppendCertsFromPEM(c.Roots)
+	g.config.Store(&config{c, roots})
+	g.cutDenied()
+}
+
+// deadline scales a time limit that suits hardware.
+func (g *gateway) deadline(d time.Duration) time.Duration {
+	return d * time.Duration(g.config.Load().DeadlineFactor)
+}
+
+// isGuest tells the guest from a neighbour that has found the namespace's link-local address.
+func (g *gateway) isGuest(peer netip.AddrPort) bool {
+	return slices.Contains(g.config.Load().Addresses, peer.Addr().Unmap())
+}
+
+// accept runs handle for each of the guest's connections, and closes it afterwards. Beyond most at once, they wait.
+func (g *gateway) accept(listener net.Listener, most int, handle func(*net.TCPConn)) {
+	for slots := make(chan struct{}, most); ; {
+		slots <- struct{}{}
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			<-slots
+			time.Sleep(100 * time.Millisecond) // It is out of descriptors, until a connection ends.
+			continue
+		}
+		go func() {
+			if g.isGuest(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
+				handle(conn.(*net.TCPConn))
+			}
+			_ = conn.Close()
+			<-slots
+		}()
+	}
+}

@@ -1,0 +1,185 @@
+package gateway
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/policy"
+)
+
+const (
+	maxSessions = 1024
+	// A client that says nothing for this long is taken to wait for the server, and is judged by its address.
+	greetingTimeout = 500 * time.Millisecond
+	// One whose address is not enough gets longer, as a browser's spare connections need.
+	patientGreetingTimeout = 30 * time.Second
+)
+
+// accessDenied is a fatal TLS alert.
+var accessDenied = []byte{21, 3, 3, 0, 2, 2, 49}
+
+// session is one of the guest's connections.
+type session struct {
+	*gateway
+	guest *net.TCPConn
+	// destination is where the guest meant it to go.
+	destination netip.AddrPort
+}
+
+func (g *gateway) proxy(guest *net.TCPConn) {
+	if destination, err := originalDestination(guest); err == nil {
+		(&session{g, guest, destination}).serve()
+	}
+}
+
+// originalDestination asks conntrack where a connection was going before it was redirected.
+func originalDestination(conn *net.TCPConn) (destination netip.AddrPort, err error) {
+	raw, err := conn.SyscallConn()
+	if err != nil {
+		return destination, err
+	}
+	level, first, size := unix.SOL_IPV6, 8, 16
+	if conn.LocalAddr().(*net.TCPAddr).IP.To4() != nil {
+		level, first, size = unix.SOL_IP, 4, 4
+	}
+	var sockaddr [unix.SizeofSockaddrInet6]byte
+	length := uint32(len(sockaddr))
+	var errno unix.Errno
+	err = raw.Control(func(fd uintptr) {
+		_, _, errno = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, uintptr(level), unix.SO_ORIGINAL_DST,
+			uintptr(unsafe.Pointer(&sockaddr)), uintptr(unsafe.Pointer(&length)), 0)
+	})
+	if errno != 0 {
+		return destination, errno
+	}
+	addr, _ := netip.AddrFromSlice(sockaddr[first : first+size])
+	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(sockaddr[2:])), err
+}
+
+func (s *session) serve() {
+	head, hello, err := s.readGreeting()
+	name, valid := hostName(hello.host)
+	switch {
+	case len(head) == 0 && errors.Is(err, io.EOF):
+		return
+	case errors.Is(err, errMalformed):
+		s.refuse(hello.speech, s.deny("", policy.Decision{Rule: "built in: a malformed or overlong start of TLS or HTTP"}))
+	case !valid:
+		s.refuse(hello.speech, s.deny(hello.host, policy.Decision{Rule: ruleBadName}))
+	case hello.speech == speaksHTTP:
+		s.web.serve(s, head, "")
+	case hello.speech == speaksTLS && len(s.credentialsFor(name, s.destination.Port())) > 0:
+		s.web.serve(s, head, name)
+	default:
+		up, err := s.dial(context.Background(), name)
+		if err != nil {
+			s.refuse(hello.speech, err)
+			return
+		}
+		s.splice(head, up)
+	}
+}
+
+func (s *session) readGreeting() (head []byte, hello greeting, err error) {
+	timeout := patientGreetingTimeout
+	if s.config.Load().Stack.Decide(s.target("", s.destination.Addr())).Allow {
+		timeout = greetingTimeout
+	}
+	defer s.guest.SetReadDeadline(time.Time{}) //nolint:errcheck // A closed connection fails its next use too.
+	for err = errShort; err == errShort; timeout = patientGreetingTimeout {
+		if len(head) >= maxHead {
+			return head, hello, errMalformed
+		}
+		_ = s.guest.SetReadDeadline(time.Now().Add(s.deadline(timeout)))
+		head = slices.Grow(head, 4096)
+		n, readErr := s.guest.Read(head[len(head):cap(head)])
+		switch head = head[:len(head)+n]; {
+		case readErr != nil && len(head) > 0:
+			return head, hello, errMalformed // Stalling must not get a name past unread.
+		case readErr != nil:
+			return head, hello, readErr
+		}
+		hello, err = sniff(head)
+	}
+	return head, hello, err
+}
+
+// denial is an error that the policy caused.
+type denial struct{ target, rule string }
+
+func (d denial) Error() string {
+	return fmt.Sprintf("agentvm denied %q. The rule: %s", d.target, d.rule)
+}
+
+func (s *session) target(name string, addr netip.Addr) policy.Target {
+	return policy.Target{Name: name, Addr: addr, Port: s.destination.Port()}
+}
+
+func (s *session) record(name string, addr netip.Addr, d policy.Decision) audit.Record {
+	return audit.Record{Event: audit.Connect, Target: s.target(name, addr).String(), Address: addr, Protocol: "tcp", Verdict: d.Verdict(), Rule: d.Rule}
+}
+
+// deny records a denial, and returns it as an error.
+func (s *session) deny(name string, d policy.Decision) error {
+	return s.denyAt(name, s.destination.Addr(), d)
+}
+
+func (s *session) denyAt(name string, addr netip.Addr, d policy.Decision) error {
+	r := s.record(name, addr, d)
+	s.report(r)
+	return denial{r.Target, d.Rule}
+}
+
+// refuse tells the guest in its own protocol, if it was denied and that is possible, and else resets the connection.
+func (s *session) refuse(speech speech, err error) {
+	if _, denied := errors.AsType[denial](err); !denied || speech == speaksOther {
+		s.reset()
+		return
+	}
+	answer := accessDenied
+	if speech == speaksHTTP {
+		answer = fmt.Appendf(nil, "HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Type: text/plain\r\n\r\n%s\n", err)
+	}
+	// Closing with unread input would reset the connection before the answer is read.
+	_ = s.guest.SetDeadline(time.Now().Add(s.deadline(time.Second)))
+	_, _ = s.guest.Write(answer)
+	_ = s.guest.CloseWrite()
+	_, _ = io.Copy(io.Discard, s.guest)
+}
+
+func (s *session) reset() {
+	_, _ = s.guest.SetLinger(0), s.guest.Close() // It may be closed already.
+}
+
+// splice passes bytes both ways, inside the kernel, until both sides have finished or one has failed.
+func (s *session) splice(head []byte, up *upstream) {
+	defer up.Close() //nolint:errcheck // Both copies have ended.
+	pass := func(to, from *net.TCPConn) uint64 {
+		n, err := io.Copy(to, from)
+		if err == nil {
+			_ = to.CloseWrite() // The other copy sees a failure too.
+		} else {
+			up.abort()
+		}
+		return uint64(n)
+	}
+	if _, err := up.Write(head); err != nil {
+		s.reset()
+		return
+	}
+	sent := make(chan uint64)
+	go func() { sent <- pass(up.tcp, s.guest) }()
+	up.received.Add(pass(s.guest, up.tcp))
+	up.sent.Add(<-sent)
+}

@@ -1,0 +1,123 @@
+package gateway
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"net"
+	"net/netip"
+	"strings"
+
+	"golang.org/x/crypto/cryptobyte"
+
+	"github.com/agentvm/agentvm/internal/policy"
+)
+
+// maxHead bounds what is read in search of a name.
+const maxHead = 64 << 10
+
+type speech int
+
+const (
+	speaksOther speech = iota
+	speaksTLS
+	speaksHTTP
+)
+
+var (
+	errShort     = errors.New("more is needed")
+	errMalformed = errors.New("malformed")
+)
+
+// greeting is what the start of a connection says about it.
+type greeting struct {
+	speech speech
+	// host is the SNI or the Host as it was sent, or empty if there is none.
+	host string
+}
+
+// sniff reads the start of a connection. It returns errShort if it cannot tell yet.
+func sniff(head []byte) (greeting, error) {
+	const handshakeRecord = 22
+	if len(head) > 0 && head[0] == handshakeRecord {
+		host, err := serverName(head)
+		return greeting{speaksTLS, host}, err
+	}
+	method := bytes.IndexFunc(head, func(r rune) bool { return r < 'A' || r > 'Z' })
+	switch {
+	case method < 0 && len(head) < 20:
+		return greeting{}, errShort
+	case method < 3 || head[method] != ' ':
+		return greeting{}, nil
+	}
+	var host string
+	for i, line := range strings.SplitAfter(string(head), "\n") {
+		line, whole := strings.CutSuffix(line, "\n")
+		line = strings.TrimSuffix(line, "\r")
+		switch key, value, _ := strings.Cut(line, ":"); {
+		case !whole:
+		case i == 0 && !strings.Contains(line, " HTTP/"):
+			return greeting{}, nil
+		case line == "":
+			return greeting{speaksHTTP, host}, nil
+		case strings.EqualFold(key, "host"):
+			if host != "" {
+				host += "\n"
+			}
+			host += strings.Trim(value, " \t")
+		}
+	}
+	return greeting{}, errShort
+}
+
+// serverName finds the SNI in a ClientHello, which may span records. crypto/tls would refuse a name with a final dot.
+func serverName(records []byte) (string, error) {
+	const recordHeader, messageHeader, clientHello = 5, 4, 1
+	var message []byte
+	for len(message) < messageHeader || len(message) < messageHeader+int(binary.BigEndian.Uint32(message)&0xffffff) {
+		if len(records) < recordHeader {
+			return "", errShort
+		}
+		end := recordHeader + int(binary.BigEndian.Uint16(records[3:]))
+		if records[0] != 22 || end == recordHeader {
+			return "", errMalformed
+		}
+		if len(records) < end {
+			return "", errShort
+		}
+		message, records = append(message, records[recordHeader:end]...), records[end:]
+	}
+	var hello, skipped, extensions cryptobyte.String
+	if s := cryptobyte.String(message[1:]); message[0] != clientHello || !s.ReadUint24LengthPrefixed(&hello) ||
+		!hello.Skip(2+32) || // the version and the random
+		!hello.ReadUint8LengthPrefixed(&skipped) || !hello.ReadUint16LengthPrefixed(&skipped) || !hello.ReadUint8LengthPrefixed(&skipped) ||
+		!hello.Empty() && (!hello.ReadUint16LengthPrefixed(&extensions) || !hello.Empty()) {
+		return "", errMalformed
+	}
+	var name cryptobyte.String
+	for !extensions.Empty() {
+		var kind uint16
+		var nameKind uint8
+		var body, list cryptobyte.String
+		if !extensions.ReadUint16(&kind) || !extensions.ReadUint16LengthPrefixed(&body) {
+			return "", errMalformed
+		}
+		// With two names, the server might go by the other.
+		if kind == 0 && (name != nil || !body.ReadUint16LengthPrefixed(&list) || !body.Empty() ||
+			!list.ReadUint8(&nameKind) || nameKind != 0 || !list.ReadUint16LengthPrefixed(&name) || !list.Empty() || name.Empty()) {
+			return "", errMalformed
+		}
+	}
+	return string(name), nil
+}
+
+// hostName returns the name in an SNI or a Host, which is empty if that is absent or an address.
+func hostName(host string) (name string, ok bool) {
+	if bare, port, err := net.SplitHostPort(host); err == nil && strings.Trim(port, "0123456789") == "" {
+		host = bare
+	}
+	if addr, err := netip.ParseAddr(strings.Trim(host, "[]")); host == "" || err == nil && addr.Zone() == "" {
+		return "", true
+	}
+	return policy.CleanName(host)
+}

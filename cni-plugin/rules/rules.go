@@ -1,0 +1,133 @@
+// Package rules is the nftables table that holds back a guest's traffic until the shim has judged it.
+//
+// The rules know no policy. The first packet of each connection from the tap waits in a queue, and comes back with a
+// mark that sends it on, or to the gateway. Without a mark it is refused, and without a listener it is dropped. Every
+// rule matches the tap, so the table does nothing to a container that has none.
+//
+// Every function works on the network namespace of the calling thread.
+package rules
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"github.com/google/nftables/xt"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/nft"
+)
+
+const (
+	tableName = "agentvm_egress"
+
+	// Queue is the number of the netfilter queue.
+	Queue = 2670
+	// ProxyPort and DNSPort are where the gateway listens. They are outside any range of ephemeral ports.
+	ProxyPort = 961
+	DNSPort   = 963
+
+	// maxQueued is how many connections a second may ask the shim for a verdict, whatever the policy.
+	maxQueued = 5000
+)
+
+// The marks of a first packet.
+const (
+	Refuse = 0
+	Direct = nft.GuestMark << iota
+	ToProxy
+	ToDNS
+	// Cut is a connection's mark, once it is no longer allowed.
+	Cut
+)
+
+var (
+	accept, drop = nft.Verdict(expr.VerdictAccept), nft.Verdict(expr.VerdictDrop)
+	isTCP        = nft.Is(expr.MetaKeyL4PROTO, unix.IPPROTO_TCP)
+)
+
+// Install adds or renews the rules. bytesPerSecond limits each direction, unless it is zero.
+func Install(bytesPerSecond uint64) error {
+	return install(func(t nft.Table) { addLimits(t, bytesPerSecond) })
+}
+
+// install makes one transaction of the rules and more.
+func install(more func(nft.Table)) (err error) {
+	// Some kernels have only iptables' way to the queue.
+	for _, queue := range []expr.Any{
+		&expr.Queue{Num: Queue},
+		&expr.Target{Name: "NFQUEUE", Info: new(xt.Unknown(binary.NativeEndian.AppendUint16(nil, Queue)))},
+	} {
+		err = nft.With(tableName, func(t nft.Table) error {
+			t.Conn.AddTable(t.Table)
+			addChains(t, queue)
+			more(t)
+			return t.Conn.Flush()
+		})
+		if !errors.Is(err, unix.ENOENT) {
+			break
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("install the egress rules (the host needs nf_tables with nat, reject, limit and queue): %w", err)
+	}
+	return nil
+}
+
+func addChains(t nft.Table, queue expr.Any) {
+	// After the namespace's routing has claimed the connection, and before any NAT.
+	rule := t.Hook("ask", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-140))
+	rule(nft.NotFromTap, accept)
+	rule(nft.LaterPacket, accept)
+	rule(nft.Part{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxQueued, Burst: maxQueued, Unit: expr.LimitTimeSecond}, queue})
+	rule(drop)
+
+	// The tap has no address for a redirect to use, but the guest's own is also the namespace's.
+	rule = t.Hook("to-gateway", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-130))
+	for _, family := range []byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6} {
+		for _, to := range [][2]uint32{{ToProxy, ProxyPort}, {ToDNS, DNSPort}} {
+			rule(nft.FromTap, nft.Marked(to[0]), nft.LoadAddress(family, nft.Source), nft.Part{
+				&expr.Immediate{Register: 2, Data: binary.BigEndian.AppendUint16(nil, uint16(to[1]))},
+				&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(family), RegAddrMin: 1, RegProtoMin: 2, Specified: true},
+			})
+		}
+	}
+
+	cut := nft.Connection(expr.CtKeyMARK, Cut, true)
+	rule = t.Hook("refuse", nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
+	rule(nft.ToTap, cut, isTCP, turnIntoReset(), accept)
+	rule(nft.ToTap, cut, drop)
+	rule(nft.NotFromTap, accept)
+	rule(nft.FirstPacket, nft.Marked(Direct), accept)
+	rule(nft.LaterPacket, nft.Connection(expr.CtKeyMARK, Cut, false), accept)
+	rule(isTCP, nft.Part{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
+	rule(nft.Part{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}})
+}
+
+// turnIntoReset sets a segment's RST flag, which tells a guest that only reads that its connection is over.
+func turnIntoReset() nft.Part {
+	const flagsWord, checksum, reset = 12, 16, 0x04
+	return nft.Part{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsWord, Len: 2},
+		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 2, Mask: []byte{0xff, 0}, Xor: []byte{0, reset}},
+		&expr.Payload{
+			OperationType: expr.PayloadWrite, SourceRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsWord, Len: 2,
+			CsumType: expr.CsumTypeInet, CsumOffset: checksum,
+		},
+	}
+}
+
+// addLimits polices the tap, which direct and proxied connections both cross.
+func addLimits(t nft.Table, bytesPerSecond uint64) {
+	upload := t.Hook("upload", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-250))
+	download := t.Hook("download", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityFilter)
+	if bytesPerSecond == 0 {
+		return
+	}
+	const largestPacket = 64 << 10
+	over := nft.Part{&expr.Limit{Type: expr.LimitTypePktBytes, Rate: bytesPerSecond, Burst: largestPacket, Unit: expr.LimitTimeSecond, Over: true}}
+	upload(nft.FromTap, over, drop)
+	download(nft.ToTap, over, drop)
+}

@@ -1,0 +1,269 @@
+// Package warden is the privileged half of a sandbox's egress control, which runs in the shim. It holds the policy in
+// force, judges each new connection, keeps the audit log, reads secrets, and runs the gateway.
+//
+// Of what a guest sends it reads only IP and port numbers.
+//
+// Call New, then Prepare before the container is created, Guard before the tap comes up, and Close after the VM ends.
+package warden
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"net/netip"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/time/rate"
+
+	"github.com/agentvm/agentvm/cni-plugin/rules"
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// Host is what a warden needs of its sandbox.
+type Host struct {
+	Network *network.Namespace
+	// Dir is a directory for the warden's files, which the sandbox removes.
+	Dir string
+	// Socket is where the agentvm command finds the warden.
+	Socket string
+	// Gateway is the program, which Launch starts in the sandbox's cgroup and namespace, to run as UID.
+	Gateway string
+	UID     int
+	Launch  func(*exec.Cmd) error
+	// Protect replaces the set of protected paths.
+	Protect func([]string) error
+	// Changed is told the names of the chosen policies, whenever they change.
+	Changed func(policy string)
+	// Fail ends the sandbox, because its egress can no longer be controlled.
+	Fail func(error)
+}
+
+// Warden is one sandbox's.
+type Warden struct {
+	node    settings.Node
+	log     *audit.Log
+	names   names
+	repeats repeats
+	secrets secrets
+	closed  atomic.Bool
+
+	// mu is held through each verdict and each change of policy, so that no connection falls between the two.
+	mu           sync.Mutex
+	host         Host
+	library      *policy.Library
+	choice       policy.Choice
+	override     string
+	stack        policy.Stack
+	chosen       string
+	roots        []byte
+	addresses    []netip.Addr
+	placeholders map[string]string // by credential, for as long as the sandbox lives
+	inUse        map[string]string // the part of those that the present policy has
+	trustEnv     []string          // nil if the guest does not trust the gateway
+	newFlows     *rate.Limiter
+	flows        *flows
+	gateway      *gateway
+	capture      io.Closer
+	queue        io.Closer
+	control      net.Listener
+}
+
+// New checks a container's choice of policy, and takes nothing yet.
+func New(node settings.Node, identity audit.Identity, choice policy.Choice) (*Warden, error) {
+	w := &Warden{node: node, log: audit.New(node, identity), library: policy.NewLibrary(node), choice: choice, placeholders: map[string]string{}}
+	_, _, err := w.library.Resolve(policy.Request{Choices: []policy.Choice{choice}})
+	return w, err
+}
+
+// Record adds to the sandbox's audit log.
+func (w *Warden) Record(r audit.Record) {
+	if r.Event == audit.Lookup && r.Verdict == audit.Allow {
+		w.names.learn(r.Target, r.Answers)
+	}
+	// A resolver asks for both kinds of address at once, and that is one denial.
+	if r.Event != audit.Lookup || r.Verdict == audit.Allow || !w.repeats.seen(r.Target+" "+r.Protocol+" "+strings.Replace(r.Detail, "AAAA", "A", 1)) {
+		w.log.Add(r)
+	}
+}
+
+// resolution is a policy that has been read and checked, and is not yet in force.
+type resolution struct {
+	stack       policy.Stack
+	chosen      string
+	roots       []byte
+	credentials []*policy.Credential
+}
+
+// resolve adds what the CNI plugin has recorded by now to the container's own choice.
+func (w *Warden) resolve(library *policy.Library, override string, attachments map[string]rules.Attachment) (r resolution, err error) {
+	request := policy.Request{Choices: []policy.Choice{w.choice}, Override: override}
+	for _, key := range slices.Sorted(maps.Keys(attachments)) {
+		request.Networks = append(request.Networks, attachments[key].Network)
+		request.Choices = append(request.Choices, attachments[key].Pod)
+	}
+	layers, chosen, err := library.Resolve(request)
+	if err != nil {
+		return r, err
+	}
+	r.stack, r.chosen = policy.Stack{Layers: layers, Place: w.stack.Place}, strings.Join(chosen, ",")
+	if r.credentials, err = Available(r.stack.Credentials()); err == nil {
+		r.roots, err = ReadRoots(r.stack.Trust())
+	}
+	return r, err
+}
+
+func (w *Warden) attachments() (found map[string]rules.Attachment, err error) {
+	err = w.host.Network.Do(func() error {
+		found, err = rules.Attachments()
+		return err
+	})
+	return found, err
+}
+
+// adopt puts a resolution in force for files and new connections, and returns what the operator should know.
+func (w *Warden) adopt(r resolution) (notes []string, err error) {
+	if protect := r.stack.Protect(); w.stack.Layers == nil || !slices.Equal(protect, w.stack.Protect()) {
+		if err := w.host.Protect(protect); err != nil {
+			return nil, fmt.Errorf("protect paths: %w", err)
+		}
+	}
+	w.stack, w.roots, w.inUse, w.newFlows = r.stack, r.roots, map[string]string{}, nil
+	if perSecond := w.stack.Limits().ConnectionsPerSecond; perSecond > 0 {
+		w.newFlows = rate.NewLimiter(rate.Limit(perSecond), max(int(perSecond), 1))
+	}
+	for _, c := range r.credentials {
+		switch known := w.placeholders[c.ID()] != ""; {
+		case w.trustEnv == nil:
+			notes = append(notes, fmt.Sprintf("the credential %s is not in use: the container was created without any, so it does not trust the gateway", c.ID()))
+			continue
+		case !known:
+			notes = append(notes, fmt.Sprintf("only processes that exec starts from now on get the credential %s", c.ID()))
+			w.placeholders[c.ID()] = newPlaceholder(c)
+		}
+		w.inUse[c.ID()] = w.placeholders[c.ID()]
+	}
+	w.secrets.use(r.credentials, w.node)
+	if r.chosen != w.chosen {
+		w.chosen = r.chosen
+		w.host.Changed(r.chosen)
+	}
+	return notes, nil
+}
+
+// Guard starts to judge the guest's connections. It runs on a thread in the sandbox's network namespace. node is the
+// host's own addresses.
+func (w *Warden) Guard(own []netip.Prefix, node []netip.Addr) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.stack.Place.Node, w.stack.Place.Near = node, slices.Clone(w.node.ClusterCIDRs)
+	for _, prefix := range own {
+		w.addresses, w.stack.Place.Near = append(w.addresses, prefix.Addr()), append(w.stack.Place.Near, prefix.Masked())
+	}
+	attachments, err := rules.Attachments()
+	if err != nil {
+		return err
+	}
+	r, err := w.resolve(w.library, w.override, attachments)
+	if err != nil {
+		return err
+	}
+	notes, err := w.adopt(r)
+	if err != nil {
+		return err
+	}
+	for _, note := range notes {
+		w.log.Add(audit.Record{Event: audit.Policy, Target: w.chosen, Verdict: audit.Deny, Rule: note})
+	}
+	w.flows = newFlows(w.host.Network, w.log.Add)
+	if err := w.enforce(); err != nil {
+		return err
+	}
+	w.queue, err = w.listenForPackets()
+	return err
+}
+
+// enforce brings the kernel and the gateway up to date. It runs on a thread in the namespace.
+func (w *Warden) enforce() error {
+	return errors.Join(rules.Install(w.stack.Limits().BytesPerSecond), w.setCapture(w.stack.Capture()), w.configureGateway())
+}
+
+// setPolicy replaces the chosen policy by one that is read now. If it cannot be read, nothing changes.
+func (w *Warden) setPolicy(name string) ([]string, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed.Load() {
+		return nil, errors.New("the container has stopped")
+	}
+	attachments, err := w.attachments()
+	if err != nil {
+		return nil, err
+	}
+	library := policy.NewLibrary(w.node)
+	r, err := w.resolve(library, name, attachments)
+	if err != nil {
+		return nil, err
+	}
+	notes, err := w.adopt(r)
+	if err != nil {
+		return nil, err
+	}
+	w.library, w.override = library, name
+	w.log.Add(audit.Record{Event: audit.Policy, Target: name, Verdict: audit.Allow, Rule: "agentvm policy set"})
+	if w.queue == nil {
+		return notes, nil
+	}
+	if err := errors.Join(w.host.Network.Do(w.enforce), w.flows.cut(w.rejudge)); err != nil {
+		w.fail(fmt.Errorf("a new policy could not be put in force: %w", err))
+		return nil, fmt.Errorf("the container was killed, because the policy could not be put in force: %w", err)
+	}
+	return notes, nil
+}
+
+func (w *Warden) fail(err error) {
+	if !w.closed.Load() {
+		w.host.Fail(err)
+	}
+}
+
+// Close records the connections that were still open, and stops everything. It can be repeated.
+func (w *Warden) Close(ctx context.Context) error {
+	w.closed.Store(true)
+	w.mu.Lock()
+	queue, control, gateway, flows := w.queue, w.control, w.gateway, w.flows
+	w.queue, w.control, w.gateway, w.flows = nil, nil, nil, nil
+	err := w.setCapture(false)
+	w.mu.Unlock()
+	for _, c := range []io.Closer{queue, control} {
+		if c != nil {
+			err = errors.Join(err, c.Close())
+		}
+	}
+	if gateway != nil {
+		gateway.stop(ctx)
+	}
+	if flows != nil {
+		flows.close()
+	}
+	return errors.Join(err, w.log.Close())
+}
+
+// NodeAddresses lists the addresses of the calling thread's network namespace.
+func NodeAddresses() (addrs []netip.Addr, err error) {
+	all, err := net.InterfaceAddrs()
+	for _, a := range all {
+		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
+			addrs = append(addrs, prefix.Addr())
+		}
+	}
+	return addrs, err
+}

@@ -1,0 +1,99 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+var errNoMatch = errors.New("no such container")
+
+func identityOf(r sandbox.Record) audit.Identity {
+	return audit.Identity{Sandbox: r.ID, Namespace: r.Namespace, Name: r.Name}
+}
+
+// pick finds a container by its ID, its name or the start of its ID, each of which may follow "NAMESPACE/". A name
+// that has been used again means the first in the list.
+func pick(all []audit.Identity, asked string) (int, error) {
+	namespace, word, qualified := strings.Cut(asked, "/")
+	if !qualified {
+		word = asked
+	}
+	for kind, matches := range []func(audit.Identity) bool{
+		func(c audit.Identity) bool { return c.Sandbox == word },
+		func(c audit.Identity) bool { return c.Name == word },
+		func(c audit.Identity) bool { return strings.HasPrefix(c.Sandbox, word) },
+	} {
+		const byName = 1
+		found := -1
+		for i, c := range all {
+			switch {
+			case word == "" || !matches(c) || qualified && c.Namespace != namespace:
+			case found < 0:
+				found = i
+			case c.Namespace != all[found].Namespace || kind != byName && c.Sandbox != all[found].Sandbox:
+				return -1, fmt.Errorf("%q could be %s/%s or %s/%s", asked, all[found].Namespace, all[found].Sandbox, c.Namespace, c.Sandbox)
+			}
+		}
+		if found >= 0 {
+			return found, nil
+		}
+	}
+	return -1, fmt.Errorf("%w: %q", errNoMatch, asked)
+}
+
+// sandboxes lists those that can be read. One that cannot is reported only if there are no others.
+func sandboxes(node settings.Node) (records []sandbox.Record, identities []audit.Identity, err error) {
+	if records, err = sandbox.List(node); len(records) > 0 {
+		err = nil
+	}
+	for _, r := range records {
+		identities = append(identities, identityOf(r))
+	}
+	return records, identities, err
+}
+
+func isAlive(r sandbox.Record) bool { return r.Status != "stopped" && r.Status != "lost" }
+
+func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
+	records, identities, err := sandboxes(node)
+	if err != nil {
+		return sandbox.Record{}, err
+	}
+	i, err := pick(identities, asked)
+	if err != nil {
+		return sandbox.Record{}, fmt.Errorf("%w; `agentvm ls` lists those that run", err)
+	}
+	if !isAlive(records[i]) {
+		return sandbox.Record{}, fmt.Errorf("the container %s is %s", asked, records[i].Status)
+	}
+	return records[i], nil
+}
+
+// findTrail also finds containers that are gone. alive says whether more records can come.
+func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func() bool, err error) {
+	_, identities, err := sandboxes(node)
+	trails, trailsErr := audit.List(node)
+	if err := errors.Join(err, trailsErr); err != nil {
+		return trail, nil, err
+	}
+	for _, t := range trails {
+		identities = append(identities, t.Identity)
+	}
+	i, err := pick(identities, asked)
+	if errors.Is(err, errNoMatch) {
+		err = fmt.Errorf("%w, or it ended without an audit record", err)
+	}
+	if err != nil {
+		return trail, nil, err
+	}
+	return audit.TrailOf(node, identities[i]), func() bool {
+		records, _ := sandbox.List(node)
+		return slices.ContainsFunc(records, func(r sandbox.Record) bool { return isAlive(r) && identityOf(r) == identities[i] })
+	}, nil
+}

@@ -1,0 +1,181 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/starter"
+)
+
+func policyCommand(load loader) *cobra.Command {
+	return group("policy", "Write, check and apply egress policies",
+		checkCommand(), explainCommand(load), setCommand(load), suggestCommand(load), initCommand(load))
+}
+
+func checkCommand() *cobra.Command {
+	return &cobra.Command{Use: "check FILE...", Short: "Check policy files", Args: cobra.MinimumNArgs(1), RunE: func(cmd *cobra.Command, paths []string) (faults error) {
+		for _, path := range paths {
+			p, err := policy.ParseFile(path)
+			if faults = errors.Join(faults, err); err != nil {
+				continue
+			}
+			// These depend on the node, and the file may be meant for another.
+			_, secretsErr := warden.Available(p.Credentials)
+			_, rootsErr := warden.ReadRoots(p.Trust)
+			for _, err := range []error{secretsErr, rootsErr} {
+				if err != nil {
+					cmd.PrintErrf("agentvm: warning: %s would not start a container here: %v\n", path, err)
+				}
+			}
+			cmd.Println(path + ": ok")
+		}
+		return faults
+	}}
+}
+
+func explainCommand(load loader) *cobra.Command {
+	cmd := &cobra.Command{Use: "explain NAME HOST:PORT", Short: "Name the rule that decides a destination", Args: cobra.ExactArgs(2)}
+	cmd.RunE = load.then(func(node settings.Node, args []string) error {
+		rule, err := policy.ParseRule(args[1])
+		if err != nil {
+			return err
+		}
+		target, ok := rule.Target()
+		if !ok {
+			return fmt.Errorf("%q is not one host and port, such as example.com:443", args[1])
+		}
+		stack := policy.Stack{Place: policy.Place{Near: node.ClusterCIDRs}}
+		if stack.Layers, _, err = policy.NewLibrary(node).Resolve(policy.Request{Override: args[0]}); err != nil {
+			return err
+		}
+		if stack.Place.Node, err = warden.NodeAddresses(); err != nil {
+			return err
+		}
+		if target.Port == 0 && target.Name != "" {
+			target.Port = policy.TLSPort
+		}
+		decision := stack.Decide(target)
+		cmd.Printf("%s %s\nrule: %s\n", decision.Verdict(), target, decision.Rule)
+		if !decision.Allow || target.Name == "" {
+			return nil
+		}
+		if to := stack.Rewrite(target.Name); to != target.Name {
+			cmd.Printf("It is resolved as %s.\n", to)
+		}
+		for _, c := range stack.Credentials() {
+			if c.IsFor(target.Name, target.Port) {
+				cmd.Printf("It is decrypted, for the credential %s.\n", c.ID())
+			}
+		}
+		cmd.Println("Its address is checked too, when it connects.")
+		return nil
+	})
+	return cmd
+}
+
+func setCommand(load loader) *cobra.Command {
+	cmd := &cobra.Command{Use: "set CONTAINER NAME", Short: "Change a running container's policy, and cut what it denies", Args: cobra.ExactArgs(2)}
+	cmd.RunE = load.then(func(node settings.Node, args []string) error {
+		record, err := findSandbox(node, args[0])
+		if err := errors.Join(err, policy.CheckName(args[1])); err != nil {
+			return err
+		}
+		notes, err := warden.SetPolicy(cmd.Context(), sandbox.ControlSocket(record.Path), args[1])
+		if err != nil {
+			return fmt.Errorf("set the policy of %s: %w", args[0], err)
+		}
+		for _, note := range notes {
+			cmd.PrintErrln("agentvm: warning:", note)
+		}
+		cmd.Printf("%s has the policy %s until it stops\n", args[0], args[1])
+		return nil
+	})
+	return cmd
+}
+
+func suggestCommand(load loader) *cobra.Command {
+	cmd := &cobra.Command{Use: "suggest CONTAINER", Short: "Print the narrowest policy that covers a container's audit log", Args: cobra.ExactArgs(1)}
+	cmd.RunE = load.then(func(node settings.Node, args []string) error {
+		trail, _, err := findTrail(node, args[0])
+		if err != nil {
+			return err
+		}
+		var run starter.Run
+		if run.Node, err = warden.NodeAddresses(); err != nil {
+			return err
+		}
+		if err := trail.Read(cmd.Context(), func() bool { return false }, func(r audit.Record) error {
+			run.Add(r)
+			return nil
+		}); err != nil {
+			return err
+		}
+		if trail.Truncated() {
+			cmd.PrintErrln("agentvm: warning: the log has been rotated, so its oldest records may be missing")
+		}
+		cmd.Print(run.Policy())
+		return nil
+	})
+	return cmd
+}
+
+func initCommand(load loader) *cobra.Command {
+	cmd := &cobra.Command{
+		Use: "init " + strings.Join(starter.Names(), "|"), Args: cobra.ExactArgs(1),
+		Short: "Install a ready policy for a coding agent, with your own package registries",
+	}
+	force := cmd.Flags().Bool("force", false, "replace the policy if it exists")
+	onlyPrint := cmd.Flags().Bool("print", false, "print it instead")
+	cmd.RunE = load.then(func(node settings.Node, args []string) error {
+		text, warnings, err := starter.Ready(cmd.Context(), args[0], node.SecretDir)
+		if err != nil {
+			return err
+		}
+		for _, warning := range warnings {
+			cmd.PrintErrln("agentvm: warning:", warning)
+		}
+		if *onlyPrint {
+			cmd.Print(text)
+			return nil
+		}
+		path := policy.NewLibrary(node).Path(args[0])
+		if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) && !*force {
+			return fmt.Errorf("%s exists: --force replaces it, and --print shows the new one", path)
+		}
+		if err := replaceFile(path, text, 0o644); err != nil {
+			return err
+		}
+		cmd.Printf("wrote %s: read it, and select it with --annotation %s=%s\n", path, policy.PolicyAnnotation, args[0])
+		return nil
+	})
+	return cmd
+}
+
+// replaceFile lets no reader see a part of the file. Its directory is made for those who may read it.
+func replaceFile(path, content string, mode fs.FileMode) error {
+	dir := filepath.Dir(path)
+	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(dir, ".new-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(f.Name()) //nolint:errcheck // It is gone once it has been renamed.
+	_, err = f.WriteString(content)
+	if err := errors.Join(err, f.Chmod(mode), f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	return os.Rename(f.Name(), path)
+}
