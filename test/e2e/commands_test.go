@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -25,6 +26,9 @@ func (r *rig) command(args ...string) *exec.Cmd {
 	return cmd
 }
 
+// clientNoise is what nerdctl sometimes prints, under any runtime, when its logger exits after the shim.
+var clientNoise = regexp.MustCompile(`(?m)^time=.*msg="forward signal child exited".*\n`)
+
 // finish runs a command, and collects the outputs that have not been given a place.
 func (r *rig) finish(cmd *exec.Cmd) outcome {
 	r.Helper()
@@ -37,7 +41,7 @@ func (r *rig) finish(cmd *exec.Cmd) outcome {
 	if _, exited := errors.AsType[*exec.ExitError](err); err != nil && !exited || r.ctx.Err() != nil {
 		r.Fatalf("%s: %v\n%s", cmd.Args, errors.Join(err, r.ctx.Err()), &stderr)
 	}
-	return outcome{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
+	return outcome{stdout.String(), clientNoise.ReplaceAllString(stderr.String(), ""), cmd.ProcessState.ExitCode()}
 }
 
 func (r *rig) try(args ...string) outcome {

@@ -210,24 +210,30 @@ func TestLongGuestCanWalkMoreFilesThanTheServerHasDescriptors(t *testing.T) {
 }
 
 func TestPOSIXSuite(t *testing.T) {
-	self, err := os.Executable()
-	if err != nil {
-		t.Fatal(err)
-	}
+	// That case expects a process to be refused its own lock, which POSIX grants, as runc shows.
+	runPOSIX(t, "-test.skip", 29, "[FcntlFlockLocksFile]")
+}
+
+func TestLongPOSIXSymlinkRace(t *testing.T) {
+	takesMinutes(t)
+	runPOSIX(t, "-test.run", 1, "[]")
+}
+
+// runPOSIX applies a flag to the one slow case.
+func runPOSIX(t *testing.T, flag string, passes int, failures string) {
 	likeRunc(t, func(r *rig) {
 		// OpenSymlinkRace needs an /etc/passwd that is on another device than the files under test.
-		c := r.start(bind(filepath.Dir(self)+"/posix.test", "/posix.test", "ro"), bind(r.TempDir(), "/bind"),
+		c := r.start(bind(beside("posix.test"), "/posix.test", "ro"), bind(r.TempDir(), "/bind"),
 			oci.WithMounts([]specs.Mount{{Type: "tmpfs", Source: "tmpfs", Destination: "/etc"}}))
 		c.sh("echo root:x:0:0::/root:/bin/sh >/etc/passwd")
 		for _, dir := range []string{"/root", "/bind"} {
-			output := c.try("/posix.test", "-test.v", "-dir", dir).stdout
+			output := c.try("/posix.test", "-test.v", flag, "TestPOSIX/OpenSymlinkRace", "-dir", dir).stdout
 			cases := map[string][]string{}
 			for _, match := range regexp.MustCompile(`--- (\w+): TestPOSIX/(\w+)`).FindAllStringSubmatch(output, -1) {
 				cases[match[1]] = append(cases[match[1]], match[2])
 			}
 			r.Logf("in %s, %d cases passed, %s failed and %s were skipped", dir, len(cases["PASS"]), cases["FAIL"], cases["SKIP"])
-			// That case expects a process to be refused its own lock, which POSIX grants, as runc shows.
-			if len(cases["PASS"]) < 30 || fmt.Sprint(cases["FAIL"]) != "[FcntlFlockLocksFile]" {
+			if len(cases["PASS"]) < passes || fmt.Sprint(cases["FAIL"]) != failures {
 				r.Error(output)
 			}
 		}

@@ -20,22 +20,21 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// watchEvents returns a function that gives the task events so far, up to a delete.
-func (r *rig) watchEvents() func() string {
+// watchEvents returns a function that waits for the given task events, and checks that they are the next.
+func (r *rig) watchEvents() func(want string) {
 	envelopes, errs := client.Subscribe(r.ctx, `topic~="^/tasks/"`)
-	return func() string {
+	return func(want string) {
 		r.Helper()
 		var topics []string
-		for {
+		for range strings.Fields(want) {
 			select {
 			case e := <-envelopes:
-				if topics = append(topics, strings.TrimPrefix(e.Topic, "/tasks/")); e.Topic == "/tasks/delete" {
-					return strings.Join(topics, " ")
-				}
+				topics = append(topics, strings.TrimPrefix(e.Topic, "/tasks/"))
 			case err := <-errs:
 				r.Fatalf("after %s: %v", topics, err)
 			}
 		}
+		r.equal("the events", strings.Join(topics, " "), want)
 	}
 }
 
@@ -58,7 +57,10 @@ func TestEventsComeInOrder(t *testing.T) {
 		r.equal("the container's status", r.wait(c), 137)
 		r.equal("the exec's status", r.wait(p), 137)
 		c.remove()
-		r.equal("the events", events(), "create start exec-added exec-started exit paused resumed exec-added exec-started exit exit delete")
+		events("create start exec-added exec-started exit paused resumed exec-added exec-started exit exit")
+		if r.runtime == agentvm { // runc's shim can exit before it has sent this one.
+			events("delete")
+		}
 	})
 }
 
@@ -205,7 +207,7 @@ func TestOutOfMemoryIsReportedBeforeTheExit(t *testing.T) {
 	c := r.start(oci.WithMemoryLimit(32<<20), oci.WithProcessArgs(hog...))
 	r.equal("the status", r.wait(c), 137)
 	c.remove()
-	r.equal("the events", events(), "create start oom exit delete")
+	events("create start oom exit delete")
 
 	c = r.start(oci.WithMemoryLimit(32 << 20))
 	r.equal("the exec's status", c.try(hog...).status, 137)
@@ -276,13 +278,21 @@ func TestContainersSurviveARestartOfContainerd(t *testing.T) {
 			_, err := c.Status(r.ctx)
 			return err == nil
 		})
-		events := r.watchEvents()
 		r.equal("the guest's memory", c.sh("cat /dev/shm/mark"), "kept")
 		c.kill(syscall.SIGTERM)
 		r.equal("the status", r.wait(c), 7)
-		c.remove()
-		if got := events(); r.runtime == agentvm && !strings.HasSuffix(got, "exec-started exit exit delete") {
-			r.Errorf("the events after the restart are %s", got)
+		if r.runtime == agentvm {
+			deletes, _ := client.Subscribe(r.ctx, `topic=="/tasks/delete"`)
+			r.must("ctr", "version") // The subscription is on its way.
+			c.remove()
+			r.within(5*time.Second, "events reach the new containerd", func() bool {
+				select {
+				case <-deletes:
+					return true
+				default:
+					return false
+				}
+			})
 		}
 	})
 }

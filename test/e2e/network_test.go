@@ -5,7 +5,6 @@ package e2e
 import (
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"path/filepath"
 	"strings"
@@ -15,61 +14,9 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/agentvm/agentvm/test/e2e/world"
 )
-
-// The mocks listen in the environment's own namespace, on documentation addresses.
-const (
-	mockV4 = "198.51.100.1"
-	mockV6 = "2001:db8:ffff::1"
-)
-
-// startMocks serves HTTP that answers with the caller's address, and DNS that gives mockV4 for every name.
-func (r *rig) startMocks() {
-	for _, address := range []string{mockV4, mockV6} {
-		r.must("ip", "address", "add", address, "dev", "lo", "nodad")
-		r.undo("ip", "address", "del", address, "dev", "lo")
-		listener, err := net.Listen("tcp", net.JoinHostPort(address, "80"))
-		r.check(err)
-		server := &http.Server{ReadHeaderTimeout: time.Minute, Handler: http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
-			host, _, _ := net.SplitHostPort(request.RemoteAddr)
-			if request.URL.Path == "/large" {
-				_, _ = w.Write(make([]byte, 1<<20))
-			} else {
-				_, _ = fmt.Fprintln(w, host)
-			}
-		})}
-		go func() { _ = server.Serve(listener) }()
-		r.Cleanup(func() { _ = server.Close() })
-	}
-	resolver, err := net.ListenPacket("udp", mockV4+":53")
-	r.check(err)
-	r.Cleanup(func() { _ = resolver.Close() })
-	go answerLookups(resolver)
-}
-
-func answerLookups(conn net.PacketConn) {
-	for buf := make([]byte, 1500); ; {
-		n, peer, err := conn.ReadFrom(buf)
-		if err != nil {
-			return
-		}
-		var m dnsmessage.Message
-		if m.Unpack(buf[:n]) != nil || len(m.Questions) != 1 {
-			continue
-		}
-		m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
-		if q := m.Questions[0]; q.Type == dnsmessage.TypeA {
-			m.Answers = []dnsmessage.Resource{{
-				Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class},
-				Body:   &dnsmessage.AResource{A: [4]byte(net.ParseIP(mockV4).To4())},
-			}}
-		}
-		if reply, err := m.Pack(); err == nil {
-			_, _ = conn.WriteTo(reply, peer)
-		}
-	}
-}
 
 func (r *rig) serves(url, want string) {
 	r.Helper()
@@ -114,27 +61,27 @@ func TestPublishedPortCanBeUsedAgain(t *testing.T) {
 	})
 }
 
-func TestContainerConnectsOutFromItsOwnAddress(t *testing.T) {
+func TestContainerHasItsOwnAddressAndConnectsOut(t *testing.T) {
 	likeRunc(t, func(r *rig) {
-		r.startMocks()
+		r.startWorld()
 		r.detach("--ip", "10.4.0.201", "--hostname", "peer", busybox, "sh", "-c", "echo neighbour >/tmp/index.html; exec httpd -f -h /tmp")
 		r.serves("http://10.4.0.201/", "neighbour\n")
-		got := r.must(r.nerdctlRun("--ip", "10.4.0.200", "--mac-address", "02:00:00:00:00:42", "--dns", mockV4, busybox, "sh", "-ec", `
-			wget -qO- http://web.test/
-			wget -qO- http://web.test/large | wc -c
+		got := r.must(r.nerdctlRun("--ip", "10.4.0.200", "--mac-address", "02:00:00:00:00:42", "--dns", world.Resolver, busybox, "sh", "-ec", `
+			wget -qO- http://web.test/whoami
+			wget -qO- http://web.test/bytes/1048576 | wc -c
 			wget -qO- http://peer/
-			ping -c1 `+mockV4+` >/dev/null
+			ping -c1 `+world.Good+` >/dev/null
 			hostname -i
 			cat /sys/class/net/eth0/address
 			ip route | grep -o 'default via [0-9.]*'
-			nc `+mockV4+` 9 2>&1 | grep -o 'Connection refused'`)...)
-		r.equal("the output", got, "10.4.0.200\n1048576\nneighbour\n10.4.0.200\n02:00:00:00:00:42\ndefault via 10.4.0.1\nConnection refused")
+			nc `+world.Good+` 9 2>&1 | grep -o 'Connection refused'`)...)
+		r.equal("the output", got, world.Node+"\n1048576\nneighbour\n10.4.0.200\n02:00:00:00:00:42\ndefault via 10.4.0.1\nConnection refused")
 	})
 }
 
 func TestNetworkNoneHasOnlyLoopback(t *testing.T) {
 	likeRunc(t, func(r *rig) {
-		got := r.must(r.nerdctlRun("--network", "none", busybox, "sh", "-c", "ip -o address | cut -d' ' -f2 | uniq; ping -c1 127.0.0.1 >/dev/null && nc "+mockV4+" 80 2>&1; true")...)
+		got := r.must(r.nerdctlRun("--network", "none", busybox, "sh", "-c", "ip -o address | cut -d' ' -f2 | uniq; ping -c1 127.0.0.1 >/dev/null && nc "+world.Good+" 80 2>&1; true")...)
 		r.contains("the output", got, "lo\nnc: ", "Network is unreachable")
 	})
 }
@@ -151,7 +98,7 @@ func (r *rig) wire(netns string) {
 
 func (t *task) talksBothWays() {
 	t.r.Helper()
-	t.r.equal("the addresses that the mock saw", t.sh("wget -qO- http://"+mockV4+"/; wget -qO- 'http://["+mockV6+"]/'; wget -qO- 'http://["+mockV6+"]/large' | wc -c"),
+	t.r.equal("the addresses that the mock saw", t.sh("wget -qO- http://"+world.Good+"/whoami; wget -qO- 'http://["+world.GoodV6+"]/whoami'; wget -qO- 'http://["+world.GoodV6+"]/bytes/1048576' | wc -c"),
 		"192.0.2.2\n2001:db8:1::2\n1048576")
 	t.r.serves("http://192.0.2.2/", "inside\n")
 	t.r.serves("http://[2001:db8:1::2]/", "inside\n")
@@ -162,7 +109,7 @@ const serveInside = "echo inside >/tmp/index.html; exec httpd -f -h /tmp"
 // This is what `ctr --cni` and current Docker do.
 func TestLinkAddedBetweenCreateAndStart(t *testing.T) {
 	likeRunc(t, func(r *rig) {
-		r.startMocks()
+		r.startWorld()
 		c := r.create(r.container(busybox, script(serveInside)), cio.NullIO)
 		netns := proc(int(c.Pid()), "ns/net")
 		r.wire(netns)
@@ -178,7 +125,7 @@ func TestLinkAddedBetweenCreateAndStart(t *testing.T) {
 
 func TestBorrowedNamespaceIsPutBack(t *testing.T) {
 	r := onAgentvm(t)
-	r.startMocks()
+	r.startWorld()
 	const netns = "/run/netns/e2e"
 	r.must("ip", "netns", "add", "e2e")
 	r.undo("umount", "/run/netns")
@@ -196,9 +143,7 @@ func TestBorrowedNamespaceIsPutBack(t *testing.T) {
 	_, err := r.container(busybox, join).NewTask(r.ctx, cio.NullIO)
 	r.contains("the error of a second VM", fmt.Sprint(err), "already belongs to another sandbox")
 	c.talksBothWays()
-	c.kill(9)
-	r.wait(c)
-	c.remove()
+	c.end()
 	r.equal("the namespace after a delete", describe(), before)
 
 	c = r.start(join)

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"os"
 	"strings"
 	"testing"
 	"time"
@@ -21,13 +20,11 @@ func (t *task) allowed(attempts ...string) string {
 
 func TestProtectedPathsHoldAgainstAPrivilegedGuest(t *testing.T) {
 	r := onAgentvm(t)
-	dir, policy := r.TempDir(), newID()
-	file := r.write("/etc/agentvm/policies/"+policy+".yaml", "version: 1\nprotect: [git, /w/.mcp.json]\n")
-	r.Cleanup(func() { _ = os.Remove(file) })
+	dir := r.TempDir()
 	r.must("git", "init", "-q", dir)
 	config := read(dir + "/.git/config")
 	c := r.startWith(cio.NullIO, python, oci.WithPrivileged, oci.WithAllDevicesAllowed, bind(dir, "/w"), bind(dir, "/again"),
-		oci.WithProcessCwd("/w"), oci.WithAnnotations(map[string]string{"io.agentvm.policy": policy}))
+		oci.WithProcessCwd("/w"), withPolicy(r.policy("protect: [git, /w/.mcp.json]")))
 
 	r.equal("what was allowed", c.allowed(
 		"touch .mcp.json", "touch /again/.mcp.json", "touch .git/hooks/pre-commit", "/bin/echo x >>.git/config",

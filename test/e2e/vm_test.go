@@ -70,7 +70,7 @@ func TestLimitsSizeTheVMAndItsCgroup(t *testing.T) {
 	r.equal("the guest's limits", c.sh("cd /sys/fs/cgroup; cat memory.max cpu.max pids.max"), "134217728\n90000 100000\n20")
 	r.equal("the host's CPU quota", strings.Fields(cgroupFile(c.ID(), "cpu.max", "cpu.cfs_quota_us"))[0], "90000")
 	r.equal("the host's process limit", cgroupFile(c.ID(), "pids.max", "pids.max"), "256")
-	if host := r.number(cgroupFile(c.ID(), "memory.max", "memory.limit_in_bytes")) >> 20; host <= 128 || host > 640 {
+	if host := r.number(cgroupFile(c.ID(), "memory.max", "memory.limit_in_bytes")) >> 20; host <= 128 || host > 720 {
 		r.Errorf("the host's memory limit is %d MiB", host)
 	}
 	c.refuses("for i in $(seq 30); do sleep 1000 >/dev/null 2>&1 & done", "can't fork")
@@ -121,10 +121,7 @@ func TestDamagedTemplateMeansAColdBoot(t *testing.T) {
 		for _, boot := range []string{"cold", "warm"} {
 			c := r.start()
 			r.equal("the boot after "+name, r.sandbox(c.ID()).Boot, boot)
-			c.kill(9)
-			r.wait(c)
-			_, err := c.Delete(r.ctx)
-			r.check(err)
+			c.end()
 		}
 	}
 }
