@@ -54,12 +54,14 @@ func sniff(head []byte) (greeting, error) {
 	for i, line := range strings.SplitAfter(string(head), "\n") {
 		line, whole := strings.CutSuffix(line, "\n")
 		line = strings.TrimSuffix(line, "\r")
-		switch key, value, _ := strings.Cut(line, ":"); {
+		switch key, value, isField := strings.Cut(line, ":"); {
 		case !whole:
 		case i == 0 && !strings.Contains(line, " HTTP/"):
 			return greeting{}, nil
 		case line == "":
 			return greeting{speaksHTTP, host}, nil
+		case i > 0 && !isField:
+			host += "\n" + line // The Host may have a line break in it. The request is refused either way.
 		case strings.EqualFold(key, "host"):
 			if host != "" {
 				host += "\n"

@@ -142,8 +142,8 @@ func (u *upstream) Close() error {
 
 // abort resets both sides. Whoever is using the connection then closes it.
 func (u *upstream) abort() {
+	u.session.reset()                        // First, or the guest could see an orderly end.
 	_, _ = u.tcp.SetLinger(0), u.tcp.Close() // It may be closed already.
-	u.session.reset()
 }
 
 func (g *gateway) allOpen() (all []*upstream) {

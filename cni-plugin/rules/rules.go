@@ -95,28 +95,13 @@ func addChains(t nft.Table, queue expr.Any) {
 		}
 	}
 
-	cut := nft.Connection(expr.CtKeyMARK, Cut, true)
 	rule = t.Hook("refuse", nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
-	rule(nft.ToTap, cut, isTCP, turnIntoReset(), accept)
-	rule(nft.ToTap, cut, drop)
-	rule(nft.NotFromTap, accept)
+	rule(nft.NotFromTap, nft.NotToTap, accept)
+	rule(nft.NotFromTap, nft.FirstPacket, accept)
 	rule(nft.FirstPacket, nft.Marked(Direct), accept)
 	rule(nft.LaterPacket, nft.Connection(expr.CtKeyMARK, Cut, false), accept)
 	rule(isTCP, nft.Part{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 	rule(nft.Part{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}})
-}
-
-// turnIntoReset sets a segment's RST flag, which tells a guest that only reads that its connection is over.
-func turnIntoReset() nft.Part {
-	const flagsWord, checksum, reset = 12, 16, 0x04
-	return nft.Part{
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsWord, Len: 2},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 2, Mask: []byte{0xff, 0}, Xor: []byte{0, reset}},
-		&expr.Payload{
-			OperationType: expr.PayloadWrite, SourceRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: flagsWord, Len: 2,
-			CsumType: expr.CsumTypeInet, CsumOffset: checksum,
-		},
-	}
 }
 
 // addLimits polices the tap, which direct and proxied connections both cross.

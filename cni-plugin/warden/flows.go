@@ -163,6 +163,9 @@ func (fs *flows) cut(judge func(flow) audit.Record) error {
 		if family := netlink.InetFamily(entry.FamilyType); f.hasPorts() {
 			entry.Mark, entry.ProtoInfo = entry.Mark|rules.Cut, nil
 			err = h.ConntrackUpdate(netlink.ConntrackTable, family, entry)
+			if err == nil && f.protocol == unix.IPPROTO_TCP {
+				_ = poke(f) // The connection is cut either way, and the guest learns so when it next sends.
+			}
 		} else {
 			_, err = h.ConntrackDeleteFilters(netlink.ConntrackTable, family, f)
 		}

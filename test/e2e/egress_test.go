@@ -78,9 +78,6 @@ func TestEgressAllowsOnlyWhatIsNamed(t *testing.T) {
 			host, logged := fmt.Sprint("no", len(recorded), odd[0], ".ok.test"), fmt.Sprint("no", len(recorded), odd[1], ".ok.test")
 			deny("lookup "+host+". A udp "+resolver, "Refused", logged+".")
 			deny("tls "+good+":443 "+host+" a.ok.test", "failed", logged+":443")
-			if odd[1] == `\n` {
-				logged, _, _ = strings.Cut(logged, odd[1]) // It ends the header.
-			}
 			deny("http "+good+":80 "+host, "403", logged+":80")
 		}
 		c.probes(attempts...)
@@ -184,33 +181,34 @@ func TestEgressAnnotationOnlyNarrows(t *testing.T) {
 func TestEgressPolicySetCutsWhatIsNowDenied(t *testing.T) {
 	r := onAgentvm(t)
 	r.startWorld()
-	c := r.startOnline(busybox, withPolicy(r.policy(`allow: [kept.test, cut.test, "`+bad+`:80"]`)))
+	c := r.startOnline(busybox, withPolicy(r.policy(`allow: [kept.test, cut.test, "`+bad+`:80", "`+badV6+`:80"]`)))
 	var followed buffer
 	follower := r.command("agentvm", "audit", "-f", c.ID())
 	follower.Stdout = &followed
 	r.check(follower.Start())
+	defer func() { _, _ = follower.Process.Kill(), follower.Wait() }()
 
-	hosts := []string{"cut.test", bad, "kept.test"}
+	hosts := []string{"cut.test", bad, badV6, "kept.test"}
 	outputs := make([]buffer, len(hosts))
 	for i, host := range hosts {
-		p := c.add(into(&outputs[i], &outputs[i]), false, "sh", "-c", `(printf 'GET /endless HTTP/1.1\r\nHost: %s\r\n\r\n' $0; sleep 1000) | (nc $0 80; echo over)`, host)
+		p := c.add(into(&outputs[i], &outputs[i]), false, "sh", "-c", `wget -qO- http://$0/endless; echo over`, host)
 		r.check(p.Start(r.ctx))
 		r.within(5*time.Second, host+" streams", func() bool { return strings.Contains(outputs[i].String(), "more") })
 	}
 	r.contains("the error", r.try("agentvm", "policy", "set", c.ID(), "missing").stderr, `no policy "missing"`)
 	narrower := r.policy(`allow: [kept.test]`)
 	r.must("agentvm", "policy", "set", c.ID(), narrower)
-	for i, host := range hosts[:2] {
+	for i, host := range hosts[:3] {
 		r.within(time.Second, host+" is cut", func() bool { return strings.Contains(outputs[i].String(), "over") })
 	}
-	before := len(outputs[2].String())
-	r.within(time.Second, "kept.test goes on", func() bool { return len(outputs[2].String()) > before })
+	before := len(outputs[3].String())
+	r.within(time.Second, "kept.test goes on", func() bool { return len(outputs[3].String()) > before })
 	r.equal("the policy", r.sandbox(c.ID()).Policy, narrower)
-	r.equal("the denials", r.denials(c.ID()), "cut.test:80 "+bad+":80")
+	r.equal("the denials", lines(strings.Fields(r.denials(c.ID()))...), lines("cut.test:80", bad+":80", badV6+":80"))
 
 	c.end()
 	r.check(follower.Wait())
-	r.equal("the closes that were followed", strings.Count(followed.String(), " close "), 3)
+	r.equal("the closes that were followed", strings.Count(followed.String(), " close "), 4)
 	for _, record := range r.audited(c.ID()) {
 		if record.Event == audit.Close && (*record.Sent < 30 || *record.Received < 100) {
 			r.Errorf("%s sent %d and received %d bytes", record.Target, *record.Sent, *record.Received)

@@ -125,7 +125,8 @@ env_clients() { cached clients "$(have micromamba && echo OpenTofu)" build_clien
 build_clients() {
 	local source
 	source=$(debian_source)
-	"${as_root[@]}" mmdebstrap --variant=essential --aptopt='APT::Install-Recommends "false"' \
+	apt-config dump | grep -iE '^Acquire::(https?::|Check-)' >apt.conf || true
+	"${as_root[@]}" unshare --mount mmdebstrap --mode=root --variant=essential --aptopt="$PWD/apt.conf" \
 		--include=ca-certificates,python3-requests,nodejs,default-jdk-headless,chromium,awscli trixie root "$source"
 	have micromamba || return 0
 	micromamba create --yes --quiet --prefix "$PWD/conda" --override-channels --channel conda-forge opentofu

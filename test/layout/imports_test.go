@@ -16,8 +16,9 @@ func TestImports(t *testing.T) {
 		{"cmd/agent", `agent.*|internal/wire.*`, heavy + `|github.com/containerd/containerd.*`},
 		{"cmd/agentvm-anchor", ``, `.*\..*/.*|fmt`},
 		{"cmd/agentvm-fs", `rootfs/.*|internal/(wire.*|tail)`, heavy},
-		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/share|internal/.*`, heavy + `|github.com/hanwen/.*`},
-		{"internal/...", `rootfs/share|internal/.*`, ``},
+		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, heavy + `|github.com/hanwen/.*`},
+		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|calls|policy|settings|suggest|tail)`, ``},
+		{"internal/...", `rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, ``},
 	} {
 		output, err := exec.Command("go", "list", "-tags", "no_grpc", "-deps", "../../"+rule.from).Output()
 		if err != nil {

@@ -107,7 +107,7 @@ func (w *World) listen() error {
 		return err
 	}
 	w.addHandlers()
-	web := &http.Server{Handler: w, TLSConfig: &tls.Config{GetCertificate: certificates}, ErrorLog: discardLog}
+	web := &http.Server{Handler: w, TLSConfig: &tls.Config{GetCertificate: certificates, NextProtos: []string{"h2", "http/1.1"}}, ErrorLog: discardLog}
 	w.closers = append(w.closers, web)
 	for port, serve := range map[string]func(net.Listener){
 		"80":   func(l net.Listener) { _ = web.Serve(l) },

@@ -1,0 +1,79 @@
+package audit
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+func smallNode(t *testing.T) settings.Node {
+	node := settings.Default()
+	node.StateDir, node.AuditSize = t.TempDir(), 1<<20
+	return node
+}
+
+func fill(l *Log, from, to int) {
+	for i := from; i < to; i++ {
+		l.Add(Record{Event: Connect, Verdict: Allow, Target: fmt.Sprint(i), Detail: strings.Repeat("x", 200)})
+	}
+}
+
+func read(t *testing.T, trail Trail, follow func() bool) (all []Record) {
+	if err := trail.Read(t.Context(), follow, func(r Record) error { all = append(all, r); return nil }); err != nil {
+		t.Fatal(err)
+	}
+	return all
+}
+
+func never() bool { return false }
+
+func TestFollowerMissesNothingAcrossRotations(t *testing.T) {
+	node, identity := smallNode(t), Identity{Sandbox: "id", Namespace: "ns"}
+	l, written := New(node, identity), 0
+	all := read(t, TrailOf(node, identity), func() bool {
+		fill(l, written, written+400)
+		written += 400
+		return written < 2000
+	})
+	for i, r := range all {
+		if r.Target != fmt.Sprint(i) || r.Identity != identity || r.Version != 1 {
+			t.Fatalf("record %d is %+v", i, r)
+		}
+	}
+	kept := read(t, TrailOf(node, identity), never)
+	if len(all) != 2000 || len(kept) > 800 || kept[len(kept)-1].Target != "1999" || !TrailOf(node, identity).Truncated() {
+		t.Errorf("%d records were followed, and %d are kept", len(all), len(kept))
+	}
+}
+
+func TestFloodIsCountedAndHidesNoDenial(t *testing.T) {
+	node, identity := smallNode(t), Identity{Sandbox: "id", Namespace: "ns"}
+	l := New(node, identity)
+	l.allowed[Allow].SetLimit(0)
+	l.allowed[Allow].SetBurst(10)
+	fill(l, 0, 100)
+	l.Add(Record{Event: Lookup, Verdict: Deny, Target: "a\x1b[2J\nb"})
+	all := read(t, TrailOf(node, identity), never)
+	if len(all) != 12 || all[10].Count != 90 || all[11].Target != `a\x1b[2J\nb` {
+		t.Errorf("got %+v", all)
+	}
+}
+
+func TestOldestEndedLogsGoFirst(t *testing.T) {
+	pruneEvery = 0
+	node := smallNode(t)
+	for i := range 10 {
+		l := New(node, Identity{Sandbox: fmt.Sprint(i), Namespace: "ns", Name: "name"})
+		if fill(l, 0, 600); i > 0 {
+			_ = l.Close()
+		} else {
+			defer func() { _ = l.Close() }()
+		}
+	}
+	trails, err := List(node)
+	if err != nil || len(trails) > 5 || trails[0].Sandbox != "9" || trails[0].Name != "name" || trails[len(trails)-1].Sandbox != "0" {
+		t.Errorf("got %+v, %v", trails, err)
+	}
+}
