@@ -2,6 +2,7 @@ package policy
 
 import (
 	"net/netip"
+	"slices"
 	"strings"
 )
 
@@ -9,19 +10,15 @@ import (
 // of rules.
 type index struct {
 	exact, below map[string][]*Rule
-	// trie has a level for each bit. Node 0 is the root of IPv4, and node 1 that of IPv6.
-	trie     []trieNode
-	prefixes map[int32][]*Rule // by node
-}
-
-type trieNode struct {
-	next     [2]int32
-	hasRules bool
+	// ranges holds each prefix under itself cut to whole nibbles, so at most 15 share a key.
+	ranges map[netip.Prefix][]*Rule
+	// lengths are those of the keys, longest first.
+	lengths []int
 }
 
 func (x *index) add(r *Rule) {
-	if x.trie == nil {
-		*x = index{exact: map[string][]*Rule{}, below: map[string][]*Rule{}, trie: make([]trieNode, 2), prefixes: map[int32][]*Rule{}}
+	if x.ranges == nil {
+		*x = index{exact: map[string][]*Rule{}, below: map[string][]*Rule{}, ranges: map[netip.Prefix][]*Rule{}}
 	}
 	switch {
 	case r.below:
@@ -29,27 +26,13 @@ func (x *index) add(r *Rule) {
 	case r.name != "":
 		x.exact[r.name] = append(x.exact[r.name], r)
 	default:
-		node, bytes := trieRoot(r.prefix.Addr()), r.prefix.Addr().AsSlice()
-		for i := range r.prefix.Bits() {
-			side := bit(bytes, i)
-			if x.trie[node].next[side] == 0 {
-				x.trie[node].next[side] = int32(len(x.trie))
-				x.trie = append(x.trie, trieNode{})
-			}
-			node = x.trie[node].next[side]
+		key := netip.PrefixFrom(r.prefix.Addr(), r.prefix.Bits()&^3).Masked()
+		x.ranges[key] = append(x.ranges[key], r)
+		if i, known := slices.BinarySearchFunc(x.lengths, key.Bits(), func(a, b int) int { return b - a }); !known {
+			x.lengths = slices.Insert(x.lengths, i, key.Bits())
 		}
-		x.trie[node].hasRules, x.prefixes[node] = true, append(x.prefixes[node], r)
 	}
 }
-
-func trieRoot(addr netip.Addr) int32 {
-	if addr.Is4() {
-		return 0
-	}
-	return 1
-}
-
-func bit(bytes []byte, i int) byte { return bytes[i/8] >> (7 - i%8) & 1 }
 
 func (x *index) hasNames() bool { return len(x.exact)+len(x.below) > 0 }
 
@@ -66,26 +49,19 @@ func (x *index) byName(name string, fits func(*Rule) bool) *Rule {
 	return found
 }
 
-// byAddress returns the most specific rule for the address that fits.
-func (x *index) byAddress(addr netip.Addr, fits func(*Rule) bool) (found *Rule) {
-	if !addr.IsValid() || x.trie == nil {
-		return nil
-	}
-	all := addr.As16()
-	bytes := all[16-addr.BitLen()/8:]
-	for i, node := 0, trieRoot(addr); ; i++ {
-		if x.trie[node].hasRules {
-			if r := first(x.prefixes[node], fits); r != nil {
-				found = r
+// byAddress returns a rule for the address that fits.
+func (x *index) byAddress(addr netip.Addr, fits func(*Rule) bool) *Rule {
+	for _, length := range x.lengths {
+		if length > addr.BitLen() {
+			continue
+		}
+		for _, r := range x.ranges[netip.PrefixFrom(addr, length).Masked()] {
+			if r.prefix.Contains(addr) && fits(r) {
+				return r
 			}
 		}
-		if i == addr.BitLen() {
-			return found
-		}
-		if node = x.trie[node].next[bit(bytes, i)]; node == 0 {
-			return found
-		}
 	}
+	return nil
 }
 
 func first(rules []*Rule, fits func(*Rule) bool) *Rule {
