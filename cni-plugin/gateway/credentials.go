@@ -1,12 +1,15 @@
 package gateway
 
 import (
+	"context"
 	"encoding/base64"
 	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
 	"strings"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/internal/audit"
@@ -22,8 +25,8 @@ func (g *gateway) credentialsFor(name string, port uint16) []*policy.Credential 
 }
 
 // addCredentials puts real values into a request that will go over verified TLS to name. The caller calls release
-// when the request is over.
-func (s *session) addCredentials(r *http.Request, name string) (release func(), err error) {
+// when the request is over. onlyS3 is true if it was signed for S3, at a host that has no other credential.
+func (s *session) addCredentials(r *http.Request, name string) (onlyS3 bool, release func(), err error) {
 	release = func() {}
 	config := s.config.Load()
 	for _, c := range config.Stack.Credentials() {
@@ -51,23 +54,32 @@ func (s *session) addCredentials(r *http.Request, name string) (release func(), 
 		case err != nil:
 		case c.AWS:
 			release, err = resign(r, c, placeholder, secret)
+			signed, _ := parseSignature(r)
+			onlyS3 = signed.service == "s3" && len(s.credentialsFor(name, s.destination.Port())) == 1
 		default:
 			swap(r, placeholder, secret.Value)
 		}
 		if err != nil {
 			record.Rule = err.Error()
 			s.report(record)
-			return release, err
+			return false, release, err
 		}
 		record.Verdict, record.Rule = audit.Allow, "the credential "+c.ID()
 		s.report(record)
 	}
-	return release, nil
+	return onlyS3, release, nil
 }
 
 func (s *session) secret(r *http.Request, c *policy.Credential) (protocol.Secret, error) {
-	secret, err := s.fetch(r.Context(), c.ID())
-	if err != nil {
+	// One call at a time, however many requests the guest makes and abandons while a command is slow.
+	var result singleflight.Result
+	select {
+	case result = <-s.fetches.DoChan(c.ID(), func() (any, error) { return s.fetch(context.Background(), c.ID()) }):
+	case <-r.Context().Done():
+		return protocol.Secret{}, r.Context().Err()
+	}
+	secret := result.Val.(protocol.Secret)
+	if result.Err != nil {
 		return secret, fmt.Errorf("the secret of the credential %s is not available: containerd's log says why", c.ID())
 	}
 	s.secrets.remember(c.ID(), secret)

@@ -106,7 +106,10 @@ func (g *gateway) answer(packet []byte, network string) []byte {
 	decision := stack.Lookup(name)
 	record.Target, record.Verdict, record.Rule = name, decision.Verdict(), decision.Rule
 	// The report comes before the reply, because it is what lets the guest connect to the answers.
-	defer func() { g.report(record) }()
+	defer func() {
+		g.noteAnswers(record.Answers)
+		g.report(record)
+	}()
 
 	switch target := stack.Rewrite(name); {
 	case !decision.Allow:
@@ -134,6 +137,24 @@ func (g *gateway) answer(packet []byte, network string) []byte {
 		copy(raw[headerSize:], own[headerSize:])
 	}
 	return raw
+}
+
+func (g *gateway) noteAnswers(addrs []netip.Addr) {
+	const kept = 8 << 10
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(g.answered) > kept {
+		clear(g.answered)
+	}
+	for _, addr := range addrs {
+		g.answered[addr] = true
+	}
+}
+
+func (g *gateway) wasAnswered(addr netip.Addr) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.answered[addr]
 }
 
 // options returns the EDNS record to send for a query, which keeps only its size and its wish for DNSSEC.

@@ -48,7 +48,7 @@ func (m *secretMemory) remember(id string, secret protocol.Secret) {
 	var all []string
 	for _, secrets := range m.byID {
 		for _, s := range secrets {
-			all = append(all, s.Value, s.SessionToken, s.KeyID)
+			all = append(all, s.Value, strings.TrimSpace(s.Value), s.SessionToken, s.KeyID)
 		}
 	}
 	m.forms = echoesOf(all...)
@@ -132,7 +132,8 @@ func keepEchoesVisible(header http.Header) {
 	}
 }
 
-func (e echoes) maskResponse(r *http.Response) error {
+// maskResponse hides the echoes in a response. onlyS3 says that the request had no secret but a signature for S3.
+func (e echoes) maskResponse(r *http.Response, onlyS3 bool) error {
 	e.maskHeader(r.Header)
 	e.maskHeader(r.Trailer)
 	body := &maskedBody{echoes: e, source: r.Body, response: r, closer: r.Body}
@@ -149,7 +150,7 @@ func (e echoes) maskResponse(r *http.Response) error {
 	r.Body = body
 	encoding := strings.ToLower(strings.Join(r.Header.Values("Content-Encoding"), ","))
 	// An object in S3 is stored compressed, and has a checksum of that. S3 echoes a request only in an error.
-	stored := r.StatusCode/100 == 2 && r.Header.Get("Etag") != "" && strings.Contains(r.Request.Header.Get("Authorization"), "/s3/aws4_request")
+	stored := onlyS3 && r.StatusCode/100 == 2 && r.Header.Get("Etag") != ""
 	if encoding == "" || encoding == "identity" || stored || r.ContentLength == 0 || r.Request.Method == http.MethodHead || r.StatusCode == http.StatusNotModified {
 		return nil
 	}

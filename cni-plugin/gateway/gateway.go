@@ -20,6 +20,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/singleflight"
+
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/calls"
@@ -38,10 +40,12 @@ type gateway struct {
 	config    atomic.Pointer[config]
 	authority atomic.Pointer[authority]
 	secrets   secretMemory
+	fetches   singleflight.Group
 	web       *webServer
 
 	mu       sync.Mutex
 	open     map[*upstream]bool
+	answered map[netip.Addr]bool // lately, for allowed names
 	finished bool
 	closing  sync.WaitGroup // counts open
 }
@@ -52,7 +56,7 @@ type config struct {
 }
 
 func newGateway(systemRoots *x509.CertPool) *gateway {
-	g := &gateway{resolverPort: 53, systemRoots: systemRoots, open: map[*upstream]bool{}}
+	g := &gateway{resolverPort: 53, systemRoots: systemRoots, open: map[*upstream]bool{}, answered: map[netip.Addr]bool{}}
 	g.web = newWebServer()
 	return g
 }

@@ -2,6 +2,7 @@ package gateway
 
 import (
 	"bytes"
+	"compress/gzip"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/base64"
@@ -45,12 +46,13 @@ func TestSniff(t *testing.T) {
 		head []byte
 		want greeting
 	}{
-		"TLS with a final dot": {dotted, greeting{speaksTLS, "A.OK.TEST."}},
-		"TLS in tiny records":  {inRecordsOf(3, dotted), greeting{speaksTLS, "A.OK.TEST."}},
-		"TLS without a name":   {clientHello(""), greeting{speaksTLS, ""}},
-		"HTTP":                 {[]byte("GET / HTTP/1.1\r\nhOsT:\ta.test:80 \r\n\r\n"), greeting{speaksHTTP, "a.test:80"}},
-		"HTTP with two hosts":  {[]byte("GET / HTTP/1.1\nHost: a\nHost: b\n\n"), greeting{speaksHTTP, "a\nb"}},
-		"SSH":                  {[]byte("SSH-"), greeting{}},
+		"TLS with a final dot":    {dotted, greeting{speaksTLS, "A.OK.TEST."}},
+		"TLS in tiny records":     {inRecordsOf(3, dotted), greeting{speaksTLS, "A.OK.TEST."}},
+		"TLS without a name":      {clientHello(""), greeting{speaksTLS, ""}},
+		"HTTP":                    {[]byte("GET / HTTP/1.1\r\nhOsT:\ta.test:80 \r\n\r\n"), greeting{speaksHTTP, "a.test:80"}},
+		"HTTP with two hosts":     {[]byte("GET / HTTP/1.1\nHost: a\nHost: b\n\n"), greeting{speaksHTTP, "a\nb"}},
+		"SSH":                     {[]byte("SSH-2.0-x\r"), greeting{}},
+		"HTTP after a blank line": {[]byte("\r\nM-SEARCH / HTTP/1.1\nHost: a\n\n"), greeting{speaksHTTP, "a"}},
 	} {
 		if got, err := sniff(c.head); got != c.want || err != nil {
 			t.Errorf("%s: got %+v, %v", name, got, err)
@@ -185,6 +187,23 @@ func TestMessageThatEndsLikeTheStartOfASecretIsNotHeldBack(t *testing.T) {
 	buf := make([]byte, 100)
 	if n, _ := (&maskedBody{echoes: echoesOf(secret), source: &source}).Read(buf); string(buf[:n]) != "ask" {
 		t.Errorf("got %q", buf[:n])
+	}
+}
+
+func TestGuestCannotPassACompressedEchoOffAsAnS3Object(t *testing.T) {
+	var zipped bytes.Buffer
+	w := gzip.NewWriter(&zipped)
+	_, _ = io.WriteString(w, secret)
+	_ = w.Close()
+	var memory secretMemory
+	memory.remember("TOKEN", protocol.Secret{Value: secret + " "})
+	r := &http.Response{
+		StatusCode: http.StatusOK, Header: http.Header{"Etag": {"1"}, "Content-Encoding": {"gzip"}}, ContentLength: -1, Body: io.NopCloser(&zipped),
+		Request: &http.Request{Header: http.Header{"Authorization": {sigV4 + " Credential=a/1/r/s3/aws4_request"}}},
+	}
+	err := memory.echoes().maskResponse(r, false)
+	if got, _ := io.ReadAll(r.Body); err != nil || string(got) != strings.Repeat("*", len(secret)) {
+		t.Errorf("got %q, %v", got, err)
 	}
 }
 

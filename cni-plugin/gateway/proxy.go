@@ -20,10 +20,9 @@ import (
 
 const (
 	maxSessions = 1024
-	// A client that says nothing for this long is taken to wait for the server, and is judged by its address.
-	greetingTimeout = 500 * time.Millisecond
-	// One whose address is not enough gets longer, as a browser's spare connections need.
-	patientGreetingTimeout = 30 * time.Second
+	// A client that says nothing is never connected, or silence would get a name past unread. A browser's spare
+	// connections say nothing for a while.
+	greetingTimeout = 30 * time.Second
 )
 
 // accessDenied is a fatal TLS alert.
@@ -71,8 +70,11 @@ func (s *session) serve() {
 	head, hello, err := s.readGreeting()
 	name, valid := hostName(hello.host)
 	switch {
-	case len(head) == 0 && errors.Is(err, io.EOF):
-		return
+	case len(head) == 0:
+		addr := s.destination.Addr()
+		if decision := s.config.Load().Stack.Decide(s.target("", addr)); !decision.Allow && !s.wasAnswered(addr) {
+			s.refuse(speaksOther, s.deny("", decision))
+		}
 	case errors.Is(err, errMalformed):
 		s.refuse(hello.speech, s.deny("", policy.Decision{Rule: "built in: a malformed or overlong start of TLS or HTTP"}))
 	case !valid:
@@ -92,23 +94,16 @@ func (s *session) serve() {
 }
 
 func (s *session) readGreeting() (head []byte, hello greeting, err error) {
-	timeout := patientGreetingTimeout
-	if s.config.Load().Stack.Decide(s.target("", s.destination.Addr())).Allow {
-		timeout = greetingTimeout
-	}
+	_ = s.guest.SetReadDeadline(time.Now().Add(s.deadline(greetingTimeout)))
 	defer s.guest.SetReadDeadline(time.Time{}) //nolint:errcheck // A closed connection fails its next use too.
-	for err = errShort; err == errShort; timeout = patientGreetingTimeout {
+	for err = errShort; err == errShort; {
 		if len(head) >= maxHead {
 			return head, hello, errMalformed
 		}
-		_ = s.guest.SetReadDeadline(time.Now().Add(s.deadline(timeout)))
 		head = slices.Grow(head, 4096)
 		n, readErr := s.guest.Read(head[len(head):cap(head)])
-		switch head = head[:len(head)+n]; {
-		case readErr != nil && len(head) > 0:
-			return head, hello, errMalformed // Stalling must not get a name past unread.
-		case readErr != nil:
-			return head, hello, readErr
+		if head = head[:len(head)+n]; readErr != nil {
+			return head, hello, errMalformed
 		}
 		hello, err = sniff(head)
 	}

@@ -106,7 +106,12 @@ func (g *gateway) addresses(ctx context.Context, host string, kind dnsmessage.Ty
 	} else if err == nil || kind != dnsmessage.TypeA && kind != dnsmessage.TypeAAAA {
 		return nil, nil
 	}
-	_, response, err := g.ask(ctx, host, kind, "udp", edns(maxPacket, false))
+	const attempts = 3
+	var response dnsmessage.Message
+	var err error
+	for i := 0; i == 0 || i < attempts && err != nil; i++ {
+		_, response, err = g.ask(ctx, host, kind, "udp", edns(maxPacket, false))
+	}
 	if err == nil && response.Truncated {
 		_, response, err = g.ask(ctx, host, kind, "tcp", nil)
 	}

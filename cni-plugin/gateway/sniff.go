@@ -43,11 +43,12 @@ func sniff(head []byte) (greeting, error) {
 		host, err := serverName(head)
 		return greeting{speaksTLS, host}, err
 	}
-	method := bytes.IndexFunc(head, func(r rune) bool { return r < 'A' || r > 'Z' })
-	switch {
-	case method < 0 && len(head) < 20:
+	// Servers pass over blank lines before a request, and take any word as its method.
+	head = bytes.TrimLeft(head, "\r\n")
+	switch method := bytes.IndexFunc(head, func(r rune) bool { return r <= ' ' || r > '~' }); {
+	case method < 0:
 		return greeting{}, errShort
-	case method < 3 || head[method] != ' ':
+	case method == 0 || head[method] != ' ':
 		return greeting{}, nil
 	}
 	var host string

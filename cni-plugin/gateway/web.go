@@ -130,7 +130,15 @@ func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		fail(w, r, err)
 		return
 	}
-	out := r.Clone(r.Context())
+	ctx := r.Context()
+	if ws.decrypted == "" && r.ProtoMajor == 1 {
+		// net/http takes a half-close for the client's leaving, but nc and its like go on to read the response.
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		defer context.AfterFunc(r.Context(), func() { time.AfterFunc(time.Minute, cancel) })()
+	}
+	out := r.Clone(ctx)
 	out.URL.Scheme, out.URL.Host, out.URL.User = "http", s.destination.String(), nil
 	if name != "" {
 		out.URL.Host = net.JoinHostPort(name, strconv.Itoa(int(s.destination.Port())))
@@ -138,14 +146,14 @@ func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	proxy := httputil.ReverseProxy{Transport: ws.transport, ErrorHandler: fail, Rewrite: keepAsSent}
 	if ws.decrypted != "" {
 		out.URL.Scheme = "https"
-		release, err := s.addCredentials(out, name)
+		onlyS3, release, err := s.addCredentials(out, name)
 		defer release()
 		if echoes = s.secrets.echoes(); err != nil {
 			fail(w, r, err)
 			return
 		}
 		keepEchoesVisible(out.Header)
-		proxy.ModifyResponse = echoes.maskResponse
+		proxy.ModifyResponse = func(r *http.Response) error { return echoes.maskResponse(r, onlyS3) }
 	}
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is.
 	w.Header()["Content-Type"] = nil                     // The server's own stands, and none is guessed.

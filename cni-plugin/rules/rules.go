@@ -25,9 +25,10 @@ const (
 
 	// Queue is the number of the netfilter queue.
 	Queue = 2670
-	// ProxyPort and DNSPort are where the gateway listens. They are outside any range of ephemeral ports.
+	// ProxyPort is where the gateway's proxy listens, outside any range of ephemeral ports.
 	ProxyPort = 961
-	DNSPort   = 963
+	// DNSPort is the same for its DNS server.
+	DNSPort = 963
 
 	// maxQueued is how many connections a second may ask the shim for a verdict, whatever the policy.
 	maxQueued = 5000

@@ -37,6 +37,7 @@ type flows struct {
 
 type openFlow struct {
 	opened         audit.Record
+	names          []string // of its address, which may be forgotten while it lasts
 	since          time.Time
 	sent, received uint64
 }
@@ -53,7 +54,7 @@ func (fs *flows) has(f flow) bool {
 	return o != nil && time.Since(o.since) < time.Second
 }
 
-func (fs *flows) add(f flow, opened audit.Record) bool {
+func (fs *flows) add(f flow, names []string, opened audit.Record) bool {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	if fs.open[f] != nil {
@@ -62,7 +63,7 @@ func (fs *flows) add(f flow, opened audit.Record) bool {
 	if len(fs.open) >= maxFlows {
 		return false
 	}
-	fs.open[f] = &openFlow{opened: opened, since: time.Now()}
+	fs.open[f] = &openFlow{opened: opened, names: names, since: time.Now()}
 	if fs.timer == nil {
 		fs.timer = time.AfterFunc(firstPoll, fs.poll)
 	} else if fs.pause != firstPoll {
@@ -92,12 +93,15 @@ func (fs *flows) poll() {
 // refresh takes the kernel's counts, and ends the flows that are over.
 func (fs *flows) refresh() {
 	alive := map[flow]bool{}
-	if err := fs.each(func(_ *netlink.Handle, f flow, entry *netlink.ConntrackFlow) error {
+	if err := fs.each(func(h *netlink.Handle, f flow, entry *netlink.ConntrackFlow) error {
 		o := fs.open[f]
 		o.sent, o.received = max(o.sent, entry.Forward.Bytes), max(o.received, entry.Reverse.Bytes)
 		tcp, _ := entry.ProtoInfo.(*netlink.ProtoInfoTCP)
-		alive[f] = alive[f] || tcp == nil || tcp.State != nl.TCP_CONNTRACK_TIME_WAIT && tcp.State != nl.TCP_CONNTRACK_CLOSE
-		return nil
+		if alive[f] = tcp == nil || tcp.State != nl.TCP_CONNTRACK_TIME_WAIT && tcp.State != nl.TCP_CONNTRACK_CLOSE; alive[f] {
+			return nil
+		}
+		// A guest could show the kernel an end that the server never sees, and go on unwatched.
+		return markCut(h, entry)
 	}); err != nil {
 		log.L.WithError(err).Warn("count the bytes of the open connections")
 		return
@@ -149,31 +153,35 @@ func (f flow) MatchConntrackFlow(entry *netlink.ConntrackFlow) bool { return flo
 
 // cut ends the open flows that judge denies. It marks them, because one that was merely forgotten would be taken
 // for a new, inbound connection when the server next sent something.
-func (fs *flows) cut(judge func(flow) audit.Record) error {
+func (fs *flows) cut(judge func(flow, []string) audit.Record) error {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	fs.refresh()
-	return fs.each(func(h *netlink.Handle, f flow, entry *netlink.ConntrackFlow) (err error) {
-		r := judge(f)
+	return fs.each(func(h *netlink.Handle, f flow, entry *netlink.ConntrackFlow) error {
+		r := judge(f, fs.open[f].names)
 		if r.Verdict == audit.Allow || entry.Mark&rules.Cut != 0 {
 			return nil
 		}
 		r.Detail = audit.DetailCut
 		fs.record(r)
-		if family := netlink.InetFamily(entry.FamilyType); f.hasPorts() {
-			entry.Mark, entry.ProtoInfo = entry.Mark|rules.Cut, nil
-			err = h.ConntrackUpdate(netlink.ConntrackTable, family, entry)
-			if err == nil && f.protocol == unix.IPPROTO_TCP {
-				_ = poke(f) // The connection is cut either way, and the guest learns so when it next sends.
-			}
-		} else {
-			_, err = h.ConntrackDeleteFilters(netlink.ConntrackTable, family, f)
+		if !f.hasPorts() {
+			_, err := h.ConntrackDeleteFilters(netlink.ConntrackTable, netlink.InetFamily(entry.FamilyType), f)
+			return err
 		}
-		if errors.Is(err, unix.ENOENT) {
-			return nil
+		err := markCut(h, entry)
+		if err == nil && f.protocol == unix.IPPROTO_TCP {
+			_ = poke(f) // The connection is cut either way, and the guest learns so when it next sends.
 		}
 		return err
 	})
+}
+
+func markCut(h *netlink.Handle, entry *netlink.ConntrackFlow) error {
+	entry.Mark, entry.ProtoInfo = entry.Mark|rules.Cut, nil
+	if err := h.ConntrackUpdate(netlink.ConntrackTable, netlink.InetFamily(entry.FamilyType), entry); !errors.Is(err, unix.ENOENT) {
+		return err
+	}
+	return nil
 }
 
 func (fs *flows) close() {

@@ -105,8 +105,7 @@ func judge(stack *policy.Stack, f flow, names []string) (mark uint32, r audit.Re
 }
 
 // rejudge is the decision about an open connection, which cannot be moved to the gateway.
-func (w *Warden) rejudge(f flow) audit.Record {
-	names := w.names.of(f.to.Addr())
+func (w *Warden) rejudge(f flow, names []string) audit.Record {
 	mark, r := judge(&w.stack, f, names)
 	if mark == rules.ToProxy || mark == rules.ToDNS {
 		// The name on it has not been read, so only its address can keep it open.
@@ -122,7 +121,8 @@ func (w *Warden) rejudge(f flow) audit.Record {
 // decide returns the mark for a first packet, and does what must come before the packet goes on.
 func (w *Warden) decide(packet []byte) uint32 {
 	f, plain := parseFlow(packet)
-	mark, r := judge(&w.stack, f, w.names.of(f.to.Addr()))
+	names := w.names.of(f.to.Addr())
+	mark, r := judge(&w.stack, f, names)
 	refuse := func(rule string) { mark, r = rules.Refuse, f.record("", policy.Decision{Rule: rule}) }
 	switch {
 	case !plain:
@@ -131,7 +131,7 @@ func (w *Warden) decide(packet []byte) uint32 {
 		return mark // The packet was sent again before the first had passed.
 	case (mark == rules.Direct || mark == rules.ToProxy) && w.newFlows != nil && !w.newFlows.Allow():
 		refuse("limits: new_connections")
-	case mark == rules.Direct && !w.flows.add(f, r):
+	case mark == rules.Direct && !w.flows.add(f, names, r):
 		refuse("built in: too many open connections")
 	case mark == rules.ToProxy || mark == rules.ToDNS:
 		if err := w.needGateway(); err != nil {

@@ -32,8 +32,10 @@ type Part = []expr.Any
 
 // Matches that every table needs.
 var (
-	FromTap, NotFromTap = link(expr.MetaKeyIIFNAME, expr.CmpOpEq), link(expr.MetaKeyIIFNAME, expr.CmpOpNeq)
-	ToTap, NotToTap     = link(expr.MetaKeyOIFNAME, expr.CmpOpEq), link(expr.MetaKeyOIFNAME, expr.CmpOpNeq)
+	FromTap    = link(expr.MetaKeyIIFNAME, expr.CmpOpEq)
+	NotFromTap = link(expr.MetaKeyIIFNAME, expr.CmpOpNeq)
+	ToTap      = link(expr.MetaKeyOIFNAME, expr.CmpOpEq)
+	NotToTap   = link(expr.MetaKeyOIFNAME, expr.CmpOpNeq)
 	// "ct state new" would not do for these: it lasts until a reply, and would let the guest claim a connection that
 	// a socket in the namespace had begun.
 	FirstPacket = Connection(expr.CtKeySTATUS, statusConfirmed, false)

@@ -86,7 +86,7 @@ func TestMistakesAreRefusedWithTheirLine(t *testing.T) {
 		"deny: [a.test]\ndeny: [b.test]":        `line 3: "deny" appears twice`,
 		"---\nallow: [a.test]":                  "a second begins here",
 		"limits: {bandwidth: 10mb}":             "not a bandwidth",
-		"limits: {bandwith: 1Mbit}":             `the nearest is "bandwidth"`,
+		"limits: {band_width: 1Mbit}":           `the nearest is "bandwidth"`,
 		"protect: [.env]":                       "not an absolute path",
 		"rewrite: {a.test: 'b.test:80'}":        "without a port",
 		credential:                              "line 3: a credential needs hosts",

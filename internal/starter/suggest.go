@@ -19,6 +19,8 @@ type Run struct {
 
 	allowed, denied, resolved, reached, credentials set
 	dropped                                         uint64
+	// waiting has, for each address, the names that were looked up and have had no connection since.
+	waiting map[netip.Addr][]string
 }
 
 type set map[string]bool
@@ -49,11 +51,39 @@ func (run *Run) Add(r audit.Record) {
 		if len(r.Answers) > 0 || !strings.HasPrefix(r.Detail, "A") {
 			run.resolved.add(target.Name)
 		}
+		if run.waiting == nil {
+			run.waiting = map[netip.Addr][]string{}
+		}
+		for _, addr := range r.Answers {
+			if !slices.Contains(run.waiting[addr], target.Name) {
+				run.waiting[addr] = append(run.waiting[addr], target.Name)
+			}
+		}
 	default:
-		run.allowed.add(rule.String())
-		run.reached.add(target.Name)
-		if target.Name != "" && r.Address.IsValid() && (policy.IsPrivate(r.Address) || slices.Contains(run.Node, r.Address)) {
-			run.allowed.add(netip.AddrPortFrom(r.Address, target.Port).String())
+		run.connected(target, r.Address)
+	}
+}
+
+func (run *Run) connected(target policy.Target, addr netip.Addr) {
+	run.allowed.add(target.String())
+	if target.Name == "" {
+		return
+	}
+	if addr.IsValid() && (policy.IsPrivate(addr) || slices.Contains(run.Node, addr)) {
+		run.allowed.add(netip.AddrPortFrom(addr, target.Port).String())
+	}
+	// An unproxied connection is logged under the latest name of its address. If that name has had its connection,
+	// this one is probably for an earlier name.
+	run.reached.add(target.Name)
+	waiting := run.waiting[addr]
+	if len(waiting) > 0 && !slices.Contains(waiting, target.Name) {
+		target.Name = waiting[len(waiting)-1]
+		run.allowed.add(target.String())
+	}
+	run.reached.add(target.Name)
+	for addr, names := range run.waiting {
+		if run.waiting[addr] = slices.DeleteFunc(names, func(name string) bool { return name == target.Name }); len(run.waiting[addr]) == 0 {
+			delete(run.waiting, addr)
 		}
 	}
 }

@@ -182,7 +182,7 @@ func (c Cache) lock(ctx context.Context, key string) (unlock func(), err error) 
 		}
 		return unlock, nil
 	case <-ctx.Done():
-		go func() { <-locked; unlock() }()
+		go func() { <-locked; unlock() }() //nolint:errcheck // The lock is no longer wanted.
 		return nil, context.Cause(ctx)
 	}
 }

@@ -75,12 +75,12 @@ func (t *Translation) bind(id, bundle string, m specs.Mount) (specs.Mount, error
 	if err := unix.Stat(source, &st); err != nil {
 		return m, fmt.Errorf("bind %s at %s: %w", source, m.Destination, err)
 	}
-	switch kind := st.Mode & unix.S_IFMT; {
-	case kind == unix.S_IFSOCK:
+	switch kind := st.Mode & unix.S_IFMT; kind {
+	case unix.S_IFSOCK:
 		return m, fmt.Errorf("the host socket %s cannot be bound into a VM, which has its own kernel: reach the service over the network", source)
-	case kind == unix.S_IFIFO:
+	case unix.S_IFIFO:
 		return m, fmt.Errorf("the host FIFO %s cannot be bound into a VM, which has its own kernel", source)
-	case kind == unix.S_IFCHR || kind == unix.S_IFBLK:
+	case unix.S_IFCHR, unix.S_IFBLK:
 		var ok bool
 		if m.Source, ok = guestDevice(int64(unix.Major(st.Rdev)), int64(unix.Minor(st.Rdev))); !ok || kind == unix.S_IFBLK {
 			return m, refuseDevice(source)

@@ -160,10 +160,22 @@ func TestEgressNameThatTurnsPrivateNeedsAnAddressRule(t *testing.T) {
 	attempts("200", "200", "echoed")
 }
 
+func TestEgressDeniedNameIsReadHoweverLateItComes(t *testing.T) {
+	r := onAgentvm(t)
+	w := r.startWorld()
+	c := r.startOnline(busybox, withPolicy(r.policy("allow: [public]\ndeny: [no.test]")))
+	r.contains("the answer", c.sh(fmt.Sprintf(`(sleep %d; printf 'GET / HTTP/1.0\r\nHost: no.test\r\n\r\n') | nc %s 80`, min(factor, 12), good)), "403")
+	r.equal("what arrived", w.Arrivals(), "")
+	c.probes("tls "+good+":443 no.test no.test", "failed", "tls "+good+":443 yes.test yes.test", "200", "udp "+good+":443", "failed")
+}
+
 func TestEgressAnnotationOnlyNarrows(t *testing.T) {
 	r := onAgentvm(t)
 	r.startWorld()
 	c := r.startOnline(busybox, oci.WithAnnotations(map[string]string{"io.agentvm.allow": "one.test, " + world.Private}))
+	r.contains("the answer to a client that half-closes", c.sh(`printf 'GET / HTTP/1.0\r\nHost: one.test\r\n\r\n' | nc one.test 80`), "hello")
+	c.try("nc", bad, "443")
+	r.within(time.Second, "a connection that says nothing is recorded", func() bool { return r.denials(c.ID()) == bad+":443" })
 	c.probes("fetch GET http://one.test/", "200", "fetch GET http://two.test/", "failed", "tcp "+world.Private+":9999", "failed")
 	for message, annotations := range map[string]map[string]string{
 		`no policy "pubilc" (/etc/agentvm/policies/pubilc.yaml); the nearest is "public"`: {"io.agentvm.policy": "pubilc"},

@@ -122,7 +122,7 @@ func TestKernelThatCannotBoot(t *testing.T) {
 
 func TestMisspeltSetting(t *testing.T) {
 	r := onAgentvm(t)
-	r.refused(r.settings("tempaltes = false"), "settings", `unknown setting "tempaltes"`, `"templates"`)
+	r.refused(r.settings("template = false"), "settings", `unknown setting "template"`, `"templates"`)
 }
 
 func TestUnusableKVM(t *testing.T) {

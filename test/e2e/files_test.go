@@ -193,14 +193,12 @@ func TestGitWorksInABindMount(t *testing.T) {
 	c.sh("git fsck")
 }
 
-func TestLongGuestCanWalkMoreFilesThanTheServerHasDescriptors(t *testing.T) {
+func TestLongGuestCanWalkMoreDirectoriesThanTheServerHasDescriptors(t *testing.T) {
 	takesMinutes(t)
 	r := onAgentvm(t)
-	dir, count := r.TempDir(), scaled(500_000)
-	for i := range count / 20 {
-		for j := range 20 {
-			r.write(fmt.Sprintf("%s/%d/%d/%d", dir, i%100, i, j), "")
-		}
+	dir, count := r.TempDir(), scaled(18_000)
+	for i := range count {
+		r.write(fmt.Sprintf("%s/%d/%d/file", dir, i%100, i), "")
 	}
 	c := r.start(bind(dir, "/w"))
 	r.equal("the count", c.sh("find /w -type f | wc -l"), fmt.Sprint(count))

@@ -114,7 +114,7 @@ func describe(response *http.Response, err error) (string, error) {
 
 func get(conn net.Conn, host string) (string, error) {
 	_, _ = fmt.Fprintf(conn, "GET / HTTP/1.1\r\nHost: %s\r\nConnection: close\r\n\r\n", host)
-	return describe(http.ReadResponse(bufio.NewReader(conn), nil)) //nolint:bodyclose // describe does.
+	return describe(http.ReadResponse(bufio.NewReader(conn), nil))
 }
 
 // http ADDRESS HOST
@@ -154,5 +154,5 @@ func fetch(args []string) (string, error) {
 	default:
 		request.Header.Set("X-Api-Key", args[3])
 	}
-	return describe((&http.Client{Timeout: 30 * second}).Do(request)) //nolint:bodyclose // describe does.
+	return describe((&http.Client{Timeout: 30 * second}).Do(request))
 }

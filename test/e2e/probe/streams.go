@@ -85,7 +85,7 @@ func readEvents(args []string) (string, error) {
 	defer func() { _ = response.Body.Close() }()
 	events := bufio.NewReader(response.Body)
 	return response.Header.Get("Content-Type"), chat(func(text string) (string, error) {
-		if _, err := describe(http.Post(args[0], "", strings.NewReader(text))); err != nil { //nolint:bodyclose // describe does.
+		if _, err := describe(http.Post(args[0], "", strings.NewReader(text))); err != nil {
 			return "", err
 		}
 		began := time.Now()

@@ -21,10 +21,13 @@ import (
 
 // The mocks' addresses. Every name leads to the good ones, unless Point says otherwise.
 const (
-	Good, GoodV6            = "198.51.100.10", "2001:db8:ffff::10"
-	Bad, BadV6              = "198.51.100.11", "2001:db8:ffff::11"
-	Resolver, OtherResolver = "198.51.100.53", "198.51.100.54"
-	Private                 = "10.99.0.10"
+	Good          = "198.51.100.10"
+	GoodV6        = "2001:db8:ffff::10"
+	Bad           = "198.51.100.11"
+	BadV6         = "2001:db8:ffff::11"
+	Resolver      = "198.51.100.53"
+	OtherResolver = "198.51.100.54"
+	Private       = "10.99.0.10"
 	// Node is the caller's own address on the link.
 	Node = "198.51.100.1"
 )
