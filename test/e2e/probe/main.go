@@ -32,6 +32,7 @@ func main() {
 	if factor, err := strconv.Atoi(os.Getenv("FACTOR")); err == nil {
 		second *= time.Duration(factor)
 	}
+	http.DefaultTransport.(*http.Transport).TLSHandshakeTimeout = 10 * second
 	for _, attempt := range os.Args[1:] {
 		words := strings.Fields(os.ExpandEnv(attempt))
 		for i, word := range words {

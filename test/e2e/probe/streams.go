@@ -101,7 +101,7 @@ func readEvents(args []string) (string, error) {
 // s3 ENDPOINT
 func putAndGet(args []string) (string, error) {
 	client := s3.New(s3.Options{
-		Region: "eu-west-1", BaseEndpoint: &args[0], UsePathStyle: true, RetryMaxAttempts: 1,
+		Region: "eu-west-1", BaseEndpoint: &args[0], UsePathStyle: true, RetryMaxAttempts: 1, HTTPClient: http.DefaultClient,
 		RequestChecksumCalculation: aws.RequestChecksumCalculationWhenSupported,
 		Credentials: aws.CredentialsProviderFunc(func(context.Context) (aws.Credentials, error) {
 			return aws.Credentials{AccessKeyID: os.Getenv("AWS_ACCESS_KEY_ID"), SecretAccessKey: os.Getenv("AWS_SECRET_ACCESS_KEY")}, nil
