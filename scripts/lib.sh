@@ -66,6 +66,8 @@ fetch_go() {
 # use_go puts a Go that is new enough first on PATH.
 use_go() {
 	local wanted found dir
+	# With the same settings everywhere, the build, the tests and the linters compile each package once.
+	export CGO_ENABLED=0 GOFLAGS="${GOFLAGS:-} -trimpath"
 	have go || die "Go is not installed: run 'make setup'"
 	wanted=$(wanted_go)
 	found=$(cd / && GOTOOLCHAIN=local go env GOVERSION)

@@ -14,3 +14,15 @@ func TestStatsFromTheGuestsFiles(t *testing.T) {
 		t.Errorf("got %v", m)
 	}
 }
+
+func FuzzStats(f *testing.F) {
+	for _, seed := range []string{"max", "-1", "usage_limit 99999\n", "psi 1\nanon\n 5\n\xff 3"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, content string) {
+		files := map[string]string{"cpu.stat": content, "memory.stat": content, "memory.events": content, "memory.max": content}
+		if m := parseStats(files, 1000); m.Memory.UsageLimit > 1000 {
+			t.Errorf("the guest raised its limit to %d", m.Memory.UsageLimit)
+		}
+	})
+}

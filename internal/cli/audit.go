@@ -61,6 +61,7 @@ func captureCommand(load loader) *cobra.Command {
 		Use: "capture CONTAINER [FILE]", Short: "Write a container's packets as pcapng, until it stops or Ctrl-C", Args: cobra.RangeArgs(1, 2),
 	}
 	path := cmd.Flags().StringP("output", "o", "-", "the file to write, or - for standard output")
+	cmd.Flags().StringVarP(path, "write", "w", "-", "the same as --output, as in tcpdump")
 	cmd.RunE = load.then(func(node settings.Node, args []string) (err error) {
 		if len(args) == 2 {
 			*path = args[1]

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"bytes"
+	"encoding/binary"
 	"io"
 	"net"
 	"testing"
@@ -17,4 +18,20 @@ func TestAnswerToNoCallEndsTheConnection(t *testing.T) {
 	if got, err := io.ReadAll(conn); err == nil || !bytes.Equal(got, bytes.Repeat(frame, 2)) {
 		t.Errorf("read %q, and then %v", got, err)
 	}
+}
+
+func FuzzControl(f *testing.F) {
+	f.Add([]byte{0, 0, 0, 1, 0, 0, 0, 1, 2, 0, 'x', 0, 0, 0, 0, 0, 0, 0, 3, 2, 0})
+	f.Add([]byte{0xff, 0xff, 0xff, 0xff, 0, 0, 0, 1, 2, 0, 'x'})
+	f.Fuzz(func(t *testing.T, frames []byte) {
+		host, guest := net.Pipe()
+		defer func() { _ = host.Close() }()
+		go func() { _, _ = guest.Write(frames); _ = guest.Close() }()
+		conn := &controlConn{Conn: host}
+		conn.owed.Add(1)
+		got, _ := io.ReadAll(conn)
+		if !bytes.HasPrefix(frames, got) || len(got) > 0 && len(got) > len(conn.header)+int(binary.BigEndian.Uint32(got)) {
+			t.Errorf("%q came of %q", got, frames)
+		}
+	})
 }

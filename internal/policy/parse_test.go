@@ -82,6 +82,8 @@ func TestMistakesAreRefusedWithTheirLine(t *testing.T) {
 		"allow: [169.254.169.254]":              "can never be allowed",
 		"allow:\n- *.a.test":                    `line 3: YAML needs quotes around this: "*.a.test"`,
 		"allow:\n- [2001:db8::1]:443":           "line 3: YAML needs quotes",
+		"allow:\n\t- a.test":                    "line 3: it is indented with a tab",
+		"allow:\u00a0[]\ndeny: []":              "line 2: it has a no-break space",
 		"allow:\n- a.test: 443":                 "line 3: want a single value",
 		"deny: [a.test]\ndeny: [b.test]":        `line 3: "deny" appears twice`,
 		"---\nallow: [a.test]":                  "a second begins here",

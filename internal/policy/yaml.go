@@ -50,9 +50,20 @@ func parseYAML(content []byte) (*yaml.Node, error) {
 	}
 	unquoted := regexp.MustCompile(needsQuotes)
 	for i, line := range strings.Split(string(content), "\n") {
-		if match := unquoted.FindStringSubmatch(line); match != nil {
-			return nil, lineError{i + 1, fmt.Errorf("YAML needs quotes around this: %q", match[1])}
+		var fault string
+		switch match := unquoted.FindStringSubmatch(line); {
+		case match != nil:
+			fault = fmt.Sprintf("YAML needs quotes around this: %q", match[1])
+		case strings.HasPrefix(strings.TrimLeft(line, " "), "\t"):
+			fault = "it is indented with a tab, and YAML needs spaces"
+		case strings.Contains(line, "\u00a0"):
+			fault = "it has a no-break space, as text that was copied from a page often does"
+		case strings.HasPrefix(line, "```"):
+			fault = "remove the Markdown fence"
+		default:
+			continue
 		}
+		return nil, lineError{i + 1, errors.New(fault)}
 	}
 	return nil, errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
 }

@@ -15,9 +15,9 @@ func TestImports(t *testing.T) {
 	for _, rule := range []struct{ from, ours, forbidden string }{
 		{"cmd/agent", `agent.*|internal/wire.*`, heavy + `|github.com/containerd/containerd.*`},
 		{"cmd/agentvm-anchor", ``, `.*\..*/.*|fmt`},
-		{"cmd/agentvm-fs", `rootfs/.*|internal/(wire.*|tail)`, heavy},
+		{"cmd/agentvm-fs", `rootfs/.*|internal/(wire.*|syscalls|tail)`, heavy},
 		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, heavy + `|github.com/hanwen/.*`},
-		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|calls|policy|settings|suggest|tail)`, ``},
+		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|calls|policy|settings|suggest|syscalls|tail)`, ``},
 		{"internal/...", `rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, ``},
 	} {
 		output, err := exec.Command("go", "list", "-tags", "no_grpc", "-deps", "../../"+rule.from).Output()

@@ -63,3 +63,23 @@ func TestOversizedRecordEndsTheSession(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+// A guest can open no connection to the host, and can write only to one that is open.
+func FuzzGuest(f *testing.F) {
+	for kind := range byte(6) {
+		f.Add([]byte{kindData, 0, 0, 0, 1, 0, 0, 0, 2, 'h', 'i', kind, 0, 0, 0, 2, 0, 0, 0, 1, '!'})
+	}
+	f.Fuzz(func(t *testing.T, records []byte) {
+		s := newSession(struct {
+			io.Reader
+			io.Writer
+		}{bytes.NewReader(records), io.Discard})
+		near, far := net.Pipe()
+		s.conns[1] = far
+		go func() { _ = s.run() }()
+		got, _ := io.ReadAll(near)
+		if <-s.done; len(got) > max(0, len(records)-headerSize) || len(s.conns) > 0 {
+			t.Errorf("%q came of %q, and %d connections are left", got, records, len(s.conns))
+		}
+	})
+}
