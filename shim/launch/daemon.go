@@ -19,6 +19,7 @@ import (
 	"github.com/containerd/errdefs/pkg/errgrpc"
 	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
+	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/agentvm/agentvm/shim"
@@ -97,6 +98,7 @@ func removeSocket(bundle string) {
 // serve answers containerd until it is told to shut down.
 func (in invocation) serve() error {
 	log.L = log.L.WithFields(log.Fields{"runtime": Runtime, "namespace": in.namespace, "id": in.id})
+	log.L.Logger.SetFormatter(&logrus.TextFormatter{TimestampFormat: log.RFC3339NanoFixed, FullTimestamp: true})
 	if in.debug {
 		log.L.Logger.SetLevel(log.DebugLevel)
 	}
