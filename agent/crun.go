@@ -12,6 +12,7 @@ import (
 
 const (
 	crunPath   = "/usr/bin/crun"
+	stateDir   = "/run/crun"
 	bundlesDir = "/run/bundles"
 )
 
@@ -37,8 +38,17 @@ func (c *crun) create(id string, spec []byte, stdio *stdio) (*child, error) {
 	return c.spawn(id, stdio, "create", "--bundle", bundle)
 }
 
+// start does by itself all that `crun start` would, which saves a process on every start: it releases the first
+// process, which waits for a byte on a FIFO.
 func (c *crun) start(id string) error {
-	return c.run(nil, "start", id)
+	path := stateDir + "/" + id + "/exec.fifo"
+	fifo, err := syscall.Open(path, syscall.O_WRONLY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
+	if err != nil {
+		return c.run(nil, "start", id) // It knows why.
+	}
+	unlinkErr := syscall.Unlink(path)
+	_, err = syscall.Write(fifo, []byte{0})
+	return errors.Join(unlinkErr, err, syscall.Close(fifo))
 }
 
 func (c *crun) exec(id string, spec []byte, stdio *stdio) (process *child, err error) {
@@ -104,7 +114,7 @@ func (c *crun) run(files []*os.File, args ...string) error {
 	log := c.tempPath()
 	defer os.Remove(log) //nolint:errcheck // It is absent if crun could not start.
 
-	argv := append([]string{"crun", "--root", "/run/crun", "--cgroup-manager", "cgroupfs", "--log", log}, args...)
+	argv := append([]string{"crun", "--root", stateDir, "--cgroup-manager", "cgroupfs", "--log", log}, args...)
 	process, err := c.reaper.adopt(func() (int, error) {
 		return syscall.ForkExec(crunPath, argv, &syscall.ProcAttr{Files: fds})
 	})
