@@ -25,16 +25,18 @@ const controlDir = "/sys/fs/fuse/connections"
 
 // Relay is the guest's first FUSE mount.
 type Relay struct {
-	waiting *os.File // the kernel's count of its unanswered requests
+	waiting string // the file that has the kernel's count of its unanswered requests
 }
 
 // Settle waits until no request is unanswered. Pages that were written through a mapping go out in the background,
 // also after their process has exited.
 func (r *Relay) Settle() {
-	for count := make([]byte, 1); ; time.Sleep(time.Millisecond) {
-		if n, _ := r.waiting.ReadAt(count, 0); n == 0 || count[0] == '0' {
+	for pause := time.Millisecond; ; pause = min(2*pause, 20*time.Millisecond) {
+		// The file cannot seek. It goes only with the mount, and then nothing is waiting.
+		if count, err := os.ReadFile(r.waiting); err != nil || string(count) == "0\n" {
 			return
 		}
+		time.Sleep(pause)
 	}
 }
 
@@ -62,8 +64,7 @@ func Mount(dir string, server io.ReadWriter) (*Relay, error) {
 	if len(paths) != 1 {
 		return nil, fmt.Errorf("the kernel has %d FUSE connections", len(paths))
 	}
-	waiting, err := os.Open(paths[0])
-	return &Relay{waiting}, err
+	return &Relay{paths[0]}, nil
 }
 
 func sendRequests(device io.Reader, server io.Writer) {
