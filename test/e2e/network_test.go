@@ -66,7 +66,7 @@ func TestContainerHasItsOwnAddressAndConnectsOut(t *testing.T) {
 		r.startWorld()
 		r.detach("--ip", "10.4.0.201", "--hostname", "peer", busybox, "sh", "-c", "echo neighbour >/tmp/index.html; exec httpd -f -h /tmp")
 		r.serves("http://10.4.0.201/", "neighbour\n")
-		got := r.must(r.nerdctlRun("--ip", "10.4.0.200", "--mac-address", "02:00:00:00:00:42", "--dns", world.Resolver, busybox, "sh", "-ec", `
+		got := r.must(r.nerdctlRun("--ip", "10.4.0.200", "--hostname", "own", "--mac-address", "02:00:00:00:00:42", "--dns", world.Resolver, busybox, "sh", "-ec", `
 			wget -qO- http://web.test/whoami
 			wget -qO- http://web.test/bytes/1048576 | wc -c
 			wget -qO- http://peer/
