@@ -151,10 +151,18 @@ func TestFreedMemoryReturnsToTheHost(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.start()
 	pid := r.sandbox(c.ID()).VMMPID
-	resident := func() int { return r.number(statusField(pid, "VmRSS")) >> 10 }
+	// An emulator's translated code grows with each new program that the guest runs, and is not the guest's memory.
+	const withoutTranslatedCode = `/^[0-9a-f]+-/ { code = $2 == "rwxp" } $1 == "Rss:" && !code { kib += $2 } END { print kib }`
+	resident := func() int {
+		return r.number(r.must("awk", withoutTranslatedCode, fmt.Sprintf("/proc/%d/smaps", pid))) >> 10
+	}
 	c.sh("dd if=/dev/zero of=/dev/shm/fill bs=1M count=60")
 	full := resident()
 	c.sh("rm /dev/shm/fill")
+	held := r.number(c.sh(`awk '$1 == "count:" { pages += $2 } END { print pages }' /proc/zoneinfo`))
+	if held > 2048 {
+		r.Fatalf("the guest's CPUs hold %d free pages, where the balloon cannot report them", held)
+	}
 	r.within(30*time.Second, "the VMM shrinks by half of what was freed", func() bool { return resident() < full-30 })
 }
 
