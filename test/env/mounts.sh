@@ -4,7 +4,7 @@
 # Mount points are missing below these, so each gets an overlay.
 overlaid=(/etc /opt /var/lib)
 # These start out empty, on the environment's disk.
-private=(/tmp /etc/{agentvm,cni,containerd,nerdctl} /opt/cni /var/lib/{agentvm,cni,containerd,nerdctl})
+private=(/tmp /etc/{agentvm,cni,containerd,docker,nerdctl} /opt/cni /var/lib/{agentvm,cni,containerd,docker,kubelet,nerdctl} /var/log)
 disk_mount=/run/agentvm-env/disk
 
 declare -A held
