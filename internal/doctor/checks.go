@@ -20,12 +20,12 @@ import (
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/tail"
+	"github.com/agentvm/agentvm/internal/version"
 )
 
 const (
-	shimProgram       = "containerd-shim-agentvm-v2"
-	testedFirecracker = "v1.16.1"
-	reinstall         = "run `make build`, and install build/bin and build/lib under one prefix"
+	shimProgram = "containerd-shim-agentvm-v2"
+	reinstall   = "run `agentvm install` from a complete release, or `make install` in a clone"
 )
 
 var checks = []struct {
@@ -88,8 +88,8 @@ func checkVMM(ctx context.Context, node settings.Node) Result {
 		versions = append(versions, tail.Printable(first))
 	}
 	found := strings.Join(versions, ", ")
-	if node.VMM == settings.Firecracker && strings.Count(found+",", testedFirecracker+",") != len(programs) {
-		return warn(found+", which agentvm is not tested with", "install Firecracker and its jailer "+testedFirecracker)
+	if node.VMM == settings.Firecracker && strings.Count(found+",", version.Firecracker+",") != len(programs) {
+		return warn(found+", which agentvm is not tested with", "install Firecracker and its jailer "+version.Firecracker)
 	}
 	return ok(found)
 }
@@ -109,7 +109,7 @@ func checkPrograms(context.Context, settings.Node) Result {
 	}
 	path, err := exec.LookPath(shimProgram)
 	if err != nil {
-		return warn(shimProgram+" is not on this PATH, so containerd may not find it either", reinstall+", such as /usr/local")
+		return warn(shimProgram+" is not on this PATH, so containerd may not find it either", reinstall)
 	}
 	return ok(path)
 }

@@ -1,0 +1,126 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// units names what to restart for each daemon that cannot reload. Running containers outlast both restarts.
+var units = map[string]string{forContainerd: "containerd.service", forK3s: "k3s*.service"}
+
+// process is a PID. What cannot be read of one is empty.
+type process int
+
+func processes() (others []process) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil && pid != os.Getpid() {
+			others = append(others, process(pid))
+		}
+	}
+	return others
+}
+
+func (pid process) read(name string) string {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return string(content)
+}
+
+func (pid process) link(name string) string {
+	target, _ := os.Readlink(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return target
+}
+
+func (pid process) args() []string { return strings.Split(pid.read("cmdline"), "\x00") }
+
+// daemons finds the node's own processes of a name: root's, and in no container.
+func (p *plan) daemons(name string) []process {
+	if !p.live() {
+		return nil
+	}
+	const longestName = 15
+	namespace := process(os.Getpid()).link("ns/pid")
+	return slices.DeleteFunc(processes(), func(pid process) bool {
+		return pid.read("comm") != name[:min(len(name), longestName)]+"\n" || pid.link("ns/pid") != namespace ||
+			!strings.Contains(pid.read("status"), "\nUid:\t0\t0\t")
+	})
+}
+
+// flagValues returns the values of --name in a command line.
+func flagValues(args []string, name string) (values []string) {
+	for i, arg := range args {
+		if value, ok := strings.CutPrefix(arg, "--"+name+"="); ok {
+			values = append(values, value)
+		} else if arg == "--"+name && i+1 < len(args) {
+			values = append(values, args[i+1])
+		}
+	}
+	return values
+}
+
+// runOf identifies the containerd that reads a daemon's file, by its PID and the time of its start.
+func (p *plan) runOf(daemon string) string {
+	const startTime = 21
+	var runs []string
+	for _, pid := range p.daemons("containerd") {
+		owner := forContainerd
+		if strings.Contains(pid.link("exe"), "/k3s") {
+			owner = forK3s
+		} else if strings.Contains(pid.read("cmdline"), "/docker/containerd/") {
+			owner = forDocker
+		}
+		if stat := strings.Fields(pid.read("stat")); owner == daemon && len(stat) > startTime {
+			runs = append(runs, stat[0]+"@"+stat[startTime])
+		}
+	}
+	return strings.Join(runs, " ")
+}
+
+// markStale makes this run, and later ones, ask for a restart until there has been one.
+func (p *plan) markStale(daemon string) {
+	if run := p.runOf(daemon); run != "" {
+		p.receipt.Stale[daemon] = run
+	}
+}
+
+func (p *plan) isStale(daemon string) bool {
+	run, marked := p.receipt.Stale[daemon]
+	return marked && run == p.runOf(daemon)
+}
+
+func (p *plan) reloadDaemons(ctx context.Context) (err error) {
+	if p.reloadDocker {
+		for _, pid := range p.daemons("dockerd") {
+			err = errors.Join(err, p.do(step{"reload Docker", func() error { return unix.Kill(int(pid), unix.SIGHUP) }}))
+		}
+	}
+	for _, daemon := range slices.Sorted(maps.Keys(units)) {
+		switch {
+		case !p.isStale(daemon):
+		case p.Restart:
+			err = errors.Join(err, p.do(step{"restart " + daemon, func() error { return p.restart(ctx, daemon) }}))
+		default:
+			p.say("note: Kubernetes sees the change once %s has restarted, which containers outlast: systemctl try-restart '%s'", daemon, units[daemon])
+		}
+	}
+	return err
+}
+
+func (p *plan) restart(ctx context.Context, daemon string) error {
+	if output, err := exec.CommandContext(ctx, "systemctl", "try-restart", units[daemon]).CombinedOutput(); err != nil {
+		return fmt.Errorf("restart %s: %w: %s", daemon, err, strings.TrimSpace(string(output)))
+	}
+	if p.isStale(daemon) {
+		return fmt.Errorf("systemd does not run %s as %s: restart it yourself", daemon, units[daemon])
+	}
+	return nil
+}

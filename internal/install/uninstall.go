@@ -1,0 +1,147 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// removers return a file's text without what an install added.
+var removers = map[string]func(document) (string, error){
+	forAgentvm: removeSettings, forContainerd: removeHandler, forDocker: removeDockerRuntime, forK3s: removeFromTemplate,
+}
+
+// Uninstall takes back what the receipt lists, and nothing that users stored. Unless it is forced, it refuses while
+// sandboxes run.
+func Uninstall(ctx context.Context, options Options, force bool) error {
+	p, err := newPlan(options)
+	if err != nil {
+		return err
+	}
+	defer p.close()
+	if !p.exists(receiptPath(p.Prefix)) {
+		p.say("agentvm is not installed under %s", p.Prefix)
+		return p.removeLibDir()
+	}
+	node, err := p.checkIdle(force)
+	for _, path := range slices.Sorted(maps.Keys(p.receipt.Edits)) {
+		if err == nil {
+			err = p.revert(path, p.receipt.Edits[path])
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("%w\nnothing was changed", err)
+	}
+	for _, path := range slices.Sorted(maps.Keys(p.receipt.Links)) {
+		if target, _ := os.Readlink(p.inside(path)); target == p.receipt.Links[path] {
+			p.planRemoval(path)
+		}
+	}
+	for _, path := range slices.Sorted(maps.Keys(p.receipt.Programs)) {
+		if p.isOurProgram(path) {
+			p.planRemoval(path)
+		}
+	}
+	p.planRemoval(receiptPath(p.Prefix))
+	p.note("your settings, policies and secrets stay in %s, and templates and audit logs in %s", filepath.Dir(p.Config), node.StateDir)
+	if err := p.apply(ctx); err != nil {
+		return err
+	}
+	return errors.Join(p.removeLibDir(), p.reloadDaemons(ctx))
+}
+
+func (p *plan) planRemoval(path string) {
+	p.add("remove "+path, func() error { return p.remove(p.inside(path)) })
+}
+
+func (p *plan) removeLibDir() error {
+	err := p.pruneReleases("")
+	if !p.DryRun {
+		// Either stays if anything is left in it.
+		_ = os.Remove(p.at(filepath.Join(p.Prefix, releasesDir)))
+		_ = os.Remove(p.at(filepath.Join(p.Prefix, libDir)))
+	}
+	return err
+}
+
+func (p *plan) checkIdle(force bool) (settings.Node, error) {
+	content, err := p.read(p.Config)
+	node := settings.Default()
+	if err == nil {
+		node, err = settings.Parse(p.Config, []byte(content))
+	}
+	if err != nil {
+		return node, err
+	}
+	rooted := node
+	rooted.RunDir = p.at(node.RunDir)
+	records, err := sandbox.List(rooted)
+	var running []string
+	for _, r := range records {
+		if r.Status != "lost" {
+			running = append(running, fmt.Sprintf("%s/%.12s", r.Namespace, r.ID))
+		}
+	}
+	switch {
+	case force && len(running) > 0:
+		p.note("these sandboxes go on running, but nothing will clean up after one whose shim dies: %s", strings.Join(running, ", "))
+	case len(running) > 0:
+		return node, fmt.Errorf("sandboxes are running: %s\nremove them first, or use --force", strings.Join(running, ", "))
+	case !force && err != nil:
+		return node, fmt.Errorf("cannot tell whether sandboxes are running: %w", err)
+	}
+	return node, nil
+}
+
+// revert puts back the very file that was there if nobody has changed it since, and otherwise takes out only our lines.
+func (p *plan) revert(path string, e edit) error {
+	d, err := p.open(path)
+	if err != nil || !d.exists {
+		return err
+	}
+	text, err := removers[e.Owner](d)
+	if err != nil {
+		return err
+	}
+	switch restartable := units[e.Owner] != ""; {
+	case text == d.text:
+		if restartable && strings.Contains(text, runtimeType) {
+			p.note("%s has lost the comments around the runtime %s: remove that yourself", path, handler)
+		}
+		return nil
+	case restartable:
+		if err := p.checkNotDefault(e.Main); err != nil {
+			return err
+		}
+		if files, _ := p.loadContainerd(e.Main); !disablesCRI(files) {
+			p.markStale(e.Owner)
+		}
+	case e.Owner == forDocker:
+		p.reloadDocker = true
+	}
+
+	if checksum([]byte(d.mark+d.text)) == e.Written {
+		if e.Backup == "" {
+			p.add("remove "+path, func() error { return p.remove(p.at(path)) })
+			return nil
+		}
+		// A backup that a later install made can have the lines of an earlier one.
+		if backup, err := p.open(e.Backup); err == nil && backup.exists {
+			if original, err := removers[e.Owner](backup); err == nil {
+				p.rewrite(d, original, "", "restore "+path)
+				p.add("", func() error { return p.remove(p.inside(e.Backup)) })
+				return nil
+			}
+		}
+	}
+	p.rewrite(d, text, p.backupPath(path, e.Main), "take agentvm's lines out of "+path)
+	return nil
+}

@@ -1,0 +1,66 @@
+package nodeagent
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/agentvm/agentvm/internal/atomicfile"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+const stateVersion = 1
+
+// stateFile is the path of something that the agent must know again after a restart.
+type stateFile string
+
+type stored struct {
+	Version int             `json:"version"`
+	State   json.RawMessage `json:"state"`
+}
+
+func stateOf(node settings.Node, name string) stateFile {
+	return stateFile(filepath.Join(node.StateDir, "node", name+".json"))
+}
+
+// load leaves state alone if none has been saved.
+func (f stateFile) load(state any) error {
+	content, err := os.ReadFile(string(f))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	var s stored
+	if err = json.Unmarshal(content, &s); err == nil && s.Version != stateVersion {
+		return fmt.Errorf("%s has format version %d, and this release reads %d", f, s.Version, stateVersion)
+	}
+	if err = errors.Join(err, json.Unmarshal(s.State, state)); err != nil {
+		return fmt.Errorf("%s is damaged: %w", f, err)
+	}
+	return nil
+}
+
+func (f stateFile) save(state any) error {
+	content, err := json.Marshal(state)
+	if err == nil {
+		content, err = json.Marshal(stored{stateVersion, content})
+	}
+	if err != nil {
+		return err
+	}
+	return writeFile(string(f), content, 0o600)
+}
+
+// writeFile makes the file's directory for those who may read the file.
+func writeFile(path string, content []byte, mode fs.FileMode) error {
+	dir := filepath.Dir(path)
+	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {
+		return err
+	}
+	return atomicfile.Write(path, bytes.NewReader(content), mode)
+}
