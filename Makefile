@@ -1,5 +1,5 @@
 # The scripts do the work, and install or build whatever is missing. docs/testing.md explains the test targets.
-.PHONY: build setup demo test test-unit test-qemu test-firecracker test-long bench lint clean
+.PHONY: build setup install dist demo test test-unit test-qemu test-firecracker test-docker test-kube test-long critest bench lint clean
 
 build: setup
 	@scripts/build $(if $(ARCH),--arch $(ARCH))
@@ -7,14 +7,23 @@ build: setup
 setup:
 	@scripts/setup
 
+install: setup
+	@scripts/install $(if $(PREFIX),--prefix $(PREFIX)) $(INSTALL_FLAGS)
+
+dist: setup
+	@scripts/dist $(if $(ARCH),--arch $(ARCH))
+
 demo: setup
 	@scripts/demo
 
 test: setup
 	@scripts/test unit qemu firecracker-if-possible
 
-test-unit test-qemu test-firecracker test-long: setup
+test-unit test-qemu test-firecracker test-docker test-kube test-long: setup
 	@scripts/test $(@:test-%=%)
+
+critest: setup
+	@scripts/critest
 
 bench: setup
 	@scripts/test bench
