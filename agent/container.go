@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"os"
 	"syscall"
 
 	"github.com/agentvm/agentvm/internal/wire"
@@ -23,8 +24,8 @@ type process struct {
 	done  chan struct{}
 }
 
-// launch makes a process with spawn, and follows it until it exits.
-func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*stdio) (*child, error)) (*process, error) {
+// launch makes a process with spawn, and follows it. ended runs after its exit, before the host is told.
+func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*stdio) (*child, error), ended func()) (*process, error) {
 	stdio, err := newStdio(s.link, spec, s.crun.tempPath())
 	if err != nil {
 		return nil, err
@@ -43,9 +44,7 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 	p := &process{child: child, stdio: stdio, done: make(chan struct{})}
 	go func() {
 		<-child.exited
-		if ref.GetExec() == "" {
-			s.shares.Settle() // The host ends the VM when it hears of this exit.
-		}
+		ended()
 		p.exit = &wire.Exit{
 			Status:      child.status,
 			StdoutBytes: stdio.outputs[1].settle(),
@@ -55,4 +54,16 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 		close(p.done)
 	}()
 	return p, nil
+}
+
+// sweep follows the exit of a container's first process. Where the PID namespace is shared, the kernel does not end the
+// others.
+func (s *service) sweep(r *wire.CreateRequest) {
+	_ = os.Remove(namespacesOf(r.GetContainer())) // The PID may become another's.
+	if !r.GetFounder() {
+		_ = cgroupOf(r.GetContainer()).signal(syscall.SIGKILL) // It may have been deleted.
+		return
+	}
+	_ = cgroup(cgroupRoot + wire.CgroupParent).signal(syscall.SIGKILL) // The end of the VM does the same.
+	s.shares.Settle()                                                  // The host ends it when it hears of this exit.
 }

@@ -8,12 +8,14 @@ import (
 	"strings"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/agentvm/agentvm/agent/volumes"
+	"github.com/agentvm/agentvm/internal/wire"
 )
 
 const (
-	crunPath   = "/usr/bin/crun"
-	stateDir   = "/run/crun"
-	bundlesDir = "/run/bundles"
+	crunPath = "/usr/bin/crun"
+	stateDir = "/run/crun"
 )
 
 // crun runs the OCI runtime.
@@ -27,15 +29,29 @@ func (c *crun) tempPath() string {
 	return "/tmp/" + strconv.FormatUint(c.scratch.Add(1), 10)
 }
 
-func (c *crun) create(id string, spec []byte, stdio *stdio) (*child, error) {
-	bundle := bundlesDir + "/" + id
-	if err := os.MkdirAll(bundle, 0o711); err != nil {
+func bundleOf(id string) string { return wire.BundlesDir + "/" + id }
+
+func namespacesOf(id string) string { return bundleOf(id) + "/" + wire.NamespacesLink }
+
+func (c *crun) create(r *wire.CreateRequest, stdio *stdio) (*child, error) {
+	id := r.GetContainer()
+	if err := os.MkdirAll(bundleOf(id), 0o711); err != nil {
 		return nil, err
 	}
-	if err := os.WriteFile(bundle+"/config.json", spec, 0o600); err != nil {
+	if err := os.WriteFile(bundleOf(id)+"/config.json", r.GetSpec(), 0o600); err != nil {
 		return nil, err
 	}
-	return c.spawn(id, stdio, "create", "--bundle", bundle)
+	for _, subpath := range r.GetSubpaths() {
+		if err := volumes.Stage(subpath); err != nil {
+			return nil, err
+		}
+		defer volumes.Unstage(subpath) // The container has its own copy by then.
+	}
+	first, err := c.spawn(id, stdio, "create", "--bundle", bundleOf(id))
+	if err != nil {
+		return nil, err
+	}
+	return first, os.Symlink("/proc/"+strconv.Itoa(first.pid)+"/ns", namespacesOf(id))
 }
 
 // start does by itself all that `crun start` would, which saves a process on every start: it releases the first
@@ -66,7 +82,7 @@ func (c *crun) update(id string, resources []byte) error {
 }
 
 func (c *crun) delete(id string) error {
-	return errors.Join(c.run(nil, "delete", "--force", id), os.RemoveAll(bundlesDir+"/"+id))
+	return errors.Join(c.run(nil, "delete", "--force", id), os.RemoveAll(bundleOf(id)))
 }
 
 func (c *crun) withFile(content []byte, use func(path string) error) error {

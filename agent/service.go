@@ -11,6 +11,7 @@ import (
 
 	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/netconf"
+	"github.com/agentvm/agentvm/agent/volumes"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -56,10 +57,18 @@ func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
 func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, error) {
 	id := r.GetContainer()
 	first, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
-		return s.crun.create(id, r.GetSpec(), stdio)
-	})
+		return s.crun.create(r, stdio)
+	}, func() { s.sweep(r) })
 	if err != nil {
+		if !r.GetFounder() {
+			_ = s.crun.delete(id) // The guest lives on. There may be nothing to delete.
+		}
 		return nil, err
+	}
+	if r.GetOwnNetwork() {
+		if err := s.netns.Replace(namespacesOf(id) + "/net"); err != nil {
+			return nil, fmt.Errorf("take over the container's network namespace: %w", err)
+		}
 	}
 	c := &container{cgroup: cgroupOf(id), processes: map[string]*process{"": first}}
 	c.lifetime, c.end = context.WithCancel(context.Background())
@@ -75,7 +84,33 @@ func (s *service) Start(_ context.Context, r *wire.StartRequest) (*empty, error)
 			return nil, err
 		}
 	}
+	// The file server's notice of a change may still be on its way.
+	for _, path := range r.GetChanged() {
+		if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_BASIC_STATS, new(unix.Statx_t)); err != nil {
+			return nil, fmt.Errorf("look at %s again: %w", path, err)
+		}
+	}
 	return &empty{}, s.crun.start(r.GetContainer())
+}
+
+func (s *service) Configure(_ context.Context, r *wire.ConfigureRequest) (*empty, error) {
+	return &empty{}, s.netns.Apply(r.GetNetwork())
+}
+
+func (s *service) Forward(_ context.Context, r *wire.ForwardRequest) (*empty, error) {
+	conn, err := s.netns.DialLoopback(uint16(r.GetPort()))
+	if err == nil {
+		go s.link.stream(r.GetChannel()).Splice(conn)
+	}
+	return &empty{}, err
+}
+
+func (s *service) MakeVolume(_ context.Context, r *wire.Volume) (*empty, error) {
+	return &empty{}, volumes.Make(r)
+}
+
+func (s *service) Mirror(_ context.Context, r *wire.MirrorRequest) (*empty, error) {
+	return &empty{}, volumes.Mirror(wire.VolumesDir+"/"+r.GetVolume(), r)
 }
 
 func (s *service) Exec(_ context.Context, r *wire.ExecRequest) (*empty, error) {
@@ -86,7 +121,7 @@ func (s *service) Exec(_ context.Context, r *wire.ExecRequest) (*empty, error) {
 	}
 	p, err := s.launch(ref, r.GetStdio(), func(stdio *stdio) (*child, error) {
 		return s.crun.exec(ref.GetContainer(), r.GetSpec(), stdio)
-	})
+	}, func() {})
 	if err != nil {
 		return nil, err
 	}

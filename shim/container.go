@@ -7,18 +7,14 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	task "github.com/containerd/containerd/api/runtime/task/v2"
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
-	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/agentvm/agentvm/cni-plugin/warden"
 	"github.com/agentvm/agentvm/internal/sandbox"
-	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/shim/events"
 	"github.com/agentvm/agentvm/shim/hooks"
@@ -34,17 +30,20 @@ const (
 
 // container is a task. The host keeps its state and its rules, and believes the guest only about exits.
 type container struct {
+	*pod
 	id, namespace, bundle string
-	node                  settings.Node
-	events                *events.Publisher
-	hooks                 hooks.Runner
-	sandbox               *sandbox.Sandbox
-	egress                *warden.Warden
-	anchor                *sandbox.Anchor
-	pid                   uint32 // the anchor's, reported for every process
-	agent                 wire.AgentService
-	first                 *process
-	sample                atomic.Pointer[wire.StatsResponse] // from the last pause
+	// founder is true for the container that the VM was made for. Each of the others has a name in its pod.
+	founder bool
+	name    string
+
+	events     *events.Publisher
+	hooks      hooks.Runner
+	anchor     *sandbox.Anchor
+	pid        uint32   // the anchor's, reported for every process
+	shares     []string // the root first
+	boundFiles map[string]fileStamp
+	first      *process
+	sample     atomic.Pointer[wire.StatsResponse] // from the last pause
 
 	// transition is held through each change of the container's status together with its event, which keeps events
 	// in order. Execs start under the read lock.
@@ -55,8 +54,6 @@ type container struct {
 	mu       sync.Mutex
 	execs    map[string]*process
 	oomKills uint64
-	record   sandbox.Record
-	lastStep time.Time
 }
 
 // process is the container's first process, or an exec. What changes is under the container's mu.
@@ -148,25 +145,7 @@ func (c *container) require(p *process, action string, allowed ...tasktypes.Stat
 func (c *container) setStatus(p *process, status tasktypes.Status) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if p.status = status; p != c.first {
-		return
+	if p.status = status; p == c.first && c.founder {
+		c.noteStatus(status)
 	}
-	c.record.Status = strings.ToLower(status.String())
-	c.publish()
-}
-
-// publish stores the record. The caller holds mu.
-func (c *container) publish() {
-	if err := c.sandbox.Publish(c.record); err != nil {
-		log.L.WithError(err).Warn("`agentvm ls` will be out of date")
-	}
-}
-
-// step notes that a phase of the start has ended.
-func (c *container) step(name string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	now := time.Now()
-	c.record.Phases = append(c.record.Phases, sandbox.Phase{Name: name, Took: now.Sub(c.lastStep)})
-	c.lastStep = now
 }

@@ -3,17 +3,17 @@ package shim
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
-	"path/filepath"
 	"strings"
 	"time"
 
 	eventtypes "github.com/containerd/containerd/api/events"
 	task "github.com/containerd/containerd/api/runtime/task/v2"
 	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
-	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
+	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
@@ -22,7 +22,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/shim/events"
+	"github.com/agentvm/agentvm/rootfs/podvolumes"
 	"github.com/agentvm/agentvm/shim/hooks"
 	"github.com/agentvm/agentvm/shim/ocispec"
 	"github.com/agentvm/agentvm/shim/stdio"
@@ -30,26 +30,41 @@ import (
 
 var errNoCheckpoints = fmt.Errorf("this release of agentvm has no checkpoints: %w", errdefs.ErrNotImplemented)
 
-func create(ctx context.Context, namespace string, publisher *events.Publisher, r *task.CreateTaskRequest) (*container, error) {
-	now := time.Now()
-	c := &container{
-		id: r.ID, namespace: namespace, bundle: r.Bundle, events: publisher, execs: map[string]*process{}, lastStep: now,
-		record: sandbox.Record{ID: r.ID, Namespace: namespace, Created: now},
+// create makes a container: in the VM of its pod, or else in a new one. Planning makes every check that needs no
+// resources, so that most bad input is refused before any are taken.
+func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*container, error) {
+	began := time.Now()
+	if r.Checkpoint != "" {
+		return nil, errNoCheckpoints
 	}
-	translation, err := c.plan(r)
+	spec, err := ocispec.Load(r.Bundle)
 	if err != nil {
 		return nil, err
 	}
-	if err := writeDebts(c.bundle, c.sandbox.Footprint); err != nil {
-		return nil, machine.ExplainFullDisk(c.bundle, err)
+	in := ocispec.PodOf(spec.Annotations)
+	c := &container{
+		id: r.ID, namespace: s.namespace, bundle: r.Bundle, name: in.Container, founder: !in.Joins,
+		events: s.events, hooks: hooks.New(r.ID, r.Bundle, spec), execs: map[string]*process{},
 	}
-	if err := c.build(ctx, r, translation); err != nil {
+	var translation *ocispec.Translation
+	build := c.found
+	if c.founder {
+		translation, err = c.planToFound(r.Options, spec, began)
+	} else if founder := s.container(in.ID); founder == nil || !founder.kubernetes {
+		err = fmt.Errorf("the container is to join the pod %s, which has no VM", in.ID)
+	} else {
+		c.pod, build = founder.pod, c.join
+		translation, err = c.planToJoin(spec, s.containerWithPID)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if err := build(ctx, r, translation); err != nil {
 		if cleanupErr := c.release(context.WithoutCancel(ctx)); cleanupErr != nil {
 			log.G(ctx).WithError(cleanupErr).Error("clean up after a failed create")
 		}
 		return nil, err
 	}
-	c.step("create")
 	c.setStatus(c.first, created)
 	c.events.Publish("/tasks/create", &eventtypes.TaskCreate{
 		ContainerID: c.id, Bundle: c.bundle, Rootfs: r.Rootfs, Pid: c.pid,
@@ -60,28 +75,27 @@ func create(ctx context.Context, namespace string, publisher *events.Publisher, 
 	return c, nil
 }
 
-// plan makes every check that needs no resources, so that most bad input is refused before any are taken.
-func (c *container) plan(r *task.CreateTaskRequest) (_ *ocispec.Translation, err error) {
-	if r.Checkpoint != "" {
-		return nil, errNoCheckpoints
+// planToFound checks a container against the node, and plans its VM.
+func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, began time.Time) (_ *ocispec.Translation, err error) {
+	in := ocispec.PodOf(spec.Annotations)
+	c.pod = &pod{
+		kubernetes: in.ID != "", annotations: spec.Annotations, formerBinds: map[string][]string{}, lastStep: began,
+		record: sandbox.Record{ID: c.id, Namespace: c.namespace, Name: ocispec.Name(c.id, spec), PodNamespace: in.Namespace, Created: began},
 	}
-	if c.node, err = loadSettings(r.Options); err != nil {
+	c.life, c.end = context.WithCancel(context.Background())
+	if c.node, err = loadSettings(runtimeOptions); err != nil {
 		return nil, err
 	}
-	spec, err := ocispec.Load(c.bundle)
+	translation, err := ocispec.Translate(c.id, c.bundle, spec, nil)
 	if err != nil {
 		return nil, err
 	}
-	translation, err := ocispec.Translate(c.id, c.bundle, spec)
-	if err != nil {
+	if err := c.planEgress(); err != nil {
 		return nil, err
 	}
-	c.hooks = hooks.New(c.id, c.bundle, spec)
-	c.record.Name = spec.Annotations["nerdctl/name"]
-	if err := c.planEgress(spec); err != nil {
-		return nil, err
+	if c.limits = ocispec.Limits(spec.Linux.Resources, sandbox.Limits{}); c.kubernetes {
+		c.limits = ocispec.PodLimits(spec.Annotations)
 	}
-	c.limits = ocispec.Limits(spec.Linux.Resources, sandbox.Limits{})
 	options := sandbox.Options{
 		Node: c.node, ID: c.id, Key: c.bundle, Cgroup: spec.Linux.CgroupsPath, Netns: translation.Netns, Limits: c.limits, Step: c.step,
 		OnDenial: c.recordDenial,
@@ -89,8 +103,13 @@ func (c *container) plan(r *task.CreateTaskRequest) (_ *ocispec.Translation, err
 	if spec.Process.OOMScoreAdj != nil {
 		options.OOMScoreAdj = *spec.Process.OOMScoreAdj
 	}
-	c.sandbox, err = sandbox.Plan(options)
-	return translation, err
+	if c.sandbox, err = sandbox.Plan(options); err != nil {
+		return nil, err
+	}
+	if err := writeDebts(c.bundle, &c.sandbox.Footprint); err != nil {
+		return nil, machine.ExplainFullDisk(c.bundle, err)
+	}
+	return translation, nil
 }
 
 // loadSettings reads the file that the runtime's options name, or else the node's. Clients may also send runc's
@@ -108,8 +127,8 @@ func loadSettings(options *anypb.Any) (settings.Node, error) {
 	return settings.Load(ours.ConfigPath)
 }
 
-// build takes the resources. The VM comes up beside the work on the host, which needs only the namespace.
-func (c *container) build(ctx context.Context, r *task.CreateTaskRequest, translation *ocispec.Translation) error {
+// found takes the resources. The VM comes up beside the work on the host, which needs only the namespace.
+func (c *container) found(ctx context.Context, r *task.CreateTaskRequest, t *ocispec.Translation) error {
 	if err := c.sandbox.Open(); err != nil {
 		return err
 	}
@@ -119,13 +138,16 @@ func (c *container) build(ctx context.Context, r *task.CreateTaskRequest, transl
 	defer abandonVM()
 	var vm, host errgroup.Group
 	vm.Go(func() error { return c.sandbox.Start(vmCtx) })
-	host.Go(func() error { return c.prepareRoot(ctx, r, translation) })
+	host.Go(func() error { return c.openFirst(ctx, r) })
 	host.Go(func() error {
-		io, err := c.openStdio(ctx, stdio.Config{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}, c.id)
-		if err == nil {
-			c.first = c.newProcess("", io)
+		if err := c.prepareRoot(ctx, r.Rootfs, t); err != nil {
+			return err
 		}
-		return err
+		c.note(func(r *sandbox.Record) { r.TaskPID = int(c.pid) })
+		if err := c.prepareEgress(t); err != nil {
+			return err
+		}
+		return c.shareFiles(ctx, t)
 	})
 	if err := host.Wait(); err != nil {
 		abandonVM()
@@ -136,49 +158,36 @@ func (c *container) build(ctx context.Context, r *task.CreateTaskRequest, transl
 		return err
 	}
 	c.agent = c.sandbox.Machine.Agent
+	c.volumes = podvolumes.New(c.life, c.agent, c.sandbox.Files.Add)
 	c.step("attach files")
+	defer c.step("create")
+	return c.createInGuest(ctx, t)
+}
 
-	spec, err := json.Marshal(translation.Guest)
+func (c *container) openFirst(ctx context.Context, r *task.CreateTaskRequest) error {
+	io, err := c.openStdio(ctx, stdio.Config{Stdin: r.Stdin, Stdout: r.Stdout, Stderr: r.Stderr, Terminal: r.Terminal}, c.id)
+	if err == nil {
+		c.first = c.newProcess("", io)
+	}
+	return err
+}
+
+func (c *container) createInGuest(ctx context.Context, t *ocispec.Translation) error {
+	spec, err := json.Marshal(t.Guest)
 	if err != nil {
 		return err
 	}
-	_, err = c.agent.Create(ctx, &wire.CreateRequest{Container: c.id, Spec: spec, Stdio: c.first.io.Connect(c.sandbox.Machine.NewStream)})
+	_, err = c.agent.Create(ctx, &wire.CreateRequest{
+		Container: c.id, Spec: spec, Founder: c.founder, Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork,
+		Stdio: c.first.io.Connect(c.sandbox.Machine.NewStream),
+	})
 	return c.explain(err)
 }
 
-func (c *container) prepareRoot(ctx context.Context, r *task.CreateTaskRequest, translation *ocispec.Translation) (err error) {
-	if err := mount.All(mount.FromProto(r.Rootfs), rootMount(c.bundle)); err != nil {
-		return fmt.Errorf("mount the container's root: %w", err)
-	}
-	if c.anchor, err = c.sandbox.StartAnchor(translation.Shares[0].Source); err != nil {
-		return err
-	}
-	c.pid, c.record.TaskPID = uint32(c.anchor.PID()), c.anchor.PID()
-	if err := c.hooks.Create(ctx, c.anchor.PID(), c.sandbox.Network.Do); err != nil {
-		return err
-	}
-	return c.prepareEgress(ctx, translation)
-}
-
-func (c *container) shareFiles(translation *ocispec.Translation) error {
-	if err := translation.MakeMountPoints(); err != nil {
-		return err
-	}
-	for _, s := range translation.Shares {
-		if err := c.sandbox.Files.Add(s); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// rootMount is where containerd expects a shim to mount the root. Docker mounts its own elsewhere.
-func rootMount(bundle string) string { return filepath.Join(bundle, "rootfs") }
-
 // explain replaces the failure of a call by the loss of the VM, if that was its cause.
-func (c *container) explain(err error) error {
-	if err == machine.ErrLost {
-		return c.sandbox.Why()
+func (p *pod) explain(err error) error {
+	if errors.Is(err, machine.ErrLost) {
+		return p.sandbox.Why()
 	}
 	return err
 }

@@ -73,6 +73,7 @@ func (c *container) startExec(ctx context.Context, p *process) error {
 	if err != nil {
 		return err
 	}
+	c.catchUp()
 	if _, err := c.agent.Exec(ctx, &wire.ExecRequest{Process: p.ref, Spec: spec, Stdio: p.io.Connect(c.sandbox.Machine.NewStream)}); err != nil {
 		c.abandon(p)
 		return c.explain(err)

@@ -43,9 +43,10 @@ func (c *container) follow(p *process) {
 		c.transition.Lock()
 		defer c.transition.Unlock()
 		c.awaitExecs()
-		// A guest may claim an exit and go on running, and clients need not delete a stopped task.
-		c.sandbox.Kill(errEnded)
-		c.closeEgress(context.Background())
+		if c.founder {
+			// A guest may claim an exit and go on running, and clients need not delete a stopped task.
+			c.stop(context.Background())
+		}
 		c.hurry(p)
 		for _, ended := range append(c.allExecs(), p) {
 			ended.io.End(p.patient, "")
@@ -92,7 +93,7 @@ func (c *container) lost(p *process, err error) {
 		}
 	}
 	if reason == sandbox.ErrHostOOM && p == c.first {
-		c.events.Publish("/tasks/oom", &eventtypes.TaskOOM{ContainerID: c.id})
+		c.noteOOM(c.oomCount() + 1)
 	}
 	c.hurry(p)
 	p.io.End(p.patient, message)
@@ -140,6 +141,12 @@ func (c *container) followOOM() {
 		kills = count.Kills
 		c.noteOOM(kills)
 	}
+}
+
+func (c *container) oomCount() uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.oomKills
 }
 
 func (c *container) noteOOM(kills uint64) {

@@ -28,30 +28,46 @@ const (
 
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
 
-// start reads the network namespace only now, because clients fill it at any time up to here.
 func (c *container) start(ctx context.Context) error {
 	c.transition.Lock()
 	defer c.transition.Unlock()
 	if err := c.require(c.first, "start", created); err != nil {
 		return err
 	}
-	c.step("wait for the client")
-	network, err := c.connect()
-	if err != nil {
+	if err := c.startInGuest(ctx); err != nil {
 		return err
 	}
-	if _, err := c.agent.Start(ctx, &wire.StartRequest{Container: c.id, Network: network}); err != nil {
-		return c.explain(err)
-	}
-	c.step("start")
 	if err := c.hooks.Poststart(ctx, int(c.pid)); err != nil {
-		c.sandbox.Kill(err)
+		c.kill(ctx, err)
 		return err
 	}
 	c.setStatus(c.first, running)
 	c.events.Publish("/tasks/start", &eventtypes.TaskStart{ContainerID: c.id, Pid: c.pid})
 	go c.followOOM()
 	return nil
+}
+
+// startInGuest reads the network namespace only now, because clients fill it at any time up to here.
+func (c *container) startInGuest(ctx context.Context) error {
+	start := func(network *wire.Network) error {
+		_, err := c.agent.Start(ctx, &wire.StartRequest{Container: c.id, Network: network, Changed: c.changedFiles()})
+		return c.explain(err)
+	}
+	if !c.founder {
+		return start(nil)
+	}
+	c.step("wait for the client")
+	defer c.step("start")
+	return c.connect(start)
+}
+
+// kill ends the container for a reason of our own.
+func (c *container) kill(ctx context.Context, reason error) {
+	if c.founder {
+		c.sandbox.Kill(reason)
+	} else {
+		_ = c.signal(ctx, c.first, syscall.SIGKILL, false) // It fails only if the container has ended.
+	}
 }
 
 func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, all bool) error {
@@ -98,7 +114,8 @@ func (c *container) relaySignals() {
 	}
 }
 
-// pause freezes the workload in the guest, where its clients' calls can still be answered, and then stops the VMM.
+// pause freezes the workload in the guest, where its clients' calls can still be answered, and then stops the VMM,
+// unless the rest of a pod needs that.
 func (c *container) pause(ctx context.Context) error {
 	c.transition.Lock()
 	defer c.transition.Unlock()
@@ -106,12 +123,15 @@ func (c *container) pause(ctx context.Context) error {
 		return err
 	}
 	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.id, Frozen: true}); err != nil {
+		if c.kubernetes {
+			return c.explain(err)
+		}
 		log.G(ctx).WithError(err).Warn("the guest did not freeze the container, so only the host holds it")
 	}
 	// Every call lets the VM run until it is answered, so statistics are not asked for during a pause.
 	sample, _ := c.agent.Stats(ctx, c.first.ref)
 	c.sample.Store(sample)
-	c.sandbox.Machine.Halt(true)
+	c.sandbox.Machine.Halt(!c.kubernetes)
 	c.setStatus(c.first, paused)
 	c.events.Publish("/tasks/paused", &eventtypes.TaskPaused{ContainerID: c.id})
 	return nil
@@ -137,6 +157,9 @@ func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
 	if err := json.Unmarshal(resourcesJSON, &resources); err != nil {
 		return fmt.Errorf("read the new limits: %w: %w", err, errdefs.ErrInvalidArgument)
 	}
+	if c.kubernetes {
+		resources = *ocispec.WithoutCPUSet(&resources)
+	}
 	inGuest, err := ocispec.Resources(&resources)
 	if err != nil {
 		return err
@@ -157,17 +180,19 @@ func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
 	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.id, Resources: body}); err != nil {
 		return c.explain(err)
 	}
-	c.limits = limits
+	if c.limits = limits; c.kubernetes {
+		return nil // kubelet keeps the pod's cgroup.
+	}
 	return c.sandbox.SetLimits(limits)
 }
 
-// delete asks nothing of the guest, which reports an exit only after the last write has reached the host.
+// delete asks nothing of a founder's guest, which reports that exit only after the last write has reached the host.
 func (c *container) delete(ctx context.Context) error {
 	c.transition.Lock()
 	err := c.require(c.first, "delete", created, stopped)
 	if err == nil {
 		c.first.giveUp()
-		c.sandbox.Kill(errEnded)
+		c.kill(ctx, errEnded)
 	}
 	c.transition.Unlock()
 	if err != nil {
@@ -194,9 +219,15 @@ func (c *container) release(ctx context.Context) error {
 	if c.anchor != nil {
 		c.anchor.Close()
 	}
-	c.sandbox.Kill(errEnded)
-	c.closeEgress(ctx)
-	err := c.sandbox.Close()
+	var err error
+	if c.founder {
+		c.stop(ctx)
+		c.members.Lock()
+		err = c.sandbox.Close()
+		c.members.Unlock()
+	} else {
+		err = c.leave(ctx)
+	}
 	for _, p := range append(c.allExecs(), c.first) {
 		if p != nil {
 			p.io.Close()

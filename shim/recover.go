@@ -22,13 +22,14 @@ const debtsVersion = 1
 // debts is a file in the bundle that says what must be undone. It exists from before the first resource is taken
 // until after the last is given back. A later release reads it when it cleans up after this one's shim.
 type debts struct {
-	Version int               `json:"version"`
-	Sandbox sandbox.Footprint `json:"sandbox"`
+	Version int `json:"version"`
+	// Sandbox is absent for a container that has joined a pod.
+	Sandbox *sandbox.Footprint `json:"sandbox,omitempty"`
 }
 
 func debtsPath(bundle string) string { return filepath.Join(bundle, "agentvm.json") }
 
-func writeDebts(bundle string, footprint sandbox.Footprint) error {
+func writeDebts(bundle string, footprint *sandbox.Footprint) error {
 	return sandbox.WriteJSON(debtsPath(bundle), debts{Version: debtsVersion, Sandbox: footprint})
 }
 
@@ -60,7 +61,10 @@ func Recover(ctx context.Context, id, bundle string) error {
 	if err != nil {
 		return fmt.Errorf("read %s: %w", debtsPath(bundle), err)
 	}
-	removal := owed.Sandbox.Remove()
+	var removal error
+	if owed.Sandbox != nil {
+		removal = owed.Sandbox.Remove()
+	}
 	spec, err := ocispec.Load(bundle)
 	if err != nil {
 		return errors.Join(removal, err)

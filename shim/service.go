@@ -1,4 +1,4 @@
-// Package shim is containerd's task API for a container in a VM of its own.
+// Package shim is containerd's task API for the containers of one VM: a single one, or those of a Kubernetes pod.
 package shim
 
 import (
@@ -19,39 +19,45 @@ import (
 
 type empty = emptypb.Empty
 
-// Service serves one container. Its errors are errdefs', which the server must convert.
+// Service serves one VM. Its errors are errdefs', which the server must convert.
 type Service struct {
 	namespace string
 	events    *events.Publisher
 	shutDown  func()
 
 	// creating is held through Create, so that Shutdown cannot end the process in the middle of it.
-	creating  sync.Mutex
-	mu        sync.Mutex
-	container *container
+	creating   sync.Mutex
+	mu         sync.Mutex
+	containers map[string]*container
 }
 
 // New returns a service that calls shutDown when containerd has no more use for it.
 func New(namespace string, publisher *events.Publisher, shutDown func()) *Service {
-	return &Service{namespace: namespace, events: publisher, shutDown: shutDown}
+	return &Service{namespace: namespace, events: publisher, shutDown: shutDown, containers: map[string]*container{}}
 }
 
-func (s *Service) current() *container {
+// container returns nil if there is none.
+func (s *Service) container(id string) *container {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.container
+	return s.containers[id]
 }
 
-func (s *Service) setCurrent(c *container) {
+func (s *Service) containerWithPID(pid int) (id string, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.container = c
+	for _, c := range s.containers {
+		if int(c.pid) == pid && c.status(c.first) != stopped {
+			return c.id, true
+		}
+	}
+	return "", false
 }
 
 // find returns a container and one of its processes: the first, if exec is empty.
 func (s *Service) find(id, exec string) (*container, *process, error) {
-	c := s.current()
-	if c == nil || c.id != id {
+	c := s.container(id)
+	if c == nil {
 		return nil, nil, fmt.Errorf("container %s: %w", id, errdefs.ErrNotFound)
 	}
 	p, err := c.process(exec)
@@ -67,18 +73,20 @@ func (s *Service) act(id, exec string, do func(*container, *process) error) (*em
 	return &empty{}, do(c, p)
 }
 
-// Create makes the VM and the container in it. If it fails, nothing of them is left.
+// Create makes a container, and its VM unless it joins a pod. If it fails, nothing of them is left.
 func (s *Service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.CreateTaskResponse, error) {
 	s.creating.Lock()
 	defer s.creating.Unlock()
-	if c := s.current(); c != nil {
-		return nil, fmt.Errorf("this shim has container %s: %w", c.id, errdefs.ErrAlreadyExists)
+	if s.container(r.ID) != nil {
+		return nil, fmt.Errorf("container %s: %w", r.ID, errdefs.ErrAlreadyExists)
 	}
-	c, err := create(ctx, s.namespace, s.events, r)
+	c, err := s.create(ctx, r)
 	if err != nil {
 		return nil, err
 	}
-	s.setCurrent(c)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.containers[c.id] = c
 	return &task.CreateTaskResponse{Pid: c.pid}, nil
 }
 
@@ -102,7 +110,7 @@ func (s *Service) Exec(ctx context.Context, r *task.ExecProcessRequest) (*empty,
 	return s.act(r.ID, "", func(c *container, _ *process) error { return c.addExec(ctx, r) })
 }
 
-// Delete removes a process that is not running. For the first process, it removes the container and the VM.
+// Delete removes a process that is not running. For the first process, it removes the container, and a founder's VM.
 func (s *Service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.DeleteResponse, error) {
 	c, p, err := s.find(r.ID, r.ExecID)
 	if err != nil {
@@ -111,7 +119,9 @@ func (s *Service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.Dele
 	if ctx = context.WithoutCancel(ctx); p != c.first {
 		err = c.deleteExec(ctx, p)
 	} else if err = c.delete(ctx); err == nil {
-		s.setCurrent(nil)
+		s.mu.Lock()
+		delete(s.containers, c.id)
+		s.mu.Unlock()
 	}
 	state := c.state(p)
 	return &task.DeleteResponse{Pid: c.pid, ExitStatus: state.ExitStatus, ExitedAt: state.ExitedAt}, err
@@ -210,9 +220,9 @@ func (s *Service) Checkpoint(context.Context, *task.CheckpointTaskRequest) (*emp
 }
 
 // Connect tells containerd who it has reached.
-func (s *Service) Connect(context.Context, *task.ConnectRequest) (*task.ConnectResponse, error) {
+func (s *Service) Connect(_ context.Context, r *task.ConnectRequest) (*task.ConnectResponse, error) {
 	response := &task.ConnectResponse{ShimPid: uint32(os.Getpid()), Version: version.Version}
-	if c := s.current(); c != nil {
+	if c := s.container(r.ID); c != nil {
 		response.TaskPid = c.pid
 	}
 	return response, nil
@@ -222,7 +232,10 @@ func (s *Service) Connect(context.Context, *task.ConnectRequest) (*task.ConnectR
 func (s *Service) Shutdown(ctx context.Context, _ *task.ShutdownRequest) (*empty, error) {
 	s.creating.Lock()
 	defer s.creating.Unlock()
-	if s.current() == nil {
+	s.mu.Lock()
+	idle := len(s.containers) == 0
+	s.mu.Unlock()
+	if idle {
 		s.events.Flush(ctx)
 		s.shutDown()
 	}

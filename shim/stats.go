@@ -25,7 +25,10 @@ func (c *container) stats(ctx context.Context) (*stats.Metrics, error) {
 			return nil, c.explain(err)
 		}
 	}
-	return parseStats(response.GetFiles(), uint64(c.sandbox.Shape.Room())), nil
+	metrics := parseStats(response.GetFiles(), uint64(c.sandbox.Shape.Room()))
+	// containerd reads this after an exit, in case it has not heard the event by then.
+	metrics.MemoryEvents.OomKill = max(metrics.MemoryEvents.OomKill, c.oomCount())
+	return metrics, nil
 }
 
 // parseStats reads the guest's cgroup files, and takes what it cannot read as zero. Without a limit of its own, a

@@ -127,6 +127,8 @@ func (n *Netns) createLink(want *state) (netlink.Link, error) {
 		return errors.Join(
 			// The host's ICMP errors come from the container's address, which is ours too.
 			setSysctl("ipv4", want.name, "accept_local", "1"),
+			// Docker's resolver answers from 127.0.0.11. The host sends nothing to such an address.
+			setSysctl("ipv4", want.name, "route_localnet", "1"),
 			// No link-local address: the host could not route it.
 			setSysctl("ipv6", want.name, "addr_gen_mode", "1"),
 		)

@@ -106,6 +106,22 @@ func (n *Netns) adopt(path string) (err error) {
 	return unix.Mount(threadNamespace, path, "", unix.MS_BIND, "")
 }
 
+// Replace makes the namespace at path the workloads'. It comes before any Apply.
+func (n *Netns) Replace(path string) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	n.inner.Close()
+	file, n.file = n.file, file
+	return errors.Join(file.Close(), onThread(func() error { return setns(n.file) }, func() (err error) {
+		n.inner, err = netlink.NewHandle(unix.NETLINK_ROUTE)
+		return err
+	}))
+}
+
 // onThread calls enter and then fn on a locked thread, and brings it back.
 func onThread(enter, fn func() error) error {
 	done := make(chan error, 1)

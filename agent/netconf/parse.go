@@ -72,6 +72,9 @@ func parseRoute(r *wire.Route) (route netlink.Route, err error) {
 	if ipv4 && route.Gw == nil {
 		route.Scope = netlink.SCOPE_LINK
 	}
+	if destination.Addr().IsLoopback() {
+		route.Table = unix.RT_TABLE_LOCAL // Any other would come after the route to all of 127.0.0.0/8.
+	}
 	if !ipv4 && route.Priority == 0 {
 		route.Priority = 1024 // what the kernel makes of it
 	}

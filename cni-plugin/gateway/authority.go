@@ -54,13 +54,14 @@ func (a *authority) certify(name string) (*tls.Certificate, error) {
 	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: a.leafKey}, err
 }
 
-// trust makes the CA, and the stores that hold it beside the given roots.
+// trust makes the CA if there is none yet, and the stores that hold it beside the given roots.
 func (g *gateway) trust(roots []byte) (stores protocol.TrustStores, err error) {
 	a, err := newAuthority()
 	if err != nil {
 		return stores, err
 	}
-	g.authority.Store(a)
+	g.authority.CompareAndSwap(nil, a)
+	a = g.authority.Load()
 	stores.CA = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: a.certificate.Raw})
 	stores.Bundle = slices.Concat(stores.CA, roots)
 	var entries []pkcs12.TrustStoreEntry

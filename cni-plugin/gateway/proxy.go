@@ -2,7 +2,6 @@ package gateway
 
 import (
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -10,12 +9,10 @@ import (
 	"net/netip"
 	"slices"
 	"time"
-	"unsafe"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/redirect"
 )
 
 const (
@@ -37,33 +34,9 @@ type session struct {
 }
 
 func (g *gateway) proxy(guest *net.TCPConn) {
-	if destination, err := originalDestination(guest); err == nil {
+	if destination, err := redirect.Destination(guest); err == nil {
 		(&session{g, guest, destination}).serve()
 	}
-}
-
-// originalDestination asks conntrack where a connection was going before it was redirected.
-func originalDestination(conn *net.TCPConn) (destination netip.AddrPort, err error) {
-	raw, err := conn.SyscallConn()
-	if err != nil {
-		return destination, err
-	}
-	level, first, size := unix.SOL_IPV6, 8, 16
-	if conn.LocalAddr().(*net.TCPAddr).IP.To4() != nil {
-		level, first, size = unix.SOL_IP, 4, 4
-	}
-	var sockaddr [unix.SizeofSockaddrInet6]byte
-	length := uint32(len(sockaddr))
-	var errno unix.Errno
-	err = raw.Control(func(fd uintptr) {
-		_, _, errno = unix.Syscall6(unix.SYS_GETSOCKOPT, fd, uintptr(level), unix.SO_ORIGINAL_DST,
-			uintptr(unsafe.Pointer(&sockaddr)), uintptr(unsafe.Pointer(&length)), 0)
-	})
-	if errno != 0 {
-		return destination, errno
-	}
-	addr, _ := netip.AddrFromSlice(sockaddr[first : first+size])
-	return netip.AddrPortFrom(addr, binary.BigEndian.Uint16(sockaddr[2:])), err
 }
 
 func (s *session) serve() {

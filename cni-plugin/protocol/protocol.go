@@ -24,7 +24,7 @@ type Nothing struct{}
 const (
 	// Configure replaces the configuration, and cuts the connections that it denies.
 	Configure calls.Method[Config, Nothing] = "Configure"
-	// Trust makes the sandbox's CA, and adds it to some roots in PEM. The key never leaves the gateway.
+	// Trust adds the sandbox's CA to some roots in PEM. The key never leaves the gateway.
 	Trust calls.Method[[]byte, TrustStores] = "Trust"
 	// Finish ends every connection, and answers once they are in the audit log.
 	Finish calls.Method[Nothing, Nothing] = "Finish"

@@ -1,113 +1,77 @@
 package warden
 
 import (
-	"context"
+	"bytes"
 	"errors"
 	"fmt"
-	"io"
-	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
-
-	"golang.org/x/sys/unix"
-
-	"github.com/agentvm/agentvm/cni-plugin/protocol"
 )
 
-// guestDir is where the container finds the trust stores. /dev is always a tmpfs, so nothing is made in the image.
-const guestDir = "/dev/agentvm"
+const resolvConfCopy = "resolv.conf"
 
-// bundlePaths are where distributions keep their roots.
-var bundlePaths = []string{
-	"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem",
-}
-
-// bundleVariables each name a file that replaces a program's roots.
-var bundleVariables = []string{
-	"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "AWS_CA_BUNDLE",
-	"CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE", "DENO_CERT", "NODE_EXTRA_CA_CERTS",
-}
-
-// chromiumPolicies maps a directory that shows a browser to be in the image to where it reads its policies. It
-// takes roots from nowhere else that could be given to every user.
-var chromiumPolicies = map[string]string{
-	"/usr/lib/chromium":  "/etc/chromium/policies/managed/agentvm.json",
-	"/opt/google/chrome": "/etc/opt/chrome/policies/managed/agentvm.json",
-}
-
-// Container is what Prepare needs to know of one.
-type Container struct {
-	// Root is its mounted root, which has not run yet or has stopped.
-	Root string
-	Env  []string
-	// ResolvConf is the host's file that it has at /etc/resolv.conf, if any.
-	ResolvConf string
-}
-
-// Provision is the host's files that a container must have.
-type Provision struct {
-	// ResolvConf takes the place of the container's own file, if it has one.
-	ResolvConf string
-	// ReadOnly maps paths in the container to their sources.
-	ReadOnly map[string]string
-}
-
-// Prepare resolves the policy, and makes what the container needs for it. It calls mount with that, and then
-// protects the paths.
-func (w *Warden) Prepare(ctx context.Context, host Host, c Container, mount func(Provision) error) (err error) {
+// Prepare resolves the policy and puts it in force for files. resolvConf is the host's file that the sandbox has at
+// /etc/resolv.conf, if any. Prepare returns a copy for the guest to have in its place: the gateway believes those
+// resolvers, so a guest must not be able to choose them.
+func (w *Warden) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.host = host
+	w.host, w.resolvConf = host, resolvConf
 	if _, err := os.Stat(host.Gateway); err != nil {
-		return fmt.Errorf("the egress gateway is not installed: %w", err)
+		return "", fmt.Errorf("the egress gateway is not installed: %w", err)
 	}
-	var provision Provision
-	if provision.ResolvConf, err = w.findResolvers(c.ResolvConf); err != nil {
-		return err
+	if err := w.findResolvers(); err != nil {
+		return "", err
 	}
 	attachments, err := w.attachments()
 	if err != nil {
-		return err
+		return "", err
 	}
 	r, err := w.resolve(w.library, "", attachments)
 	if err != nil {
-		return err
+		return "", err
 	}
-	if len(r.credentials) > 0 {
-		if provision.ReadOnly, err = w.makeTrustStores(ctx, c); err != nil {
-			return err
+	if w.trusted = len(r.credentials) > 0; w.trusted {
+		if err := w.startGateway(true); err != nil {
+			return "", err
 		}
 	}
-	if err := mount(provision); err != nil {
-		return err
-	}
 	if _, err := w.adopt(r); err != nil {
-		return err
+		return "", err
 	}
-	return w.listenForOperators()
+	return filepath.Join(host.Dir, resolvConfCopy), w.listenForOperators()
 }
 
-// findResolvers returns a copy of the container's file for the guest to have. The gateway believes those resolvers,
-// so a guest must not be able to choose the ones of its next start. The image's own are not believed either.
-func (w *Warden) findResolvers(resolvConf string) (private string, err error) {
-	if resolvConf == "" {
+// findResolvers reads the sandbox's file, and renews the guest's copy if that has changed. The image's own resolvers
+// are not believed.
+func (w *Warden) findResolvers() error {
+	if w.resolvConf == "" {
 		// Under systemd-resolved the first names only loopback.
 		for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
-			if content, err := os.ReadFile(path); err == nil && len(w.stack.Place.Resolvers) == 0 {
+			if len(w.stack.Place.Resolvers) == 0 {
+				content, _ := os.ReadFile(path) // It need not exist.
 				w.stack.Place.Resolvers = slices.DeleteFunc(nameservers(content), netip.Addr.IsLoopback)
 			}
 		}
-		return "", nil
+		return nil
 	}
-	content, err := os.ReadFile(resolvConf)
-	if err != nil {
-		return "", err
+	content, err := os.ReadFile(w.resolvConf)
+	if err != nil || w.resolvText != nil && bytes.Equal(content, w.resolvText) {
+		return err
 	}
-	w.stack.Place.Resolvers = nameservers(content)
-	return w.write("resolv.conf", content)
+	w.resolvText, w.stack.Place.Resolvers = content, nameservers(content)
+	_, err = w.write(resolvConfCopy, content)
+	return err
+}
+
+// Resolvers returns the sandbox's, as of the last Guard.
+func (w *Warden) Resolvers() []netip.Addr {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.stack.Place.Resolvers
 }
 
 func nameservers(resolvConf []byte) (addrs []netip.Addr) {
@@ -128,121 +92,4 @@ func (w *Warden) write(name string, content []byte) (string, error) {
 		return "", err
 	}
 	return path, os.Chmod(path, 0o644)
-}
-
-func (w *Warden) makeTrustStores(ctx context.Context, c Container) (mounts map[string]string, err error) {
-	if err := w.startGateway(true); err != nil {
-		return nil, err
-	}
-	ctx, cancel := context.WithTimeout(ctx, w.node.Deadline(gatewayDeadline))
-	defer cancel()
-	stores, err := protocol.Trust.Call(ctx, w.gateway.peer, imageRoots(c))
-	if err != nil {
-		return nil, fmt.Errorf("make the sandbox's CA: %w", err)
-	}
-	for name, content := range map[string][]byte{
-		"ca.pem": stores.CA, "ca-bundle.pem": stores.Bundle, "truststore.p12": stores.PKCS12, "chromium.json": stores.Chromium,
-	} {
-		if _, err := w.write("trust/"+name, content); err != nil {
-			return nil, err
-		}
-	}
-	dir := filepath.Join(w.host.Dir, "trust")
-	mounts = map[string]string{guestDir: dir}
-	for browser, policy := range chromiumPolicies {
-		if fd, err := openInRoot(c.Root, browser); err == nil {
-			mounts[policy] = filepath.Join(dir, "chromium.json")
-			_ = unix.Close(fd)
-		}
-	}
-	for _, name := range bundleVariables {
-		w.trustEnv = append(w.trustEnv, name+"="+guestDir+"/ca-bundle.pem")
-	}
-	return mounts, os.Chmod(dir, 0o755)
-}
-
-// imageRoots returns the roots that the container has, or the host's if it has none.
-func imageRoots(c Container) (roots []byte) {
-	first := func(root string, paths ...string) []byte {
-		for _, path := range paths {
-			if content := readInRoot(root, path); len(content) > 0 {
-				return append(content, '\n')
-			}
-		}
-		return nil
-	}
-	if roots = first(c.Root, bundlePaths...); roots == nil {
-		roots = first("/", bundlePaths...)
-	}
-	read := slices.Clone(bundlePaths)
-	for _, name := range bundleVariables {
-		if path := getenv(c.Env, name); path != "" && !slices.Contains(read, path) {
-			roots, read = append(roots, first(c.Root, path)...), append(read, path)
-		}
-	}
-	return roots
-}
-
-func openInRoot(root, path string) (int, error) {
-	rootFD, err := unix.Open(root, unix.O_PATH|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return -1, err
-	}
-	defer unix.Close(rootFD) //nolint:errcheck // It is only a path.
-	return unix.Openat2(rootFD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS})
-}
-
-// readInRoot reads a regular file of an image, whose links may lead anywhere. It returns nil for anything else.
-func readInRoot(root, path string) []byte {
-	const largestBundle = 1 << 20
-	fd, err := openInRoot(root, path)
-	if err != nil {
-		return nil
-	}
-	defer unix.Close(fd) //nolint:errcheck // It is only a path.
-	var st unix.Stat_t
-	if unix.Fstat(fd, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
-		return nil
-	}
-	f, err := os.Open(fmt.Sprintf("/proc/self/fd/%d", fd))
-	if err != nil {
-		return nil
-	}
-	defer f.Close() //nolint:errcheck // It is only read.
-	content, _ := io.ReadAll(io.LimitReader(f, largestBundle))
-	return content
-}
-
-func getenv(env []string, name string) (value string) {
-	for _, pair := range env {
-		if rest, ok := strings.CutPrefix(pair, name+"="); ok {
-			value = rest
-		}
-	}
-	return value
-}
-
-// Env returns a process's environment with the placeholders, and with what makes programs trust the gateway.
-func (w *Warden) Env(env []string) []string {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.trustEnv == nil {
-		return env
-	}
-	ours := append(slices.Clone(w.trustEnv),
-		"JAVA_TOOL_OPTIONS="+strings.TrimSpace(getenv(env, "JAVA_TOOL_OPTIONS")+" -Djavax.net.ssl.trustStore="+guestDir+"/truststore.p12"))
-	replaced := map[string]bool{}
-	for _, id := range slices.Sorted(maps.Keys(w.inUse)) {
-		if placeholder := w.inUse[id]; strings.HasPrefix(placeholder, awsKeyPrefix) {
-			ours = append(ours, "AWS_ACCESS_KEY_ID="+placeholder, "AWS_SECRET_ACCESS_KEY="+strings.Repeat("dummy", 8))
-			replaced["AWS_SESSION_TOKEN"] = true
-		} else {
-			ours = append(ours, id+"="+placeholder)
-		}
-	}
-	name := func(pair string) string { name, _, _ := strings.Cut(pair, "="); return name }
-	for _, pair := range ours {
-		replaced[name(pair)] = true
-	}
-	return append(slices.DeleteFunc(slices.Clone(env), func(pair string) bool { return replaced[name(pair)] }), ours...)
 }

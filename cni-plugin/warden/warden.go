@@ -3,7 +3,8 @@
 //
 // Of what a guest sends it reads only IP and port numbers.
 //
-// Call New, then Prepare before the container is created, Guard before the tap comes up, and Close after the VM ends.
+// Call New and Prepare, Provide before each container is created, Guard before the tap comes up, and Close after the VM
+// ends.
 package warden
 
 import (
@@ -11,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"maps"
 	"net"
 	"net/netip"
@@ -48,6 +50,8 @@ type Host struct {
 	Fail func(error)
 }
 
+var errStopped = errors.New("the container has stopped")
+
 // Warden is one sandbox's.
 type Warden struct {
 	node    settings.Node
@@ -69,7 +73,9 @@ type Warden struct {
 	addresses    []netip.Addr
 	placeholders map[string]string // by credential, for as long as the sandbox lives
 	inUse        map[string]string // the part of those that the present policy has
-	trustEnv     []string          // nil if the guest does not trust the gateway
+	trusted      bool              // whether the guest trusts the gateway
+	resolvConf   string
+	resolvText   []byte // as last read
 	newFlows     *rate.Limiter
 	flows        *flows
 	gateway      *gateway
@@ -143,7 +149,7 @@ func (w *Warden) adopt(r resolution) (notes []string, err error) {
 	}
 	for _, c := range r.credentials {
 		switch known := w.placeholders[c.ID()] != ""; {
-		case w.trustEnv == nil:
+		case !w.trusted:
 			notes = append(notes, fmt.Sprintf("the credential %s is not in use: the container was created without any, so it does not trust the gateway", c.ID()))
 			continue
 		case !known:
@@ -160,12 +166,19 @@ func (w *Warden) adopt(r resolution) (notes []string, err error) {
 	return notes, nil
 }
 
-// Guard starts to judge the guest's connections. It runs on a thread in the sandbox's network namespace. node is the
-// host's own addresses.
+// Guard starts to judge the guest's connections, and is called again when its networks change. It runs on a thread in
+// the sandbox's network namespace. node is the host's own addresses.
 func (w *Warden) Guard(own []netip.Prefix, node []netip.Addr) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.stack.Place.Node, w.stack.Place.Near = node, slices.Clone(w.node.ClusterCIDRs)
+	if w.closed.Load() {
+		return errStopped
+	}
+	// Docker writes the file when it attaches a network. A source that has gone since leaves the resolvers as they were.
+	if err := w.findResolvers(); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	w.addresses, w.stack.Place.Node, w.stack.Place.Near = nil, node, slices.Clone(w.node.ClusterCIDRs)
 	for _, prefix := range own {
 		w.addresses, w.stack.Place.Near = append(w.addresses, prefix.Addr()), append(w.stack.Place.Near, prefix.Masked())
 	}
@@ -183,6 +196,9 @@ func (w *Warden) Guard(own []netip.Prefix, node []netip.Addr) error {
 	}
 	for _, note := range notes {
 		w.log.Add(audit.Record{Event: audit.Policy, Target: w.chosen, Verdict: audit.Deny, Rule: note})
+	}
+	if w.queue != nil {
+		return errors.Join(w.enforce(), w.flows.cut(w.rejudge))
 	}
 	w.flows = newFlows(w.host.Network, w.log.Add)
 	if err := w.enforce(); err != nil {
@@ -202,7 +218,7 @@ func (w *Warden) setPolicy(name string) ([]string, error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed.Load() {
-		return nil, errors.New("the container has stopped")
+		return nil, errStopped
 	}
 	attachments, err := w.attachments()
 	if err != nil {

@@ -54,6 +54,8 @@ type Identity struct {
 	Sandbox   string `json:"sandbox"`
 	Namespace string `json:"namespace"`
 	Name      string `json:"name,omitempty"`
+	// PodNamespace is the Kubernetes namespace of a pod.
+	PodNamespace string `json:"pod_namespace,omitempty"`
 }
 
 // Record is one line. docs/audit.md describes each field.

@@ -22,13 +22,16 @@ const (
 )
 
 // installFilter replaces our table in one transaction.
-func installFilter(addresses []netip.Prefix, saved []sysctl) error {
+func installFilter(addresses []netip.Prefix, saved []sysctl, catcher uint16) error {
 	return nft.With(tableName, func(t nft.Table) error {
 		conn, table := t.Conn, t.Table
 		conn.AddTable(table) // so that there is one to delete
 		conn.DelTable(table)
 		conn.AddTable(table)
 		addChains(t, addresses)
+		if catcher != 0 {
+			addCatcher(t, catcher)
+		}
 		chain := conn.AddChain(&nftables.Chain{Table: table, Name: savedChain})
 		for _, s := range saved {
 			comment := userdata.AppendString(nil, userdata.TypeComment, s.key+" "+s.value)

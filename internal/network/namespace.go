@@ -39,6 +39,10 @@ type Namespace struct {
 	mac  []byte
 	// saved is nil until the routing is installed.
 	saved []sysctl
+	// routed is what the routing was last installed for.
+	routed string
+	// catcher is the port that connections to loopback are sent to, or 0.
+	catcher uint16
 }
 
 // New makes a namespace with loopback up. It lasts while it is open or a process is in it.
@@ -220,7 +224,7 @@ func Probe(guard func() error) error {
 		return err
 	}
 	if err = n.CreateTap(os.Geteuid()); err == nil {
-		err = n.Do(func() error { return errors.Join(installFilter(nil, nil), guard()) })
+		err = n.Do(func() error { return errors.Join(installFilter(nil, nil, 0), guard()) })
 	}
 	return errors.Join(err, n.Close())
 }

@@ -33,7 +33,8 @@ func (n *Namespace) Connect(guard func([]netip.Prefix) error) (*wire.Network, er
 		case len(s.uplinks) == 0 && n.saved == nil:
 			return nil
 		case len(s.uplinks) == 0:
-			return installFilter(nil, n.saved)
+			n.routed = ""
+			return installFilter(nil, n.saved, n.catcher)
 		case s.tap == nil || !n.claimed:
 			return errors.New("this sandbox has no tap in the namespace")
 		}
@@ -47,10 +48,16 @@ func (n *Namespace) Connect(guard func([]netip.Prefix) error) (*wire.Network, er
 		for _, address := range s.addresses {
 			guest.Addresses = append(guest.Addresses, address.String())
 		}
-		if err := guard(s.addresses); err != nil {
-			return err
+		if s.summary() == n.routed {
+			return nil
 		}
-		return n.install(h, s)
+		if err = guard(s.addresses); err == nil {
+			err = n.install(h, s)
+		}
+		if err == nil {
+			n.routed = s.summary()
+		}
+		return err
 	})
 	if err != nil {
 		return nil, fmt.Errorf("connect the VM's network: %w", err)
@@ -66,7 +73,7 @@ func (n *Namespace) install(h *netlink.Handle, s *survey) error {
 	if err != nil {
 		return err
 	}
-	if err := installFilter(s.addresses, saved); err != nil {
+	if err := installFilter(s.addresses, saved, n.catcher); err != nil {
 		return err
 	}
 	n.saved = saved

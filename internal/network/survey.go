@@ -108,6 +108,15 @@ func (s *survey) readRoutes(h *netlink.Handle) error {
 	return nil
 }
 
+// summary has all that the namespace's own routing depends on.
+func (s *survey) summary() string {
+	text := fmt.Sprint(s.addresses, s.mtu())
+	for _, link := range s.uplinks {
+		text += fmt.Sprint(" ", link.Index, link.Name)
+	}
+	return text
+}
+
 func (s *survey) holds(addr netip.Addr) bool {
 	return slices.ContainsFunc(s.addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
 }

@@ -1,15 +1,20 @@
 package sandbox
 
 import (
+	"strings"
+
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/cgroup"
+	"github.com/agentvm/agentvm/internal/vmm"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 const (
 	// hostThreads is the limit on the threads of our own processes. The container's limit applies in the guest.
 	hostThreads = 256
+	// podThreads also has room for an anchor for each container.
+	podThreads = 1024
 	// gatewayOverhead is for the egress gateway with all its connections open.
 	gatewayOverhead = 96 << 20
 )
@@ -22,15 +27,40 @@ type Limits struct {
 	// These apply on the host as they are. What is unset keeps its value.
 	CPU     *specs.LinuxCPU
 	BlockIO *specs.LinuxBlockIO
+	// Pod marks the sums over a pod's containers, which leave out any that has no limit.
+	Pod bool
+}
+
+// fit returns the size of the VM.
+func (s *Sandbox) fit() (vmm.Shape, error) {
+	l, node := s.options.Limits, s.options.Node
+	unlimited := vmm.Shape{VCPUs: node.DefaultVCPUs, Memory: int64(node.DefaultMemory)}
+	// kubelet limits a pod's cgroup only if each container has that limit, and such a pod is of the class Burstable.
+	if l.Pod && strings.Contains(s.options.Cgroup, "burstable") {
+		cpu, memory := s.group.ParentIsLimited()
+		if l.CPUs > 0 && !cpu {
+			l.CPUs += node.DefaultVCPUs
+		}
+		if l.Memory > 0 && !memory {
+			l.Memory += unlimited.Room()
+		}
+	}
+	const sharesPerCPU = 1024
+	if l.Pod && l.CPUs == 0 && l.CPU.Shares != nil && *l.CPU.Shares > uint64(node.DefaultVCPUs)*sharesPerCPU {
+		l.CPUs = int((*l.CPU.Shares-1)/sharesPerCPU + 1) // It has requested more than the default.
+	}
+	return vmm.Fit(l.CPUs, l.Memory, unlimited)
 }
 
 // SetLimits applies limits to the host's cgroup, which holds also against a guest that ignores its own.
 func (s *Sandbox) SetLimits(l Limits) error {
-	guest := s.Shape.Memory
-	if l.Memory > 0 {
+	guest, threads := s.Shape.Memory, int64(hostThreads)
+	if l.Pod {
+		threads = podThreads
+	} else if l.Memory > 0 {
 		guest = min(guest, l.Memory+s.Shape.Reserve())
 	}
 	// The limit never falls. A guest gives memory back slowly, and the host would kill the VMM meanwhile.
 	s.maxMemory = max(s.maxMemory, guest+s.Driver.Info().Overhead+share.Overhead(guest)+gatewayOverhead)
-	return s.group.Set(cgroup.Limits{Memory: s.maxMemory, Pids: hostThreads, CPU: l.CPU, BlockIO: l.BlockIO})
+	return s.group.Set(cgroup.Limits{Memory: s.maxMemory, Pids: threads, CPU: l.CPU, BlockIO: l.BlockIO})
 }

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -27,6 +28,8 @@ type Record struct {
 	ID        string `json:"id"`
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
+	// PodNamespace is the Kubernetes namespace of a pod, whose ID is its pause container's.
+	PodNamespace string `json:"pod_namespace,omitempty"`
 	// Status is created, running, paused or stopped, or lost if the shim has died.
 	Status   string `json:"status"`
 	Policy   string `json:"policy"`
@@ -43,6 +46,11 @@ type Record struct {
 	Phases  []Phase   `json:"phases"`
 	// Path is where it was read from.
 	Path string `json:"-"`
+}
+
+// Identity is how the audit log names the sandbox.
+func (r Record) Identity() audit.Identity {
+	return audit.Identity{Sandbox: r.ID, Namespace: r.Namespace, Name: r.Name, PodNamespace: r.PodNamespace}
 }
 
 // Phase is one step of a start.

@@ -6,6 +6,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -15,6 +16,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"sync"
+
+	"github.com/containerd/containerd/v2/core/mount"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/cgroup"
@@ -65,9 +68,10 @@ type Sandbox struct {
 	Files   *share.Server
 	Machine *machine.Machine
 
-	options   Options
-	group     *cgroup.Group
-	maxMemory int64
+	options     Options
+	group       *cgroup.Group
+	maxMemory   int64
+	vmmOOMScore int
 
 	mu     sync.Mutex
 	killed error
@@ -79,7 +83,7 @@ func Plan(o Options) (s *Sandbox, err error) {
 	if o.Cgroup == "" {
 		o.Cgroup = "/agentvm-" + name
 	}
-	s = &Sandbox{options: o, Footprint: Footprint{
+	s = &Sandbox{options: o, vmmOOMScore: o.OOMScoreAdj, Footprint: Footprint{
 		Cgroup: o.Cgroup,
 		Netns:  o.Netns,
 		Dir:    filepath.Join(o.Node.StateDir, "jails", name),
@@ -88,11 +92,10 @@ func Plan(o Options) (s *Sandbox, err error) {
 	if s.Driver, err = machine.NewDriver(o.Node); err != nil {
 		return nil, err
 	}
-	unlimited := vmm.Shape{VCPUs: o.Node.DefaultVCPUs, Memory: int64(o.Node.DefaultMemory)}
-	if s.Shape, err = vmm.Fit(o.Limits.CPUs, o.Limits.Memory, unlimited); err != nil {
+	if s.group, err = cgroup.Open(o.Cgroup); err != nil {
 		return nil, err
 	}
-	if s.group, err = cgroup.Open(o.Cgroup); err != nil {
+	if s.Shape, err = s.fit(); err != nil {
 		return nil, err
 	}
 	if s.group.InUse() {
@@ -119,7 +122,7 @@ func (s *Sandbox) Open() (err error) {
 	}
 	s.Files, err = share.Start(share.Options{
 		Binary: settings.LibFile("agentvm-fs"), UID: fileServerUsers + os.Getpid(), GuestMemory: s.Shape.Memory, Launch: s.Launch,
-		OnDenial: s.options.OnDenial,
+		UserNamespace: mount.GetUsernsFD, OnDenial: s.options.OnDenial,
 	})
 	return err
 }
@@ -129,9 +132,24 @@ func (s *Sandbox) Launch(cmd *exec.Cmd) error {
 	if err := s.Network.Do(func() error { return s.group.Start(cmd) }); err != nil {
 		return err
 	}
-	// Otherwise it would inherit containerd's protection. Going lower takes a privilege that root may lack.
-	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", cmd.Process.Pid), []byte(strconv.Itoa(s.options.OOMScoreAdj)), 0)
+	setOOMScore(cmd.Process.Pid, s.options.OOMScoreAdj) // Otherwise it would inherit containerd's protection.
 	return nil
+}
+
+func setOOMScore(pid, adjust int) {
+	// Going lower takes a privilege that root may lack.
+	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte(strconv.Itoa(adjust)), 0)
+}
+
+// RaiseOOMScore makes the VMM at least as likely a victim as a container in it. A pod's starts with the protection of
+// its pause container. It is called one at a time.
+func (s *Sandbox) RaiseOOMScore(adjust int) {
+	select {
+	case <-s.Machine.Lost(): // Its PID may be another's.
+	default:
+		s.vmmOOMScore = max(s.vmmOOMScore, adjust)
+		setOOMScore(s.Machine.PID(), s.vmmOOMScore)
+	}
 }
 
 // Start brings up the VM and connects it to the file server. The limits come last, so that they neither slow the
@@ -159,7 +177,7 @@ func (s *Sandbox) Start(ctx context.Context) error {
 	}()
 	conn, err := s.Machine.Dial(ctx, wire.FilesChannel)
 	if err != nil {
-		return fmt.Errorf("connect the file server: %w", err)
+		return cmp.Or(s.reason(), fmt.Errorf("connect the file server: %w", err))
 	}
 	if err := errors.Join(s.Files.Attach(conn), conn.Close()); err != nil {
 		return err
@@ -190,6 +208,11 @@ func (s *Sandbox) Why() error {
 		return ErrHostOOM
 	}
 	s.Kill(s.Machine.Why())
+	return s.reason()
+}
+
+// reason is the first that Kill was given, or nil.
+func (s *Sandbox) reason() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.killed

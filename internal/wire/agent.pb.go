@@ -245,8 +245,13 @@ type CreateRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
 	// The OCI runtime spec as JSON, with the guest's paths.
-	Spec          []byte `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
-	Stdio         *Stdio `protobuf:"bytes,3,opt,name=stdio,proto3" json:"stdio,omitempty"`
+	Spec  []byte `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
+	Stdio *Stdio `protobuf:"bytes,3,opt,name=stdio,proto3" json:"stdio,omitempty"`
+	// Every container ends with the founder.
+	Founder  bool       `protobuf:"varint,4,opt,name=founder,proto3" json:"founder,omitempty"`
+	Subpaths []*Subpath `protobuf:"bytes,5,rep,name=subpaths,proto3" json:"subpaths,omitempty"`
+	// The spec makes a network namespace, which becomes the workloads' in place of the one at NetnsPath.
+	OwnNetwork    bool `protobuf:"varint,6,opt,name=own_network,json=ownNetwork,proto3" json:"own_network,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -302,18 +307,104 @@ func (x *CreateRequest) GetStdio() *Stdio {
 	return nil
 }
 
+func (x *CreateRequest) GetFounder() bool {
+	if x != nil {
+		return x.Founder
+	}
+	return false
+}
+
+func (x *CreateRequest) GetSubpaths() []*Subpath {
+	if x != nil {
+		return x.Subpaths
+	}
+	return nil
+}
+
+func (x *CreateRequest) GetOwnNetwork() bool {
+	if x != nil {
+		return x.OwnNetwork
+	}
+	return false
+}
+
+// Subpath is a part of a volume that the spec mounts.
+type Subpath struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The guest's path of the volume, and the path in it, which is made as a directory if it is missing.
+	Volume string `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	Path   string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// The source that the spec names.
+	Source        string `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Subpath) Reset() {
+	*x = Subpath{}
+	mi := &file_agent_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Subpath) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Subpath) ProtoMessage() {}
+
+func (x *Subpath) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Subpath.ProtoReflect.Descriptor instead.
+func (*Subpath) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Subpath) GetVolume() string {
+	if x != nil {
+		return x.Volume
+	}
+	return ""
+}
+
+func (x *Subpath) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Subpath) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
 type StartRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
 	// Applied before the workload runs. Absent when the container has loopback only.
-	Network       *Network `protobuf:"bytes,2,opt,name=network,proto3" json:"network,omitempty"`
+	Network *Network `protobuf:"bytes,2,opt,name=network,proto3" json:"network,omitempty"`
+	// The guest's paths of shared files that the host has written since Create.
+	Changed       []string `protobuf:"bytes,3,rep,name=changed,proto3" json:"changed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_agent_proto_msgTypes[5]
+	mi := &file_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -325,7 +416,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[5]
+	mi := &file_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -338,7 +429,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{5}
+	return file_agent_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StartRequest) GetContainer() string {
@@ -355,6 +446,320 @@ func (x *StartRequest) GetNetwork() *Network {
 	return nil
 }
 
+func (x *StartRequest) GetChanged() []string {
+	if x != nil {
+		return x.Changed
+	}
+	return nil
+}
+
+type ConfigureRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Absent for loopback only.
+	Network       *Network `protobuf:"bytes,1,opt,name=network,proto3" json:"network,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfigureRequest) Reset() {
+	*x = ConfigureRequest{}
+	mi := &file_agent_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfigureRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfigureRequest) ProtoMessage() {}
+
+func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
+func (*ConfigureRequest) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ConfigureRequest) GetNetwork() *Network {
+	if x != nil {
+		return x.Network
+	}
+	return nil
+}
+
+type ForwardRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Channel       uint32                 `protobuf:"varint,1,opt,name=channel,proto3" json:"channel,omitempty"`
+	Port          uint32                 `protobuf:"varint,2,opt,name=port,proto3" json:"port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ForwardRequest) Reset() {
+	*x = ForwardRequest{}
+	mi := &file_agent_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ForwardRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ForwardRequest) ProtoMessage() {}
+
+func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
+func (*ForwardRequest) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ForwardRequest) GetChannel() uint32 {
+	if x != nil {
+		return x.Channel
+	}
+	return 0
+}
+
+func (x *ForwardRequest) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+type Volume struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its entry in VolumesDir.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// In bytes, or zero for the default.
+	Size uint64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	// The mode and owner of its top.
+	Top           *File `protobuf:"bytes,3,opt,name=top,proto3" json:"top,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Volume) Reset() {
+	*x = Volume{}
+	mi := &file_agent_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Volume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Volume) ProtoMessage() {}
+
+func (x *Volume) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Volume.ProtoReflect.Descriptor instead.
+func (*Volume) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Volume) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Volume) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *Volume) GetTop() *File {
+	if x != nil {
+		return x.Top
+	}
+	return nil
+}
+
+type File struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// As in stat: a directory or a regular file.
+	Mode          uint32 `protobuf:"varint,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	Uid           uint32 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32 `protobuf:"varint,4,opt,name=gid,proto3" json:"gid,omitempty"`
+	Content       []byte `protobuf:"bytes,5,opt,name=content,proto3" json:"content,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *File) Reset() {
+	*x = File{}
+	mi := &file_agent_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *File) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*File) ProtoMessage() {}
+
+func (x *File) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use File.ProtoReflect.Descriptor instead.
+func (*File) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *File) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *File) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *File) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *File) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *File) GetContent() []byte {
+	if x != nil {
+		return x.Content
+	}
+	return nil
+}
+
+type MirrorRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Volume string                 `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	// The directory that holds this version. The files' paths are relative to it, and parents come first.
+	Version string  `protobuf:"bytes,2,opt,name=version,proto3" json:"version,omitempty"`
+	Files   []*File `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty"`
+	// After the last part, the volume shows this version.
+	Last          bool `protobuf:"varint,4,opt,name=last,proto3" json:"last,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MirrorRequest) Reset() {
+	*x = MirrorRequest{}
+	mi := &file_agent_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MirrorRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MirrorRequest) ProtoMessage() {}
+
+func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MirrorRequest.ProtoReflect.Descriptor instead.
+func (*MirrorRequest) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *MirrorRequest) GetVolume() string {
+	if x != nil {
+		return x.Volume
+	}
+	return ""
+}
+
+func (x *MirrorRequest) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+func (x *MirrorRequest) GetFiles() []*File {
+	if x != nil {
+		return x.Files
+	}
+	return nil
+}
+
+func (x *MirrorRequest) GetLast() bool {
+	if x != nil {
+		return x.Last
+	}
+	return false
+}
+
 type ExecRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Process *ProcessRef            `protobuf:"bytes,1,opt,name=process,proto3" json:"process,omitempty"`
@@ -367,7 +772,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_proto_msgTypes[6]
+	mi := &file_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -379,7 +784,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[6]
+	mi := &file_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -392,7 +797,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{6}
+	return file_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ExecRequest) GetProcess() *ProcessRef {
@@ -430,7 +835,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_proto_msgTypes[7]
+	mi := &file_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -442,7 +847,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[7]
+	mi := &file_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -455,7 +860,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{7}
+	return file_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Exit) GetStatus() uint32 {
@@ -498,7 +903,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_proto_msgTypes[8]
+	mi := &file_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -510,7 +915,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[8]
+	mi := &file_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -523,7 +928,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{8}
+	return file_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *SignalRequest) GetProcess() *ProcessRef {
@@ -558,7 +963,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_proto_msgTypes[9]
+	mi := &file_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -570,7 +975,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[9]
+	mi := &file_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -583,7 +988,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{9}
+	return file_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResizeRequest) GetProcess() *ProcessRef {
@@ -617,7 +1022,7 @@ type FreezeRequest struct {
 
 func (x *FreezeRequest) Reset() {
 	*x = FreezeRequest{}
-	mi := &file_agent_proto_msgTypes[10]
+	mi := &file_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -629,7 +1034,7 @@ func (x *FreezeRequest) String() string {
 func (*FreezeRequest) ProtoMessage() {}
 
 func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[10]
+	mi := &file_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -642,7 +1047,7 @@ func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeRequest.ProtoReflect.Descriptor instead.
 func (*FreezeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{10}
+	return file_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *FreezeRequest) GetContainer() string {
@@ -670,7 +1075,7 @@ type UpdateRequest struct {
 
 func (x *UpdateRequest) Reset() {
 	*x = UpdateRequest{}
-	mi := &file_agent_proto_msgTypes[11]
+	mi := &file_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -682,7 +1087,7 @@ func (x *UpdateRequest) String() string {
 func (*UpdateRequest) ProtoMessage() {}
 
 func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[11]
+	mi := &file_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -695,7 +1100,7 @@ func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
 func (*UpdateRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *UpdateRequest) GetContainer() string {
@@ -722,7 +1127,7 @@ type StatsResponse struct {
 
 func (x *StatsResponse) Reset() {
 	*x = StatsResponse{}
-	mi := &file_agent_proto_msgTypes[12]
+	mi := &file_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -734,7 +1139,7 @@ func (x *StatsResponse) String() string {
 func (*StatsResponse) ProtoMessage() {}
 
 func (x *StatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[12]
+	mi := &file_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -747,7 +1152,7 @@ func (x *StatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsResponse.ProtoReflect.Descriptor instead.
 func (*StatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StatsResponse) GetFiles() map[string]string {
@@ -767,7 +1172,7 @@ type OOMCount struct {
 
 func (x *OOMCount) Reset() {
 	*x = OOMCount{}
-	mi := &file_agent_proto_msgTypes[13]
+	mi := &file_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -779,7 +1184,7 @@ func (x *OOMCount) String() string {
 func (*OOMCount) ProtoMessage() {}
 
 func (x *OOMCount) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[13]
+	mi := &file_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -792,7 +1197,7 @@ func (x *OOMCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OOMCount.ProtoReflect.Descriptor instead.
 func (*OOMCount) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OOMCount) GetContainer() string {
@@ -824,7 +1229,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_proto_msgTypes[14]
+	mi := &file_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -836,7 +1241,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[14]
+	mi := &file_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -849,7 +1254,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Network) GetName() string {
@@ -889,7 +1294,7 @@ func (x *Network) GetRoutes() []*Route {
 
 type Route struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A prefix, as in "0.0.0.0/0".
+	// A prefix, as in "0.0.0.0/0". One in 127.0.0.0/8 takes those addresses from loopback.
 	Destination string `protobuf:"bytes,1,opt,name=destination,proto3" json:"destination,omitempty"`
 	// Empty for a route without one.
 	Gateway string `protobuf:"bytes,2,opt,name=gateway,proto3" json:"gateway,omitempty"`
@@ -902,7 +1307,7 @@ type Route struct {
 
 func (x *Route) Reset() {
 	*x = Route{}
-	mi := &file_agent_proto_msgTypes[15]
+	mi := &file_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -914,7 +1319,7 @@ func (x *Route) String() string {
 func (*Route) ProtoMessage() {}
 
 func (x *Route) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[15]
+	mi := &file_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -927,7 +1332,7 @@ func (x *Route) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Route.ProtoReflect.Descriptor instead.
 func (*Route) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Route) GetDestination() string {
@@ -978,14 +1383,43 @@ const file_agent_proto_rawDesc = "" +
 	"\x05stdin\x18\x01 \x01(\rR\x05stdin\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\rR\x06stdout\x12\x16\n" +
 	"\x06stderr\x18\x03 \x01(\rR\x06stderr\x12\x1a\n" +
-	"\bterminal\x18\x04 \x01(\bR\bterminal\"j\n" +
+	"\bterminal\x18\x04 \x01(\bR\bterminal\"\xd6\x01\n" +
 	"\rCreateRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12'\n" +
-	"\x05stdio\x18\x03 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\"[\n" +
+	"\x05stdio\x18\x03 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\x12\x18\n" +
+	"\afounder\x18\x04 \x01(\bR\afounder\x12/\n" +
+	"\bsubpaths\x18\x05 \x03(\v2\x13.agentvm.v1.SubpathR\bsubpaths\x12\x1f\n" +
+	"\vown_network\x18\x06 \x01(\bR\n" +
+	"ownNetwork\"M\n" +
+	"\aSubpath\x12\x16\n" +
+	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x16\n" +
+	"\x06source\x18\x03 \x01(\tR\x06source\"u\n" +
 	"\fStartRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12-\n" +
-	"\anetwork\x18\x02 \x01(\v2\x13.agentvm.v1.NetworkR\anetwork\"|\n" +
+	"\anetwork\x18\x02 \x01(\v2\x13.agentvm.v1.NetworkR\anetwork\x12\x18\n" +
+	"\achanged\x18\x03 \x03(\tR\achanged\"A\n" +
+	"\x10ConfigureRequest\x12-\n" +
+	"\anetwork\x18\x01 \x01(\v2\x13.agentvm.v1.NetworkR\anetwork\">\n" +
+	"\x0eForwardRequest\x12\x18\n" +
+	"\achannel\x18\x01 \x01(\rR\achannel\x12\x12\n" +
+	"\x04port\x18\x02 \x01(\rR\x04port\"T\n" +
+	"\x06Volume\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x04R\x04size\x12\"\n" +
+	"\x03top\x18\x03 \x01(\v2\x10.agentvm.v1.FileR\x03top\"l\n" +
+	"\x04File\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\tR\x04path\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\rR\x04mode\x12\x10\n" +
+	"\x03uid\x18\x03 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x04 \x01(\rR\x03gid\x12\x18\n" +
+	"\acontent\x18\x05 \x01(\fR\acontent\"}\n" +
+	"\rMirrorRequest\x12\x16\n" +
+	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x18\n" +
+	"\aversion\x18\x02 \x01(\tR\aversion\x12&\n" +
+	"\x05files\x18\x03 \x03(\v2\x10.agentvm.v1.FileR\x05files\x12\x12\n" +
+	"\x04last\x18\x04 \x01(\bR\x04last\"|\n" +
 	"\vExecRequest\x120\n" +
 	"\aprocess\x18\x01 \x01(\v2\x16.agentvm.v1.ProcessRefR\aprocess\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12'\n" +
@@ -1028,7 +1462,7 @@ const file_agent_proto_rawDesc = "" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x18\n" +
 	"\agateway\x18\x02 \x01(\tR\agateway\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12\x16\n" +
-	"\x06metric\x18\x04 \x01(\rR\x06metric2\xfe\x05\n" +
+	"\x06metric\x18\x04 \x01(\rR\x06metric2\xf7\a\n" +
 	"\x05Agent\x128\n" +
 	"\x04Ping\x12\x16.google.protobuf.Empty\x1a\x18.agentvm.v1.PingResponse\x127\n" +
 	"\x04Init\x12\x17.agentvm.v1.InitRequest\x1a\x16.google.protobuf.Empty\x12;\n" +
@@ -1042,7 +1476,12 @@ const file_agent_proto_rawDesc = "" +
 	"\x06Freeze\x12\x19.agentvm.v1.FreezeRequest\x1a\x16.google.protobuf.Empty\x12;\n" +
 	"\x06Update\x12\x19.agentvm.v1.UpdateRequest\x1a\x16.google.protobuf.Empty\x12:\n" +
 	"\x05Stats\x12\x16.agentvm.v1.ProcessRef\x1a\x19.agentvm.v1.StatsResponse\x125\n" +
-	"\aWaitOOM\x12\x14.agentvm.v1.OOMCount\x1a\x14.agentvm.v1.OOMCountB*Z(github.com/agentvm/agentvm/internal/wireb\x06proto3"
+	"\aWaitOOM\x12\x14.agentvm.v1.OOMCount\x1a\x14.agentvm.v1.OOMCount\x12A\n" +
+	"\tConfigure\x12\x1c.agentvm.v1.ConfigureRequest\x1a\x16.google.protobuf.Empty\x12=\n" +
+	"\aForward\x12\x1a.agentvm.v1.ForwardRequest\x1a\x16.google.protobuf.Empty\x128\n" +
+	"\n" +
+	"MakeVolume\x12\x12.agentvm.v1.Volume\x1a\x16.google.protobuf.Empty\x12;\n" +
+	"\x06Mirror\x12\x19.agentvm.v1.MirrorRequest\x1a\x16.google.protobuf.EmptyB*Z(github.com/agentvm/agentvm/internal/wireb\x06proto3"
 
 var (
 	file_agent_proto_rawDescOnce sync.Once
@@ -1056,67 +1495,85 @@ func file_agent_proto_rawDescGZIP() []byte {
 	return file_agent_proto_rawDescData
 }
 
-var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_agent_proto_goTypes = []any{
-	(*PingResponse)(nil),  // 0: agentvm.v1.PingResponse
-	(*InitRequest)(nil),   // 1: agentvm.v1.InitRequest
-	(*ProcessRef)(nil),    // 2: agentvm.v1.ProcessRef
-	(*Stdio)(nil),         // 3: agentvm.v1.Stdio
-	(*CreateRequest)(nil), // 4: agentvm.v1.CreateRequest
-	(*StartRequest)(nil),  // 5: agentvm.v1.StartRequest
-	(*ExecRequest)(nil),   // 6: agentvm.v1.ExecRequest
-	(*Exit)(nil),          // 7: agentvm.v1.Exit
-	(*SignalRequest)(nil), // 8: agentvm.v1.SignalRequest
-	(*ResizeRequest)(nil), // 9: agentvm.v1.ResizeRequest
-	(*FreezeRequest)(nil), // 10: agentvm.v1.FreezeRequest
-	(*UpdateRequest)(nil), // 11: agentvm.v1.UpdateRequest
-	(*StatsResponse)(nil), // 12: agentvm.v1.StatsResponse
-	(*OOMCount)(nil),      // 13: agentvm.v1.OOMCount
-	(*Network)(nil),       // 14: agentvm.v1.Network
-	(*Route)(nil),         // 15: agentvm.v1.Route
-	nil,                   // 16: agentvm.v1.StatsResponse.FilesEntry
-	(*emptypb.Empty)(nil), // 17: google.protobuf.Empty
+	(*PingResponse)(nil),     // 0: agentvm.v1.PingResponse
+	(*InitRequest)(nil),      // 1: agentvm.v1.InitRequest
+	(*ProcessRef)(nil),       // 2: agentvm.v1.ProcessRef
+	(*Stdio)(nil),            // 3: agentvm.v1.Stdio
+	(*CreateRequest)(nil),    // 4: agentvm.v1.CreateRequest
+	(*Subpath)(nil),          // 5: agentvm.v1.Subpath
+	(*StartRequest)(nil),     // 6: agentvm.v1.StartRequest
+	(*ConfigureRequest)(nil), // 7: agentvm.v1.ConfigureRequest
+	(*ForwardRequest)(nil),   // 8: agentvm.v1.ForwardRequest
+	(*Volume)(nil),           // 9: agentvm.v1.Volume
+	(*File)(nil),             // 10: agentvm.v1.File
+	(*MirrorRequest)(nil),    // 11: agentvm.v1.MirrorRequest
+	(*ExecRequest)(nil),      // 12: agentvm.v1.ExecRequest
+	(*Exit)(nil),             // 13: agentvm.v1.Exit
+	(*SignalRequest)(nil),    // 14: agentvm.v1.SignalRequest
+	(*ResizeRequest)(nil),    // 15: agentvm.v1.ResizeRequest
+	(*FreezeRequest)(nil),    // 16: agentvm.v1.FreezeRequest
+	(*UpdateRequest)(nil),    // 17: agentvm.v1.UpdateRequest
+	(*StatsResponse)(nil),    // 18: agentvm.v1.StatsResponse
+	(*OOMCount)(nil),         // 19: agentvm.v1.OOMCount
+	(*Network)(nil),          // 20: agentvm.v1.Network
+	(*Route)(nil),            // 21: agentvm.v1.Route
+	nil,                      // 22: agentvm.v1.StatsResponse.FilesEntry
+	(*emptypb.Empty)(nil),    // 23: google.protobuf.Empty
 }
 var file_agent_proto_depIdxs = []int32{
 	3,  // 0: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
-	14, // 1: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
-	2,  // 2: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
-	3,  // 3: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
-	2,  // 4: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
-	2,  // 5: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
-	16, // 6: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
-	15, // 7: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
-	17, // 8: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	1,  // 9: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	4,  // 10: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	5,  // 11: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	6,  // 12: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	2,  // 13: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	8,  // 14: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	9,  // 15: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	2,  // 16: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	10, // 17: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	11, // 18: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	2,  // 19: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	13, // 20: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	0,  // 21: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	17, // 22: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	17, // 23: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	17, // 24: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	17, // 25: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	7,  // 26: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	17, // 27: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	17, // 28: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	17, // 29: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	17, // 30: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	17, // 31: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	12, // 32: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	13, // 33: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	21, // [21:34] is the sub-list for method output_type
-	8,  // [8:21] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	5,  // 1: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
+	20, // 2: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
+	20, // 3: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
+	10, // 4: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
+	10, // 5: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
+	2,  // 6: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
+	3,  // 7: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
+	2,  // 8: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
+	2,  // 9: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
+	22, // 10: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
+	21, // 11: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
+	23, // 12: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
+	1,  // 13: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	4,  // 14: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	6,  // 15: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	12, // 16: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	2,  // 17: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	14, // 18: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	15, // 19: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	2,  // 20: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	16, // 21: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	17, // 22: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	2,  // 23: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	19, // 24: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	7,  // 25: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	8,  // 26: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	9,  // 27: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	11, // 28: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	0,  // 29: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	23, // 30: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	23, // 31: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	23, // 32: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	23, // 33: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	13, // 34: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	23, // 35: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	23, // 36: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	23, // 37: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	23, // 38: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	23, // 39: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	18, // 40: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	19, // 41: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	23, // 42: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	23, // 43: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	23, // 44: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	23, // 45: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	29, // [29:46] is the sub-list for method output_type
+	12, // [12:29] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_agent_proto_init() }
@@ -1130,7 +1587,7 @@ func file_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_proto_rawDesc), len(file_agent_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   17,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -22,6 +22,10 @@ type AgentService interface {
 	Update(context.Context, *UpdateRequest) (*emptypb.Empty, error)
 	Stats(context.Context, *ProcessRef) (*StatsResponse, error)
 	WaitOOM(context.Context, *OOMCount) (*OOMCount, error)
+	Configure(context.Context, *ConfigureRequest) (*emptypb.Empty, error)
+	Forward(context.Context, *ForwardRequest) (*emptypb.Empty, error)
+	MakeVolume(context.Context, *Volume) (*emptypb.Empty, error)
+	Mirror(context.Context, *MirrorRequest) (*emptypb.Empty, error)
 }
 
 func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
@@ -117,6 +121,34 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.WaitOOM(ctx, &req)
+			},
+			"Configure": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req ConfigureRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Configure(ctx, &req)
+			},
+			"Forward": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req ForwardRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Forward(ctx, &req)
+			},
+			"MakeVolume": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req Volume
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.MakeVolume(ctx, &req)
+			},
+			"Mirror": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req MirrorRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Mirror(ctx, &req)
 			},
 		},
 	})
@@ -231,6 +263,38 @@ func (c *agentClient) Stats(ctx context.Context, req *ProcessRef) (*StatsRespons
 func (c *agentClient) WaitOOM(ctx context.Context, req *OOMCount) (*OOMCount, error) {
 	var resp OOMCount
 	if err := c.client.Call(ctx, "agentvm.v1.Agent", "WaitOOM", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Configure(ctx context.Context, req *ConfigureRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Configure", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Forward(ctx context.Context, req *ForwardRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Forward", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) MakeVolume(ctx context.Context, req *Volume) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "MakeVolume", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Mirror(ctx context.Context, req *MirrorRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Mirror", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -19,6 +19,16 @@ const (
 	// SharesDir is where the guest mounts the file server. Each share is an entry in it.
 	SharesDir = "/run/shares"
 
+	// VolumesDir holds the volumes that are the guest's own memory.
+	VolumesDir = "/run/volumes"
+
+	// BundlesDir has a directory for each container, named by its ID. NamespacesLink in it leads to its /proc/PID/ns.
+	BundlesDir     = "/run/bundles"
+	NamespacesLink = "ns"
+
+	// CurrentVersion is the link in a mirrored volume that leads to its files, under the name that kubelet gives it.
+	CurrentVersion = "..data"
+
 	// NetnsPath is the guest's network namespace for workloads.
 	NetnsPath = "/run/netns"
 

@@ -3,6 +3,7 @@ package fileserver
 import (
 	"container/list"
 	"errors"
+	"fmt"
 	"hash/maphash"
 	"strconv"
 	"strings"
@@ -45,6 +46,7 @@ type filesystem struct {
 	orphans  int
 	listings []*listing
 	watcher  watcher
+	tell     func([]byte) // sends notices, and may wait for the guest
 
 	exports []*exported       // in the order of their mounts
 	policy  *guard            // nil while nothing is protected
@@ -75,28 +77,71 @@ func newFilesystem(fdDir string, l limits) *filesystem {
 		lastID:        fuse.FUSE_ROOT_ID,
 		devices:       map[uint64]uint64{},
 		watcher:       newWatcher(),
+		tell:          func([]byte) {},
 	}
 }
 
-// export adds a share, and takes over fd.
-func (fs *filesystem) export(s share.Share, realSource string, fd int) error {
+// offer is a share that is not served yet.
+type offer struct {
+	share.Share
+	realSource string
+	fd         int
+}
+
+// configure adds shares and replaces the protected set in one step. A pod's guest is already running, and must not
+// reach a new share before all that restricts it is there.
+func (fs *filesystem) configure(offers []offer, protected []string) error {
 	fs.mu.Lock()
 	defer fs.unlock()
+	for _, o := range offers {
+		if err := fs.export(o); err != nil {
+			return fmt.Errorf("share %s: %w", o.Name, err)
+		}
+	}
+	fs.protect(protected)
+	return nil
+}
+
+// export adds a share, and takes over its descriptor. The caller holds the lock.
+func (fs *filesystem) export(o offer) error {
 	var disk unix.Statfs_t
-	st, err := statFD(fd)
-	if err := errors.Join(err, unix.Fstatfs(fd, &disk)); err != nil {
+	st, err := statFD(o.fd)
+	if err := errors.Join(err, unix.Fstatfs(o.fd, &disk)); err != nil {
 		return err
 	}
 	if kind := st.Mode & unix.S_IFMT; kind != unix.S_IFDIR && kind != unix.S_IFREG {
 		return errors.New("it is neither a directory nor a regular file")
 	}
-	from := &exported{Share: s, realSource: realSource, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now()}
+	from := &exported{Share: o.Share, realSource: o.realSource, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now()}
 	n := fs.newNode(from, from.identify(st))
-	n.fd, n.hold = fd, forShare
-	fs.shares[s.Name], from.top = n, n
+	n.fd, n.hold = o.fd, forShare
+	fs.shares[o.Name], from.top = n, n
 	fs.mount(from)
 	fs.watch(n)
 	return nil
+}
+
+// withdraw closes all that the server has of a share, whatever the guest still refers to.
+func (fs *filesystem) withdraw(name string) {
+	fs.mu.Lock()
+	defer fs.unlock()
+	top := fs.shares[name]
+	if top == nil {
+		return
+	}
+	delete(fs.shares, name)
+	fs.unmount(top.key.share)
+	fs.cache(top, top.fd)
+	for _, n := range fs.byID {
+		if n.key.share == top.key.share {
+			n.lookups = 0
+			fs.collect(n)
+		}
+	}
+	// The guest then frees its cache of the share.
+	var b notices
+	b.name(&node{id: fuse.FUSE_ROOT_ID}, name, 0)
+	go fs.tell(b.encode())
 }
 
 // with runs a request on a node, under the lock.

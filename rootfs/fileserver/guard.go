@@ -103,11 +103,13 @@ func (g *guard) refresh() error {
 		explored: map[spot]bool{}, interests: map[spot]*interest{}, watches: map[int32][]*interest{},
 	}
 	for _, entry := range g.entries {
-		g.budget = maxExplored
 		if g.only != nil {
-			g.seal(spot{path: entry}, readOnlyRule+entry)
+			g.seal(g.only.spot(entry), readOnlyRule+entry)
 		} else if entry != share.Git {
-			g.seal(spot{path: entry}, entry)
+			for _, container := range g.fs.containers() {
+				g.budget = maxExplored
+				g.seal(spot{path: entry, container: container}, entry)
+			}
 		}
 	}
 	for dir := range g.repositories {
@@ -215,8 +217,8 @@ func (g *guard) seal(s spot, rule string) spot {
 		g.sealLinks(at, rule)
 	}
 	for _, e := range g.fs.exports {
-		if _, inside := below(e.realTarget, at.path); inside && !at.onHost {
-			g.seal(spot{path: e.realTarget}, rule)
+		if _, inside := below(e.realTarget, at.path); inside && !at.onHost && !e.Common && e.Container == at.container {
+			g.seal(e.spot(e.realTarget), rule)
 		}
 	}
 	return at

@@ -31,7 +31,7 @@ func newGuestIn(t testing.TB, base string, l limits) *guest {
 	g.check(os.WriteFile(g.canary, []byte("canary"), 0o600))
 	g.root = g.share("w", g.dir)
 	t.Cleanup(func() {
-		g.fs.protect(nil)
+		g.protect()
 		_ = g.fs.watcher.events.Close()
 		g.fs.mu.Lock()
 		defer g.fs.mu.Unlock()
@@ -56,8 +56,11 @@ func (g *guest) share(name, dir string) uint64 {
 func (g *guest) bind(s share.Share) uint64 {
 	fd, err := unix.Open(s.Source, unix.O_PATH, 0)
 	g.check(err)
-	s.Name = fmt.Sprint(len(g.fs.shares))
-	g.check(g.fs.export(s, s.Source, fd))
+	s.Name = fmt.Sprint(g.fs.lastID)
+	g.fs.mu.Lock()
+	err = g.fs.export(offer{s, s.Source, fd})
+	g.fs.unlock()
+	g.check(err)
 	return g.lookup(fuse.FUSE_ROOT_ID, s.Name).NodeId
 }
 

@@ -13,6 +13,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 func TestNamesThatAreNotOneEntryAreRefused(t *testing.T) {
@@ -187,4 +189,21 @@ func FuzzRequests(f *testing.F) {
 			t.Errorf("beside the share there is now %v, and the canary is %+v", entries, after)
 		}
 	})
+}
+
+func TestWithdrawnShareIsOutOfReachAndCostsNothing(t *testing.T) {
+	g := newGuest(t, roomy)
+	open := func() int { entries, _ := os.ReadDir("/proc/self/fd"); return len(entries) }
+	descriptors, nodes, watches := open(), len(g.fs.byID), len(g.fs.watcher.nodes)
+	other := g.through(share.Share{Source: t.TempDir(), Target: "/other"})
+	other.put("dir/file", "content")
+	file, name := other.node("dir/file"), g.fs.exports[1].Name
+	g.want("write before", g.write(file, "x"), 0)
+	g.fs.withdraw(name)
+	g.want("write after", g.write(file, "y"), unix.ESTALE)
+	g.want("create after", other.create("new"), unix.ESTALE)
+	g.want("look up after", g.fs.Lookup(nil, new(at(fuse.FUSE_ROOT_ID)), name, &fuse.EntryOut{}), unix.ENOENT)
+	if open() != descriptors || len(g.fs.byID) != nodes || len(g.fs.watcher.nodes) != watches {
+		t.Errorf("%d descriptors, %d nodes and %d watches are left", open()-descriptors, len(g.fs.byID)-nodes, len(g.fs.watcher.nodes)-watches)
+	}
 }

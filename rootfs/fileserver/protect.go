@@ -1,7 +1,9 @@
 package fileserver
 
 import (
+	"maps"
 	"path"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,10 +15,8 @@ import (
 // readOnlyRule starts the name of the rule for a read-only bind.
 const readOnlyRule = "ro:"
 
-// protect replaces the protected set.
+// protect replaces the protected set. The caller holds the lock.
 func (fs *filesystem) protect(entries []string) {
-	fs.mu.Lock()
-	defer fs.unlock()
 	fs.policy.close()
 	if fs.policy = nil; len(entries) == 0 {
 		return
@@ -50,7 +50,7 @@ func (fs *filesystem) writingProtected() bool {
 
 // mount adds a share to the container's view, and guards what a writable share has below a read-only one.
 func (fs *filesystem) mount(e *exported) {
-	e.realTarget = (&walker{fs: fs, steps: map[spot]step{}}).resolve(spot{path: e.Target}, nil).path
+	e.realTarget = (&walker{fs: fs, steps: map[spot]step{}}).resolve(e.spot(e.Target), nil).path
 	fs.exports = append(fs.exports, e)
 	for _, other := range fs.exports {
 		fs.nest(other, e)
@@ -61,9 +61,28 @@ func (fs *filesystem) mount(e *exported) {
 	}
 }
 
+func (fs *filesystem) unmount(e *exported) {
+	fs.exports = slices.DeleteFunc(fs.exports, func(other *exported) bool { return other == e })
+	e.nested.close()
+	if fs.policy != nil {
+		maps.DeleteFunc(fs.policy.repositories, func(dir spot, _ bool) bool { return dir.via == e })
+		fs.policy.stale = true
+	}
+}
+
+// containers lists those that have a share.
+func (fs *filesystem) containers() (names []string) {
+	for _, e := range fs.exports {
+		if !e.Common && !slices.Contains(names, e.Container) {
+			names = append(names, e.Container)
+		}
+	}
+	return names
+}
+
 func (fs *filesystem) nest(outer, inner *exported) {
 	rest, ok := below(inner.realTarget, outer.realTarget)
-	if !ok || outer.ReadOnly || !inner.ReadOnly {
+	if !ok || outer.Container != inner.Container || outer.Common || inner.Common || outer.ReadOnly || !inner.ReadOnly {
 		return
 	}
 	fd, err := openAt(outer.top.fd, rest, unix.O_PATH, 0)

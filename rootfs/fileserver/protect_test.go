@@ -16,7 +16,7 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-func (g *guest) protect(entries ...string) { g.fs.protect(entries) }
+func (g *guest) protect(entries ...string) { g.check(g.fs.configure(nil, entries)) }
 
 // through returns the same guest, at another share.
 func (g *guest) through(s share.Share) *guest {
@@ -346,4 +346,20 @@ func TestDenialsAreReportedAndNeverWaitedFor(t *testing.T) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
 	}
+}
+
+func TestPathIsProtectedWhereEachContainerHasIt(t *testing.T) {
+	g := newGuest(t, roomy)
+	for _, name := range []string{"one/file", "two/file", "free/file"} {
+		g.put(name, "kept")
+	}
+	g.bind(share.Share{Source: g.dir + "/one", Target: "/data", Container: "one"})
+	g.bind(share.Share{Source: g.dir + "/two", Target: "/data", Container: "two"})
+	common := g.through(share.Share{Source: g.dir + "/one", Target: "/data", Common: true})
+	free := g.through(share.Share{Source: g.dir + "/free", Target: "/data", Common: true})
+	g.protect("/data/file")
+	g.want("write in the first", g.write(g.node("one/file"), "x"), unix.EPERM)
+	g.want("write in the second", g.write(g.node("two/file"), "x"), unix.EPERM)
+	g.want("write through the pod's share", g.write(common.node("file"), "x"), unix.EPERM)
+	g.want("write where no container has it", g.write(free.node("file"), "x"), 0)
 }

@@ -22,15 +22,25 @@ func (n *node) inode() inode { return inode{n.key.device, n.key.inode} }
 type spot struct {
 	path   string
 	onHost bool
+	// container is whose path it is, unless it is the host's.
+	container string
 	// via is the share in which a path on the host is looked for first. Shares that overlapped differ once the host
 	// has replaced the source of one.
 	via *exported
 }
 
 // hostSpot returns the host's path for a place in a share.
-func (e *exported) hostSpot(rest string) spot { return spot{path.Join(e.realSource, rest), true, e} }
+func (e *exported) hostSpot(rest string) spot {
+	return spot{path: path.Join(e.realSource, rest), onHost: true, via: e}
+}
 
-func (s spot) at(path string) spot { return spot{path, s.onHost, s.via} }
+// spot returns a path in the container that has the share.
+func (e *exported) spot(path string) spot { return spot{path: path, container: e.Container} }
+
+func (s spot) at(path string) spot {
+	s.path = path
+	return s
+}
 
 // join leaves ".." alone, since what it means depends on the links before it.
 func (s spot) join(name string) spot {
@@ -71,7 +81,7 @@ func (w *walker) shareAt(s spot) (found *exported, rest string) {
 	longest := 0
 	for _, e := range w.fs.exports {
 		switch {
-		case w.only != nil && e != w.only:
+		case w.only != nil && e != w.only, !s.onHost && (e.Common || e.Container != s.container):
 		case !s.onHost:
 			for _, top := range []string{e.Target, e.realTarget} {
 				if inside, ok := below(s.path, top); ok && len(top) >= longest {

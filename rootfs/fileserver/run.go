@@ -58,6 +58,7 @@ func Run(uid int, guestMemory int64) error {
 
 // obey carries out the shim's messages.
 func obey(fs *filesystem, guest *stream.Stream) error {
+	var offers []offer
 	for {
 		m, fd, err := share.Receive(share.ControlFD)
 		switch {
@@ -66,16 +67,20 @@ func obey(fs *filesystem, guest *stream.Stream) error {
 		case err != nil:
 			return fmt.Errorf("read from the shim: %w", err)
 		case m.Protect != nil:
-			fs.protect(*m.Protect)
-			if err := (share.Report{}).Send(share.ControlFD); err != nil {
-				return fmt.Errorf("answer the shim: %w", err)
+			if err := fs.configure(offers, *m.Protect); err != nil {
+				return err
 			}
+			offers, err = nil, share.Report{}.Send(share.ControlFD)
+		case m.Remove != "":
+			fs.withdraw(m.Remove)
+			err = share.Report{}.Send(share.ControlFD)
 		case m.Share == nil:
 			guest.Attach(os.NewFile(uintptr(fd), "guest"))
 		default:
-			if err := fs.export(*m.Share, m.RealSource, fd); err != nil {
-				return fmt.Errorf("share %s: %w", m.Share.Name, err)
-			}
+			offers = append(offers, offer{*m.Share, m.RealSource, fd})
+		}
+		if err != nil {
+			return fmt.Errorf("answer the shim: %w", err)
 		}
 	}
 }

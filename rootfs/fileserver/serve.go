@@ -50,6 +50,9 @@ func (fs *filesystem) serve(guest io.ReadWriter) error {
 			fuse.CAP_DIRECT_IO_ALLOW_MMAP,
 		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
 	})}
+	fs.mu.Lock()
+	fs.tell = c.send
+	fs.mu.Unlock()
 	go fs.reportChanges(c.send)
 
 	var background sync.WaitGroup

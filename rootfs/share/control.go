@@ -21,11 +21,16 @@ type Message struct {
 	Share *Share `json:"share,omitempty"`
 	// RealSource is the share's source as a path without links.
 	RealSource string `json:"realSource,omitempty"`
-	// Protect replaces the protected set. It comes with no descriptor, and is the only message that is answered.
+	// Protect replaces the protected set, and starts the serving of the mounts that came before it.
 	Protect *[]string `json:"protect,omitempty"`
+	// Remove names a share that is served no longer.
+	Remove string `json:"remove,omitempty"`
 }
 
-// Report is what the file server tells the shim. One without a denial answers a Protect.
+// answered reports whether the server answers the message. Those that it does come with no descriptor.
+func (m Message) answered() bool { return m.Protect != nil || m.Remove != "" }
+
+// Report is what the file server tells the shim. One without a denial answers a Protect or a Remove.
 type Report struct {
 	Denial *Denial `json:"denial,omitempty"`
 }
@@ -66,7 +71,7 @@ func Receive(socket int) (m Message, fd int, err error) {
 	if n == 0 {
 		return m, -1, io.EOF
 	}
-	if err := json.Unmarshal(body[:n], &m); err != nil || m.Protect != nil {
+	if err := json.Unmarshal(body[:n], &m); err != nil || m.answered() {
 		return m, -1, err
 	}
 	rights, err := unix.ParseSocketControlMessage(oob[:oobn])

@@ -24,7 +24,7 @@ type Denial struct {
 }
 
 // Protect replaces what the guest may read but not change, and returns once that is in force. Each entry is Git or a
-// clean absolute path in the container. Call it after the last Add.
+// clean absolute path in the container.
 func (s *Server) Protect(entries []string) error {
 	for _, entry := range entries {
 		if entry != Git && (!path.IsAbs(entry) || path.Clean(entry) != entry || strings.Contains(entry, "\x00")) {
@@ -33,16 +33,22 @@ func (s *Server) Protect(entries []string) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.guarding = s.guarding || len(entries) > 0; !s.guarding {
-		return nil
+	return s.protect(entries)
+}
+
+// Settle returns once the shares that have been added are served, under the protection that is in force.
+func (s *Server) Settle() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.protect(s.protected)
+}
+
+func (s *Server) protect(entries []string) error {
+	entries = append([]string{}, entries...)
+	if err := s.ask(Message{Protect: &entries}); err != nil {
+		return err
 	}
-	if err := s.send(Message{Protect: new(append([]string{}, entries...))}, nil); err != nil {
-		return fmt.Errorf("protect %d paths: %w", len(entries), err)
-	}
-	if _, answered := <-s.answers; !answered {
-		<-s.done
-		return s.Err()
-	}
+	s.protected = entries
 	return nil
 }
 

@@ -21,10 +21,17 @@ type Share struct {
 	Export
 	Source string
 	// Target is where the container has it.
-	Target   string
+	Target string
+	// Container names the one whose Target that is.
+	Container string
+	// Common marks a share that a pod's containers use in place of their own. No protected path is looked for in it:
+	// their own shares lead to the same files.
+	Common   bool
 	ReadOnly bool
 	// Recursive includes the mounts below Source.
 	Recursive bool
+	// Owners is set for an ID-mapped mount.
+	Owners *Owners `json:"-"`
 }
 
 // Options is what a file server is started from.
@@ -36,6 +43,8 @@ type Options struct {
 	GuestMemory int64
 	// Launch starts a command in the sandbox's cgroup.
 	Launch func(*exec.Cmd) error
+	// UserNamespace makes one with the mappings, each as CONTAINER:HOST:SIZE[,…].
+	UserNamespace func(uids, gids string) (*os.File, error)
 	// OnDenial, if set, hears of refused changes, one at a time. Those that it cannot keep up with are dropped.
 	OnDenial func(Denial)
 }
@@ -48,15 +57,15 @@ func Overhead(guestMemory int64) int64 {
 
 // Server is a running file server.
 type Server struct {
+	options Options
 	cmd     *exec.Cmd
 	control *os.File
 	output  *tail.Buffer
 	done    chan struct{}
 	answers chan struct{} // closed when the server has said its last
 
-	mu sync.Mutex // held from a Protect to its answer
-	// guarding is set once the server may have something to protect.
-	guarding bool
+	mu        sync.Mutex // held from a message to its answer
+	protected []string
 }
 
 // Start launches a server with nothing to serve, and does not wait for it.
@@ -68,7 +77,7 @@ func Start(o Options) (*Server, error) {
 	far := os.NewFile(uintptr(fds[1]), "control")
 	defer far.Close() //nolint:errcheck // The server has its own copy.
 	s := &Server{
-		control: os.NewFile(uintptr(fds[0]), "control"), output: tail.New(),
+		options: o, control: os.NewFile(uintptr(fds[0]), "control"), output: tail.New(),
 		done: make(chan struct{}), answers: make(chan struct{}, 1),
 	}
 	s.cmd = &exec.Cmd{
@@ -87,8 +96,9 @@ func Start(o Options) (*Server, error) {
 	return s, nil
 }
 
-// Add gives the server a private copy of the mount at a share's source. It can reach nothing above that, and the
-// host's kernel enforces ReadOnly. Where a writable share has the same files at that place, the server does.
+// Add gives the server a private copy of the mount at a share's source, to serve from the next Protect or Settle on.
+// It can reach nothing above that, and the host's kernel enforces ReadOnly. Where a writable share has the same files
+// at that place, the server does.
 func (s *Server) Add(share Share) error {
 	recursive := uint(0)
 	if share.Recursive {
@@ -109,6 +119,9 @@ func (s *Server) Add(share Share) error {
 	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
 		return fmt.Errorf("restrict the share of %s (the host needs Linux 5.12 or later): %w", share.Source, err)
 	}
+	if err := s.mapOwners(fd, share.Owners); err != nil {
+		return fmt.Errorf("map the owners of %s, which its filesystem must support: %w", share.Source, err)
+	}
 	source, err := filepath.EvalSymlinks(share.Source)
 	if err == nil {
 		source, err = filepath.Abs(source)
@@ -118,8 +131,26 @@ func (s *Server) Add(share Share) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.guarding = s.guarding || share.ReadOnly && !share.Root
 	return s.send(Message{Share: &share, RealSource: source}, unix.UnixRights(fd))
+}
+
+// Remove returns once the server has let go of a share. What the guest has open in it becomes stale.
+func (s *Server) Remove(name string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ask(Message{Remove: name})
+}
+
+// ask sends a message and waits for its answer. The caller holds mu.
+func (s *Server) ask(m Message) error {
+	if err := s.send(m, nil); err != nil {
+		return err
+	}
+	if _, answered := <-s.answers; !answered {
+		<-s.done
+		return s.Err()
+	}
+	return nil
 }
 
 // Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -50,11 +51,17 @@ func Any(message proto.Message) *anypb.Any {
 func (p *Publisher) Publish(topic string, event proto.Message) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	body := Any(event)
 	// A guest can report without end that it is out of memory.
-	if last := len(p.queue) - 1; topic == "/tasks/oom" && last >= 0 && p.queue[last].Topic == topic {
-		return
+	for _, waiting := range slices.Backward(p.queue) {
+		if topic != "/tasks/oom" || waiting.Topic != topic {
+			break
+		}
+		if proto.Equal(waiting.Event, body) {
+			return
+		}
 	}
-	p.queue = append(p.queue, &types.Envelope{Timestamp: timestamppb.Now(), Namespace: p.namespace, Topic: topic, Event: Any(event)})
+	p.queue = append(p.queue, &types.Envelope{Timestamp: timestamppb.Now(), Namespace: p.namespace, Topic: topic, Event: body})
 	if len(p.queue) == 1 {
 		p.idle = make(chan struct{})
 		go p.drain(p.queue[0])

@@ -24,6 +24,7 @@ import (
 
 	"github.com/agentvm/agentvm/shim"
 	"github.com/agentvm/agentvm/shim/events"
+	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 const (
@@ -35,13 +36,30 @@ const (
 	listenerFD       = 3
 )
 
-// start leaves a shim running, and prints its address. containerd takes anything on stderr as part of that.
+// start prints the address of the container's shim: its pod's, or else a new one that it leaves running. containerd
+// takes anything on stderr as part of that.
 func (in invocation) start() error {
-	path := filepath.Join(in.socketDir(), fmt.Sprintf("%x", sha256.Sum256([]byte(filepath.Join(in.address, in.namespace, in.id)))))
+	pod, owner := ocispec.PodOfBundle("."), in.id
+	if pod.Joins {
+		owner = pod.ID
+	}
+	path := filepath.Join(in.socketDir(), fmt.Sprintf("%x", sha256.Sum256([]byte(filepath.Join(in.address, in.namespace, owner)))))
 	address := "unix://" + path
 	if err := os.WriteFile(addressFile, []byte(address), 0o644); err != nil {
 		return err
 	}
+	if !pod.Joins {
+		if err := in.spawn(path); err != nil {
+			return err
+		}
+	} else if _, err := os.Stat(path); err != nil {
+		return fmt.Errorf("the container is to join the pod %s, which has no VM", pod.ID)
+	}
+	_, err := fmt.Print(address)
+	return err
+}
+
+func (in invocation) spawn(path string) error {
 	socket, err := listen(path)
 	if err != nil {
 		return fmt.Errorf("listen for containerd: %w", err)
@@ -56,11 +74,9 @@ func (in invocation) start() error {
 	if logs, err := os.OpenFile(logFIFO, os.O_RDWR, 0); err == nil {
 		cmd.Stderr = logs
 	}
-	if err := cmd.Start(); err != nil {
+	if err = cmd.Start(); err != nil {
 		removeSocket(".")
-		return err
 	}
-	_, err = fmt.Print(address)
 	return err
 }
 
@@ -110,7 +126,8 @@ func (in invocation) serve() error {
 	if err := errors.Join(err, socket.Close()); err != nil {
 		return err
 	}
-	defer removeSocket(".")
+	// A pod's shim may outlive the bundle that it was started in.
+	defer os.Remove(listener.Addr().String()) //nolint:errcheck // It may be gone already.
 	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(convertErrors))
 	if err != nil {
 		return err

@@ -22,6 +22,7 @@ func printInfo() error {
 		OCIVersionMin: "1.0.0",
 		OCIVersionMax: specs.Version,
 		Hooks:         []string{"prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"},
+		MountOptions:  []string{"bind", "rbind", "ro", "rro", "rw", "rrw", "nosuid", "nodev", "noexec", "private", "rprivate", "idmap", "ridmap"},
 		Linux: &features.Linux{
 			Namespaces:      []string{"cgroup", "ipc", "mount", "network", "pid", "time", "user", "uts"},
 			Cgroup:          &features.Cgroup{V1: yes, V2: yes},
@@ -29,7 +30,7 @@ func printInfo() error {
 			Apparmor:        &features.Apparmor{Enabled: no},
 			Selinux:         &features.Selinux{Enabled: no},
 			IntelRdt:        &features.IntelRdt{Enabled: no},
-			MountExtensions: &features.MountExtensions{IDMap: &features.IDMap{Enabled: no}},
+			MountExtensions: &features.MountExtensions{IDMap: &features.IDMap{Enabled: yes}},
 		},
 	})
 	if err != nil {

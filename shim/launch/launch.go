@@ -19,6 +19,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/version"
 	"github.com/agentvm/agentvm/shim"
+	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // Runtime is the name that clients ask for.
@@ -65,7 +66,9 @@ func Run(args []string) error {
 
 // delete runs after every shim, and has work to do only after one that died.
 func (in invocation) delete() error {
-	removeSocket(in.bundle)
+	if !ocispec.PodOfBundle(in.bundle).Joins {
+		removeSocket(in.bundle)
+	}
 	if err := shim.Recover(context.Background(), in.id, in.bundle); err != nil {
 		// Failing would only make containerd keep the bundle, and report a status that no process had.
 		log.L.WithError(err).Error("clean up after the shim")

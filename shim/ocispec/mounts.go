@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
+	"github.com/moby/sys/mountinfo"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
@@ -26,14 +27,29 @@ func inBundle(bundle, path string) string {
 }
 
 // addShare returns the guest's path for it.
-func (t *Translation) addShare(id string, s share.Share) string {
-	s.Name = fmt.Sprintf("%s-%d", id, len(t.Shares))
+func (t *Translation) addShare(s share.Share) string {
+	s.Name, s.Container = fmt.Sprintf("%s-%d", t.id, len(t.Shares)), t.id
 	t.Shares = append(t.Shares, s)
-	return wire.SharesDir + "/" + s.Name
+	return guestPath(s)
 }
 
-func (t *Translation) addMounts(id, bundle string, spec *specs.Spec) error {
-	t.Guest.Root = &specs.Root{Readonly: spec.Root.Readonly, Path: t.addShare(id, share.Share{
+func guestPath(s share.Share) string { return wire.SharesDir + "/" + s.Name }
+
+// Redirect mounts another path of the guest, or a part of that, in place of a share.
+func (t *Translation) Redirect(s share.Share, source, subpath string) {
+	if subpath != "" {
+		part := &wire.Subpath{Volume: source, Path: subpath, Source: filepath.Join(wire.BundlesDir, t.id, s.Name)}
+		t.Subpaths, source = append(t.Subpaths, part), part.Source
+	}
+	for i, m := range t.Guest.Mounts {
+		if m.Source == guestPath(s) {
+			t.Guest.Mounts[i].Source = source
+		}
+	}
+}
+
+func (t *Translation) addMounts(bundle string, spec *specs.Spec) error {
+	t.Guest.Root = &specs.Root{Readonly: spec.Root.Readonly, Path: t.addShare(share.Share{
 		Export: share.Export{Root: true}, Source: inBundle(bundle, spec.Root.Path), Target: "/",
 		ReadOnly: spec.Root.Readonly, Recursive: true,
 	})}
@@ -41,10 +57,8 @@ func (t *Translation) addMounts(id, bundle string, spec *specs.Spec) error {
 		m.Options = slices.DeleteFunc(slices.Clone(m.Options), hostOnlyOption)
 		var err error
 		switch {
-		case len(m.UIDMappings)+len(m.GIDMappings) > 0 || slices.Contains(m.Options, "idmap") || slices.Contains(m.Options, "ridmap"):
-			err = fmt.Errorf("the mount at %s is ID-mapped, which is not supported", m.Destination)
 		case m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind"):
-			m, err = t.bind(id, bundle, m)
+			m, err = t.bind(bundle, m)
 		case !slices.Contains(guestFilesystems, m.Type):
 			err = fmt.Errorf("the %q filesystem at %s cannot be mounted in a VM: mount it on the host, and bind that", m.Type, m.Destination)
 		}
@@ -52,15 +66,44 @@ func (t *Translation) addMounts(id, bundle string, spec *specs.Spec) error {
 			return err
 		}
 		t.Guest.Mounts = append(t.Guest.Mounts, m)
+		if err := t.bindWritableSubmounts(m); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
+// bindWritableSubmounts follows a mount that was just added. Kubernetes promises that a read-only volume leaves the
+// mounts below it as they are, unless the pod asks otherwise. Elsewhere, read-only covers them.
+func (t *Translation) bindWritableSubmounts(m specs.Mount) error {
+	s := t.Shares[len(t.Shares)-1]
+	if t.peers == nil || m.Source != guestPath(s) || !s.ReadOnly || !s.Recursive || slices.Contains(m.Options, "rro") {
+		return nil
+	}
+	top, err := filepath.EvalSymlinks(s.Source)
+	if err != nil {
+		return err
+	}
+	all, err := mountinfo.GetMounts(mountinfo.PrefixFilter(top))
+	for _, sub := range all {
+		rest, _ := filepath.Rel(top, sub.Mountpoint) // Both are absolute.
+		if info, err := os.Stat(sub.Mountpoint); err != nil || !info.IsDir() || rest == "." || !strings.HasPrefix(sub.Options, "rw") {
+			continue
+		}
+		target := filepath.Join(s.Target, rest)
+		t.Guest.Mounts = append(t.Guest.Mounts, specs.Mount{
+			Destination: target, Type: "bind", Options: []string{"rbind"},
+			Source: t.addShare(share.Share{Source: sub.Mountpoint, Target: target, Recursive: true, Owners: s.Owners}),
+		})
+	}
+	return err
+}
+
 // BindReadOnly adds a bind mount of our own, over all others.
-func (t *Translation) BindReadOnly(id, source, target string) {
+func (t *Translation) BindReadOnly(source, target string) {
 	t.Guest.Mounts = append(t.Guest.Mounts, specs.Mount{
 		Destination: target, Type: "bind", Options: []string{"bind", "ro"},
-		Source: t.addShare(id, share.Share{Source: source, Target: target, ReadOnly: true}),
+		Source: t.addShare(share.Share{Source: source, Target: target, ReadOnly: true}),
 	})
 }
 
@@ -69,7 +112,7 @@ func hostOnlyOption(option string) bool {
 	return strings.Contains(option, "context=") || slices.Contains([]string{"shared", "rshared", "slave", "rslave"}, option)
 }
 
-func (t *Translation) bind(id, bundle string, m specs.Mount) (specs.Mount, error) {
+func (t *Translation) bind(bundle string, m specs.Mount) (specs.Mount, error) {
 	source := inBundle(bundle, m.Source)
 	var st unix.Stat_t
 	if err := unix.Stat(source, &st); err != nil {
@@ -88,12 +131,15 @@ func (t *Translation) bind(id, bundle string, m specs.Mount) (specs.Mount, error
 		return m, nil
 	}
 	var disk unix.Statfs_t
-	if filepath.Clean(m.Destination) == "/dev/shm" && unix.Statfs(source, &disk) == nil && disk.Type == unix.TMPFS_MAGIC {
+	if t.peers == nil && filepath.Clean(m.Destination) == "/dev/shm" && unix.Statfs(source, &disk) == nil && disk.Type == unix.TMPFS_MAGIC {
 		return specs.Mount{Destination: m.Destination, Type: "tmpfs", Source: "shm", Options: []string{
 			"nosuid", "nodev", "noexec", "mode=1777", fmt.Sprintf("size=%d", disk.Blocks*uint64(disk.Bsize)),
 		}}, nil
 	}
 	s := share.Share{Source: source, Target: filepath.Join("/", m.Destination), Recursive: slices.Contains(m.Options, "rbind")}
+	if s.Owners, m = t.takeOwners(m); s.Owners != nil && (len(s.Owners.UIDs) == 0 || len(s.Owners.GIDs) == 0) {
+		return m, fmt.Errorf("the mount at %s is ID-mapped, and has no mappings", m.Destination)
+	}
 	for _, option := range m.Options {
 		switch option {
 		case "ro", "rro":
@@ -105,8 +151,22 @@ func (t *Translation) bind(id, bundle string, m specs.Mount) (specs.Mount, error
 	if !s.Recursive && !slices.Contains(m.Options, "bind") {
 		m.Options = append(m.Options, "bind")
 	}
-	m.Source = t.addShare(id, s)
+	m.Source = t.addShare(s)
 	return m, nil
+}
+
+// takeOwners moves a mount's ID mapping to the host, since the guest's kernel cannot map a share.
+func (t *Translation) takeOwners(m specs.Mount) (*share.Owners, specs.Mount) {
+	count := len(m.Options)
+	m.Options = slices.DeleteFunc(m.Options, func(option string) bool { return option == "idmap" || option == "ridmap" })
+	owners := &share.Owners{UIDs: m.UIDMappings, GIDs: m.GIDMappings}
+	switch m.UIDMappings, m.GIDMappings = nil, nil; {
+	case len(owners.UIDs)+len(owners.GIDs) > 0:
+		return owners, m
+	case len(m.Options) < count:
+		return &share.Owners{UIDs: t.Guest.Linux.UIDMappings, GIDs: t.Guest.Linux.GIDMappings}, m
+	}
+	return nil, m
 }
 
 // MakeMountPoints creates, in a root that the guest will be unable to write to, what its runtime would have created.
@@ -145,7 +205,7 @@ func (t *Translation) MakeMountPoints() error {
 
 func (t *Translation) bindsFile(m specs.Mount) bool {
 	for _, s := range t.Shares {
-		if m.Source == wire.SharesDir+"/"+s.Name {
+		if m.Source == guestPath(s) {
 			info, err := os.Stat(s.Source)
 			return err == nil && !info.IsDir()
 		}

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strconv"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
@@ -25,7 +26,18 @@ type Translation struct {
 	Shares []share.Share
 	// Netns is the host's network namespace to use, or empty for a new one.
 	Netns string
+	// OwnNetwork is true if the guest's spec makes a network namespace. One has to belong to a container's user namespace
+	// for its capabilities to count there.
+	OwnNetwork bool
+	// Subpaths are the sources that the guest must prepare.
+	Subpaths []*wire.Subpath
+
+	id    string
+	peers Peers
 }
+
+// Peers finds a container of the same pod by the PID that was reported for it.
+type Peers func(pid int) (id string, ok bool)
 
 // Load reads a bundle's spec.
 func Load(bundle string) (*specs.Spec, error) {
@@ -43,8 +55,8 @@ func Load(bundle string) (*specs.Spec, error) {
 	return &spec, nil
 }
 
-// Translate leaves spec as it is, and only reads the host.
-func Translate(id, bundle string, spec *specs.Spec) (*Translation, error) {
+// Translate leaves spec as it is, and only reads the host. peers is nil unless the container joins a pod.
+func Translate(id, bundle string, spec *specs.Spec, peers Peers) (*Translation, error) {
 	if err := settings.CheckAnnotations(spec.Annotations); err != nil {
 		return nil, err
 	}
@@ -57,7 +69,7 @@ func Translate(id, bundle string, spec *specs.Spec) (*Translation, error) {
 	case host.IntelRdt != nil:
 		return nil, errors.New("an Intel RDT class is not supported")
 	}
-	t := &Translation{Guest: &specs.Spec{
+	t := &Translation{id: id, peers: peers, Guest: &specs.Spec{
 		Version:    spec.Version,
 		Process:    Process(spec.Process),
 		Hostname:   spec.Hostname,
@@ -71,8 +83,12 @@ func Translate(id, bundle string, spec *specs.Spec) (*Translation, error) {
 	if spec.Hooks != nil && len(spec.Hooks.StartContainer) > 0 {
 		t.Guest.Hooks = &specs.Hooks{StartContainer: spec.Hooks.StartContainer}
 	}
+	resources := host.Resources
+	if PodOf(spec.Annotations).ID != "" {
+		resources = WithoutCPUSet(resources)
+	}
 	var err error
-	if t.Guest.Linux.Resources, err = Resources(host.Resources); err != nil {
+	if t.Guest.Linux.Resources, err = Resources(resources); err != nil {
 		return nil, err
 	}
 	if err := t.addNamespaces(host.Namespaces); err != nil {
@@ -81,7 +97,7 @@ func Translate(id, bundle string, spec *specs.Spec) (*Translation, error) {
 	if err := t.addDevices(host); err != nil {
 		return nil, err
 	}
-	return t, t.addMounts(id, bundle, spec)
+	return t, t.addMounts(bundle, spec)
 }
 
 // Process returns a copy without what belongs to the host's security modules and CPUs.
@@ -91,8 +107,19 @@ func Process(host *specs.Process) *specs.Process {
 	return &guest
 }
 
-// processNetns matches the way that clients name the network of another container.
-var processNetns = regexp.MustCompile(`^/proc/\d+/ns/net$`)
+// processNamespace matches the way that clients name a namespace of another container.
+var processNamespace = regexp.MustCompile(`^/proc/(\d+)/ns/(\w+)$`)
+
+// peerNamespace returns the guest's path for a namespace of another container in the pod.
+func (t *Translation) peerNamespace(path string) (guestPath string, ok bool) {
+	match := processNamespace.FindStringSubmatch(path)
+	if match == nil || t.peers == nil {
+		return "", false
+	}
+	pid, _ := strconv.Atoi(match[1]) // No container has the PID that an overflow gives.
+	id, ok := t.peers(pid)
+	return filepath.Join(wire.BundlesDir, id, wire.NamespacesLink, match[2]), ok
+}
 
 func (t *Translation) addNamespaces(host []specs.LinuxNamespace) error {
 	has := func(kind specs.LinuxNamespaceType) bool {
@@ -105,21 +132,25 @@ func (t *Translation) addNamespaces(host []specs.LinuxNamespace) error {
 		return errors.New("the host PID namespace is not available in a VM, which has its own kernel")
 	case !has(specs.IPCNamespace):
 		return errors.New("the host IPC namespace is not available in a VM, which has its own kernel")
-	case !has(specs.UTSNamespace) || t.Guest.Hostname == "":
+	case !has(specs.UTSNamespace) || t.Guest.Hostname == "" && slices.Contains(host, specs.LinuxNamespace{Type: specs.UTSNamespace}):
 		t.Guest.Hostname, _ = os.Hostname() // It would inherit this under runc. Linux always has one.
 	}
 	// A cgroup namespace makes the container find its own limits at /sys/fs/cgroup, as it would on a cgroup v1 host.
 	guest := []specs.LinuxNamespace{{Type: specs.MountNamespace}, {Type: specs.UTSNamespace}, {Type: specs.CgroupNamespace}}
 	for _, ns := range host {
-		switch {
-		case ns.Type == specs.NetworkNamespace && !processNetns.MatchString(ns.Path):
-			t.Netns, ns.Path = ns.Path, wire.NetnsPath
+		switch path, isPeers := t.peerNamespace(ns.Path); {
+		case isPeers:
+			ns.Path = path
+		case ns.Type == specs.NetworkNamespace && !processNamespace.MatchString(ns.Path):
+			if t.Netns, ns.Path = ns.Path, wire.NetnsPath; has(specs.UserNamespace) {
+				t.OwnNetwork, ns.Path = true, ""
+			}
+		case ns.Type == specs.UserNamespace && len(t.Guest.Linux.UIDMappings) > 0 && !processNamespace.MatchString(ns.Path):
+			ns.Path = "" // containerd has made a pod's on the host. The guest makes one with the same mappings.
 		case ns.Path != "":
 			return fmt.Errorf("cannot join the %s namespace %s: a VM has its own kernel, and shares no namespace with the host or another container", ns.Type, ns.Path)
 		}
-		if !slices.Contains(guest, ns) {
-			guest = append(guest, ns)
-		}
+		guest = append(slices.DeleteFunc(guest, func(other specs.LinuxNamespace) bool { return other.Type == ns.Type }), ns)
 	}
 	t.Guest.Linux.Namespaces = guest
 	return nil

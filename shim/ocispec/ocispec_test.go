@@ -30,7 +30,7 @@ func TestGuestSpecNamesNothingOnTheHost(t *testing.T) {
 		{Destination: "/c", Source: "/dev/null", Type: "bind"},
 	}
 	before, _ := json.Marshal(spec)
-	got, err := Translate("id", bundle, spec)
+	got, err := Translate("id", bundle, spec, nil)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -41,7 +41,7 @@ func TestGuestSpecNamesNothingOnTheHost(t *testing.T) {
 	if guest, _ := json.Marshal(got.Guest); strings.Contains(string(guest), "host") || strings.Contains(string(guest), bundle) {
 		t.Errorf("the guest's spec is %s", guest)
 	}
-	want := fmt.Sprintf("[{{id-0 true} %[1]s/rootfs / false true} {{id-1 false} %[1]s /a true true} {{id-2 false} %[1]s /b false false}]", bundle)
+	want := fmt.Sprintf("[{{id-0 true} %[1]s/rootfs / id false false true <nil>} {{id-1 false} %[1]s /a id false true true <nil>} {{id-2 false} %[1]s /b id false false false <nil>}]", bundle)
 	if fmt.Sprint(got.Shares) != want || got.Netns != "/run/netns/host-name" {
 		t.Errorf("the shares are %v, and the network is %s", got.Shares, got.Netns)
 	}
@@ -63,7 +63,7 @@ func TestRefusals(t *testing.T) {
 	} {
 		spec := baseSpec()
 		change(spec)
-		if _, err := Translate("id", "/bundle", spec); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Translate("id", "/bundle", spec, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
 	}
@@ -100,7 +100,7 @@ func TestMountPointsStayInsideTheImage(t *testing.T) {
 	spec := baseSpec()
 	spec.Root.Readonly = true
 	spec.Mounts = []specs.Mount{{Destination: "/link/dir", Type: "tmpfs"}, {Destination: "/../../link/file", Type: "bind", Source: "/dev/null"}}
-	translation, err := Translate("id", bundle, spec)
+	translation, err := Translate("id", bundle, spec, nil)
 	if err == nil {
 		err = translation.MakeMountPoints()
 	}
@@ -108,5 +108,27 @@ func TestMountPointsStayInsideTheImage(t *testing.T) {
 	made, _ := os.ReadDir(root + outside)
 	if err != nil || len(escaped) != 0 || fmt.Sprint(made) != "[d dir/ - file]" {
 		t.Errorf("made %v inside and %v outside: %v", made, escaped, err)
+	}
+}
+
+func TestContainerInAPodJoinsOnlyItsPeers(t *testing.T) {
+	peers := func(pid int) (string, bool) { return "pause", pid == 7 }
+	spec := baseSpec()
+	spec.Annotations = map[string]string{criPrefix + "sandbox-id": "pause"}
+	spec.Linux.Resources = &specs.LinuxResources{CPU: &specs.LinuxCPU{Cpus: "0-63"}}
+	spec.Linux.Namespaces = []specs.LinuxNamespace{
+		{Type: "network", Path: "/proc/7/ns/net"}, {Type: "pid"}, {Type: "ipc", Path: "/proc/7/ns/ipc"}, {Type: "uts", Path: "/proc/7/ns/uts"},
+	}
+	got, err := Translate("id", "/bundle", spec, peers)
+	if err != nil {
+		t.Fatal(err)
+	}
+	const want = "[{mount } {cgroup } {network /run/bundles/pause/ns/net} {pid } {ipc /run/bundles/pause/ns/ipc} {uts /run/bundles/pause/ns/uts}]"
+	if linux := got.Guest.Linux; fmt.Sprint(linux.Namespaces) != want || got.Guest.Hostname != "" || linux.Resources.CPU.Cpus != "" {
+		t.Errorf("the namespaces are %v, the host name %q and the CPUs %q", linux.Namespaces, got.Guest.Hostname, linux.Resources.CPU.Cpus)
+	}
+	spec.Linux.Namespaces[2].Path = "/proc/1/ns/ipc"
+	if _, err := Translate("id", "/bundle", spec, peers); err == nil {
+		t.Error("it joined a stranger's namespace")
 	}
 }

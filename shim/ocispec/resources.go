@@ -49,6 +49,16 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 	return guest, nil
 }
 
+// WithoutCPUSet drops a container's choice of the host's CPUs. A pod's containers all run on the threads of one VMM.
+func WithoutCPUSet(host *specs.LinuxResources) *specs.LinuxResources {
+	if host == nil || host.CPU == nil {
+		return host
+	}
+	resources, cpu := *host, *host.CPU
+	resources.CPU, cpu.Cpus, cpu.Mems = &cpu, "", ""
+	return &resources
+}
+
 // Limits returns what sizes the VM and its cgroup on the host. What r leaves unset stays as in before.
 // Resources has checked r.
 func Limits(r *specs.LinuxResources, before sandbox.Limits) sandbox.Limits {

@@ -94,11 +94,11 @@ func guard(guest *network.Namespace) (stop func() error, err error) {
 		return nil, err
 	}
 	ctx := context.Background()
-	if err := w.Prepare(ctx, warden.Host{
+	if _, err := w.Prepare(warden.Host{
 		Network: container, Dir: dir + "/egress", Socket: dir + "/socket", Gateway: settings.LibFile("agentvm-gateway"), UID: 65534,
 		Launch:  func(cmd *exec.Cmd) error { return container.Do(cmd.Start) },
 		Protect: func([]string) error { return nil }, Changed: func(string) {}, Fail: func(err error) { fmt.Fprintln(os.Stderr, err) },
-	}, warden.Container{ResolvConf: dir + "/resolv.conf"}, func(warden.Provision) error { return nil }); err != nil {
+	}, dir+"/resolv.conf"); err != nil {
 		return nil, err
 	}
 	_, err = container.Connect(func(own []netip.Prefix) error { return w.Guard(own, nil) })

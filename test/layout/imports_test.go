@@ -16,8 +16,8 @@ func TestImports(t *testing.T) {
 		{"cmd/agent", `agent.*|internal/wire.*`, heavy + `|github.com/containerd/containerd.*`},
 		{"cmd/agentvm-anchor", ``, `.*\..*/.*|fmt`},
 		{"cmd/agentvm-fs", `rootfs/.*|internal/(wire.*|syscalls|tail)`, heavy},
-		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, heavy + `|github.com/hanwen/.*`},
-		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|calls|policy|settings|suggest|syscalls|tail)`, ``},
+		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/(share|podvolumes)|internal/.*|cni-plugin/(protocol|rules|warden)`, heavy + `|github.com/hanwen/.*`},
+		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|calls|policy|redirect|settings|suggest|syscalls|tail)`, ``},
 		{"internal/...", `rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, ``},
 	} {
 		output, err := exec.Command("go", "list", "-tags", "no_grpc", "-deps", "../../"+rule.from).Output()

@@ -106,6 +106,10 @@ func (s *Stream) nextFrame(l *link, buf []byte) []byte {
 	case s.outEOF && !l.sentEOF && l.sent == end:
 		l.sentEOF = true
 		return appendFrame(buf, kindEOF, end, nil)
+	case s.leaving && l.sentEOF:
+		s.fail(ErrClosed)
+		s.changed.Broadcast()
+		return appendFrame(buf, kindClose, 0, nil)
 	}
 	return buf
 }

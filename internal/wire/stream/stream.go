@@ -35,6 +35,7 @@ type Stream struct {
 	outStart uint64 // the offset of out's first byte
 	outLimit int
 	outEOF   bool
+	leaving  bool // close once EOF has been sent
 
 	in      queue  // arrived, and not yet read
 	inStart uint64 // the offset of in's first byte

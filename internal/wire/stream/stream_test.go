@@ -139,3 +139,35 @@ func FuzzPeer(f *testing.F) {
 		}
 	})
 }
+
+func tcpPair(t *testing.T) (near, far *net.TCPConn) {
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err == nil {
+		near, err = net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
+	}
+	if err == nil {
+		far, err = listener.AcceptTCP()
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _, _, _ = listener.Close(), near.Close(), far.Close() })
+	return near, far
+}
+
+func TestSpliceKeepsEveryByteAndAHalfClose(t *testing.T) {
+	client, hostEnd := tcpPair(t)
+	guestEnd, server := tcpPair(t)
+	host, guest := New(), New()
+	connect(host, guest)
+	go host.Splice(hostEnd)
+	go guest.Splice(guestEnd)
+	sent := bytes.Repeat([]byte("0123456789"), Window)
+	go func() { _, _ = client.Write(sent); _ = client.CloseWrite() }()
+	go func() { all, _ := io.ReadAll(server); _, _ = server.Write(all); _ = server.Close() }()
+	if got, err := io.ReadAll(client); err != nil || !bytes.Equal(got, sent) {
+		t.Errorf("%d of %d bytes came back: %v", len(got), len(sent), err)
+	}
+	<-host.Done()
+	<-guest.Done()
+}

@@ -1,0 +1,91 @@
+// Package volumes is the guest's side of a pod's volumes: those in memory, their parts, and copies of the node's.
+package volumes
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// Make mounts an empty volume.
+func Make(v *wire.Volume) error {
+	dir, top := wire.VolumesDir+"/"+v.GetName(), v.GetTop()
+	options := fmt.Sprintf("mode=%o,uid=%d,gid=%d", top.GetMode()&0o7777, top.GetUid(), top.GetGid())
+	if v.GetSize() > 0 {
+		options += ",size=" + strconv.FormatUint(v.GetSize(), 10)
+	}
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return err
+	}
+	return unix.Mount("tmpfs", dir, "tmpfs", 0, options)
+}
+
+// Stage binds a part of a volume where the spec expects it. Other containers can write to the volume, so no link is
+// followed out of it.
+func Stage(s *wire.Subpath) error {
+	if err := stage(s); err != nil {
+		return fmt.Errorf("mount the subPath %s: %w", s.GetPath(), err)
+	}
+	return nil
+}
+
+func stage(s *wire.Subpath) error {
+	root, err := os.OpenRoot(s.GetVolume())
+	if err != nil {
+		return err
+	}
+	defer root.Close() //nolint:errcheck // It is only a directory.
+	if err := makeMissing(root, s.GetPath()); err != nil {
+		return err
+	}
+	part, err := root.OpenFile(s.GetPath(), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if errors.Is(err, unix.ENXIO) { // A socket cannot be opened.
+		part, err = root.OpenFile(s.GetPath(), unix.O_PATH, 0)
+	}
+	if err != nil {
+		return err
+	}
+	defer part.Close() //nolint:errcheck // It is never read.
+	info, err := part.Stat()
+	switch {
+	case err != nil:
+	case info.IsDir():
+		err = os.Mkdir(s.GetSource(), 0o755)
+	default:
+		err = os.WriteFile(s.GetSource(), nil, 0o644)
+	}
+	if err != nil {
+		return err
+	}
+	return unix.Mount(fmt.Sprintf("/proc/self/fd/%d", part.Fd()), s.GetSource(), "", unix.MS_BIND, "")
+}
+
+// makeMissing gives new directories the volume's own mode, as kubelet does.
+func makeMissing(root *os.Root, path string) error {
+	top, err := root.Stat(".")
+	if err != nil {
+		return err
+	}
+	dir := "."
+	for name := range strings.SplitSeq(path, "/") {
+		dir += "/" + name
+		if _, err := root.Lstat(dir); err == nil {
+			continue
+		}
+		if err := errors.Join(root.Mkdir(dir, 0o700), root.Chmod(dir, top.Mode())); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Unstage undoes Stage.
+func Unstage(s *wire.Subpath) {
+	_ = unix.Unmount(s.GetSource(), unix.MNT_DETACH) // It fails only if nothing is mounted there.
+}

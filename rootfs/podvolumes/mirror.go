@@ -1,0 +1,130 @@
+package podvolumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/containerd/log"
+
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs/share"
+)
+
+const (
+	// checkEvery paces one readlink for each volume. inotify would take an instance for each pod from root's 128.
+	checkEvery = 250 * time.Millisecond
+	// partSize leaves room in a call for one more file, of which Kubernetes allows none over 1 MiB.
+	partSize = 1 << 20
+)
+
+var projections = []string{"kubernetes.io~configmap", "kubernetes.io~secret", "kubernetes.io~projected", "kubernetes.io~downward-api"}
+
+// isProjection reports whether kubelet writes a volume's files, a version at a time.
+func isProjection(dir string) bool {
+	return slices.Contains(projections, filepath.Base(filepath.Dir(dir))) && currentVersion(dir) != ""
+}
+
+func currentVersion(dir string) string {
+	version, _ := os.Readlink(filepath.Join(dir, wire.CurrentVersion)) // It is gone once the pod is.
+	return version
+}
+
+// projection is a volume that is mirrored.
+type projection struct {
+	name, dir string
+	owners    *share.Owners
+}
+
+// mirror copies a volume to the guest, now and after each change. In a share, a program that watches it would see none.
+func (s *Set) mirror(ctx context.Context, p projection) error {
+	sent, err := s.send(ctx, p)
+	if err != nil {
+		return err
+	}
+	go func() {
+		ticker := time.NewTicker(checkEvery)
+		defer ticker.Stop()
+		for failing := false; ; {
+			select {
+			case <-s.life.Done():
+				return
+			case <-ticker.C:
+			}
+			if now := currentVersion(p.dir); now == sent || now == "" {
+				continue
+			}
+			version, err := s.send(s.life, p)
+			if err == nil {
+				sent = version
+			} else if !failing && s.life.Err() == nil {
+				log.L.WithError(err).Warnf("the guest's copy of %s is out of date", p.dir)
+			}
+			failing = err != nil
+		}
+	}()
+	return nil
+}
+
+func (s *Set) send(ctx context.Context, p projection) (version string, err error) {
+	version, files, err := readCurrent(p.dir)
+	if err != nil {
+		return "", err
+	}
+	part, size := &wire.MirrorRequest{Volume: p.name, Version: version}, 0
+	for i, f := range files {
+		f.Uid, f.Gid = p.owners.Map(f.Uid, f.Gid)
+		part.Files, part.Last, size = append(part.Files, f), i == len(files)-1, size+len(f.Path)+len(f.Content)
+		if part.Last || size >= partSize {
+			if _, err := s.agent.Mirror(ctx, part); err != nil {
+				return "", err
+			}
+			part.Files, size = nil, 0
+		}
+	}
+	return version, nil
+}
+
+// readCurrent returns one whole version. kubelet deletes a version once it has replaced it, which may be in mid-read.
+func readCurrent(dir string) (version string, files []*wire.File, err error) {
+	for range 10 {
+		version = currentVersion(dir)
+		if files, err = readVersion(dir, version); currentVersion(dir) == version {
+			return version, files, err
+		}
+	}
+	return "", nil, errors.New("it changes faster than it can be read")
+}
+
+func readVersion(dir, version string) (files []*wire.File, err error) {
+	if version == "." || version == ".." || version != filepath.Base(version) {
+		return nil, fmt.Errorf("its %s leads to %q, which is not in it", wire.CurrentVersion, version)
+	}
+	root, err := os.OpenRoot(filepath.Join(dir, version))
+	if err != nil {
+		return nil, err
+	}
+	defer root.Close() //nolint:errcheck // It is only a directory.
+	err = fs.WalkDir(root.FS(), ".", func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.IsDir() && !entry.Type().IsRegular() {
+			return err
+		}
+		info, err := root.Lstat(path)
+		if err != nil {
+			return err
+		}
+		st := info.Sys().(*syscall.Stat_t)
+		f := &wire.File{Path: path, Mode: st.Mode, Uid: st.Uid, Gid: st.Gid}
+		if files = append(files, f); !entry.IsDir() {
+			f.Content, err = root.ReadFile(path)
+		}
+		return err
+	})
+	return files, err
+}

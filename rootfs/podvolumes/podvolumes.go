@@ -1,0 +1,146 @@
+// Package podvolumes gives a pod's containers one copy of each volume in the guest.
+//
+// The runtime is told only of bind mounts, so the kind of a volume is read from where kubelet keeps it.
+package podvolumes
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs/share"
+)
+
+// emptyDirs is the directory that has a pod's emptyDirs, below its own.
+const emptyDirs = "volumes/kubernetes.io~empty-dir"
+
+// Set is the volumes of one pod. Its methods are called one at a time.
+type Set struct {
+	life   context.Context
+	agent  wire.AgentService
+	add    func(share.Share) error
+	placed map[key]string
+	count  int
+}
+
+// key tells one directory of the host from another, and how it is shared.
+type key struct {
+	device, inode       uint64
+	readOnly, recursive bool
+}
+
+// New returns an empty set, which keeps its copies up to date until life ends. add shares a directory.
+func New(life context.Context, agent wire.AgentService, add func(share.Share) error) *Set {
+	return &Set{life: life, agent: agent, add: add, placed: map[key]string{}}
+}
+
+// Place is where the guest has a container's mount.
+type Place struct {
+	// Path is empty if the container uses its own share.
+	Path string
+	// Subpath is the part of Path that it mounts, if it is not the whole.
+	Subpath string
+	// InGuest is true if the guest never reaches the host's files.
+	InGuest bool
+}
+
+// Place returns the guest's place for a bind mount, and makes that if it is the first of its source.
+func (s *Set) Place(ctx context.Context, bind share.Share) (Place, error) {
+	source, subpath := bind.Source, ""
+	if volume, rest, ok := wholeEmptyDir(source); ok {
+		source, subpath = volume, rest
+	}
+	var st unix.Stat_t
+	var disk unix.Statfs_t
+	if err := unix.Stat(source, &st); err != nil || st.Mode&unix.S_IFMT != unix.S_IFDIR {
+		return Place{}, err
+	}
+	if err := unix.Statfs(source, &disk); err != nil {
+		return Place{}, err
+	}
+	emptyDir := strings.HasSuffix(filepath.Dir(source), "/"+emptyDirs)
+	inMemory := disk.Type == unix.TMPFS_MAGIC && (emptyDir && isMountPoint(source, &st) || isPodShm(bind))
+	mirrored := bind.ReadOnly && isProjection(source)
+
+	k := key{device: st.Dev, inode: st.Ino}
+	if !emptyDir && !inMemory && !mirrored {
+		k.readOnly, k.recursive = bind.ReadOnly, bind.Recursive
+	}
+	place := Place{Path: s.placed[k], Subpath: subpath, InGuest: inMemory || mirrored}
+	if place.Path != "" {
+		return place, nil
+	}
+	s.count++
+	name := "volume-" + strconv.Itoa(s.count)
+	var err error
+	if place.InGuest {
+		place.Path = wire.VolumesDir + "/" + name
+		volume := &wire.Volume{Name: name, Top: &wire.File{Mode: st.Mode}}
+		volume.Top.Uid, volume.Top.Gid = bind.Owners.Map(st.Uid, st.Gid)
+		if inMemory {
+			volume.Size = disk.Blocks * uint64(disk.Bsize)
+		}
+		if _, err = s.agent.MakeVolume(ctx, volume); err == nil && mirrored {
+			err = s.mirror(ctx, projection{name, source, bind.Owners})
+		}
+	} else {
+		place.Path = wire.SharesDir + "/" + name
+		// An emptyDir is the pod's own, so the host has no cause to keep it from any of the containers.
+		err = s.add(share.Share{
+			Export: share.Export{Name: name}, Source: source, Target: bind.Target, Common: true,
+			ReadOnly: k.readOnly, Recursive: bind.Recursive, Owners: bind.Owners,
+		})
+	}
+	if err != nil {
+		return Place{}, fmt.Errorf("the volume at %s: %w", bind.Target, err)
+	}
+	s.placed[k] = place.Path
+	return place, nil
+}
+
+func isMountPoint(dir string, st *unix.Stat_t) bool {
+	var parent unix.Stat_t
+	return unix.Stat(filepath.Dir(dir), &parent) == nil && parent.Dev != st.Dev
+}
+
+// isPodShm tells the one that containerd makes for a pod from a hostPath.
+func isPodShm(bind share.Share) bool {
+	pattern := "sandboxes/*/shm"
+	parts := strings.Split(bind.Source, "/")
+	ours, _ := filepath.Match(pattern, strings.Join(parts[max(len(parts)-3, 0):], "/")) // The pattern is valid.
+	return ours && bind.Target == "/dev/shm"
+}
+
+// wholeEmptyDir finds the emptyDir that source is a subPath of. kubelet binds the part at
+// POD/volume-subpaths/VOLUME/CONTAINER/INDEX, and only the mount table says which part that is.
+func wholeEmptyDir(source string) (volume, subpath string, ok bool) {
+	pod, rest, ok := strings.Cut(source, "/volume-subpaths/")
+	if !ok {
+		return "", "", false
+	}
+	name, _, _ := strings.Cut(rest, "/")
+	volume = filepath.Join(pod, emptyDirs, name)
+	var whole, part unix.Stat_t
+	resolved, err := filepath.EvalSymlinks(source)
+	if err != nil || unix.Stat(volume, &whole) != nil || unix.Stat(source, &part) != nil {
+		return "", "", false
+	}
+	mounts, err := mountinfo.GetMounts(mountinfo.SingleEntryFilter(resolved))
+	if err != nil || len(mounts) == 0 {
+		return "", "", false
+	}
+	// The root is relative to the top of the filesystem, which may be anywhere down to the volume itself.
+	for subpath, ok = strings.CutPrefix(mounts[0].Root, "/"); ok; _, subpath, ok = strings.Cut(subpath, "/") {
+		var st unix.Stat_t
+		if unix.Lstat(filepath.Join(volume, subpath), &st) == nil && st.Dev == part.Dev && st.Ino == part.Ino {
+			return volume, subpath, true
+		}
+	}
+	return "", "", false
+}

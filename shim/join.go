@@ -1,0 +1,89 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	task "github.com/containerd/containerd/api/runtime/task/v2"
+	"github.com/containerd/errdefs"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/shim/ocispec"
+)
+
+// planToJoin checks a container against the pod that it is to join.
+func (c *container) planToJoin(spec *specs.Spec, peers ocispec.Peers) (*ocispec.Translation, error) {
+	for _, key := range []string{policy.PolicyAnnotation, policy.AllowAnnotation} {
+		if own, ok := spec.Annotations[key]; ok && own != c.annotations[key] {
+			return nil, fmt.Errorf("annotation %s=%q is not what the pod was created with: its containers share one network", key, own)
+		}
+	}
+	translation, err := ocispec.Translate(c.id, c.bundle, spec, peers)
+	if err != nil {
+		return nil, err
+	}
+	if translation.Netns != "" {
+		return nil, errors.New("a container in a pod cannot have a network of its own")
+	}
+	if c.limits = ocispec.Limits(spec.Linux.Resources, c.limits); c.limits.Memory > c.sandbox.Shape.Room() {
+		return nil, fmt.Errorf("a limit of %d MiB is more than the pod's VM holds (%d MiB): the pod's resources must include it",
+			c.limits.Memory>>20, c.sandbox.Shape.Room()>>20)
+	}
+	if adjust := spec.Process.OOMScoreAdj; adjust != nil {
+		c.sandbox.RaiseOOMScore(*adjust)
+	}
+	if err := writeDebts(c.bundle, nil); err != nil {
+		return nil, machine.ExplainFullDisk(c.bundle, err)
+	}
+	return translation, nil
+}
+
+// join takes the resources of a container whose VM is running.
+func (c *container) join(ctx context.Context, r *task.CreateTaskRequest, t *ocispec.Translation) error {
+	c.members.Lock()
+	defer c.members.Unlock()
+	if c.life.Err() != nil {
+		return fmt.Errorf("the pod has stopped: %w", errdefs.ErrFailedPrecondition)
+	}
+	if err := c.prepareRoot(ctx, r.Rootfs, t); err != nil {
+		return err
+	}
+	if err := c.openFirst(ctx, r); err != nil {
+		return err
+	}
+	if err := c.shareFiles(ctx, t); err != nil {
+		return c.explain(err)
+	}
+	c.unshare(c.formerBinds[c.name])
+	delete(c.formerBinds, c.name)
+	// A client that gives up must not leave a container behind in the guest.
+	return c.createInGuest(context.WithoutCancel(ctx), t)
+}
+
+// leave gives back what join has taken. The binds stay until the container is started again, because their paths are
+// what protects files in the pod's volumes.
+func (c *container) leave(ctx context.Context) error {
+	c.members.Lock()
+	defer c.members.Unlock()
+	if c.life.Err() != nil {
+		return nil
+	}
+	if c.first != nil {
+		_, _ = c.agent.Delete(ctx, c.first.ref) // The guest may never have had it.
+	}
+	if len(c.shares) > 0 {
+		c.unshare(c.shares[:1])
+		c.unshare(c.formerBinds[c.name])
+		c.formerBinds[c.name], c.shares = c.shares[1:], nil
+	}
+	return c.egress.Forget(c.id)
+}
+
+func (p *pod) unshare(names []string) {
+	for _, name := range names {
+		_ = p.sandbox.Files.Remove(name) // A server that has gone holds nothing.
+	}
+}

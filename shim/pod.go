@@ -1,0 +1,82 @@
+package shim
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"time"
+
+	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/log"
+
+	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs/podvolumes"
+)
+
+// pod is a VM, and all that its containers have in common. It lasts as long as its founder, which outside Kubernetes is
+// its only container.
+type pod struct {
+	node    settings.Node
+	sandbox *sandbox.Sandbox
+	egress  *warden.Warden
+	agent   wire.AgentService
+	link    link
+
+	// life ends with the founder's first process.
+	life context.Context
+	end  context.CancelFunc
+
+	// These are as the founder's spec has them.
+	kubernetes  bool
+	annotations map[string]string
+	// resolvConf is the host's file at /etc/resolv.conf, and guestResolvConf the copy that the guest gets.
+	resolvConf, guestResolvConf string
+
+	// members is held while a container joins or leaves, and while the pod is taken apart.
+	members sync.Mutex
+	volumes *podvolumes.Set
+	// formerBinds has the shares that a deleted container has left, by its name in the pod.
+	formerBinds map[string][]string
+
+	recordMu sync.Mutex
+	record   sandbox.Record
+	lastStep time.Time
+}
+
+// note changes the record that `agentvm ls` reads, which is stored from the end of the create on.
+func (p *pod) note(change func(*sandbox.Record)) {
+	p.recordMu.Lock()
+	defer p.recordMu.Unlock()
+	if change(&p.record); p.record.Status == "" {
+		return
+	}
+	if err := p.sandbox.Publish(p.record); err != nil {
+		log.L.WithError(err).Warn("`agentvm ls` will be out of date")
+	}
+}
+
+func (p *pod) noteStatus(status tasktypes.Status) {
+	p.note(func(r *sandbox.Record) { r.Status = strings.ToLower(status.String()) })
+}
+
+// step notes that a phase of the start has ended.
+func (p *pod) step(name string) {
+	p.recordMu.Lock()
+	defer p.recordMu.Unlock()
+	now := time.Now()
+	p.record.Phases = append(p.record.Phases, sandbox.Phase{Name: name, Took: now.Sub(p.lastStep)})
+	p.lastStep = now
+}
+
+// stop ends the VM and all that follows it, and completes the audit log. It can be repeated.
+func (p *pod) stop(ctx context.Context) {
+	p.end()
+	p.sandbox.Kill(errEnded)
+	p.link.close()
+	if err := p.egress.Close(ctx); err != nil {
+		log.G(ctx).WithError(err).Warn("stop the egress control")
+	}
+}
