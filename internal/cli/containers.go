@@ -47,9 +47,18 @@ func pick(all []audit.Identity, asked string) (int, error) {
 	return -1, fmt.Errorf("%w: %q", errNoMatch, asked)
 }
 
+// listNamed is sandbox.List, with the names that only a container's engine knows.
+func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
+	records, err := sandbox.List(node)
+	for i, r := range records {
+		records[i].Name = nameOf(identityOf(r))
+	}
+	return records, err
+}
+
 // sandboxes lists those that can be read. One that cannot is reported only if there are no others.
-func sandboxes(node settings.Node) (records []sandbox.Record, identities []audit.Identity, err error) {
-	if records, err = sandbox.List(node); len(records) > 0 {
+func sandboxes(node settings.Node, nameOf namer) (records []sandbox.Record, identities []audit.Identity, err error) {
+	if records, err = listNamed(node, nameOf); len(records) > 0 {
 		err = nil
 	}
 	for _, r := range records {
@@ -61,7 +70,7 @@ func sandboxes(node settings.Node) (records []sandbox.Record, identities []audit
 func isAlive(r sandbox.Record) bool { return r.Status != "stopped" && r.Status != "lost" }
 
 func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
-	records, identities, err := sandboxes(node)
+	records, identities, err := sandboxes(node, newNamer(node))
 	if err != nil {
 		return sandbox.Record{}, err
 	}
@@ -77,12 +86,14 @@ func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
 
 // findTrail also finds containers that are gone. alive says whether more records can come.
 func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func() bool, err error) {
-	_, identities, err := sandboxes(node)
+	nameOf := newNamer(node)
+	_, identities, err := sandboxes(node, nameOf)
 	trails, trailsErr := audit.List(node)
 	if err := errors.Join(err, trailsErr); err != nil {
 		return trail, nil, err
 	}
 	for _, t := range trails {
+		t.Name = nameOf(t.Identity)
 		identities = append(identities, t.Identity)
 	}
 	i, err := pick(identities, asked)
@@ -92,8 +103,11 @@ func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func(
 	if err != nil {
 		return trail, nil, err
 	}
-	return audit.TrailOf(node, identities[i]), func() bool {
+	found := identities[i]
+	return audit.TrailOf(node, found), func() bool {
 		records, _ := sandbox.List(node)
-		return slices.ContainsFunc(records, func(r sandbox.Record) bool { return isAlive(r) && identityOf(r) == identities[i] })
+		return slices.ContainsFunc(records, func(r sandbox.Record) bool {
+			return isAlive(r) && r.ID == found.Sandbox && r.Namespace == found.Namespace
+		})
 	}, nil
 }

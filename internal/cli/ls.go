@@ -19,7 +19,7 @@ func lsCommand(load loader) *cobra.Command {
 	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: "List the sandboxes on this node", Args: cobra.NoArgs}
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
-		records, err := sandbox.List(node)
+		records, err := listNamed(node, newNamer(node))
 		if *asJSON {
 			return errors.Join(printJSON(cmd.OutOrStdout(), records), err)
 		}
