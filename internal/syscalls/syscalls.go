@@ -2,6 +2,8 @@
 package syscalls
 
 import (
+	"runtime"
+
 	seccomp "github.com/elastic/go-seccomp-bpf"
 	"golang.org/x/sys/unix"
 )
@@ -28,6 +30,9 @@ func Allow(names []string, socketFamilies ...uint64) error {
 	for _, family := range socketFamilies {
 		group.NamesWithCondtions = append(group.NamesWithCondtions, onFirstArgument("socket", seccomp.Equal, family))
 	}
+	// The library sets no_new_privs, which is a thread's, and then loads the filter, which fails on a thread without it.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	return seccomp.LoadFilter(seccomp.Filter{
 		NoNewPrivs: true,
 		Flag:       seccomp.FilterFlagTSync,
