@@ -142,8 +142,16 @@ func (c *crun) run(files []*os.File, args ...string) error {
 		return nil
 	}
 	text, _ := os.ReadFile(log)
-	return fmt.Errorf("OCI runtime %s failed: %s", args[0], lastLogMessage(string(text), process.status))
+	return fmt.Errorf("OCI runtime %s failed: %s", args[0], runcWords.Replace(lastLogMessage(string(text), process.status)))
 }
+
+// runcWords has the phrases by which Docker chooses between the exit statuses 125, 126 and 127.
+var runcWords = strings.NewReplacer(
+	"No such file or directory", "no such file or directory",
+	"Permission denied", "permission denied",
+	"not executable: Operation not permitted", "not executable: permission denied",
+	"not a regular file: Operation not permitted", "not a regular file: permission denied",
+)
 
 func lastLogMessage(log string, status uint32) string {
 	if log = strings.TrimSpace(log); log != "" {
