@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -13,9 +14,8 @@ import (
 
 var errNoMatch = errors.New("no such container")
 
-func identityOf(r sandbox.Record) audit.Identity {
-	return audit.Identity{Sandbox: r.ID, Namespace: r.Namespace, Name: r.Name}
-}
+// scope is the namespace that a name is unique in.
+func scope(c audit.Identity) string { return cmp.Or(c.PodNamespace, c.Namespace) }
 
 // pick finds a container by its ID, its name or the start of its ID, each of which may follow "NAMESPACE/". A name
 // that has been used again means the first in the list.
@@ -33,11 +33,11 @@ func pick(all []audit.Identity, asked string) (int, error) {
 		found := -1
 		for i, c := range all {
 			switch {
-			case word == "" || !matches(c) || qualified && c.Namespace != namespace:
+			case word == "" || !matches(c) || qualified && c.Namespace != namespace && scope(c) != namespace:
 			case found < 0:
 				found = i
-			case c.Namespace != all[found].Namespace || kind != byName && c.Sandbox != all[found].Sandbox:
-				return -1, fmt.Errorf("%q could be %s/%s or %s/%s", asked, all[found].Namespace, all[found].Sandbox, c.Namespace, c.Sandbox)
+			case c.Namespace != all[found].Namespace || scope(c) != scope(all[found]) || kind != byName && c.Sandbox != all[found].Sandbox:
+				return -1, fmt.Errorf("%q could be %s/%s or %s/%s", asked, scope(all[found]), all[found].Sandbox, scope(c), c.Sandbox)
 			}
 		}
 		if found >= 0 {
@@ -51,7 +51,7 @@ func pick(all []audit.Identity, asked string) (int, error) {
 func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 	records, err := sandbox.List(node)
 	for i, r := range records {
-		records[i].Name = nameOf(identityOf(r))
+		records[i].Name = nameOf(r.Identity())
 	}
 	return records, err
 }
@@ -62,7 +62,7 @@ func sandboxes(node settings.Node, nameOf namer) (records []sandbox.Record, iden
 		err = nil
 	}
 	for _, r := range records {
-		identities = append(identities, identityOf(r))
+		identities = append(identities, r.Identity())
 	}
 	return records, identities, err
 }

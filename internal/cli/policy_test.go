@@ -71,8 +71,11 @@ func TestPick(t *testing.T) {
 	all := []audit.Identity{
 		{Sandbox: "abc1", Namespace: "x", Name: "web"}, {Sandbox: "abc2", Namespace: "x", Name: "web"}, {Sandbox: "abc1", Namespace: "x"},
 		{Sandbox: "same", Namespace: "x"}, {Sandbox: "same", Namespace: "y"}, {Sandbox: "abc", Namespace: "z"},
+		{Sandbox: "p1", Namespace: "k8s.io", Name: "pod", PodNamespace: "a"}, {Sandbox: "p2", Namespace: "k8s.io", Name: "pod", PodNamespace: "b"},
 	}
-	for asked, want := range map[string]int{"web": 0, "abc2": 1, "abc": 5, "x/abc1": 0, "y/sa": 4, "ab": -1, "same": -1, "": -1, "other": -1} {
+	for asked, want := range map[string]int{
+		"web": 0, "abc2": 1, "abc": 5, "x/abc1": 0, "y/sa": 4, "ab": -1, "same": -1, "": -1, "other": -1, "pod": -1, "b/pod": 7, "k8s.io/p1": 6,
+	} {
 		if got, err := pick(all, asked); got != want || (err == nil) != (want >= 0) {
 			t.Errorf("%q: got %d, %v", asked, got, err)
 		}
