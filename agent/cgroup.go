@@ -19,6 +19,18 @@ func cgroupOf(container string) cgroup {
 	return cgroup(cgroupRoot + wire.CgroupParent + "/" + container)
 }
 
+// everyContainer is the parent of their cgroups.
+const everyContainer = cgroup(cgroupRoot + wire.CgroupParent)
+
+// limitPod makes the guest reclaim what earlier containers have left in its cache, before the host's limit on the pod is
+// reached. There is some room for the pause container, which that limit does not count.
+func limitPod(bytes int64) error {
+	if bytes == 0 {
+		return nil
+	}
+	return everyContainer.write("memory.max", strconv.FormatInt(bytes+4<<20, 10))
+}
+
 func (c cgroup) path(file string) string { return string(c) + "/" + file }
 
 func (c cgroup) write(file, value string) error {

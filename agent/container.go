@@ -64,6 +64,6 @@ func (s *service) sweep(r *wire.CreateRequest) {
 		_ = cgroupOf(r.GetContainer()).signal(syscall.SIGKILL) // It may have been deleted.
 		return
 	}
-	_ = cgroup(cgroupRoot + wire.CgroupParent).signal(syscall.SIGKILL) // The end of the VM does the same.
-	s.shares.Settle()                                                  // The host ends it when it hears of this exit.
+	_ = everyContainer.signal(syscall.SIGKILL) // The end of the VM does the same.
+	s.shares.Settle()                          // The host ends it when it hears of this exit.
 }

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"fmt"
+	"math"
 	"sync"
 	"syscall"
 
@@ -56,6 +57,9 @@ func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
 
 func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, error) {
 	id := r.GetContainer()
+	if err := limitPod(r.GetPodMemory()); err != nil {
+		return nil, err
+	}
 	first, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
 		return s.crun.create(r, stdio)
 	}, func() { s.sweep(r) })
@@ -100,7 +104,7 @@ func (s *service) Configure(_ context.Context, r *wire.ConfigureRequest) (*empty
 func (s *service) Forward(_ context.Context, r *wire.ForwardRequest) (*empty, error) {
 	conn, err := s.netns.DialLoopback(uint16(r.GetPort()))
 	if err == nil {
-		go s.link.stream(r.GetChannel()).Splice(conn)
+		go s.link.stream(r.GetChannel()).Splice(conn, math.MaxInt64) // The host knows whether its client is there.
 	}
 	return &empty{}, err
 }
@@ -189,7 +193,10 @@ func (s *service) Freeze(ctx context.Context, r *wire.FreezeRequest) (*empty, er
 }
 
 func (s *service) Update(_ context.Context, r *wire.UpdateRequest) (*empty, error) {
-	return &empty{}, s.crun.update(r.GetContainer(), r.GetResources())
+	if err := s.crun.update(r.GetContainer(), r.GetResources()); err != nil {
+		return nil, err
+	}
+	return &empty{}, limitPod(r.GetPodMemory())
 }
 
 func (s *service) Stats(_ context.Context, r *wire.ProcessRef) (*wire.StatsResponse, error) {

@@ -67,7 +67,8 @@ type process struct {
 	// patient ends when the report of an exit may no longer wait for the client to read the output.
 	patient context.Context
 	giveUp  context.CancelFunc
-	exited  chan struct{}
+	// dead is closed when the guest has told of the exit, and exited when clients have been told.
+	dead, exited chan struct{}
 
 	status     tasktypes.Status
 	exitStatus uint32
@@ -75,7 +76,7 @@ type process struct {
 }
 
 func (c *container) newProcess(exec string, io *stdio.IO) *process {
-	p := &process{ref: &wire.ProcessRef{Container: c.id, Exec: exec}, io: io, status: created, exited: make(chan struct{})}
+	p := &process{ref: &wire.ProcessRef{Container: c.id, Exec: exec}, io: io, status: created, dead: make(chan struct{}), exited: make(chan struct{})}
 	p.patient, p.giveUp = context.WithCancel(context.Background())
 	return p
 }

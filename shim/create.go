@@ -79,7 +79,7 @@ func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*conta
 func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, began time.Time) (_ *ocispec.Translation, err error) {
 	in := ocispec.PodOf(spec.Annotations)
 	c.pod = &pod{
-		kubernetes: in.ID != "", annotations: spec.Annotations, formerBinds: map[string][]string{}, lastStep: began,
+		kubernetes: in.ID != "", annotations: spec.Annotations, formerShares: map[string][]string{}, lastStep: began,
 		record: sandbox.Record{ID: c.id, Namespace: c.namespace, Name: ocispec.Name(c.id, spec), PodNamespace: in.Namespace, Created: began},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
@@ -105,6 +105,9 @@ func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, beg
 	}
 	if c.sandbox, err = sandbox.Plan(options); err != nil {
 		return nil, err
+	}
+	if c.kubernetes && c.sandbox.HasOuterMemoryLimit() {
+		c.memoryCap = c.limits.Memory
 	}
 	if err := writeDebts(c.bundle, &c.sandbox.Footprint); err != nil {
 		return nil, machine.ExplainFullDisk(c.bundle, err)
@@ -178,7 +181,7 @@ func (c *container) createInGuest(ctx context.Context, t *ocispec.Translation) e
 		return err
 	}
 	_, err = c.agent.Create(ctx, &wire.CreateRequest{
-		Container: c.id, Spec: spec, Founder: c.founder, Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork,
+		Container: c.id, Spec: spec, Founder: c.founder, Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork, PodMemory: c.memoryCap,
 		Stdio: c.first.io.Connect(c.sandbox.Machine.NewStream),
 	})
 	return c.explain(err)

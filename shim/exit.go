@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 	"time"
 
@@ -29,6 +30,7 @@ var errEnded = errors.New("the container has ended")
 // follow waits for a process to exit, and reports that after its last byte of output.
 func (c *container) follow(p *process) {
 	exit, err := c.agent.Wait(context.Background(), p.ref)
+	close(p.dead)
 	if err == nil {
 		err = c.deliver(p, exit)
 	} else {
@@ -108,17 +110,21 @@ func (c *container) hurry(p *process) {
 func (c *container) awaitExecs() {
 	// The first process can be killed while the container is paused, or exit as it is being paused.
 	c.sandbox.Machine.Release()
-	for _, p := range c.allExecs() {
-		if c.status(p) != running {
-			continue
-		}
+	execs := slices.DeleteFunc(c.allExecs(), func(p *process) bool { return c.status(p) != running })
+	if len(execs) > 0 && !c.founder {
+		// Where the PID namespace is shared, one that was starting has missed the guest's own sweep.
+		_, _ = c.agent.Signal(c.life, &wire.SignalRequest{Process: c.first.ref, Signal: uint32(syscall.SIGKILL), All: true})
+	}
+	for _, p := range execs {
 		c.hurry(p)
+	}
+	for _, p := range execs {
 		select {
-		case <-p.exited:
+		case <-p.dead:
 		case <-time.After(c.node.Deadline(killGrace)):
 			c.sandbox.Kill(errors.New("a process outlived its container, so the VM was killed"))
-			<-p.exited
 		}
+		<-p.exited
 	}
 }
 

@@ -61,11 +61,11 @@ func (c *container) shareFiles(ctx context.Context, t *ocispec.Translation) erro
 // placeVolume makes a container use the pod's copy of a bind, so that locks, sockets and mapped files work between
 // containers. It reports whether that copy is the guest's own.
 func (c *container) placeVolume(ctx context.Context, t *ocispec.Translation, s share.Share) (inGuest bool, err error) {
-	if c.founder || s.Root || s.Source == c.guestResolvConf || strings.HasPrefix(s.Source, c.sandbox.Footprint.Dir+"/") {
+	if c.founder || s.Root || s.Mount != 0 || strings.HasPrefix(s.Source, c.sandbox.Footprint.Dir+"/") {
 		return false, nil
 	}
-	place, err := c.volumes.Place(ctx, s)
-	if err == nil && place.Path != "" && (place.InGuest || !hasReadOnlyPart(s, t.Shares)) {
+	place, err := c.volumes.Place(ctx, s, hasReadOnlyPart(s, t.Shares))
+	if place.Path != "" {
 		t.Redirect(s, place.Path, place.Subpath)
 	}
 	return place.InGuest, err

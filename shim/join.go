@@ -57,14 +57,14 @@ func (c *container) join(ctx context.Context, r *task.CreateTaskRequest, t *ocis
 	if err := c.shareFiles(ctx, t); err != nil {
 		return c.explain(err)
 	}
-	c.unshare(c.formerBinds[c.name])
-	delete(c.formerBinds, c.name)
+	c.unshare(c.formerShares[c.name])
+	delete(c.formerShares, c.name)
 	// A client that gives up must not leave a container behind in the guest.
 	return c.createInGuest(context.WithoutCancel(ctx), t)
 }
 
-// leave gives back what join has taken. The binds stay until the container is started again, because their paths are
-// what protects files in the pod's volumes.
+// leave gives back what join has taken. The binds stay until the container is made again, because protected paths lead
+// through them to files in the pod's volumes. If there are such paths, so does the root.
 func (c *container) leave(ctx context.Context) error {
 	c.members.Lock()
 	defer c.members.Unlock()
@@ -74,11 +74,14 @@ func (c *container) leave(ctx context.Context) error {
 	if c.first != nil {
 		_, _ = c.agent.Delete(ctx, c.first.ref) // The guest may never have had it.
 	}
-	if len(c.shares) > 0 {
-		c.unshare(c.shares[:1])
-		c.unshare(c.formerBinds[c.name])
-		c.formerBinds[c.name], c.shares = c.shares[1:], nil
+	gone := min(len(c.shares), 1)
+	if _, superfluous := c.formerShares[c.name]; superfluous {
+		gone = len(c.shares)
+	} else if c.formerShares[c.name] = c.shares; c.sandbox.Files.Protecting() {
+		gone = 0
 	}
+	c.unshare(c.shares[:gone])
+	c.shares = nil
 	return c.egress.Forget(c.id)
 }
 

@@ -95,7 +95,7 @@ func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, 
 
 func (c *container) enforceKill() {
 	select {
-	case <-c.first.exited:
+	case <-c.first.dead:
 	case <-time.After(c.node.Deadline(killGrace)):
 		c.sandbox.Kill(errors.New("the guest ignored SIGKILL, so its VM was killed"))
 	}
@@ -177,10 +177,16 @@ func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
 	if err := c.sandbox.Shape.Holds(limits.CPUs, limits.Memory); err != nil {
 		return err
 	}
-	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.id, Resources: body}); err != nil {
+	c.members.Lock()
+	defer c.members.Unlock()
+	memoryCap := c.memoryCap
+	if memoryCap > 0 {
+		memoryCap = max(memoryCap+limits.Memory-c.limits.Memory, limits.Memory)
+	}
+	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.id, Resources: body, PodMemory: memoryCap}); err != nil {
 		return c.explain(err)
 	}
-	if c.limits = limits; c.kubernetes {
+	if c.limits, c.memoryCap = limits, memoryCap; c.kubernetes {
 		return nil // kubelet keeps the pod's cgroup.
 	}
 	return c.sandbox.SetLimits(limits)

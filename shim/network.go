@@ -17,11 +17,14 @@ import (
 	"github.com/agentvm/agentvm/internal/network"
 	"github.com/agentvm/agentvm/internal/redirect"
 	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 const (
 	// settleTime lets a client finish with a link before the namespace is read.
 	settleTime = 20 * time.Millisecond
+	// forwardGrace is how long a silent server keeps a connection whose client has ended. containerd waits a second.
+	forwardGrace = 5 * time.Second
 	// maxForwards bounds the forwarded connections, each of which holds a stream's buffers. Further ones wait.
 	maxForwards = 128
 )
@@ -78,7 +81,15 @@ func (p *pod) route() (*wire.Network, error) {
 	if err != nil {
 		return nil, err
 	}
-	guest, err := p.sandbox.Network.Connect(func(own []netip.Prefix) error { return p.egress.Guard(own, node) })
+	guest, err := p.sandbox.Network.Connect(func(own []netip.Prefix) error {
+		// Docker writes its file when it attaches a network. One that the user has bound may be the guest's to write.
+		if ocispec.IsDockers(p.resolvConf, p.record.ID) {
+			if err := p.egress.RereadResolvers(); err != nil {
+				return err
+			}
+		}
+		return p.egress.Guard(own, node)
+	})
 	if slices.Contains(p.egress.Resolvers(), network.DockerResolver) {
 		network.RouteToDockerResolver(guest)
 	}
@@ -144,5 +155,5 @@ func (p *pod) forward(conn *net.TCPConn) {
 	if err != nil {
 		abort()
 	}
-	s.Splice(conn)
+	s.Splice(conn, p.node.Deadline(forwardGrace))
 }

@@ -34,12 +34,14 @@ type pod struct {
 	annotations map[string]string
 	// resolvConf is the host's file at /etc/resolv.conf, and guestResolvConf the copy that the guest gets.
 	resolvConf, guestResolvConf string
+	// memoryCap is the limit on all of a pod's containers together, or 0. It is under members.
+	memoryCap int64
 
 	// members is held while a container joins or leaves, and while the pod is taken apart.
 	members sync.Mutex
 	volumes *podvolumes.Set
-	// formerBinds has the shares that a deleted container has left, by its name in the pod.
-	formerBinds map[string][]string
+	// formerShares has the shares that a deleted container has left, by its name in the pod.
+	formerShares map[string][]string
 
 	recordMu sync.Mutex
 	record   sandbox.Record

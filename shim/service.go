@@ -43,6 +43,12 @@ func (s *Service) container(id string) *container {
 	return s.containers[id]
 }
 
+func (s *Service) isEmpty() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.containers) == 0
+}
+
 func (s *Service) containerWithPID(pid int) (id string, ok bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -230,12 +236,13 @@ func (s *Service) Connect(_ context.Context, r *task.ConnectRequest) (*task.Conn
 
 // Shutdown ends the shim, unless it still has a container.
 func (s *Service) Shutdown(ctx context.Context, _ *task.ShutdownRequest) (*empty, error) {
+	// containerd asks after each container of a pod, and does not wait as long as another's Create may take.
+	if !s.isEmpty() {
+		return &empty{}, nil
+	}
 	s.creating.Lock()
 	defer s.creating.Unlock()
-	s.mu.Lock()
-	idle := len(s.containers) == 0
-	s.mu.Unlock()
-	if idle {
+	if s.isEmpty() {
 		s.events.Flush(ctx)
 		s.shutDown()
 	}

@@ -12,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"maps"
 	"net"
 	"net/netip"
@@ -173,10 +172,6 @@ func (w *Warden) Guard(own []netip.Prefix, node []netip.Addr) error {
 	defer w.mu.Unlock()
 	if w.closed.Load() {
 		return errStopped
-	}
-	// Docker writes the file when it attaches a network. A source that has gone since leaves the resolvers as they were.
-	if err := w.findResolvers(); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
 	}
 	w.addresses, w.stack.Place.Node, w.stack.Place.Near = nil, node, slices.Clone(w.node.ClusterCIDRs)
 	for _, prefix := range own {

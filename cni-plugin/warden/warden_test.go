@@ -136,3 +136,21 @@ func TestImagesLinksDoNotLeadToTheHost(t *testing.T) {
 		}
 	}
 }
+
+func TestPodCannotChooseTheResolversThatAreBelieved(t *testing.T) {
+	cluster, own := netip.MustParseAddr("10.96.0.10"), netip.MustParseAddr("203.0.113.66")
+	for _, c := range []struct {
+		namespace            string
+		setting, named, want []netip.Addr
+	}{
+		{"pods", []netip.Addr{cluster}, []netip.Addr{own, cluster}, []netip.Addr{cluster}},
+		{"pods", []netip.Addr{cluster}, []netip.Addr{own}, []netip.Addr{cluster}},
+		{"pods", nil, []netip.Addr{own}, []netip.Addr{own}},
+		{"", []netip.Addr{cluster}, []netip.Addr{own}, []netip.Addr{own}},
+	} {
+		w := &Warden{choice: policy.Choice{Namespace: c.namespace}}
+		if w.node.ClusterDNS = c.setting; !slices.Equal(w.believed(slices.Clone(c.named)), c.want) {
+			t.Errorf("%+v: it believes %v", c, w.believed(c.named))
+		}
+	}
+}

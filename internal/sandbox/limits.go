@@ -52,6 +52,12 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 	return vmm.Fit(l.CPUs, l.Memory, unlimited)
 }
 
+// HasOuterMemoryLimit reports whether the cgroup around the sandbox's has a limit, as kubelet gives a pod's.
+func (s *Sandbox) HasOuterMemoryLimit() bool {
+	_, memory := s.group.ParentIsLimited()
+	return memory
+}
+
 // SetLimits applies limits to the host's cgroup, which holds also against a guest that ignores its own.
 func (s *Sandbox) SetLimits(l Limits) error {
 	guest, threads := s.Shape.Memory, int64(hostThreads)

@@ -43,6 +43,7 @@ type Node struct {
 	NamespaceCeilings map[string]string `toml:"namespace_ceilings"`
 	OpenNamespaces    []string          `toml:"open_namespaces"`
 	ClusterCIDRs      []netip.Prefix    `toml:"cluster_cidrs"`
+	ClusterDNS        []netip.Addr      `toml:"cluster_dns"`
 	AuditSize         Size              `toml:"audit_size"`
 
 	PolicyDir   string `toml:"policy_dir"`

@@ -251,7 +251,9 @@ type CreateRequest struct {
 	Founder  bool       `protobuf:"varint,4,opt,name=founder,proto3" json:"founder,omitempty"`
 	Subpaths []*Subpath `protobuf:"bytes,5,rep,name=subpaths,proto3" json:"subpaths,omitempty"`
 	// The spec makes a network namespace, which becomes the workloads' in place of the one at NetnsPath.
-	OwnNetwork    bool `protobuf:"varint,6,opt,name=own_network,json=ownNetwork,proto3" json:"own_network,omitempty"`
+	OwnNetwork bool `protobuf:"varint,6,opt,name=own_network,json=ownNetwork,proto3" json:"own_network,omitempty"`
+	// Unless it is zero, the limit in bytes on all containers together.
+	PodMemory     int64 `protobuf:"varint,7,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -326,6 +328,13 @@ func (x *CreateRequest) GetOwnNetwork() bool {
 		return x.OwnNetwork
 	}
 	return false
+}
+
+func (x *CreateRequest) GetPodMemory() int64 {
+	if x != nil {
+		return x.PodMemory
+	}
+	return 0
 }
 
 // Subpath is a part of a volume that the spec mounts.
@@ -1068,7 +1077,9 @@ type UpdateRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
 	// The OCI Linux resources as JSON.
-	Resources     []byte `protobuf:"bytes,2,opt,name=resources,proto3" json:"resources,omitempty"`
+	Resources []byte `protobuf:"bytes,2,opt,name=resources,proto3" json:"resources,omitempty"`
+	// As in CreateRequest.
+	PodMemory     int64 `protobuf:"varint,3,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1115,6 +1126,13 @@ func (x *UpdateRequest) GetResources() []byte {
 		return x.Resources
 	}
 	return nil
+}
+
+func (x *UpdateRequest) GetPodMemory() int64 {
+	if x != nil {
+		return x.PodMemory
+	}
+	return 0
 }
 
 type StatsResponse struct {
@@ -1383,7 +1401,7 @@ const file_agent_proto_rawDesc = "" +
 	"\x05stdin\x18\x01 \x01(\rR\x05stdin\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\rR\x06stdout\x12\x16\n" +
 	"\x06stderr\x18\x03 \x01(\rR\x06stderr\x12\x1a\n" +
-	"\bterminal\x18\x04 \x01(\bR\bterminal\"\xd6\x01\n" +
+	"\bterminal\x18\x04 \x01(\bR\bterminal\"\xf5\x01\n" +
 	"\rCreateRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12'\n" +
@@ -1391,7 +1409,9 @@ const file_agent_proto_rawDesc = "" +
 	"\afounder\x18\x04 \x01(\bR\afounder\x12/\n" +
 	"\bsubpaths\x18\x05 \x03(\v2\x13.agentvm.v1.SubpathR\bsubpaths\x12\x1f\n" +
 	"\vown_network\x18\x06 \x01(\bR\n" +
-	"ownNetwork\"M\n" +
+	"ownNetwork\x12\x1d\n" +
+	"\n" +
+	"pod_memory\x18\a \x01(\x03R\tpodMemory\"M\n" +
 	"\aSubpath\x12\x16\n" +
 	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x16\n" +
@@ -1439,10 +1459,12 @@ const file_agent_proto_rawDesc = "" +
 	"\x04rows\x18\x03 \x01(\rR\x04rows\"E\n" +
 	"\rFreezeRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x16\n" +
-	"\x06frozen\x18\x02 \x01(\bR\x06frozen\"K\n" +
+	"\x06frozen\x18\x02 \x01(\bR\x06frozen\"j\n" +
 	"\rUpdateRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x1c\n" +
-	"\tresources\x18\x02 \x01(\fR\tresources\"\x85\x01\n" +
+	"\tresources\x18\x02 \x01(\fR\tresources\x12\x1d\n" +
+	"\n" +
+	"pod_memory\x18\x03 \x01(\x03R\tpodMemory\"\x85\x01\n" +
 	"\rStatsResponse\x12:\n" +
 	"\x05files\x18\x01 \x03(\v2$.agentvm.v1.StatsResponse.FilesEntryR\x05files\x1a8\n" +
 	"\n" +

@@ -114,7 +114,7 @@ func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 		if err := fs.mayName(dir, dirFD, naming{operation: "link", name: name, arrives: n.key.kind}); err != nil {
 			return err
 		}
-		return fs.addIn(dir, dirFD, fuse.Owner{}, name, uint32(st.Mode), out, func(dirFD int) error {
+		return fs.addIn(dir, dirFD, in.Owner, name, uint32(st.Mode), out, func(dirFD int) error {
 			if err := unix.Linkat(unix.AT_FDCWD, fs.path(fd), dirFD, name, unix.AT_SYMLINK_FOLLOW); err != nil {
 				return err
 			}
@@ -201,7 +201,9 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 			return err
 		}
 		moved, replaced := fs.keepEntry(from, oldName), fs.keepEntry(to, newName)
-		if err := unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags)); err != nil || moved != nil && moved == replaced {
+		// An ID-mapped mount takes a new name only from a user that it maps.
+		err = createAs(in.Owner, 0, func() error { return unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags)) })
+		if err != nil || moved != nil && moved == replaced {
 			return err
 		}
 		fs.dropEntry(from, oldName)

@@ -12,6 +12,7 @@ import (
 	"log"
 	"os"
 	"runtime/debug"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -72,6 +73,10 @@ func obey(fs *filesystem, guest *stream.Stream) error {
 			}
 			offers, err = nil, share.Report{}.Send(share.ControlFD)
 		case m.Remove != "":
+			if i := slices.IndexFunc(offers, func(o offer) bool { return o.Name == m.Remove }); i >= 0 {
+				closeFD(offers[i].fd)
+				offers = slices.Delete(offers, i, i+1)
+			}
 			fs.withdraw(m.Remove)
 			err = share.Report{}.Send(share.ControlFD)
 		case m.Share == nil:

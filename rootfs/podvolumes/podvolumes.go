@@ -50,8 +50,9 @@ type Place struct {
 	InGuest bool
 }
 
-// Place returns the guest's place for a bind mount, and makes that if it is the first of its source.
-func (s *Set) Place(ctx context.Context, bind share.Share) (Place, error) {
+// Place returns the guest's place for a bind mount, and makes that if it is the first of its source. With
+// own, the container keeps its own share of files that are not the pod's.
+func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, error) {
 	source, subpath := bind.Source, ""
 	if volume, rest, ok := wholeEmptyDir(source); ok {
 		source, subpath = volume, rest
@@ -70,6 +71,9 @@ func (s *Set) Place(ctx context.Context, bind share.Share) (Place, error) {
 
 	k := key{device: st.Dev, inode: st.Ino}
 	if !emptyDir && !inMemory && !mirrored {
+		if own {
+			return Place{}, nil
+		}
 		k.readOnly, k.recursive = bind.ReadOnly, bind.Recursive
 	}
 	place := Place{Path: s.placed[k], Subpath: subpath, InGuest: inMemory || mirrored}

@@ -75,9 +75,12 @@ func TestEachVolumeHasOnePlace(t *testing.T) {
 		{"host/part", false, Place{"/run/shares/volume-4", "", false}},
 		{"file", false, Place{}},
 	} {
-		if got, err := set.Place(t.Context(), share.Share{Source: filepath.Join(pod, c.source), ReadOnly: c.readOnly}); err != nil || got != c.want {
+		if got, err := set.Place(t.Context(), share.Share{Source: filepath.Join(pod, c.source), ReadOnly: c.readOnly}, false); err != nil || got != c.want {
 			t.Errorf("%s: got %v, %v, want %v", c.source, got, err, c.want)
 		}
+	}
+	if got, err := set.Place(t.Context(), share.Share{Source: pod + "/host"}, true); err != nil || got != (Place{}) {
+		t.Errorf("a container that keeps its own share got %v, %v", got, err)
 	}
 	want := "[/" + emptyDirs + "/disk false /volume-subpaths/host/c/2 true /host/part false] [volume-2 1048576]"
 	if got := fmt.Sprint(shared, g.made); got != want {
@@ -90,7 +93,7 @@ func TestMirrorFollowsEachVersion(t *testing.T) {
 		g, dir := &guest{dir: t.TempDir()}, filepath.Join(t.TempDir(), "kubernetes.io~configmap/settings")
 		sh(t, "/", "mkdir -p "+dir+"; cd "+dir+`; mkdir -p ..1/sub; echo one >..1/a; chmod 640 ..1/a; ln -s ..1 ..data
 			for n in 1 2 3 4 5; do head -c 1000000 /dev/zero >..1/sub/$n; done`)
-		place, err := New(t.Context(), g, nil).Place(t.Context(), share.Share{Source: dir, ReadOnly: true})
+		place, err := New(t.Context(), g, nil).Place(t.Context(), share.Share{Source: dir, ReadOnly: true}, false)
 		if err != nil || !place.InGuest {
 			t.Fatal(place, err)
 		}

@@ -43,6 +43,13 @@ func (s *Server) Settle() error {
 	return s.protect(s.protected)
 }
 
+// Protecting reports whether anything is protected.
+func (s *Server) Protecting() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.protected) > 0
+}
+
 func (s *Server) protect(entries []string) error {
 	entries = append([]string{}, entries...)
 	if err := s.ask(Message{Protect: &entries}); err != nil {

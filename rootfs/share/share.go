@@ -30,6 +30,8 @@ type Share struct {
 	ReadOnly bool
 	// Recursive includes the mounts below Source.
 	Recursive bool
+	// Mount, unless it is zero, is the ID of the mount whose top Source must be.
+	Mount int
 	// Owners is set for an ID-mapped mount.
 	Owners *Owners `json:"-"`
 }
@@ -100,11 +102,7 @@ func Start(o Options) (*Server, error) {
 // It can reach nothing above that, and the host's kernel enforces ReadOnly. Where a writable share has the same files
 // at that place, the server does.
 func (s *Server) Add(share Share) error {
-	recursive := uint(0)
-	if share.Recursive {
-		recursive = unix.AT_RECURSIVE
-	}
-	fd, err := unix.OpenTree(unix.AT_FDCWD, share.Source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|recursive)
+	fd, err := share.clone()
 	if err != nil {
 		return fmt.Errorf("share %s: %w", share.Source, err)
 	}
@@ -132,6 +130,29 @@ func (s *Server) Add(share Share) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.send(Message{Share: &share, RealSource: source}, unix.UnixRights(fd))
+}
+
+func (s Share) clone() (int, error) {
+	source, err := unix.OpenTree(unix.AT_FDCWD, s.Source, unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(source) //nolint:errcheck // It is only a path.
+	if s.Mount != 0 && !IsTopOfMount(source, "", s.Mount) {
+		return -1, errors.New("it is no longer the mount that it was")
+	}
+	flags := uint(unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_EMPTY_PATH)
+	if s.Recursive {
+		flags |= unix.AT_RECURSIVE
+	}
+	return unix.OpenTree(source, "", flags)
+}
+
+// IsTopOfMount reports whether a path leads to the top of the mount with an ID from the mount table.
+func IsTopOfMount(dirFD int, path string, id int) bool {
+	var st unix.Statx_t
+	err := unix.Statx(dirFD, path, unix.AT_EMPTY_PATH|unix.AT_NO_AUTOMOUNT, unix.STATX_MNT_ID, &st)
+	return err == nil && st.Mnt_id == uint64(id) && st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
 }
 
 // Remove returns once the server has let go of a share. What the guest has open in it becomes stale.

@@ -87,16 +87,27 @@ func (t *Translation) bindWritableSubmounts(m specs.Mount) error {
 	all, err := mountinfo.GetMounts(mountinfo.PrefixFilter(top))
 	for _, sub := range all {
 		rest, _ := filepath.Rel(top, sub.Mountpoint) // Both are absolute.
-		if info, err := os.Stat(sub.Mountpoint); err != nil || !info.IsDir() || rest == "." || !strings.HasPrefix(sub.Options, "rw") {
+		if rest == "." || !isWritableStorage(sub) {
 			continue
 		}
 		target := filepath.Join(s.Target, rest)
 		t.Guest.Mounts = append(t.Guest.Mounts, specs.Mount{
-			Destination: target, Type: "bind", Options: []string{"rbind"},
-			Source: t.addShare(share.Share{Source: sub.Mountpoint, Target: target, Recursive: true, Owners: s.Owners}),
+			Destination: target, Type: "bind", Options: []string{"bind"},
+			Source: t.addShare(share.Share{Source: sub.Mountpoint, Target: target, Mount: sub.ID}),
 		})
 	}
 	return err
+}
+
+// isWritableStorage leaves out a mount that is hidden, and those through which a write would reach the host's kernel.
+func isWritableStorage(m *mountinfo.Info) bool {
+	if !strings.HasPrefix(m.Options, "rw") || slices.Contains([]string{"devtmpfs", "efivarfs", "hugetlbfs"}, m.FSType) ||
+		!share.IsTopOfMount(unix.AT_FDCWD, m.Mountpoint, m.ID) {
+		return false
+	}
+	var disk unix.Statfs_t
+	info, err := os.Stat(m.Mountpoint)
+	return err == nil && info.IsDir() && unix.Statfs(m.Mountpoint, &disk) == nil && disk.Blocks > 0
 }
 
 // BindReadOnly adds a bind mount of our own, over all others.

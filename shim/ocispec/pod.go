@@ -54,6 +54,9 @@ func PodLimits(annotations map[string]string) sandbox.Limits {
 	}
 }
 
+// IsDockers reports whether a file is one that Docker keeps for a container.
+func IsDockers(path, id string) bool { return strings.HasSuffix(filepath.Dir(path), "/containers/"+id) }
+
 // Name returns what the client calls a container, or its pod.
 func Name(id string, spec *specs.Spec) string {
 	for _, key := range []string{"nerdctl/name", criPrefix + "sandbox-name"} {
@@ -63,9 +66,9 @@ func Name(id string, spec *specs.Spec) string {
 	}
 	// Docker's is only in its own record, which lies beside the files that it binds.
 	for _, m := range spec.Mounts {
-		if dir := filepath.Dir(m.Source); strings.HasSuffix(dir, "/containers/"+id) {
+		if IsDockers(m.Source, id) {
 			var record struct{ Name string }
-			content, _ := os.ReadFile(filepath.Join(dir, "config.v2.json"))
+			content, _ := os.ReadFile(filepath.Join(filepath.Dir(m.Source), "config.v2.json"))
 			_ = json.Unmarshal(content, &record) // Without a name, the ID serves.
 			return strings.TrimPrefix(record.Name, "/")
 		}

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/containers"
@@ -123,6 +124,15 @@ func (t *task) try(args ...string) outcome {
 	p := t.add(into(&stdout, &stderr), false, args...)
 	t.r.check(p.Start(t.r.ctx))
 	status := t.r.wait(p)
+	if t.r.runtime == runc {
+		// Its shim reports an exit without waiting for the client to read, and Delete drops what is unread.
+		read := make(chan struct{})
+		go func() { p.IO().Wait(); close(read) }()
+		select {
+		case <-read:
+		case <-time.After(limit(time.Second)): // A child may have kept the output open.
+		}
+	}
 	_, err := p.Delete(t.r.ctx)
 	t.r.check(err)
 	return outcome{stdout.String(), stderr.String(), status}

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 )
 
 func connect(a, b *Stream) {
@@ -160,8 +161,8 @@ func TestSpliceKeepsEveryByteAndAHalfClose(t *testing.T) {
 	guestEnd, server := tcpPair(t)
 	host, guest := New(), New()
 	connect(host, guest)
-	go host.Splice(hostEnd)
-	go guest.Splice(guestEnd)
+	go host.Splice(hostEnd, time.Hour)
+	go guest.Splice(guestEnd, time.Hour)
 	sent := bytes.Repeat([]byte("0123456789"), Window)
 	go func() { _, _ = client.Write(sent); _ = client.CloseWrite() }()
 	go func() { all, _ := io.ReadAll(server); _, _ = server.Write(all); _ = server.Close() }()
@@ -169,5 +170,14 @@ func TestSpliceKeepsEveryByteAndAHalfClose(t *testing.T) {
 		t.Errorf("%d of %d bytes came back: %v", len(got), len(sent), err)
 	}
 	<-host.Done()
+	<-guest.Done()
+}
+
+func TestSpliceEndsWhenTheClientHasGoneAndTheServerIsSilent(t *testing.T) {
+	client, hostEnd := tcpPair(t)
+	host, guest := New(), New()
+	connect(host, guest)
+	_ = client.Close()
+	host.Splice(hostEnd, time.Millisecond)
 	<-guest.Done()
 }
