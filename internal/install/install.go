@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/agentvm/agentvm/internal/settings"
 )
 
 const (
@@ -78,6 +80,9 @@ func Install(ctx context.Context, options Options, request Request) (command str
 	}
 	if !slices.Contains(prefixes, p.Prefix) {
 		p.note("containerd must have %s on its PATH", filepath.Join(p.Prefix, "bin"))
+	}
+	if p.Config != settings.DefaultPath {
+		p.note("containers use %s only where the runtime's option ConfigPath names it", p.Config)
 	}
 	p.saveReceipt()
 	if err := p.apply(ctx); err != nil {
