@@ -86,7 +86,11 @@ func (a *Agent) Run(ctx context.Context) {
 			}
 		}
 		// Doctor comes after this, because the node's ceiling may be among the policies.
-		changed, filesErr := a.mirrorVolumes(readVolume)
+		changed := false
+		node, filesErr := a.Host.Settings()
+		if filesErr == nil {
+			changed, filesErr = a.mirrorVolumes(node, readVolume)
+		}
 		if examine {
 			if unfit == nil {
 				unfit = a.Host.Doctor(ctx)
@@ -120,12 +124,13 @@ func (a *Agent) Run(ctx context.Context) {
 func (a *Agent) Retire(ctx context.Context) {
 	complain := a.reporter()
 	for ; ctx.Err() == nil; pause(ctx, 5*a.Every) {
-		err := a.Cluster.publish(ctx, status{words: "uninstalling"})
-		if err == nil {
+		// The uninstall takes back settings, which may say where the files are.
+		node, err := a.Host.Settings()
+		if err = errors.Join(err, a.Cluster.publish(ctx, status{words: "uninstalling"})); err == nil {
 			err = a.Host.Uninstall(ctx)
 		}
 		if err == nil {
-			_, err = a.mirrorVolumes(func(string) (map[string][]byte, error) { return nil, nil })
+			_, err = a.mirrorVolumes(node, func(string) (map[string][]byte, error) { return nil, nil })
 		}
 		if err == nil {
 			err = a.Cluster.publish(ctx, status{})

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/settings"
 )
 
 // readVolume returns one version of a ConfigMap's or Secret's keys. The kubelet keeps each in a directory of its own,
@@ -60,11 +61,7 @@ func checkPolicy(file string, content []byte) error {
 }
 
 // mirrorVolumes goes on past a file that it cannot take, which leaves the node with the one that it had.
-func (a *Agent) mirrorVolumes(read func(volume string) (map[string][]byte, error)) (changed bool, faults error) {
-	node, err := a.Host.Settings()
-	if err != nil {
-		return false, err
-	}
+func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[string][]byte, error)) (changed bool, faults error) {
 	// owned lists the files that the agent wrote, which are the only ones that it replaces or removes.
 	var owned []string
 	state := stateOf(node, "files")

@@ -49,13 +49,14 @@ func TestLongDeployedOverhead(t *testing.T) {
 	if err := yaml.Unmarshal([]byte(read(inCheckout("deploy/runtimeclass.yaml"))), &class); err != nil {
 		t.Fatal(err)
 	}
-	for _, mib := range []int{128, 1024} {
+	for _, mib := range []int{256, 1024} {
 		t.Run(fmt.Sprint(mib, "Mi"), func(t *testing.T) {
 			r := onAgentvm(t)
 			r.startWorld()
 			// The file is larger than what is left of the limit, so the guest's cache fills that.
+			const free = 64
 			data := r.write(r.TempDir()+"/data", "")
-			r.check(os.Truncate(data, int64(mib)<<19))
+			r.check(os.Truncate(data, 2*free<<20))
 			c := r.startOnline(python, oci.WithMemoryLimit(uint64(mib)<<20), bind(data, "/data", "ro"), withPolicy(r.policy("allow: ['*.test']")))
 			c.probes("lookup a.test. A udp "+world.Resolver, world.Good)
 			time.Sleep(10 * time.Second)
@@ -74,18 +75,18 @@ func TestLongDeployedOverhead(t *testing.T) {
 					select {
 					case <-done:
 						return
-					case <-time.After(2 * time.Second):
+					case <-time.After(limit(250 * time.Millisecond)):
 					}
 				}
 			})
 			got := c.try("python3", "-c", fmt.Sprintf(`held = b"x" * (%d << 20); import os; raise SystemExit(os.system("""set -e
-				find /usr -size +1G; cat /data >/dev/null
-				curl -sSf --parallel -o /dev/null 'http://a.test/bytes/1000000?[1-20]'""") != 0)`, mib*3/4))
+				find /usr/lib -size +1G; cat /data >/dev/null
+				curl -sSf --parallel -o /dev/null 'http://a.test/bytes/100000?[1-20]'""") != 0)`, mib-free))
 			close(done)
 			sampling.Wait()
 			r.succeeded("the load", got)
 			t.Logf("busy: %d MiB %v, which is %d over the limit", peak, parts, peak-mib)
-			if allowed := int(class.Overhead.PodFixed.Memory >> 20); peak < mib*3/4 || peak-mib > allowed {
+			if allowed := int(class.Overhead.PodFixed.Memory >> 20); peak < mib-free || peak-mib > allowed {
 				t.Errorf("the peak is %d MiB, and the RuntimeClass allows %d over the limit", peak, allowed)
 			}
 			c.end()
