@@ -19,8 +19,9 @@ import (
 )
 
 const (
-	// ReadyLabel is "true" on a node that has passed doctor. StatusAnnotation says what is wrong with one, or "ok".
-	ReadyLabel       = "io.agentvm.ready"
+	// ReadyLabel is "true" on a node that has passed doctor.
+	ReadyLabel = "io.agentvm.ready"
+	// StatusAnnotation says what is wrong with a node, or "ok".
 	StatusAnnotation = "io.agentvm.status"
 
 	settingsKey = "config.toml"

@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"os"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -17,7 +18,8 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
-// hostUse sums the proportional memory, in MiB, and the CPU time of the processes of the only sandbox.
+// hostUse sums the proportional memory, in MiB, and the CPU time of the processes of the only sandbox. It leaves out
+// an emulator's translated code.
 func hostUse() (memory map[string]int, total int, cpu time.Duration) {
 	memory = map[string]int{}
 	for name, pid := range map[string]int{
@@ -25,8 +27,15 @@ func hostUse() (memory map[string]int, total int, cpu time.Duration) {
 		"anchor": findProcess("agentvm-anchor"),
 	} {
 		var kib, user, system int
-		_, rollup, _ := strings.Cut(read(proc(pid, "smaps_rollup")), "\nPss:")
-		_, _ = fmt.Sscan(rollup, &kib)
+		isCode := false
+		for line := range strings.Lines(read(proc(pid, "smaps"))) {
+			if words := strings.Fields(line); !strings.HasSuffix(words[0], ":") {
+				isCode = words[1] == "rwxp"
+			} else if words[0] == "Pss:" && !isCode {
+				size, _ := strconv.Atoi(words[1])
+				kib += size
+			}
+		}
 		if stat := strings.Fields(read(proc(pid, "stat"))); len(stat) > 14 {
 			_, _ = fmt.Sscan(stat[13]+" "+stat[14], &user, &system)
 		}
@@ -38,9 +47,6 @@ func hostUse() (memory map[string]int, total int, cpu time.Duration) {
 // The RuntimeClass's overhead must hold what a busy sandbox takes of the host beyond its limit.
 func TestLongDeployedOverhead(t *testing.T) {
 	takesMinutes(t)
-	if vmm != "firecracker" {
-		t.Skip("the overhead is Firecracker's")
-	}
 	var class struct {
 		Overhead struct {
 			PodFixed struct{ Memory settings.Size } `yaml:"podFixed"`
@@ -49,7 +55,7 @@ func TestLongDeployedOverhead(t *testing.T) {
 	if err := yaml.Unmarshal([]byte(read(inCheckout("deploy/runtimeclass.yaml"))), &class); err != nil {
 		t.Fatal(err)
 	}
-	for _, mib := range []int{256, 1024} {
+	for _, mib := range []int{128, 1024} {
 		t.Run(fmt.Sprint(mib, "Mi"), func(t *testing.T) {
 			r := onAgentvm(t)
 			r.startWorld()
@@ -64,6 +70,10 @@ func TestLongDeployedOverhead(t *testing.T) {
 			time.Sleep(10 * time.Second)
 			parts, idle, after := hostUse()
 			t.Logf("idle: %d MiB %v, and %dm of a CPU", idle, parts, (after-before)/(10*time.Millisecond))
+			if inLab {
+				c.end()
+				t.Skip("filling a guest's memory takes too long in the lab")
+			}
 
 			peak, done := 0, make(chan struct{})
 			var sampling sync.WaitGroup
