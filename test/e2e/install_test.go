@@ -32,7 +32,23 @@ func (r *rig) overlay(dir string) {
 	r.Cleanup(func() { r.check(unix.Unmount(dir, unix.MNT_DETACH)) })
 }
 
-// bareNode hides the build from containerd and from the test, and lets the test install into the usual places.
+// hideInstalls lets a test install into the usual places, whatever the machine has there.
+func (r *rig) hideInstalls() {
+	r.Helper()
+	for _, dir := range []string{"/usr", "/etc/agentvm", "/etc/containerd", "/etc/docker", "/opt/cni"} {
+		r.overlay(dir)
+	}
+	for _, prefix := range []string{"/usr", "/usr/local"} {
+		r.must("rm", "-rf", prefix+"/lib/agentvm", prefix+"/bin/agentvm", prefix+"/bin/containerd-shim-agentvm-v2")
+	}
+	// This holds the templates of a k3s that the machine has.
+	if _, err := os.Stat("/var/lib/rancher"); err == nil {
+		r.check(unix.Mount("tmpfs", "/var/lib/rancher", "tmpfs", 0, ""))
+		r.Cleanup(func() { r.check(unix.Unmount("/var/lib/rancher", unix.MNT_DETACH)) })
+	}
+}
+
+// bareNode also hides the build, from containerd and from the test.
 func (r *rig) bareNode() {
 	r.Helper()
 	var varLib unix.Statfs_t
@@ -45,12 +61,7 @@ func (r *rig) bareNode() {
 		r.check(os.Setenv("PATH", ownPath))
 		r.check(exec.Command("restart-containerd").Run())
 	})
-	for _, dir := range []string{"/usr", "/etc/agentvm", "/etc/containerd", "/etc/docker", "/opt/cni"} {
-		r.overlay(dir)
-	}
-	for _, prefix := range []string{"/usr", "/usr/local"} {
-		r.must("rm", "-rf", prefix+"/lib/agentvm", prefix+"/bin/agentvm", prefix+"/bin/containerd-shim-agentvm-v2")
-	}
+	r.hideInstalls()
 	bare := strings.ReplaceAll(ownPath, inCheckout("build/bin")+":", "") + ":/usr/local/bin"
 	r.write(envDir+"/path", bare)
 	r.check(os.Setenv("PATH", bare))
@@ -245,19 +256,14 @@ func TestInstallKeepsContainerdsSettings(t *testing.T) {
 }
 
 func TestInstallReloadsDocker(t *testing.T) {
-	if os.Getenv("AGENTVM_DOCKER") == "" {
-		t.Skip("this needs Docker: run it under `test/with-env --docker`")
-	}
 	const path = "/etc/docker/daemon.json"
-	r := onAgentvm(t)
+	r := onAgentvm(needsDocker(t))
 	reload := func() { _ = unix.Kill(r.number(read("/run/docker.pid")), unix.SIGHUP) }
 	knows := func() bool {
 		return strings.Contains(r.must("docker", "info", "--format", "{{range $name, $_ := .Runtimes}}<{{$name}}>{{end}}"), "<agentvm>")
 	}
 	r.Cleanup(reload)
-	for _, dir := range []string{"/usr", "/etc/agentvm", "/etc/containerd", "/etc/docker", "/opt/cni"} {
-		r.overlay(dir)
-	}
+	r.hideInstalls()
 	var config map[string]any
 	r.check(json.Unmarshal([]byte(read(path)), &config))
 	config["runtimes"] = map[string]any{}
