@@ -49,7 +49,10 @@ func TestLs(t *testing.T) {
 }
 
 func TestMisuseFails(t *testing.T) {
-	for args, want := range map[string]string{"docter": "doctor", "ls extra": "extra", "ls --jsno": "--jsno"} {
+	for args, want := range map[string]string{
+		"docter": "doctor", "ls extra": "extra", "ls --jsno": "--jsno", "node": "runs in a pod",
+		"install --dry-run --cluster-cidrs 10.0.0.0": "not a range", "install --dry-run --cni-dir bin": "absolute",
+	} {
 		if _, stderr, status := run(strings.Fields(args)...); status == 0 || !strings.Contains(stderr, want) {
 			t.Errorf("%s: %q, status %d", args, stderr, status)
 		}
