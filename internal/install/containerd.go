@@ -98,7 +98,7 @@ func criPlugin(config table) string {
 	return criV1
 }
 
-// registerContainerd appends the handler to a file that is there. A file of our own will not do: before 2.1 an import
+// registerContainerd appends the handler to a file that is there. A file of our own will not do: in 1.7 an import
 // replaces all the settings of a plugin that it names. For the same reason the last file to name CRI gets the handler.
 func (p *plan) registerContainerd(main string) error {
 	if main == "" && !p.exists(containerdConfig) && p.findProgram("containerd") == "" {
