@@ -17,9 +17,12 @@ demo: setup
 	@scripts/demo
 
 test: setup
-	@scripts/test unit qemu firecracker-if-possible
+	@scripts/test unit qemu docker-26 cri firecracker-if-possible
 
-test-unit test-qemu test-firecracker test-docker test-kube test-long: setup
+test-docker: setup
+	@scripts/test docker docker-26
+
+test-unit test-qemu test-firecracker test-kube test-long: setup
 	@scripts/test $(@:test-%=%)
 
 critest: setup

@@ -106,8 +106,8 @@ func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, beg
 	if c.sandbox, err = sandbox.Plan(options); err != nil {
 		return nil, err
 	}
-	if c.kubernetes && c.sandbox.HasOuterMemoryLimit() {
-		c.memoryCap = c.limits.Memory
+	if c.kubernetes {
+		c.memoryCap = c.sandbox.PodMemory()
 	}
 	if err := writeDebts(c.bundle, &c.sandbox.Footprint); err != nil {
 		return nil, machine.ExplainFullDisk(c.bundle, err)

@@ -181,7 +181,7 @@ func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
 	defer c.members.Unlock()
 	memoryCap := c.memoryCap
 	if memoryCap > 0 {
-		memoryCap = max(memoryCap+limits.Memory-c.limits.Memory, limits.Memory)
+		memoryCap = max(memoryCap+limits.Memory-c.limits.Memory, limits.Memory/2)
 	}
 	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.id, Resources: body, PodMemory: memoryCap}); err != nil {
 		return c.explain(err)

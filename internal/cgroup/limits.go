@@ -51,19 +51,21 @@ func (g *Group) Set(l Limits) error {
 	return errors.Join(memory.err, pids.err, cpu.err, cpuset.err, io.err)
 }
 
-// ParentIsLimited reports whether the group's parent has a CPU quota, and whether it has a memory limit.
-func (g *Group) ParentIsLimited() (cpu, memory bool) {
-	limited := func(name, v1, v2 string) bool {
+// ParentLimits returns the CPU quota and the memory limit of the group's parent. Zero means none.
+func (g *Group) ParentLimits() (quota, memory int64) {
+	limit := func(name, v1, v2 string) int64 {
 		c, file := g.controller(name), v1
 		if c.unified {
 			file = v2
 		}
 		// No limit is "max", -1, or nearly the largest number.
 		first, _, _ := strings.Cut(c.get("../"+file), " ")
-		n, _ := strconv.ParseInt(first, 10, 64)
-		return n > 0 && n < 1<<62
+		if n, _ := strconv.ParseInt(first, 10, 64); n > 0 && n < 1<<62 {
+			return n
+		}
+		return 0
 	}
-	return limited("cpu", "cpu.cfs_quota_us", "cpu.max"), limited("memory", "memory.limit_in_bytes", "memory.max")
+	return limit("cpu", "cpu.cfs_quota_us", "cpu.max"), limit("memory", "memory.limit_in_bytes", "memory.max")
 }
 
 // controller is a group's files for one resource. It stops at its first error.

@@ -43,6 +43,30 @@ func (p *plan) detectCIDRs() (ranges []netip.Prefix) {
 	return ranges
 }
 
+// detectDNS returns the resolvers that the kubelet gives its pods. Its flag comes before its files.
+func (p *plan) detectDNS() (addrs []any) {
+	var args []string
+	for _, kubelet := range p.daemons("kubelet") {
+		args = append(args, kubelet.args()...)
+	}
+	words := flagValues(args, "cluster-dns")
+	usual := []string{"/var/lib/kubelet/config.yaml", "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf"}
+	for _, path := range append(flagValues(args, "config"), usual...) {
+		var config struct {
+			ClusterDNS []string `yaml:"clusterDNS"`
+		}
+		if p.readYAML(path, &config); len(words) == 0 {
+			words = config.ClusterDNS
+		}
+	}
+	for word := range strings.SplitSeq(strings.Join(words, ","), ",") {
+		if addr, err := netip.ParseAddr(strings.TrimSpace(word)); err == nil {
+			addrs = append(addrs, addr.String())
+		}
+	}
+	return addrs
+}
+
 // k3sCIDRs takes flags before files, and files before the defaults. Only a server knows its ranges.
 func (p *plan) k3sCIDRs() (lists []string) {
 	if !p.exists("/var/lib/rancher/k3s/server") {

@@ -285,6 +285,17 @@ func TestClusterCIDRs(t *testing.T) {
 	newNode(t, nil).contains(newNode(t, map[string]string{"/usr/bin/kubelet": ""}).install(), "--cluster-cidrs")
 }
 
+func TestClusterDNS(t *testing.T) {
+	const kubelet, config = "/var/lib/kubelet/config.yaml", "kind: KubeletConfiguration\nclusterDNS:\n- 10.96.0.10\n- fd00::a\n"
+	for want, files := range map[string]map[string]string{
+		"[10.96.0.10 fd00::a]": {kubelet: config},
+		"[10.0.0.2]":           {kubelet: config, settings.DefaultPath: "cluster_dns = ['10.0.0.2']\n"},
+	} {
+		n := newNode(t, files)
+		n.roundTrip(func() { n.contains(n.settings().ClusterDNS, want) })
+	}
+}
+
 func TestSettings(t *testing.T) {
 	for form, own := range saved("# Ours.\nvmm = 'qemu'\n[namespace_ceilings]\na = 'none'\n") {
 		t.Run(form, func(t *testing.T) {

@@ -14,7 +14,10 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-const cidrsKey = "cluster_cidrs"
+const (
+	cidrsKey = "cluster_cidrs"
+	dnsKey   = "cluster_dns"
+)
 
 // editSettings puts our keys at the top of the node's file, where they are in no table. A key that the rest of the
 // file has stays as it is there. It returns the settings as they will be.
@@ -53,6 +56,9 @@ func (p *plan) editSettings(r Request) (node settings.Node, err error) {
 		} else if p.hasK3s() || p.findProgram("kubelet") != "" {
 			p.note("the cluster's ranges were not found, so pods reach no Services by default: give them with --cluster-cidrs")
 		}
+	}
+	if found := p.detectDNS(); len(found) > 0 && ours[dnsKey] == nil && own[dnsKey] == nil {
+		ours[dnsKey] = found
 	}
 	for _, key := range slices.Sorted(maps.Keys(ours)) {
 		if value, set := own[key]; set {

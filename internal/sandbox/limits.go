@@ -37,11 +37,11 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 	unlimited := vmm.Shape{VCPUs: node.DefaultVCPUs, Memory: int64(node.DefaultMemory)}
 	// kubelet limits a pod's cgroup only if each container has that limit, and such a pod is of the class Burstable.
 	if l.Pod && strings.Contains(s.options.Cgroup, "burstable") {
-		cpu, memory := s.group.ParentIsLimited()
-		if l.CPUs > 0 && !cpu {
+		quota, memory := s.group.ParentLimits()
+		if l.CPUs > 0 && quota == 0 {
 			l.CPUs += node.DefaultVCPUs
 		}
-		if l.Memory > 0 && !memory {
+		if l.Memory > 0 && memory == 0 {
 			l.Memory += unlimited.Room()
 		}
 	}
@@ -52,10 +52,21 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 	return vmm.Fit(l.CPUs, l.Memory, unlimited)
 }
 
-// HasOuterMemoryLimit reports whether the cgroup around the sandbox's has a limit, as kubelet gives a pod's.
-func (s *Sandbox) HasOuterMemoryLimit() bool {
-	_, memory := s.group.ParentIsLimited()
-	return memory
+// PodMemory is what a pod's containers may use together, so that the guest runs short before the pod's cgroup on the
+// host does. It is 0 if that has no limit.
+func (s *Sandbox) PodMemory() int64 {
+	_, outer := s.group.ParentLimits()
+	return podMemory(s.options.Limits.Memory, outer, s.Shape)
+}
+
+// podMemory falls short of the limits only where the pod's overhead does not cover the VM's usual cost. Most of that
+// is the guest's page structures.
+func podMemory(limits, outer int64, shape vmm.Shape) int64 {
+	if outer == 0 {
+		return 0
+	}
+	cost := 112<<20 + shape.Memory/48
+	return min(limits, max(outer-cost, limits/2))
 }
 
 // SetLimits applies limits to the host's cgroup, which holds also against a guest that ignores its own.
