@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"sync/atomic"
 	"syscall"
 	"testing"
 )
@@ -16,7 +17,8 @@ func TestFilterLoadsWhenItsCallerIsDescheduled(t *testing.T) {
 	if os.Getenv(childEnv) != "" {
 		_ = syscall.Setuid(65534) // Any other user has no privilege either.
 		go func() {
-			for n := 0; n >= 0; n++ {
+			for n := new(atomic.Int64); ; {
+				n.Add(1)
 			}
 		}()
 		fmt.Print(Allow(nil), ", ", syscall.Chdir("/"))

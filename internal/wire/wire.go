@@ -22,8 +22,9 @@ const (
 	// VolumesDir holds the volumes that are the guest's own memory.
 	VolumesDir = "/run/volumes"
 
-	// BundlesDir has a directory for each container, named by its ID. NamespacesLink in it leads to its /proc/PID/ns.
-	BundlesDir     = "/run/bundles"
+	// BundlesDir has a directory for each container, named by its ID.
+	BundlesDir = "/run/bundles"
+	// NamespacesLink is the link in such a directory to the container's /proc/PID/ns.
 	NamespacesLink = "ns"
 
 	// CurrentVersion is the link in a mirrored volume that leads to its files, under the name that kubelet gives it.
