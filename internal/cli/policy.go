@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/sandbox"
@@ -168,14 +169,5 @@ func replaceFile(path, content string, mode fs.FileMode) error {
 	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {
 		return err
 	}
-	f, err := os.CreateTemp(dir, ".new-")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(f.Name()) //nolint:errcheck // It is gone once it has been renamed.
-	_, err = f.WriteString(content)
-	if err := errors.Join(err, f.Chmod(mode), f.Sync(), f.Close()); err != nil {
-		return err
-	}
-	return os.Rename(f.Name(), path)
+	return atomicfile.Write(path, strings.NewReader(content), mode)
 }
