@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"maps"
 	"os"
+	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"syscall"
@@ -30,10 +32,7 @@ func needsCRI(t *testing.T) {
 	}
 	r := &rig{T: t, ctx: t.Context(), runtime: runc}
 	if kubeMode == "kube" {
-		// It would remove the pods that it does not know.
-		kubelet := r.number(read(envDir + "/kubelet.pid"))
-		r.check(syscall.Kill(kubelet, syscall.SIGSTOP))
-		t.Cleanup(func() { r.check(syscall.Kill(kubelet, syscall.SIGCONT)) })
+		r.holdKubelet()
 	}
 	// A first pod makes what stays for good, such as the bridge, so that it is no test's leak.
 	firstPod.Do(func() {
@@ -41,6 +40,23 @@ func needsCRI(t *testing.T) {
 		r.must("crictl", "rmp", "--force", p.id)
 		r.within(10*time.Second, "the first pod's shim ends", func() bool { return findProcess(p.id) == 0 })
 		lastClean = nil
+	})
+}
+
+// holdKubelet stops the kubelet until the test ends, because it would remove the pods that it does not know. It picks a
+// moment at which the kubelet has no child, which would stay as a zombie.
+func (r *rig) holdKubelet() {
+	kubelet := r.number(read(envDir + "/kubelet.pid"))
+	resume := func() { r.check(syscall.Kill(kubelet, syscall.SIGCONT)) }
+	r.Cleanup(resume)
+	r.within(10*time.Second, "the kubelet has no child", func() bool {
+		r.check(syscall.Kill(kubelet, syscall.SIGSTOP))
+		r.within(10*time.Second, "the kubelet stops", func() bool { return statusField(kubelet, "State") == "T" })
+		busy := slices.ContainsFunc(processes(), func(pid string) bool { return statusField(r.number(pid), "PPid") == strconv.Itoa(kubelet) })
+		if busy {
+			resume()
+		}
+		return !busy
 	})
 }
 
