@@ -48,6 +48,14 @@ func TestFollowerMissesNothingAcrossRotations(t *testing.T) {
 	}
 }
 
+func TestTrailKeepsAPodsIdentity(t *testing.T) {
+	node, identity := smallNode(t), Identity{Sandbox: "id", Namespace: "k8s.io", Name: "pod", PodNamespace: "team"}
+	fill(New(node, identity), 0, 1)
+	if all, err := List(node); err != nil || len(all) != 1 || all[0].Identity != identity {
+		t.Errorf("got %+v, %v", all, err)
+	}
+}
+
 func TestFloodIsCountedAndHidesNoDenial(t *testing.T) {
 	node, identity := smallNode(t), Identity{Sandbox: "id", Namespace: "ns"}
 	l := New(node, identity)

@@ -48,7 +48,7 @@ func List(node settings.Node) ([]Trail, error) {
 		var s stored
 		// Without its name a trail can still be found by its ID.
 		if content, err := os.ReadFile(filepath.Join(trail.Dir, identityFile)); err == nil && json.Unmarshal(content, &s) == nil {
-			all[i].Name = s.Name
+			all[i].Name, all[i].PodNamespace = s.Name, s.PodNamespace
 		}
 	}
 	return all, nil

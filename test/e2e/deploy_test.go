@@ -63,9 +63,9 @@ func TestKubeDeploy(t *testing.T) {
 	}
 
 	r.must("ctr", "--namespace", "k8s.io", "images", "import", "--local", r.dist("image"))
-	r.undo("kubectl", "create", "--validate=false", "--filename", r.jsonFile(object{
-		"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": object{"name": "agentvm"}, "handler": "agentvm",
-	}))
+	class := r.parse(r.must("kubectl", "get", "runtimeclass", "agentvm", "--output", "yaml"))
+	class["metadata"] = object{"name": "agentvm"}
+	r.undo("kubectl", "create", "--validate=false", "--filename", r.jsonFile(class))
 	r.undo("kubectl", "delete", "--timeout", limit(30*time.Second).String(), "--kustomize", inCheckout("deploy"))
 	r.must("kubectl", "apply", "--kustomize", inCheckout("deploy"))
 	t.Cleanup(func() {
