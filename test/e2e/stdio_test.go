@@ -51,13 +51,15 @@ func TestLargeOutputArrivesWhole(t *testing.T) {
 	want := numbers(count)
 	likeRunc(t, func(r *rig) {
 		c := r.start()
+		command := []string{"seq", fmt.Sprint(count)}
+		if r.runtime == runc {
+			// It reports the exit at once, and ctr then drops what it has not read.
+			command = []string{"sh", "-c", fmt.Sprint("seq ", count, "; sleep 1")}
+		}
 		for _, slow := range []bool{false, true} {
-			if slow && r.runtime == runc {
-				continue // It reports the exit at once, and ctr then drops what it has not read.
-			}
 			for _, args := range [][]string{
-				r.ctrRun(nil, "seq", fmt.Sprint(count)),
-				{"ctr", "task", "exec", "--exec-id", newID(), c.ID(), "seq", fmt.Sprint(count)},
+				r.ctrRun(nil, command...),
+				append([]string{"ctr", "task", "exec", "--exec-id", newID(), c.ID()}, command...),
 			} {
 				var reader slowReader
 				cmd := r.command(args...)
