@@ -115,9 +115,11 @@ func TestDamagedTemplateMeansAColdBoot(t *testing.T) {
 			return os.Chtimes(dir+"/memory", info.ModTime(), info.ModTime())
 		},
 	} {
+		// The releases that other tests have installed have templates of their own.
 		dirs, _ := filepath.Glob("/var/lib/agentvm/templates/*-2cpu-2048mib-*[^k]")
-		r.equal("the number of default templates", len(dirs), 1)
-		r.check(damage(dirs[0]))
+		for _, dir := range dirs {
+			r.check(damage(dir))
+		}
 		for _, boot := range []string{"cold", "warm"} {
 			c := r.start()
 			r.equal("the boot after "+name, r.sandbox(c.ID()).Boot, boot)
