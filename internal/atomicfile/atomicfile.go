@@ -2,6 +2,7 @@
 package atomicfile
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"io/fs"
@@ -27,4 +28,13 @@ func Write(path string, content io.Reader, mode fs.FileMode) error {
 		return err
 	}
 	return os.Rename(f.Name(), path)
+}
+
+// Place is Write for a file whose directory may be missing. It makes that for those who may read the file.
+func Place(path string, content []byte, mode fs.FileMode) error {
+	dir := filepath.Dir(path)
+	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {
+		return err
+	}
+	return Write(path, bytes.NewReader(content), mode)
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -154,20 +153,11 @@ func initCommand(load loader) *cobra.Command {
 		if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) && !*force {
 			return fmt.Errorf("%s exists: --force replaces it, and --print shows the new one", path)
 		}
-		if err := replaceFile(path, text, 0o644); err != nil {
+		if err := atomicfile.Place(path, []byte(text), 0o644); err != nil {
 			return err
 		}
 		cmd.Printf("wrote %s: read it, and select it with --annotation %s=%s\n", path, policy.PolicyAnnotation, args[0])
 		return nil
 	})
 	return cmd
-}
-
-// replaceFile lets no reader see a part of the file. Its directory is made for those who may read it.
-func replaceFile(path, content string, mode fs.FileMode) error {
-	dir := filepath.Dir(path)
-	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {
-		return err
-	}
-	return atomicfile.Write(path, strings.NewReader(content), mode)
 }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
 )
@@ -36,7 +37,7 @@ func secretCommand(load loader) *cobra.Command {
 			}
 		}
 		path := filepath.Join(node.SecretDir, args[0])
-		if err := replaceFile(path, value, 0o600); err != nil {
+		if err := atomicfile.Place(path, []byte(value), 0o600); err != nil {
 			return err
 		}
 		cmd.Println("wrote", path)

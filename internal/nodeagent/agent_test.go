@@ -18,6 +18,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
 )
@@ -131,7 +132,9 @@ func (r *rig) check(err error) {
 	}
 }
 
-func (r *rig) write(path, content string) { r.check(writeFile(r.dir+"/"+path, []byte(content), 0o644)) }
+func (r *rig) write(path, content string) {
+	r.check(atomicfile.Place(r.dir+"/"+path, []byte(content), 0o644))
+}
 
 // project gives a volume new keys and values, as the kubelet does.
 func (r *rig) project(volume string, pairs ...string) {

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
 )
@@ -90,7 +91,7 @@ func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[
 				err = state.save(owned)
 			}
 			if err == nil {
-				err = writeFile(path, files[name], m.mode)
+				err = atomicfile.Place(path, files[name], m.mode)
 			}
 			if err != nil {
 				faults = errors.Join(faults, fmt.Errorf("%s in the %s was not taken: %w", name, m.volume, err))

@@ -1,7 +1,6 @@
 package nodeagent
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -53,14 +52,5 @@ func (f stateFile) save(state any) error {
 	if err != nil {
 		return err
 	}
-	return writeFile(string(f), content, 0o600)
-}
-
-// writeFile makes the file's directory for those who may read the file.
-func writeFile(path string, content []byte, mode fs.FileMode) error {
-	dir := filepath.Dir(path)
-	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {
-		return err
-	}
-	return atomicfile.Write(path, bytes.NewReader(content), mode)
+	return atomicfile.Place(string(f), content, 0o600)
 }
