@@ -1,0 +1,103 @@
+// Package disk makes the files that guests use as disks, and keeps the named ones, which are volumes. Once a guest may
+// have written to a disk, the host neither mounts nor reads it.
+package disk
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// The sizes that a disk can have.
+const (
+	MinSize = 16 << 20
+	MaxSize = 4 << 40
+)
+
+const (
+	blockSize = 4096
+	// Without resize_inode, and with sparse_super2, there is little to write however large the disk is.
+	features = "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,sparse_super,sparse_super2," +
+		"large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+	extended = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=1,packed_meta_blocks=1,root_owner=0:0"
+	// prezeroed keeps the guest from filling the inode tables with zeros, which would take 3% of the size on the host.
+	prezeroed = "assume_storage_prezeroed"
+)
+
+// FindMkfs returns the path of mkfs.ext4. A daemon's PATH may lack the directories that usually have it.
+func FindMkfs() (string, error) {
+	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return path, nil
+		}
+	}
+	return "", errors.New("mkfs.ext4 is not on the PATH, or in /usr/sbin or /sbin: install e2fsprogs")
+}
+
+// CheckSize refuses a size that Format would.
+func CheckSize(size int64) error {
+	if size < MinSize || size > MaxSize {
+		return fmt.Errorf("a disk's size must be from %s to %s, not %s", settings.Size(MinSize), settings.Size(MaxSize), settings.Size(size))
+	}
+	return nil
+}
+
+// Format makes a new sparse file with an empty ext4, of size rounded down to whole blocks. path appears only when it is
+// whole, and must not exist.
+func Format(ctx context.Context, path string, size int64) error {
+	if err := CheckSize(size); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(filepath.Dir(path), ".new-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(f.Name()) //nolint:errcheck // It is gone once it has been renamed.
+	if err := errors.Join(f.Truncate(size-size%blockSize), f.Close()); err != nil {
+		return err
+	}
+	if err := mkfs(ctx, f.Name()); err != nil {
+		return fmt.Errorf("format %s: %w", path, err)
+	}
+	if err := unix.Renameat2(unix.AT_FDCWD, f.Name(), unix.AT_FDCWD, path, unix.RENAME_NOREPLACE); err != nil {
+		return &fs.PathError{Op: "create", Path: path, Err: err}
+	}
+	return nil
+}
+
+func mkfs(ctx context.Context, path string) error {
+	program, err := FindMkfs()
+	if err != nil {
+		return err
+	}
+	run := func(options string) ([]byte, error) {
+		// The inodes are twice as many as by default, for trees of small files.
+		cmd := exec.CommandContext(ctx, program, "-q", "-F", "-b", fmt.Sprint(blockSize), "-I", "256", "-i", "8192", "-m", "0",
+			"-O", features, "-E", options, "--", path)
+		// The host's mke2fs.conf is for the host's kernel.
+		cmd.Env = []string{"MKE2FS_CONFIG=/dev/null", "LC_ALL=C"}
+		return cmd.CombinedOutput()
+	}
+	output, err := run(extended + "," + prezeroed + "=1")
+	if err != nil && bytes.Contains(output, []byte(prezeroed)) {
+		output, err = run(extended) // e2fsprogs has the option since 1.47.
+	}
+	switch {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return context.Cause(ctx)
+	case bytes.Contains(output, []byte("No space left on device")):
+		err = unix.ENOSPC
+	}
+	return fmt.Errorf("%s: %w: %s", program, err, bytes.Join(bytes.Fields(output), []byte(" ")))
+}
