@@ -15,6 +15,7 @@ import (
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/cgroup"
+	"github.com/agentvm/agentvm/internal/disk"
 	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/network"
 	"github.com/agentvm/agentvm/internal/policy"
@@ -39,6 +40,7 @@ var checks = []struct {
 	{"kernel", func(_ context.Context, n settings.Node) Result { return checkGuestFile("kernel", n.Kernel) }},
 	{"initramfs", func(_ context.Context, n settings.Node) Result { return checkGuestFile("initramfs", n.Initramfs) }},
 	{"programs", checkPrograms},
+	{"mkfs", checkMkfs},
 	{"cgroups", checkCgroups},
 	{"network", checkNetwork},
 	{"state", checkState},
@@ -110,6 +112,14 @@ func checkPrograms(context.Context, settings.Node) Result {
 	path, err := exec.LookPath(shimProgram)
 	if err != nil {
 		return warn(shimProgram+" is not on this PATH, so containerd may not find it either", reinstall)
+	}
+	return ok(path)
+}
+
+func checkMkfs(context.Context, settings.Node) Result {
+	path, err := disk.FindMkfs()
+	if err != nil {
+		return warn("mkfs.ext4 is missing, so there can be no block roots and no new volumes", "install e2fsprogs")
 	}
 	return ok(path)
 }
