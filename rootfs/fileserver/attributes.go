@@ -25,19 +25,34 @@ func (fs *filesystem) changed(n *node, fd int) (*unix.Statx_t, error) {
 	return st, err
 }
 
-// inodeNumber keeps the numbers of several host devices apart, since the guest sees them all as one.
-func (fs *filesystem) inodeNumber(device, inode uint64) uint64 {
-	index, ok := fs.devices[device]
-	if !ok {
-		index = uint64(len(fs.devices))
-		fs.devices[device] = index
+// deviceShift leaves room for a device's index above the host's inode number.
+const deviceShift = 44
+
+// numbering keeps the inode numbers of several host devices apart, since the guest sees them all as one.
+type numbering struct {
+	devices map[uint64]uint64 // the host's device numbers, in order of appearance
+	earlier uint64            // indexes that were given out before a restore
+	// kept has the numbers from before a restore. SQLite, for one, refuses to write once its file has another.
+	kept map[inode]uint64
+}
+
+func (m *numbering) nextIndex() uint64 { return m.earlier + uint64(len(m.devices)) }
+
+func (m *numbering) of(file inode) uint64 {
+	if number, ok := m.kept[file]; ok {
+		return number
 	}
-	return inode ^ index<<44
+	index, ok := m.devices[file.device]
+	if !ok {
+		index = m.nextIndex()
+		m.devices[file.device] = index
+	}
+	return file.number ^ index<<deviceShift
 }
 
 func (fs *filesystem) attr(st *unix.Statx_t) fuse.Attr {
 	return fuse.Attr{
-		Ino: fs.inodeNumber(unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino), Size: st.Size, Blocks: st.Blocks,
+		Ino: fs.numbers.of(inodeOf(st)), Size: st.Size, Blocks: st.Blocks,
 		Atime: uint64(st.Atime.Sec), Atimensec: st.Atime.Nsec,
 		Mtime: uint64(st.Mtime.Sec), Mtimensec: st.Mtime.Nsec,
 		Ctime: uint64(st.Ctime.Sec), Ctimensec: st.Ctime.Nsec,

@@ -2,9 +2,10 @@ package fileserver
 
 import (
 	"container/list"
+	"crypto/rand"
 	"errors"
 	"fmt"
-	"hash/maphash"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -21,6 +22,7 @@ type limits struct {
 	nodes       int
 	descriptors int // applies to the cache, and again to files that have lost their last name
 	watches     int
+	carried     int64 // bytes of files without a name, in a saved state
 }
 
 // filesystem is a root that lists the shares, and the shares. One lock guards all of it, and is dropped only to move
@@ -33,19 +35,21 @@ type filesystem struct {
 
 	fdDir  string // where this process sees its descriptors
 	limits limits
-	seed   maphash.Seed
 
 	mu       sync.Mutex
-	shares   map[string]*node
+	hello    []byte           // the guest's INIT
+	seed     [16]byte         // of the positions in listings
+	shares   map[string]*node // by the guest's names for them
 	byID     map[uint64]*node
 	byKey    map[identity]*node
 	lastID   uint64
-	devices  map[uint64]uint64 // the host's device numbers, in order of appearance
-	cached   list.List         // of nodes with a descriptor, least recently used first
-	borrowed []int             // descriptors to close when the request ends
+	numbers  numbering
+	cached   list.List // of nodes with a descriptor, least recently used first
+	borrowed []int     // descriptors to close when the request ends
 	orphans  int
 	listings []*listing
 	watcher  watcher
+	expired  recentNames
 	tell     func([]byte) // sends notices, and may wait for the guest
 
 	exports []*exported       // in the order of their mounts
@@ -59,6 +63,9 @@ type exported struct {
 	// realSource and realTarget are Source and Target as paths without links.
 	realSource, realTarget string
 
+	// known is the guest's name for it. After a restore that is the saved one, and Name is only the shim's.
+	known string
+
 	top     *node
 	overlay bool
 	since   time.Time
@@ -66,19 +73,20 @@ type exported struct {
 }
 
 func newFilesystem(fdDir string, l limits) *filesystem {
-	return &filesystem{
+	fs := &filesystem{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
 		fdDir:         fdDir,
 		limits:        l,
-		seed:          maphash.MakeSeed(),
 		shares:        map[string]*node{},
 		byID:          map[uint64]*node{},
 		byKey:         map[identity]*node{},
 		lastID:        fuse.FUSE_ROOT_ID,
-		devices:       map[uint64]uint64{},
+		numbers:       numbering{devices: map[uint64]uint64{}},
 		watcher:       newWatcher(),
 		tell:          func([]byte) {},
 	}
+	_, _ = rand.Read(fs.seed[:]) // It never fails.
+	return fs
 }
 
 // offer is a share that is not served yet.
@@ -112,7 +120,9 @@ func (fs *filesystem) export(o offer) error {
 	if kind := st.Mode & unix.S_IFMT; kind != unix.S_IFDIR && kind != unix.S_IFREG {
 		return errors.New("it is neither a directory nor a regular file")
 	}
-	from := &exported{Share: o.Share, realSource: o.realSource, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now()}
+	from := &exported{
+		Share: o.Share, realSource: o.realSource, known: o.Name, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now(),
+	}
 	n := fs.newNode(from, from.identify(st))
 	n.fd, n.hold = o.fd, forShare
 	fs.shares[o.Name], from.top = n, n
@@ -125,11 +135,12 @@ func (fs *filesystem) export(o offer) error {
 func (fs *filesystem) withdraw(name string) {
 	fs.mu.Lock()
 	defer fs.unlock()
-	top := fs.shares[name]
-	if top == nil {
+	i := slices.IndexFunc(fs.exports, func(e *exported) bool { return e.Name == name })
+	if i < 0 {
 		return
 	}
-	delete(fs.shares, name)
+	top, known := fs.exports[i].top, fs.exports[i].known
+	delete(fs.shares, known)
 	fs.unmount(top.key.share)
 	fs.cache(top, top.fd)
 	for _, n := range fs.byID {
@@ -140,7 +151,7 @@ func (fs *filesystem) withdraw(name string) {
 	}
 	// The guest then frees its cache of the share.
 	var b notices
-	b.name(&node{id: fuse.FUSE_ROOT_ID}, name, 0)
+	b.name(fuse.FUSE_ROOT_ID, known, 0)
 	go fs.tell(b.encode())
 }
 

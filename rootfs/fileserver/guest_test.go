@@ -22,7 +22,7 @@ type guest struct {
 	dir, canary string
 }
 
-var roomy = limits{nodes: 10_000, descriptors: 100, watches: 100}
+var roomy = limits{nodes: 10_000, descriptors: 100, watches: 100, carried: 1 << 20}
 
 func newGuest(t testing.TB, l limits) *guest { return newGuestIn(t, t.TempDir(), l) }
 
@@ -118,13 +118,19 @@ func (g *guest) notices() (names []string, nodes map[uint64]bool) {
 		if err != nil {
 			return names, nodes
 		}
-		for rest := g.fs.digest(buf[:n]); len(rest) > 0; rest = rest[binary.NativeEndian.Uint32(rest):] {
-			if int32(binary.NativeEndian.Uint32(rest[4:])) == -int32(fuse.NOTIFY_INVAL_INODE) {
-				nodes[binary.NativeEndian.Uint64(rest[16:])] = true
-			} else {
-				name, _, _ := bytes.Cut(rest[32:], []byte{0})
-				names = append(names, string(name))
-			}
+		names = append(names, parseNotices(g.fs.digest(buf[:n]), nodes)...)
+	}
+}
+
+// parseNotices returns the names in a batch, and adds its nodes to a set.
+func parseNotices(batch []byte, nodes map[uint64]bool) (names []string) {
+	for rest := batch; len(rest) > 0; rest = rest[binary.NativeEndian.Uint32(rest):] {
+		if int32(binary.NativeEndian.Uint32(rest[4:])) == -int32(fuse.NOTIFY_INVAL_INODE) {
+			nodes[binary.NativeEndian.Uint64(rest[16:])] = true
+		} else {
+			name, _, _ := bytes.Cut(rest[32:], []byte{0})
+			names = append(names, string(name))
 		}
 	}
+	return names
 }

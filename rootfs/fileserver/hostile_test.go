@@ -100,6 +100,8 @@ func request(opcode uint32, node uint64, body []byte) []byte {
 	return append(message, body...)
 }
 
+var hello = request(opInit, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...))
+
 // randomRequests favours small numbers and names that exist, so that most requests get past the first check.
 func randomRequests(random *rand.Rand) (all []byte) {
 	names := []string{
@@ -157,7 +159,6 @@ func FuzzRequests(f *testing.F) {
 	for seed := range uint64(40) {
 		f.Add(randomRequests(rand.New(rand.NewPCG(seed, 0))))
 	}
-	hello := request(opInit, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...))
 	f.Fuzz(func(t *testing.T, requests []byte) {
 		// A request may ask for any size of file.
 		base := t.TempDir()
@@ -179,10 +180,10 @@ func FuzzRequests(f *testing.F) {
 		g.protect("git", "/w/dir/kept", "/w/sealed", "/w/later/file")
 		defer g.unchanged("dir/kept", "sealed", "later/file", ".git/config", ".git/hooks", "dir/.git")()
 		before, _ := statAt(unix.AT_FDCWD, g.canary)
-		_ = g.fs.serve(struct {
+		_ = g.fs.connect(struct {
 			io.Reader
 			io.Writer
-		}{bytes.NewReader(slices.Concat(hello, requests)), io.Discard})
+		}{bytes.NewReader(slices.Concat(hello, requests)), io.Discard}).serve()
 		// Reading it would have changed its access time.
 		after, _ := statAt(unix.AT_FDCWD, g.canary)
 		if entries, _ := os.ReadDir(base); *after != *before || len(entries) != 2 {

@@ -81,10 +81,19 @@ func (n *node) is(st *unix.Statx_t) bool {
 	return key == n.key
 }
 
+// mayPart reports whether st may be a hard link from an image's layer.
+func (e *exported) mayPart(st *unix.Statx_t) bool {
+	return e.overlay && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Nlink > 1 && nanos(st.Ctime) < e.since.UnixNano()
+}
+
 func (fs *filesystem) newNode(from *exported, key identity) *node {
 	fs.lastID++
 	key.share = from
-	n := &node{id: fs.lastID, key: key, fd: -1}
+	return fs.addNode(fs.lastID, key)
+}
+
+func (fs *filesystem) addNode(id uint64, key identity) *node {
+	n := &node{id: id, key: key, fd: -1}
 	if key.kind == unix.S_IFDIR {
 		n.dir = &contents{entries: map[string]*node{}}
 	}
@@ -99,7 +108,7 @@ func (fs *filesystem) nodeAt(dir *node, name string, st *unix.Statx_t) (*node, e
 	}
 	from := dir.key.share
 	key := from.identify(st)
-	if from.overlay && key.kind == unix.S_IFREG && st.Nlink > 1 && nanos(st.Ctime) < from.since.UnixNano() {
+	if from.mayPart(st) {
 		key.alias = fs.lastID + 1
 	}
 	n := fs.byKey[key]

@@ -8,7 +8,32 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/stream"
 )
+
+// maxRecentNames is more than the notices that can be on their way to the guest, each of which has over 32 bytes.
+const maxRecentNames = stream.Window / 32
+
+// recentNames are the last that the server has expired and dropped. A checkpoint can lose those notices, and the
+// guest then still trusts the names.
+type recentNames struct {
+	names []guestName
+	next  int
+}
+
+type guestName struct {
+	dir  uint64
+	name string
+}
+
+func (r *recentNames) add(dir *node, name string) {
+	if len(r.names) < maxRecentNames {
+		r.names = append(r.names, guestName{})
+	}
+	r.names[r.next] = guestName{dir.id, name}
+	r.next = (r.next + 1) % maxRecentNames
+}
 
 // notices is a batch of messages that tell the guest what to stop trusting.
 type notices struct {
@@ -17,11 +42,11 @@ type notices struct {
 }
 
 // expireName makes the guest look the name up again before its next use. Mounts below it stay.
-func (b *notices) expireName(dir *node, name string) { b.name(dir, name, fuse.EXPIRE_ONLY) }
+func (b *notices) expireName(dir *node, name string) { b.name(dir.id, name, fuse.EXPIRE_ONLY) }
 
-func (b *notices) name(dir *node, name string, flags uint32) {
+func (b *notices) name(dir uint64, name string, flags uint32) {
 	b.names = appendHeader(b.names, 16+len(name)+1, -int32(fuse.NOTIFY_INVAL_ENTRY), 0)
-	b.names = binary.NativeEndian.AppendUint64(b.names, dir.id)
+	b.names = binary.NativeEndian.AppendUint64(b.names, dir)
 	b.names = binary.NativeEndian.AppendUint32(b.names, uint32(len(name)))
 	b.names = binary.NativeEndian.AppendUint32(b.names, flags)
 	b.names = append(append(b.names, name...), 0)
@@ -31,11 +56,15 @@ func (b *notices) name(dir *node, name string, flags uint32) {
 func (b *notices) encode() []byte {
 	buf := b.names
 	for n := range b.inodes {
-		buf = appendHeader(buf, 24, -int32(fuse.NOTIFY_INVAL_INODE), 0)
-		buf = binary.NativeEndian.AppendUint64(buf, n.id)
-		buf = append(buf, make([]byte, 16)...) // all of its data
+		buf = appendInodeNotice(buf, n.id)
 	}
 	return buf
+}
+
+func appendInodeNotice(buf []byte, id uint64) []byte {
+	buf = appendHeader(buf, 24, -int32(fuse.NOTIFY_INVAL_INODE), 0)
+	buf = binary.NativeEndian.AppendUint64(buf, id)
+	return append(buf, make([]byte, 16)...) // all of its data
 }
 
 // reportChanges turns inotify's events into notices, until the watcher is closed.
@@ -130,6 +159,7 @@ func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32)
 		if own, err := fs.descriptor(dir); err == nil {
 			if now, err := statFD(own); err == nil && stampOf(now) != dir.ours {
 				b.expireName(dir, name)
+				fs.expired.add(dir, name)
 			}
 		}
 	case told != nil && st != nil && told.is(st):
@@ -147,12 +177,13 @@ func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32)
 // replaced handles a name that the host has made, removed, or pointed at another inode.
 func (fs *filesystem) replaced(b *notices, dir *node, name string, told *node, now *unix.Statx_t) {
 	if told != nil && !told.isDir() && told.fd >= 0 {
-		b.name(dir, name, 0) // The guest then forgets the file once it is unused, which frees its space.
+		b.name(dir.id, name, 0) // The guest then forgets the file once it is unused, which frees its space.
 	} else {
 		b.expireName(dir, name)
 	}
 	fs.announce(b, dir)
 	fs.dropEntry(dir, name)
+	fs.expired.add(dir, name)
 	if told != nil {
 		fs.announce(b, told)
 	}

@@ -133,6 +133,9 @@ func (fs *filesystem) ask(operation string, at end, question func(*guard) (rule 
 
 // mayChange refuses a change to the data or attributes of a protected file.
 func (fs *filesystem) mayChange(operation string, n *node, fd int) error {
+	if n.hold == asOrphan && n.key.share.ReadOnly { // A restore puts such a file on a writable mount.
+		return unix.EROFS
+	}
 	if !fs.guarded(n) {
 		return nil
 	}

@@ -3,8 +3,8 @@ package fileserver
 import (
 	"bytes"
 	"cmp"
+	"crypto/sha256"
 	"encoding/binary"
-	"hash/maphash"
 	"slices"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -92,7 +92,7 @@ func (fs *filesystem) list(dir *node, pathFD int) (entries []fuse.DirEntry, err 
 			name, _, _ := bytes.Cut(rest[19:], []byte{0})
 			entries = append(entries, fuse.DirEntry{
 				Name: string(name), Mode: uint32(rest[18]) << 12, Off: fs.position(name),
-				Ino: fs.inodeNumber(dir.key.device, binary.NativeEndian.Uint64(rest)),
+				Ino: fs.numbers.of(inode{dir.key.device, binary.NativeEndian.Uint64(rest)}),
 			})
 		}
 	}
@@ -100,11 +100,14 @@ func (fs *filesystem) list(dir *node, pathFD int) (entries []fuse.DirEntry, err 
 	return entries, nil
 }
 
+// position depends only on the seed, so it holds in a later server too.
 func (fs *filesystem) position(name []byte) uint64 {
 	if string(name) == "." || string(name) == ".." {
 		return uint64(len(name))
 	}
-	return 3 + maphash.Bytes(fs.seed, name)>>2
+	var buf [len(fs.seed) + unix.NAME_MAX]byte
+	sum := sha256.Sum256(append(append(buf[:0], fs.seed[:]...), name...))
+	return 3 + binary.LittleEndian.Uint64(sum[:])>>2
 }
 
 func (fs *filesystem) keepListing(l *listing) {

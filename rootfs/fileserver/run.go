@@ -26,6 +26,7 @@ const (
 	maxDescriptors     = 16 << 10
 	maxWatches         = 64 << 10
 	maxUnsentDenials   = 256
+	maxCarried         = 1 << 30
 )
 
 // Run confines this process, which must be the first of its PID namespace, and serves until the shim has gone.
@@ -43,6 +44,7 @@ func Run(uid int, guestMemory int64) error {
 		nodes:       int(guestMemory / guestBytesPerInode),
 		descriptors: int(min(files.Cur/4, maxDescriptors)),
 		watches:     maxWatches,
+		carried:     maxCarried,
 	})
 	fs.denials = make(chan share.Denial, maxUnsentDenials)
 	go func() {
@@ -51,14 +53,16 @@ func Run(uid int, guestMemory int64) error {
 		}
 	}()
 	guest := stream.New()
+	c := fs.connect(guest)
 	failed := make(chan error, 2)
-	go func() { failed <- fmt.Errorf("serve the guest: %w", fs.serve(guest)) }()
-	go func() { failed <- obey(fs, guest) }()
+	go func() { failed <- fmt.Errorf("serve the guest: %w", c.serve()) }()
+	go func() { failed <- obey(c, guest) }()
 	return <-failed
 }
 
 // obey carries out the shim's messages.
-func obey(fs *filesystem, guest *stream.Stream) error {
+func obey(c *connection, guest *stream.Stream) error {
+	fs := c.fs
 	var offers []offer
 	for {
 		m, fd, err := share.Receive(share.ControlFD)
@@ -79,6 +83,10 @@ func obey(fs *filesystem, guest *stream.Stream) error {
 			}
 			fs.withdraw(m.Remove)
 			err = share.Report{}.Send(share.ControlFD)
+		case m.Save:
+			err = useFile(fd, fs.save).Send(share.ControlFD)
+		case m.Load:
+			err = useFile(fd, c.resume).Send(share.ControlFD)
 		case m.Share == nil:
 			guest.Attach(os.NewFile(uintptr(fd), "guest"))
 		default:
@@ -88,4 +96,13 @@ func obey(fs *filesystem, guest *stream.Stream) error {
 			return fmt.Errorf("answer the shim: %w", err)
 		}
 	}
+}
+
+// useFile runs use on a file of the shim's, closes it, and returns the answer.
+func useFile(fd int, use func(*os.File) error) share.Report {
+	file := os.NewFile(uintptr(fd), "the saved state")
+	if err := errors.Join(use(file), file.Close()); err != nil {
+		return share.Report{Failure: err.Error()}
+	}
+	return share.Report{}
 }

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"os"
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -34,15 +36,18 @@ type exchange struct{ in, out [wire.MaxFileMessage]byte }
 
 // connection is the guest's end of the filesystem.
 type connection struct {
+	fs       *filesystem
 	protocol *fuse.ProtocolServer
+	// catchUp returns once a restored guest has been sent what to distrust. The filesystem's lock guards the field.
+	catchUp func()
 
-	mu    sync.Mutex
-	guest io.Writer
+	mu    sync.Mutex // held for a write
+	guest io.ReadWriter
 }
 
-// serve answers requests and reports changes until the stream fails.
-func (fs *filesystem) serve(guest io.ReadWriter) error {
-	c := &connection{guest: guest, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
+// connect starts to report changes to a guest.
+func (fs *filesystem) connect(guest io.ReadWriter) *connection {
+	c := &connection{fs: fs, guest: guest, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
 		MaxWrite:             wire.MaxFileIO,
 		MaxBackground:        maxInFlight,
 		EnableSymlinkCaching: true,
@@ -54,12 +59,49 @@ func (fs *filesystem) serve(guest io.ReadWriter) error {
 	fs.tell = c.send
 	fs.mu.Unlock()
 	go fs.reportChanges(c.send)
+	return c
+}
 
+// resume takes over a guest from the server that saved a file.
+func (c *connection) resume(from *os.File) error {
+	c.fs.mu.Lock()
+	defer c.fs.unlock()
+	hello, outdated, err := c.fs.load(from)
+	if err != nil {
+		return err
+	}
+	// The guest will send no INIT, and the library reads requests according to what that one settled.
+	var reply [256]byte
+	if _, status := c.protocol.HandleRequest([][]byte{hello}, [][]byte{reply[:]}); !status.Ok() || [4]byte(reply[4:]) != [4]byte{} {
+		return damaged("its INIT is refused")
+	}
+	c.fs.hello, c.catchUp = hello, sync.OnceFunc(func() { c.send(outdated) })
+	go c.catchUp() // A guest that lives off its cache asks for nothing.
+	return nil
+}
+
+// begin takes the first request, and reports whether that has to be an INIT. For a restored guest it waits instead, so
+// that any reply tells the guest that it has all the notices.
+func (c *connection) begin(request []byte) (fresh bool) {
+	c.fs.mu.Lock()
+	catchUp := c.catchUp
+	if catchUp == nil {
+		c.fs.hello = slices.Clone(request)
+	}
+	c.fs.mu.Unlock()
+	if catchUp != nil {
+		catchUp()
+	}
+	return catchUp == nil
+}
+
+// serve answers requests until the stream fails.
+func (c *connection) serve() error {
 	var background sync.WaitGroup
 	defer background.Wait()
 	slots := make(chan struct{}, maxInFlight)
 	spare := sync.Pool{New: func() any { return new(exchange) }}
-	from := bufio.NewReader(guest)
+	from := bufio.NewReader(c.guest)
 	e := new(exchange)
 	for first := true; ; first = false {
 		request, err := wire.ReadFileMessage(from, e.in[:], requestHeader)
@@ -67,7 +109,7 @@ func (fs *filesystem) serve(guest io.ReadWriter) error {
 			return err
 		}
 		opcode := binary.NativeEndian.Uint32(request[4:])
-		if first != (opcode == opInit) {
+		if (first && c.begin(request)) != (opcode == opInit) {
 			return errors.New("INIT must be the first request, and come only once")
 		}
 		switch opcode {

@@ -14,8 +14,8 @@ const ControlFD = 3
 // maxMessage bounds a message in either direction.
 const maxMessage = 128 << 10
 
-// Message is what the shim tells the file server, which exits if it cannot comply. One with no field set comes with a
-// connection to the guest.
+// Message is what the shim tells the file server, which exits if it cannot comply with any but a Save or a Load. One with
+// no field set comes with a connection to the guest.
 type Message struct {
 	// Share comes with a mount to serve.
 	Share *Share `json:"share,omitempty"`
@@ -25,14 +25,19 @@ type Message struct {
 	Protect *[]string `json:"protect,omitempty"`
 	// Remove names a share that is served no longer.
 	Remove string `json:"remove,omitempty"`
+	// Save comes with a file to write the server's state to, and Load with one to read it from.
+	Save bool `json:"save,omitempty"`
+	Load bool `json:"load,omitempty"`
 }
 
-// answered reports whether the server answers the message. Those that it does come with no descriptor.
-func (m Message) answered() bool { return m.Protect != nil || m.Remove != "" }
+// bare reports whether the message comes with no descriptor.
+func (m Message) bare() bool { return m.Protect != nil || m.Remove != "" }
 
-// Report is what the file server tells the shim. One without a denial answers a Protect or a Remove.
+// Report is what the file server tells the shim. One without a denial answers a Protect, Remove, Save or Load.
 type Report struct {
 	Denial *Denial `json:"denial,omitempty"`
+	// Failure says why a Save or a Load failed.
+	Failure string `json:"failure,omitempty"`
 }
 
 // Export is how the file server presents a mount.
@@ -71,7 +76,7 @@ func Receive(socket int) (m Message, fd int, err error) {
 	if n == 0 {
 		return m, -1, io.EOF
 	}
-	if err := json.Unmarshal(body[:n], &m); err != nil || m.answered() {
+	if err := json.Unmarshal(body[:n], &m); err != nil || m.bare() {
 		return m, -1, err
 	}
 	rights, err := unix.ParseSocketControlMessage(oob[:oobn])

@@ -52,7 +52,7 @@ func (s *Server) Protecting() bool {
 
 func (s *Server) protect(entries []string) error {
 	entries = append([]string{}, entries...)
-	if err := s.ask(Message{Protect: &entries}); err != nil {
+	if err := s.ask(Message{Protect: &entries}, nil); err != nil {
 		return err
 	}
 	s.protected = entries
@@ -82,7 +82,7 @@ func (s *Server) listen(onDenial func(Denial)) {
 		case r.Denial != nil:
 			offer(denials, *r.Denial)
 		default:
-			offer(s.answers, struct{}{})
+			offer(s.answers, r)
 		}
 	}
 }

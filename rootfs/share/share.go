@@ -64,7 +64,7 @@ type Server struct {
 	control *os.File
 	output  *tail.Buffer
 	done    chan struct{}
-	answers chan struct{} // closed when the server has said its last
+	answers chan Report // closed when the server has said its last
 
 	mu        sync.Mutex // held from a message to its answer
 	protected []string
@@ -80,7 +80,7 @@ func Start(o Options) (*Server, error) {
 	defer far.Close() //nolint:errcheck // The server has its own copy.
 	s := &Server{
 		options: o, control: os.NewFile(uintptr(fds[0]), "control"), output: tail.New(),
-		done: make(chan struct{}), answers: make(chan struct{}, 1),
+		done: make(chan struct{}), answers: make(chan Report, 1),
 	}
 	s.cmd = &exec.Cmd{
 		Path: o.Binary, Args: []string{o.Binary, strconv.Itoa(o.UID), strconv.FormatInt(o.GuestMemory, 10)},
@@ -159,22 +159,27 @@ func IsTopOfMount(dirFD int, path string, id int) bool {
 func (s *Server) Remove(name string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.ask(Message{Remove: name})
+	return s.ask(Message{Remove: name}, nil)
 }
 
 // ask sends a message and waits for its answer. The caller holds mu.
-func (s *Server) ask(m Message) error {
-	if err := s.send(m, nil); err != nil {
+func (s *Server) ask(m Message, rights []byte) error {
+	if err := s.send(m, rights); err != nil {
 		return err
 	}
-	if _, answered := <-s.answers; !answered {
+	answer, answered := <-s.answers
+	if !answered {
 		<-s.done
 		return s.Err()
+	}
+	if answer.Failure != "" {
+		return errors.New(answer.Failure)
 	}
 	return nil
 }
 
-// Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy.
+// Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy. A later
+// connection replaces it, and carries on the same stream.
 func (s *Server) Attach(conn syscall.Conn) error {
 	raw, err := conn.SyscallConn()
 	if err != nil {
@@ -192,6 +197,9 @@ func (s *Server) send(m Message, rights []byte) error {
 	}
 	return err
 }
+
+// PID is the server's process ID.
+func (s *Server) PID() int { return s.cmd.Process.Pid }
 
 // Done is closed when the server has exited.
 func (s *Server) Done() <-chan struct{} { return s.done }
