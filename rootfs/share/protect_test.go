@@ -6,7 +6,10 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -23,6 +26,12 @@ type rig struct {
 	*share.Server
 	host, guest string
 	denials     chan share.Denial
+	binary      string
+	device      int
+	stream      atomic.Pointer[stream.Stream]
+
+	mu      sync.Mutex
+	notices [][]byte
 }
 
 func (r *rig) check(err error) {
@@ -43,47 +52,66 @@ func newRig(t *testing.T) *rig {
 		t.Skipf("this needs FUSE and root, as `make test-unit` has: %v", err)
 	}
 	t.Cleanup(func() { _ = unix.Unmount(r.guest, unix.MNT_FORCE|unix.MNT_DETACH) })
-	binary := t.TempDir() + "/agentvm-fs"
-	r.sh(".", "CGO_ENABLED=0 go build -buildvcs=false -o "+binary+" ../../cmd/agentvm-fs")
-	r.Server, err = share.Start(share.Options{
-		Binary: binary, UID: 61234, GuestMemory: 256 << 20, Launch: (*exec.Cmd).Start,
+	r.binary = t.TempDir() + "/agentvm-fs"
+	r.sh(".", "CGO_ENABLED=0 go build -buildvcs=false -o "+r.binary+" ../../cmd/agentvm-fs")
+	r.device = device
+	r.start()
+	r.attach()
+	go r.relayRequests()
+	return r
+}
+
+// start gives the guest a new server and a new stream, with no connection between them.
+func (r *rig) start() {
+	server, err := share.Start(share.Options{
+		Binary: r.binary, UID: 61234, GuestMemory: 256 << 20, Launch: (*exec.Cmd).Start,
 		OnDenial: func(d share.Denial) {
 			select {
 			case r.denials <- d:
-			case <-t.Context().Done():
+			case <-r.Context().Done():
 			}
 		},
 	})
 	r.check(err)
-	t.Cleanup(r.Close)
-
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	r.check(err)
-	far, server := os.NewFile(uintptr(fds[0]), "far"), stream.New()
-	r.check(r.Attach(far))
-	r.check(far.Close())
-	server.Attach(os.NewFile(uintptr(fds[1]), "near"))
-	go relay(device, server)
-	return r
+	r.Cleanup(server.Close)
+	r.Server = server
+	r.stream.Store(stream.New())
+	go r.relayReplies(r.stream.Load())
 }
 
-// relay does the agent's work, but for notices, which a kernel that is waiting for a reply may not take.
-func relay(device int, server io.ReadWriter) {
-	go func() {
-		from := bufio.NewReader(server)
-		for buf := make([]byte, wire.MaxFileMessage); ; {
-			reply, err := wire.ReadFileMessage(from, buf, 16)
-			if err != nil {
-				return
-			}
-			if [8]byte(reply[8:]) != [8]byte{} {
-				_, _ = unix.Write(device, reply)
-			}
-		}
-	}()
+// attach returns the guest's end of a new connection.
+func (r *rig) attach() io.Closer {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	r.check(err)
+	far, near := os.NewFile(uintptr(fds[0]), "far"), os.NewFile(uintptr(fds[1]), "near")
+	r.check(r.Attach(far))
+	r.check(far.Close())
+	r.stream.Load().Attach(near)
+	return near
+}
+
+// relayReplies does the agent's work. Notices are set aside, as a kernel that waits for a reply may not take them.
+func (r *rig) relayReplies(server io.Reader) {
+	from := bufio.NewReader(server)
 	for buf := make([]byte, wire.MaxFileMessage); ; {
-		if n, err := unix.Read(device, buf); err == nil {
-			_, _ = server.Write(buf[:n])
+		message, err := wire.ReadFileMessage(from, buf, 16)
+		if err != nil {
+			return
+		}
+		if [8]byte(message[8:]) != [8]byte{} {
+			_, _ = unix.Write(r.device, message)
+		} else {
+			r.mu.Lock()
+			r.notices = append(r.notices, slices.Clone(message))
+			r.mu.Unlock()
+		}
+	}
+}
+
+func (r *rig) relayRequests() {
+	for buf := make([]byte, wire.MaxFileMessage); ; {
+		if n, err := unix.Read(r.device, buf); err == nil {
+			_, _ = r.stream.Load().Write(buf[:n])
 		} else if err != unix.EINTR {
 			return
 		}
