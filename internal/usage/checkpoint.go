@@ -1,0 +1,143 @@
+package usage
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/stored"
+)
+
+const checkpointSuffix, partSuffix = ".json", ".part"
+
+// Checkpoint is a run's state at one moment.
+type Checkpoint struct {
+	Version int `json:"version"`
+	// Total is all that the run has used.
+	Total    Amounts `json:"total"`
+	Resident int64   `json:"resident_bytes"`
+	Stored   int64   `json:"snapshot_bytes"`
+	// Records were not in the ledger at that moment. There is at least one.
+	Records []Record `json:"records"`
+}
+
+// Current is the record that was open.
+func (c Checkpoint) Current() Record { return c.Records[len(c.Records)-1] }
+
+func (c Checkpoint) age() float64 { return c.Total.RunningSeconds + c.Total.SuspendedSeconds }
+
+// write replaces the run's checkpoint in dir. The part has a fixed name, so that forget can remove a dead shim's.
+func (c Checkpoint) write(dir string, durably bool) error {
+	content, err := json.Marshal(c)
+	if err != nil {
+		return err
+	}
+	path := filepath.Join(dir, c.Current().Run)
+	if err = os.WriteFile(path+partSuffix, content, 0o600); err == nil && durably {
+		err = stored.Sync(path + partSuffix)
+	}
+	if err != nil {
+		return err
+	}
+	if err := os.Rename(path+partSuffix, path+checkpointSuffix); err != nil || !durably {
+		return err
+	}
+	return stored.Sync(dir)
+}
+
+// store is a node's directories. Each run has a recent checkpoint in the run directory, which is in memory and so
+// cheap to write each second, and an older, durable one in the state directory.
+type store struct{ ledger, recent, durable string }
+
+func storeOf(node settings.Node) store {
+	top := filepath.Join(node.StateDir, "usage")
+	return store{ledger: top, recent: filepath.Join(node.RunDir, "usage"), durable: filepath.Join(top, "open")}
+}
+
+// lockOf is the byte of the recent directory that a run's meter keeps locked. Unlike a lock file it needs no space,
+// and no removal.
+func lockOf(run string, kind int16) *unix.Flock_t {
+	hash := fnv.New64a()
+	hash.Write([]byte(run))
+	return &unix.Flock_t{Type: kind, Start: int64(hash.Sum64() >> 2), Len: 1}
+}
+
+func (s store) openLocks() (*os.File, error) {
+	if err := os.MkdirAll(s.recent, 0o700); err != nil {
+		return nil, err
+	}
+	return os.Open(s.recent)
+}
+
+// hold marks a run as alive until the file is closed.
+func (s store) hold(run string) (*os.File, error) {
+	locks, err := s.openLocks()
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.FcntlFlock(locks.Fd(), unix.F_OFD_SETLK, lockOf(run, unix.F_RDLCK)); err != nil {
+		return nil, errors.Join(&fs.PathError{Op: "lock", Path: s.recent, Err: err}, locks.Close())
+	}
+	return locks, nil
+}
+
+// isHeld says yes when in doubt, since recovering a live run would cut its record short.
+func isHeld(locks *os.File, run string) bool {
+	lock := lockOf(run, unix.F_WRLCK)
+	return unix.FcntlFlock(locks.Fd(), unix.F_OFD_GETLK, lock) != nil || lock.Type != unix.F_UNLCK
+}
+
+// runs returns those that have a checkpoint, or a part of one.
+func (s store) runs() (runs []string, err error) {
+	recent, recentErr := namesIn(s.recent)
+	durable, durableErr := namesIn(s.durable)
+	for _, name := range append(recent, durable...) {
+		if suffix := filepath.Ext(name); suffix == checkpointSuffix || suffix == partSuffix {
+			runs = append(runs, strings.TrimSuffix(name, suffix))
+		}
+	}
+	slices.Sort(runs)
+	return slices.Compact(runs), errors.Join(recentErr, durableErr)
+}
+
+// load returns the later of a run's checkpoints. It has no records if there is none, or none that can be read.
+func (s store) load(run string) (latest Checkpoint, err error) {
+	for _, dir := range []string{s.durable, s.recent} {
+		var c Checkpoint
+		path := filepath.Join(dir, run+checkpointSuffix)
+		switch readErr := stored.ReadJSON(path, formatVersion, &c); {
+		case errors.Is(readErr, fs.ErrNotExist):
+		case readErr != nil:
+			err = readErr
+		case len(c.Records) == 0:
+			err = fmt.Errorf("%s is damaged: it has no records", path)
+		case c.age() >= latest.age():
+			latest = c
+		}
+	}
+	if latest.Records != nil {
+		return latest, nil
+	}
+	return latest, err
+}
+
+// forget removes a run's checkpoints, the older first, so that an interruption cannot leave only that.
+func (s store) forget(run string) error {
+	for _, dir := range []string{s.durable, s.recent} {
+		for _, suffix := range []string{partSuffix, checkpointSuffix} {
+			if err := unix.Unlink(filepath.Join(dir, run+suffix)); err != nil && err != unix.ENOENT {
+				return &fs.PathError{Op: "remove", Path: filepath.Join(dir, run+suffix), Err: err}
+			}
+		}
+	}
+	return nil
+}

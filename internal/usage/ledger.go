@@ -1,0 +1,174 @@
+package usage
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/stored"
+)
+
+const (
+	// A file is named for the hour in which it is written, so one of a past hour no longer changes.
+	dayLayout, fileLayout = time.DateOnly, "15.jsonl"
+	// A writer that has been stopped must not hold up the exit of other containers.
+	lockPatience, lockRetry = 500 * time.Millisecond, time.Millisecond
+)
+
+// ledger is the finished records of all sandboxes. A whole line in it is never changed or taken back.
+type ledger struct {
+	dir      string
+	unsynced []string
+}
+
+// append has added no whole line if it fails, so it can be tried again.
+func (l *ledger) append(r Record) error {
+	line, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	// Readers rely on no record ending after its file's hour, even if the clock has been set back.
+	hour := time.Now().UTC()
+	if r.End.After(hour) {
+		hour = r.End
+	}
+	path := filepath.Join(l.dir, hour.Format(dayLayout), hour.Format(fileLayout))
+	if err := stored.MakeDir(filepath.Dir(path)); err != nil {
+		return err
+	}
+	f, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE, 0o600)
+	if err != nil {
+		return err
+	}
+	defer f.Close() //nolint:errcheck // sync reports what the write could not.
+	if err := lock(f); err != nil {
+		return err
+	}
+	end, err := dropTornLine(f)
+	if err != nil {
+		return err
+	}
+	if _, err := f.WriteAt(append(line, '\n'), end); err != nil {
+		return errors.Join(err, f.Truncate(end))
+	}
+	l.willSync(path)
+	return nil
+}
+
+func lock(f *os.File) error {
+	for deadline := time.Now().Add(lockPatience); ; time.Sleep(lockRetry) {
+		if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			return nil
+		} else if time.Now().After(deadline) {
+			return &fs.PathError{Op: "lock", Path: f.Name(), Err: err}
+		}
+	}
+}
+
+// dropTornLine cuts off what follows the last newline, and returns the size.
+func dropTornLine(f *os.File) (int64, error) {
+	size, err := f.Seek(0, io.SeekEnd)
+	if err != nil {
+		return 0, err
+	}
+	end, buffer := size, make([]byte, 4096)
+	for found := false; end > 0 && !found; {
+		chunk := buffer[:min(end, int64(len(buffer)))]
+		end -= int64(len(chunk))
+		if _, err := f.ReadAt(chunk, end); err != nil {
+			return 0, err
+		}
+		i := bytes.LastIndexByte(chunk, '\n')
+		end, found = end+int64(i+1), i >= 0
+	}
+	if end == size {
+		return end, nil
+	}
+	return end, f.Truncate(end)
+}
+
+func (l *ledger) willSync(path string) {
+	if !slices.Contains(l.unsynced, path) {
+		l.unsynced = append(l.unsynced, path, filepath.Dir(path))
+	}
+}
+
+// sync makes what has been appended durable.
+func (l *ledger) sync() error {
+	for _, path := range l.unsynced {
+		if err := stored.Sync(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	l.unsynced = nil
+	return nil
+}
+
+// files returns those that can have a record that ends at since or later, oldest first.
+func (l *ledger) files(since time.Time) (paths []string, err error) {
+	days, err := namesIn(l.dir)
+	for _, day := range days {
+		if t, other := time.Parse(dayLayout, day); other != nil || !t.AddDate(0, 0, 1).After(since) {
+			continue
+		}
+		names, listErr := namesIn(filepath.Join(l.dir, day))
+		err = errors.Join(err, listErr)
+		for _, name := range names {
+			if t, other := time.Parse(dayLayout+"/"+fileLayout, day+"/"+name); other == nil && t.Add(time.Hour).After(since) {
+				paths = append(paths, filepath.Join(l.dir, day, name))
+			}
+		}
+	}
+	return paths, err
+}
+
+// readFile visits the records of one file. damage is the first line that is not one; it hides none of the others.
+func readFile(path string, visit func(Record)) (damage, err error) {
+	f, err := os.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil // It has just been archived.
+	} else if err != nil {
+		return nil, err
+	}
+	defer f.Close() //nolint:errcheck // It is only read.
+	reader := bufio.NewReader(f)
+	for number := 1; ; number++ {
+		line, err := reader.ReadBytes('\n')
+		if err == io.EOF {
+			return damage, nil // A line without its end is still in a checkpoint.
+		} else if err != nil {
+			return damage, err
+		}
+		var r Record
+		switch err := json.Unmarshal(line, &r); {
+		case r.Version != formatVersion && r.Version != 0:
+			damage = cmp.Or(damage, fmt.Errorf("line %d of %s has format version %d, and this release reads %d", number, path, r.Version, formatVersion))
+		case err != nil || r.Version == 0 || r.Run == "" || r.End.Before(r.Start):
+			damage = cmp.Or(damage, fmt.Errorf("line %d of %s is damaged, and is left out", number, path))
+		default:
+			visit(r)
+		}
+	}
+}
+
+func namesIn(dir string) (names []string, err error) {
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names, err
+}

@@ -1,0 +1,87 @@
+package usage
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// Recover moves to the ledger what meters have left behind, because their shim died or the disk was full. Any process
+// may call it at any time. Each meter does, a second after its start and then hourly.
+func Recover(node settings.Node) error { return storeOf(node).recover() }
+
+func (s store) recover() error {
+	runs, err := s.runs()
+	if len(runs) == 0 {
+		return err
+	}
+	locks, openErr := s.openLocks()
+	if openErr != nil {
+		return openErr
+	}
+	defer locks.Close() //nolint:errcheck // It is a directory.
+	if runs = slices.DeleteFunc(runs, func(run string) bool { return isHeld(locks, run) }); len(runs) == 0 {
+		return err
+	}
+	// Two processes at once would both append the same record.
+	if lockErr := lock(locks); lockErr != nil {
+		return errors.Join(err, lockErr)
+	}
+	var dead []string
+	var left []Record
+	for _, run := range runs {
+		if c, loadErr := s.load(run); loadErr != nil {
+			err = errors.Join(err, loadErr)
+		} else {
+			dead, left = append(dead, run), append(left, c.Records...)
+		}
+	}
+	if appendErr := s.appendMissing(left); appendErr != nil {
+		return errors.Join(err, appendErr)
+	}
+	for _, run := range dead {
+		err = errors.Join(err, s.forget(run))
+	}
+	return err
+}
+
+// appendMissing leaves out the records that reached the ledger after their checkpoint was written.
+func (s store) appendMissing(records []Record) error {
+	if len(records) == 0 {
+		return nil
+	}
+	missing, since := map[string]bool{}, time.Time{}
+	for i, r := range records {
+		if missing[r.ID] = true; i == 0 || r.Start.Before(since) {
+			since = r.Start
+		}
+	}
+	l := ledger{dir: s.ledger}
+	paths, err := l.files(since)
+	if err != nil {
+		return err
+	}
+	for _, path := range paths {
+		// Damaged lines are for Read to report.
+		_, err := readFile(path, func(r Record) {
+			if missing[r.ID] {
+				delete(missing, r.ID)
+				l.willSync(path)
+			}
+		})
+		if err != nil {
+			return err
+		}
+	}
+	for _, r := range records {
+		if !missing[r.ID] {
+			continue
+		}
+		if err := l.append(r); err != nil {
+			return err
+		}
+	}
+	return l.sync()
+}
