@@ -1,0 +1,77 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/usage"
+)
+
+// usageSum is the usage of a sandbox, or of a namespace.
+type usageSum struct {
+	Sandbox      string    `json:"sandbox,omitempty"`
+	Namespace    string    `json:"namespace"`
+	Name         string    `json:"name,omitempty"`
+	PodNamespace string    `json:"pod_namespace,omitempty"`
+	Start        time.Time `json:"start"`
+	End          time.Time `json:"end"`
+	usage.Amounts
+}
+
+func sumOf(r usage.Record) usageSum {
+	return usageSum{r.Sandbox, r.Namespace, r.Name, r.PodNamespace, r.Start, r.End, r.Amounts}
+}
+
+func (s usageSum) identity() audit.Identity {
+	return audit.Identity{Sandbox: s.Sandbox, Namespace: s.Namespace, Name: s.Name, PodNamespace: s.PodNamespace}
+}
+
+// usageSums has one sum for each identity.
+type usageSums map[audit.Identity]usageSum
+
+func (sums usageSums) add(s usageSum) {
+	if before, ok := sums[s.identity()]; ok {
+		s.Add(before.Amounts)
+		if before.Start.Before(s.Start) {
+			s.Start = before.Start
+		}
+		if before.End.After(s.End) {
+			s.End = before.End
+		}
+	}
+	sums[s.identity()] = s
+}
+
+func (sums usageSums) oldestFirst() []usageSum {
+	return slices.SortedFunc(maps.Values(sums), func(a, b usageSum) int {
+		return cmp.Or(a.Start.Compare(b.Start), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.PodNamespace, b.PodNamespace),
+			cmp.Compare(a.Sandbox, b.Sandbox))
+	})
+}
+
+func (sums usageSums) byNamespace() usageSums {
+	merged := usageSums{}
+	for _, s := range sums.oldestFirst() {
+		s.Sandbox, s.Name = "", ""
+		merged.add(s)
+	}
+	return merged
+}
+
+// pick takes a name that has been used again to mean its latest bearer.
+func (sums usageSums) pick(asked string) (audit.Identity, error) {
+	identities := slices.SortedFunc(maps.Keys(sums), func(a, b audit.Identity) int { return sums[b].End.Compare(sums[a].End) })
+	i, err := pick(identities, asked)
+	if errors.Is(err, errNoMatch) {
+		err = fmt.Errorf("%w, or it has no usage in that time", err)
+	}
+	if err != nil {
+		return audit.Identity{}, err
+	}
+	return identities[i], nil
+}
