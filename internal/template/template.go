@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/vmm"
 )
 
@@ -167,24 +168,7 @@ func (c Cache) lock(ctx context.Context, key string) (unlock func(), err error) 
 	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
 		return nil, err
 	}
-	f, err := os.OpenFile(filepath.Join(c.Dir, key+lockSuffix), os.O_RDWR|os.O_CREATE, 0o600)
-	if err != nil {
-		return nil, err
-	}
-	unlock = func() { _ = f.Close() }
-	locked := make(chan error, 1)
-	go func() { locked <- unix.Flock(int(f.Fd()), unix.LOCK_EX) }()
-	select {
-	case err = <-locked:
-		if err != nil {
-			unlock()
-			return nil, fmt.Errorf("lock template %s: %w", key, err)
-		}
-		return unlock, nil
-	case <-ctx.Done():
-		go func() { <-locked; unlock() }() //nolint:errcheck // The lock is no longer wanted.
-		return nil, context.Cause(ctx)
-	}
+	return filelock.Lock(ctx, filepath.Join(c.Dir, key+lockSuffix))
 }
 
 // evict removes the least recently used templates until the cache fits its cap. Running VMs have their own links
