@@ -1,0 +1,208 @@
+package image
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/atomicfile"
+	"github.com/agentvm/agentvm/internal/filelock"
+)
+
+const (
+	formatVersion = 1
+	recordFile    = "record.json"
+	imageFile     = "image.erofs"
+	lockSuffix    = ".lock"
+)
+
+// Cache is a directory of flattened images. Each set of layers has a directory KEY, which only the holder of KEY.lock
+// changes. Deleting any of it is safe.
+type Cache struct {
+	Dir      string // absolute
+	MaxBytes int64
+}
+
+// record is what is known of a set of layers. It outlasts the eviction of their disk.
+type record struct {
+	Version int      `json:"version"`
+	Digest  string   `json:"digest"`
+	Layers  []origin `json:"layers"`
+}
+
+func (r Root) key() string {
+	h := sha256.New()
+	_, _ = fmt.Fprintln(h, formatVersion, r.userXattr())
+	for _, l := range r.image {
+		_, _ = fmt.Fprintf(h, "%s\x00%s\x00", l.Path, l.Stamp)
+	}
+	return fmt.Sprintf("%x", h.Sum(nil)[:16])
+}
+
+func (c Cache) record(key string) (r record, err error) {
+	content, err := os.ReadFile(filepath.Join(c.Dir, key, recordFile))
+	if err != nil {
+		return record{}, err
+	}
+	if err := json.Unmarshal(content, &r); err != nil {
+		return record{}, err
+	}
+	if r.Version != formatVersion {
+		return record{}, fmt.Errorf("the record of %s has version %d", key, r.Version)
+	}
+	return r, nil
+}
+
+func (c Cache) saveRecord(key string, root Root, digest string) error {
+	r := record{Version: formatVersion, Digest: digest}
+	for _, l := range root.image {
+		r.Layers = append(r.Layers, l.origin)
+	}
+	content, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	return atomicfile.Place(filepath.Join(c.Dir, key, recordFile), content, 0o600)
+}
+
+// lock makes containers that start together wait for one build.
+func (c Cache) lock(ctx context.Context, key string) (unlock func(), err error) {
+	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	return filelock.Lock(ctx, filepath.Join(c.Dir, key+lockSuffix))
+}
+
+// link makes path a hard link to the flattened image, which it builds if it must.
+func (c Cache) link(ctx context.Context, root Root, path string) error {
+	key := root.key()
+	take := func() error {
+		_ = os.Chtimes(filepath.Join(c.Dir, key), time.Time{}, time.Now()) // The time only orders eviction.
+		return os.Link(filepath.Join(c.Dir, key, imageFile), path)
+	}
+	if err := take(); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	unlock, err := c.lock(ctx, key)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if err := take(); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	c.collect(key) // Garbage may hold the room that the build needs.
+	if err := c.build(ctx, key, root); err != nil {
+		return err
+	}
+	c.collect(key)
+	return take()
+}
+
+// build gives the file its name only when it is on disk, so that no power loss leaves one that looks whole.
+func (c Cache) build(ctx context.Context, key string, root Root) error {
+	dir := filepath.Join(c.Dir, key)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	removeScraps(dir)
+	defer removeScraps(dir)
+	partial := filepath.Join(dir, "partial")
+	var tree *node
+	if err := writeDisk(partial, func(d *disk) (_ *node, err error) {
+		tree, err = c.readImage(ctx, root, d.addContent)
+		return tree, err
+	}); err != nil {
+		return err
+	}
+	f, err := os.Open(partial)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if err := c.saveRecord(key, root, digest(tree)); err != nil {
+		return err
+	}
+	return os.Rename(partial, filepath.Join(dir, imageFile))
+}
+
+// removeScraps removes what a build that failed or was killed has left.
+func removeScraps(dir string) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if name := entry.Name(); name != recordFile && name != imageFile {
+			_ = os.Remove(filepath.Join(dir, name))
+		}
+	}
+}
+
+// collect removes garbage, and then the least recently used disks until the cache fits its cap. The caller holds the
+// lock of keep, which stays. Containers have their own links. What cannot be removed now is tried at the next build.
+func (c Cache) collect(keep string) {
+	type candidate struct {
+		key  string
+		used time.Time
+	}
+	var others []candidate
+	for _, key := range c.keys() {
+		if key == keep {
+			continue
+		}
+		dir := filepath.Join(c.Dir, key)
+		if info, err := os.Stat(dir); err == nil {
+			others = append(others, candidate{key, info.ModTime()})
+		}
+		c.ifIdle(key, func() {
+			if r, err := c.record(key); err == nil && !slices.ContainsFunc(r.Layers, origin.gone) {
+				removeScraps(dir)
+			} else if os.RemoveAll(dir) == nil {
+				_ = os.Remove(dir + lockSuffix)
+			}
+		})
+	}
+	slices.SortFunc(others, func(a, b candidate) int { return b.used.Compare(a.used) })
+	total := c.size(keep)
+	for _, other := range others {
+		if total += c.size(other.key); total > c.MaxBytes {
+			c.ifIdle(other.key, func() { _ = os.Remove(filepath.Join(c.Dir, other.key, imageFile)) })
+		}
+	}
+}
+
+// keys lists the entries, whole or not, and nothing else that shares their directory.
+func (c Cache) keys() (keys []string) {
+	isKey := regexp.MustCompile(`^[0-9a-f]{32}$`).MatchString
+	entries, _ := os.ReadDir(c.Dir)
+	for _, entry := range entries {
+		if key := strings.TrimSuffix(entry.Name(), lockSuffix); isKey(key) {
+			keys = append(keys, key)
+		}
+	}
+	return slices.Compact(keys)
+}
+
+func (c Cache) ifIdle(key string, change func()) {
+	if unlock, err := filelock.Try(filepath.Join(c.Dir, key+lockSuffix)); err == nil {
+		defer unlock()
+		change()
+	}
+}
+
+func (c Cache) size(key string) int64 {
+	info, err := os.Stat(filepath.Join(c.Dir, key, imageFile))
+	if err != nil {
+		return 0
+	}
+	return info.Size()
+}

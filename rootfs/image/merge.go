@@ -1,0 +1,99 @@
+package image
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// merge has the kernel stack layers, so that they mean what they mean to runc, and returns a descriptor of the result.
+// The mount is in no namespace by then, and ends with the descriptor. scratch is any directory, and is not changed.
+func merge(layers, features []string, scratch string) (fd int, err error) {
+	onDoomedThread(func() { fd, err = mountOverlay(layers, features, scratch) })
+	if err != nil {
+		return -1, fmt.Errorf("merge the layers: %w", err)
+	}
+	return fd, nil
+}
+
+// onDoomedThread runs f on a thread that ends with it.
+func onDoomedThread(f func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread()
+		if unix.Gettid() != unix.Getpid() {
+			f()
+			return
+		}
+		// The first thread never ends, and is what /proc/self shows. Holding it makes the next try get another.
+		onDoomedThread(f)
+		runtime.UnlockOSThread()
+	}()
+	<-done
+}
+
+// mountOverlay uses mount(2) in a namespace, because before Linux 6.8 fsconfig takes only 256 bytes of lowerdirs.
+func mountOverlay(layers, features []string, scratch string) (int, error) {
+	if err := unix.Unshare(unix.CLONE_FS | unix.CLONE_NEWNS); err != nil {
+		return -1, err
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return -1, err
+	}
+	// Layers are named by descriptor, so that the most that overlayfs takes fit into a page and need no escapes.
+	var fds []int
+	defer func() { closeAll(fds) }()
+	var names []string
+	add := func(dir string) error {
+		fd, err := openDir(dir)
+		if err == nil {
+			fds, names = append(fds, fd), append(names, strconv.Itoa(fd))
+		}
+		return err
+	}
+	for _, dir := range layers {
+		if err := add(dir); err != nil {
+			return -1, err
+		}
+	}
+	if err := unix.Mount("tmpfs", scratch, "tmpfs", 0, ""); err != nil {
+		return -1, err
+	}
+	for len(names) < 2 { // Without an upperdir, overlayfs wants two layers.
+		empty := fmt.Sprintf("%s/%d", scratch, len(names))
+		if err := errors.Join(unix.Mkdir(empty, 0o755), add(empty)); err != nil {
+			return -1, err
+		}
+	}
+	target := scratch + "/merged"
+	if err := errors.Join(unix.Mkdir(target, 0o700), unix.Chdir("/proc/self/fd")); err != nil {
+		return -1, err
+	}
+	options := slices.Concat(features, []string{"index=off", "lowerdir=" + strings.Join(names, ":")})
+	const flags = unix.MS_RDONLY | unix.MS_NODEV | unix.MS_NOSUID | unix.MS_NOEXEC
+	if err := unix.Mount("overlay", target, "overlay", flags, strings.Join(options, ",")); err != nil {
+		return -1, err
+	}
+	return openDir(target)
+}
+
+func openDir(path string) (int, error) {
+	fd, err := unix.Open(path, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return -1, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	return fd, nil
+}
+
+func closeAll(fds []int) {
+	for _, fd := range fds {
+		_ = unix.Close(fd)
+	}
+}

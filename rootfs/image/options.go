@@ -1,0 +1,103 @@
+package image
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// overlay is what an overlay's mount options say.
+type overlay struct {
+	upper    string
+	lowers   []string // top first
+	features []string
+}
+
+func namesLayers(option string) bool { return strings.HasPrefix(option, "lowerdir") }
+
+// splitKernelOptions undoes mountinfo's commas and octal escapes.
+func splitKernelOptions(all string) (options []string) {
+	for option := range strings.SplitSeq(all, ",") {
+		var plain []byte
+		for i := 0; i < len(option); i++ {
+			c := option[i]
+			if c == '\\' && i+3 < len(option) {
+				if n, err := strconv.ParseUint(option[i+1:i+4], 8, 8); err == nil {
+					c, i = byte(n), i+3
+				}
+			}
+			plain = append(plain, c)
+		}
+		options = append(options, string(plain))
+	}
+	return options
+}
+
+// splitPaths undoes overlayfs's colons and backslashes.
+func splitPaths(list string) (paths []string) {
+	var path []byte
+	for i := 0; i < len(list); i++ {
+		switch {
+		case list[i] == ':':
+			paths, path = append(paths, string(path)), nil
+			continue
+		case list[i] == '\\' && i+1 < len(list):
+			i++
+		}
+		path = append(path, list[i])
+	}
+	return append(paths, string(path))
+}
+
+func parseOverlay(options []string) (o overlay, err error) {
+	dataOnly := false
+	for _, option := range options {
+		switch name, value, _ := strings.Cut(option, "="); name {
+		case "upperdir":
+			o.upper = strings.Join(splitPaths(value), ":")
+		case "lowerdir":
+			o.lowers = splitPaths(value)
+		case "lowerdir+":
+			o.lowers = append(o.lowers, value)
+		case "datadir+":
+			dataOnly = true
+		case "userxattr", "metacopy", "redirect_dir":
+			o.features = append(o.features, option)
+		case "uidmap", "gidmap":
+			return overlay{}, errors.New("a block root cannot map the image's owners into a user namespace")
+		}
+	}
+	switch {
+	case dataOnly || slices.Contains(o.lowers, ""):
+		return overlay{}, fmt.Errorf("the container's root has data-only layers: %w", errNotOverlay)
+	case o.upper == "" || len(o.lowers) == 0:
+		return overlay{}, errors.New("a block root needs a writable snapshot to keep its disk in")
+	}
+	return o, nil
+}
+
+// resolve makes the paths absolute and free of links. To fit many layers into a page of options, containerd mounts
+// from the directory that holds each N/fs, and Docker from the one that holds each ID/diff, ID/merged and l/LINK.
+func (o *overlay) resolve(mountpoint string) (err error) {
+	if !filepath.IsAbs(o.upper) {
+		o.upper = filepath.Join(mountpoint, "../..", o.upper)
+	}
+	home := filepath.Join(o.upper, "../..")
+	for i, dir := range o.lowers {
+		if !filepath.IsAbs(dir) {
+			// Any other form is relative to somewhere else, and might name another image's layer here.
+			if filepath.Dir(dir) != "l" && filepath.Base(dir) != filepath.Base(o.upper) {
+				return fmt.Errorf("the root's layer %q is relative to an unknown directory", dir)
+			}
+			dir = filepath.Join(home, dir)
+		}
+		if o.lowers[i], err = filepath.EvalSymlinks(dir); err != nil {
+			return fmt.Errorf("find the root's layers: %w", err)
+		}
+	}
+	o.upper, err = filepath.EvalSymlinks(o.upper)
+	return err
+}

@@ -1,0 +1,258 @@
+package image
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	maxDepth = 1024
+	// maxMemory bounds a tree, at about two million files. entryCost is what one takes without its name and xattrs.
+	maxMemory = 512 << 20
+	entryCost = 240
+)
+
+// node is an inode. Hard links share one.
+type node struct {
+	mode, uid, gid uint32
+	links          uint32
+	rdev           uint64
+	size           int64
+	mtime          unix.Timespec
+	xattrs         []xattr // sorted
+	target         string  // of a symlink
+	entries        []entry // of a directory, sorted
+	sum            [sha256.Size]byte
+
+	block uint32 // where the disk has the content
+	nid   uint64 // where it has the inode
+}
+
+type entry struct {
+	name string
+	*node
+}
+
+func (n *node) is(kind uint32) bool { return n.mode&unix.S_IFMT == kind }
+
+// walker reads a tree that may be hostile. It holds each file by an O_PATH descriptor, and opens that only when it has
+// proved to be a directory or a regular file. So it follows no link and wakes no device, even if the tree changes.
+type walker struct {
+	ctx       context.Context
+	content   func(*node, io.Reader) error // gets each regular file once
+	omit      string                       // a name to leave out of the top directory
+	userXattr bool                         // overlayfs keeps its marks in user.overlay.*
+
+	linked map[[2]uint64]*node
+	memory int
+	buffer []byte
+}
+
+// merged reads layers as one whole tree.
+func (w *walker) merged(layers, features []string, scratch string) (*node, error) {
+	fd, err := merge(layers, features, scratch)
+	if err != nil {
+		return nil, err
+	}
+	defer unix.Close(fd) //nolint:errcheck // It was only read.
+	return w.top([]int{fd}, false)
+}
+
+// stacked reads layers as one layer, which keeps their whiteouts and opaque marks for what will lie below.
+func (w *walker) stacked(layers []string) (*node, error) {
+	var fds []int
+	defer func() { closeAll(fds) }()
+	for _, dir := range layers {
+		fd, err := openDir(dir)
+		if err != nil {
+			return nil, err
+		}
+		fds = append(fds, fd)
+	}
+	return w.top(fds, true)
+}
+
+func (w *walker) top(dirs []int, raw bool) (*node, error) {
+	w.linked, w.buffer = map[[2]uint64]*node{}, make([]byte, maxXattrBytes)
+	return w.read(dirs, ".", place{raw: raw})
+}
+
+// place is where in a tree the walker is.
+type place struct {
+	path   string
+	depth  int
+	raw    bool // the directories are layers, with overlayfs's marks in them
+	opaque bool // nothing below shows here
+}
+
+// read returns the node that name has in a stack of directories, or nil if it has none.
+func (w *walker) read(parents []int, name string, at place) (*node, error) {
+	n, dirs, err := w.lookup(parents, name, &at)
+	defer closeAll(dirs)
+	var names []string
+	if err == nil {
+		names, err = w.list(dirs, at.depth)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%.200q: %w", at.path, err)
+	}
+	for _, name := range names {
+		child, err := w.read(dirs, name, place{at.path + "/" + name, at.depth + 1, at.raw, at.opaque})
+		if err != nil {
+			return nil, err
+		}
+		// With nothing to hide, overlayfs would list a whiteout as a file that cannot be opened.
+		if child != nil && (!at.opaque || !child.is(unix.S_IFCHR) || child.rdev != 0) {
+			n.entries = append(n.entries, entry{name, child})
+		}
+	}
+	return n, nil
+}
+
+// lookup finds the uppermost file of a name. For a directory, it also returns descriptors of all that merge into it.
+func (w *walker) lookup(parents []int, name string, at *place) (n *node, dirs []int, err error) {
+	for _, parent := range parents {
+		fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		if errors.Is(err, unix.ENOENT) {
+			continue
+		} else if err != nil {
+			return nil, dirs, err
+		}
+		var stat unix.Stat_t
+		if err = unix.Fstat(fd, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
+			if err == nil && n == nil {
+				n, err = w.file(fd, &stat, at.raw)
+			} else if err == nil { // A directory that took a file's place hides all below it.
+				n.markOpaque(at)
+			}
+			_ = unix.Close(fd)
+			return n, dirs, err
+		}
+		dirs = append(dirs, fd)
+		dir, opaque, err := w.inode(fd, &stat, at.raw)
+		if err != nil {
+			return nil, dirs, err
+		}
+		if n == nil {
+			n = dir
+		}
+		if opaque && at.depth > 0 {
+			n.markOpaque(at)
+			break
+		}
+	}
+	return n, dirs, nil
+}
+
+func (w *walker) inode(fd int, stat *unix.Stat_t, raw bool) (n *node, opaque bool, err error) {
+	n = &node{mode: stat.Mode, uid: stat.Uid, gid: stat.Gid, rdev: stat.Rdev, mtime: stat.Mtim, links: 1}
+	n.xattrs, opaque, err = w.xattrs(procPath(fd), raw)
+	return n, opaque, err
+}
+
+// file reads anything but a directory.
+func (w *walker) file(fd int, stat *unix.Stat_t, raw bool) (*node, error) {
+	id := [2]uint64{stat.Dev, stat.Ino}
+	if n := w.linked[id]; n != nil {
+		n.links++
+		return n, nil
+	}
+	n, _, err := w.inode(fd, stat, raw)
+	if err != nil {
+		return nil, err
+	}
+	if stat.Nlink > 1 {
+		w.linked[id] = n
+	}
+	switch {
+	case n.is(unix.S_IFLNK):
+		size, err := unix.Readlinkat(fd, "", w.buffer)
+		if err != nil {
+			return nil, err
+		}
+		n.target = string(w.buffer[:size])
+		return n, w.spend(size)
+	case n.is(unix.S_IFREG) && stat.Size > 0:
+		f, err := unix.Open(procPath(fd), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return nil, err
+		}
+		defer unix.Close(f) //nolint:errcheck // It was only read.
+		n.size = stat.Size
+		return n, w.content(n, &fileReader{w.ctx, f, n.size})
+	}
+	return n, nil
+}
+
+// list returns the names in a stack of directories, sorted.
+func (w *walker) list(dirs []int, depth int) (names []string, err error) {
+	if len(dirs) > 0 && depth > maxDepth {
+		return nil, fmt.Errorf("directories are nested more than %d deep", maxDepth)
+	}
+	for _, fd := range dirs {
+		f, err := os.Open(procPath(fd))
+		for err == nil {
+			var batch []string
+			batch, err = f.Readdirnames(1024)
+			cost := 0
+			for _, name := range batch {
+				if depth > 0 || name != w.omit {
+					names, cost = append(names, name), cost+entryCost+len(name)
+				}
+			}
+			if err == nil {
+				err = w.spend(cost)
+			}
+		}
+		_ = f.Close()
+		if err != io.EOF {
+			return nil, err
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names), context.Cause(w.ctx)
+}
+
+func (w *walker) spend(bytes int) error {
+	if w.memory += bytes; w.memory > maxMemory {
+		return fmt.Errorf("there are too many files: their names and attributes take more than %d MiB", maxMemory>>20)
+	}
+	return nil
+}
+
+func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// fileReader yields exactly the size that the file's inode will state, and can be cancelled.
+type fileReader struct {
+	ctx  context.Context
+	fd   int
+	left int64
+}
+
+func (r *fileReader) Read(p []byte) (int, error) {
+	if r.left == 0 {
+		return 0, io.EOF
+	}
+	if err := context.Cause(r.ctx); err != nil {
+		return 0, err
+	}
+	n, err := unix.Read(r.fd, p[:min(int64(len(p)), r.left)])
+	switch {
+	case errors.Is(err, unix.EINTR):
+		return 0, nil
+	case err != nil:
+		return 0, os.NewSyscallError("read", err)
+	case n == 0 && len(p) > 0:
+		return 0, io.ErrUnexpectedEOF
+	}
+	r.left -= int64(n)
+	return n, nil
+}
