@@ -12,6 +12,7 @@ import (
 
 	"github.com/containerd/ttrpc"
 
+	"github.com/agentvm/agentvm/agent/disks"
 	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/netconf"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -38,13 +39,9 @@ func Run() error {
 	if err != nil {
 		return err
 	}
-	wire.RegisterAgentService(server, &service{
-		link:       link,
-		netns:      netns,
-		shares:     shares,
-		crun:       &crun{reaper: startReaper()},
-		containers: map[string]*container{},
-	})
+	s := &service{link: link, netns: netns, disks: disks.Find(), crun: &crun{reaper: startReaper()}, containers: map[string]*container{}}
+	s.shares.Store(shares)
+	wire.RegisterAgentService(server, s)
 
 	failed := make(chan error, 2)
 	go func() { failed <- server.Serve(context.Background(), link) }()

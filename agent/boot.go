@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -49,7 +50,7 @@ func boot() error {
 			return fmt.Errorf("mount %s: %w", m.dir, err)
 		}
 	}
-	for _, dir := range []string{wire.SharesDir, wire.VolumesDir, wire.BundlesDir, cgroupRoot + wire.CgroupParent} {
+	for _, dir := range []string{wire.SharesDir, wire.VolumesDir, wire.DisksDir, wire.RootsDir, wire.BundlesDir, cgroupRoot + wire.CgroupParent} {
 		if err := os.Mkdir(dir, 0o755); err != nil {
 			return err
 		}
@@ -63,6 +64,9 @@ func boot() error {
 		if err := os.WriteFile("/proc/sys/"+key, []byte(value), 0); err != nil {
 			return err
 		}
+	}
+	if err := unix.Mount("fusectl", fuserelay.ControlDir, "fusectl", 0, ""); err != nil {
+		return err
 	}
 	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: openFiles, Max: openFiles})
 }

@@ -57,22 +57,27 @@ func (c cgroup) signal(sig syscall.Signal) error {
 	if sig == syscall.SIGKILL {
 		return c.write("cgroup.kill", "1")
 	}
-	procs, err := os.ReadFile(c.path("cgroup.procs"))
-	if err != nil {
-		return err
+	for _, pid := range c.processes() {
+		_ = syscall.Kill(pid, sig) // It may have exited since.
 	}
+	return nil
+}
+
+// processes includes those in the cgroups below. A cgroup that has gone has none.
+func (c cgroup) processes() (pids []int) {
+	procs, _ := os.ReadFile(c.path("cgroup.procs"))
 	for field := range strings.FieldsSeq(string(procs)) {
 		if pid, _ := strconv.Atoi(field); pid > 1 {
-			_ = syscall.Kill(pid, sig) // It may have exited since.
+			pids = append(pids, pid)
 		}
 	}
-	entries, err := os.ReadDir(string(c))
+	entries, _ := os.ReadDir(string(c))
 	for _, entry := range entries {
 		if entry.IsDir() {
-			err = errors.Join(err, cgroup(c.path(entry.Name())).signal(sig))
+			pids = append(pids, cgroup(c.path(entry.Name())).processes()...)
 		}
 	}
-	return err
+	return pids
 }
 
 func (c cgroup) freeze(ctx context.Context, frozen bool) error {

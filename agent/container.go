@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"os"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/agentvm/agentvm/internal/wire"
@@ -12,6 +13,10 @@ import (
 type container struct {
 	cgroup    cgroup
 	processes map[string]*process // by exec ID; the first process has none
+
+	// founder is true if every container ends with this one, and adopted if it is frozen until it is started.
+	founder, adopted atomic.Bool
+	root             []*wire.Disk
 
 	lifetime context.Context // ends when the container is deleted
 	end      context.CancelFunc
@@ -58,12 +63,13 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 
 // sweep follows the exit of a container's first process. Where the PID namespace is shared, the kernel does not end the
 // others.
-func (s *service) sweep(r *wire.CreateRequest) {
-	_ = os.Remove(namespacesOf(r.GetContainer())) // The PID may become another's.
-	if !r.GetFounder() {
-		_ = cgroupOf(r.GetContainer()).signal(syscall.SIGKILL) // It may have been deleted.
+func (s *service) sweep(id string, c *container) {
+	_ = os.Remove(namespacesOf(id)) // The PID may become another's.
+	defer s.disks.Sync()
+	if !c.founder.Load() {
+		_ = c.cgroup.signal(syscall.SIGKILL) // It may have been deleted.
 		return
 	}
 	_ = everyContainer.signal(syscall.SIGKILL) // The end of the VM does the same.
-	s.shares.Settle()                          // The host ends it when it hears of this exit.
+	s.shares.Load().Settle()                   // The host ends it when it hears of this exit.
 }

@@ -41,17 +41,25 @@ func (c *crun) create(r *wire.CreateRequest, stdio *stdio) (*child, error) {
 	if err := os.WriteFile(bundleOf(id)+"/config.json", r.GetSpec(), 0o600); err != nil {
 		return nil, err
 	}
-	for _, subpath := range r.GetSubpaths() {
-		if err := volumes.Stage(subpath); err != nil {
-			return nil, err
-		}
-		defer volumes.Unstage(subpath) // The container has its own copy by then.
-	}
-	first, err := c.spawn(id, stdio, "create", "--bundle", bundleOf(id))
-	if err != nil {
+	var first *child
+	if err := withSubpaths(r.GetSubpaths(), func() (err error) {
+		first, err = c.spawn(id, stdio, "create", "--bundle", bundleOf(id))
+		return err
+	}); err != nil {
 		return nil, err
 	}
 	return first, os.Symlink("/proc/"+strconv.Itoa(first.pid)+"/ns", namespacesOf(id))
+}
+
+// withSubpaths has them in place while mount gives a container its own copies.
+func withSubpaths(subpaths []*wire.Subpath, mount func() error) error {
+	for _, subpath := range subpaths {
+		if err := volumes.Stage(subpath); err != nil {
+			return err
+		}
+		defer volumes.Unstage(subpath)
+	}
+	return mount()
 }
 
 // start does by itself all that `crun start` would, which saves a process on every start: it releases the first

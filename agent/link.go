@@ -45,10 +45,20 @@ func (l *link) stream(channel uint32) *stream.Stream {
 			<-s.Done()
 			l.mu.Lock()
 			defer l.mu.Unlock()
-			delete(l.streams, channel)
+			if l.streams[channel] == s {
+				delete(l.streams, channel)
+			}
 		}()
 	}
 	return s
+}
+
+// reset frees every channel for a new host. The caller closes the streams, once they are out of use.
+func (l *link) reset() (former map[uint32]*stream.Stream) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	former, l.streams = l.streams, map[uint32]*stream.Stream{}
+	return former
 }
 
 func (l *link) sort(conn net.Conn) {

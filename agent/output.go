@@ -6,8 +6,6 @@ import (
 	"sync"
 	"syscall"
 	"time"
-
-	"github.com/agentvm/agentvm/internal/wire/stream"
 )
 
 const (
@@ -20,7 +18,7 @@ const (
 // Waiting for EOF would not do, because the process may have left children that keep the pipe open.
 type output struct {
 	from *os.File
-	to   *stream.Stream
+	to   *joint
 	// terminal makes the output end with the process, as under runc. Clients wait for that.
 	terminal bool
 
@@ -28,7 +26,7 @@ type output struct {
 	settled  chan uint64
 }
 
-func startOutput(from *os.File, to *stream.Stream, terminal bool) *output {
+func startOutput(from *os.File, to *joint, terminal bool) *output {
 	o := &output{from: from, to: to, terminal: terminal, settled: make(chan uint64, 1)}
 	go o.copy()
 	return o
@@ -40,16 +38,16 @@ func (o *output) settle() uint64 {
 	if o == nil {
 		return 0
 	}
-	o.to.Overdraw(maxBacklog + 2*outputBuffer)
+	o.to.overdraw(maxBacklog + 2*outputBuffer)
 	_ = o.from.SetReadDeadline(time.Unix(1, 0)) // This fails only after the copy has ended, which settles too.
 	return <-o.settled
 }
 
 func (o *output) copy() {
 	var total uint64
-	report := func() { o.settling.Do(func() { o.settled <- total }) }
+	report := func() { o.settling.Do(func() { o.settled <- o.to.count() }) }
 	defer report()
-	defer o.to.CloseWrite()
+	defer o.to.closeWrite()
 
 	buf := make([]byte, outputBuffer)
 	send := func(n int) bool {

@@ -2,14 +2,17 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/agentvm/agentvm/agent/disks"
 	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/netconf"
 	"github.com/agentvm/agentvm/agent/volumes"
@@ -23,7 +26,8 @@ type service struct {
 	link   *link
 	netns  *netconf.Netns
 	crun   *crun
-	shares *fuserelay.Relay
+	shares atomic.Pointer[fuserelay.Relay]
+	disks  *disks.Set
 
 	mu         sync.Mutex
 	containers map[string]*container
@@ -52,7 +56,7 @@ func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
 	if err := reseed(r.GetEntropy()); err != nil {
 		return nil, fmt.Errorf("seed the random number generator: %w", err)
 	}
-	return &empty{}, nil
+	return &empty{}, s.carryOn(r.GetPurpose())
 }
 
 func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, error) {
@@ -60,12 +64,17 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 	if err := limitPod(r.GetPodMemory()); err != nil {
 		return nil, err
 	}
+	c := &container{cgroup: cgroupOf(id), root: r.GetDisks().GetRoot()}
+	c.founder.Store(r.GetFounder())
 	first, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
+		if err := s.disks.Mount(id, r.GetDisks()); err != nil {
+			return nil, err
+		}
 		return s.crun.create(r, stdio)
-	}, func() { s.sweep(r) })
+	}, func() { s.sweep(id, c) })
 	if err != nil {
 		if !r.GetFounder() {
-			_ = s.crun.delete(id) // The guest lives on. There may be nothing to delete.
+			_, _ = s.crun.delete(id), s.disks.Unmount(id, c.root) // The guest lives on. There may be nothing to delete.
 		}
 		return nil, err
 	}
@@ -74,7 +83,7 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 			return nil, fmt.Errorf("take over the container's network namespace: %w", err)
 		}
 	}
-	c := &container{cgroup: cgroupOf(id), processes: map[string]*process{"": first}}
+	c.processes = map[string]*process{"": first}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -82,7 +91,7 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 	return &empty{}, nil
 }
 
-func (s *service) Start(_ context.Context, r *wire.StartRequest) (*empty, error) {
+func (s *service) Start(ctx context.Context, r *wire.StartRequest) (*empty, error) {
 	if r.GetNetwork() != nil {
 		if err := s.netns.Apply(r.GetNetwork()); err != nil {
 			return nil, err
@@ -93,6 +102,9 @@ func (s *service) Start(_ context.Context, r *wire.StartRequest) (*empty, error)
 		if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_BASIC_STATS, new(unix.Statx_t)); err != nil {
 			return nil, fmt.Errorf("look at %s again: %w", path, err)
 		}
+	}
+	if c, _, err := s.find(r.GetContainer(), ""); err == nil && c.adopted.Load() {
+		return &empty{}, c.cgroup.freeze(ctx, false)
 	}
 	return &empty{}, s.crun.start(r.GetContainer())
 }
@@ -185,7 +197,7 @@ func (s *service) Delete(_ context.Context, r *wire.ProcessRef) (*empty, error) 
 	}
 	s.mu.Unlock()
 	c.end()
-	return &empty{}, s.crun.delete(r.GetContainer())
+	return &empty{}, errors.Join(s.crun.delete(r.GetContainer()), s.disks.Unmount(r.GetContainer(), c.root))
 }
 
 func (s *service) Freeze(ctx context.Context, r *wire.FreezeRequest) (*empty, error) {

@@ -23,10 +23,11 @@ type stdio struct {
 	console  *net.UnixListener // where crun sends the terminal that it made
 	terminal *os.File
 	outputs  [3]*output
+	joints   [3]*joint // nil where the process has /dev/null
 }
 
 func newStdio(link *link, spec *wire.Stdio, socketPath string) (*stdio, error) {
-	s := &stdio{link: link, channels: [3]uint32{spec.GetStdin(), spec.GetStdout(), spec.GetStderr()}}
+	s := &stdio{link: link, channels: channelsOf(spec)}
 	if spec.GetTerminal() {
 		var err error
 		s.console, err = net.ListenUnix("unix", &net.UnixAddr{Name: socketPath})
@@ -62,20 +63,40 @@ func (s *stdio) connect() error {
 		if s.child[0], err = openPeer(terminal); err != nil {
 			return fmt.Errorf("hold the terminal: %w", err)
 		}
-		if s.channels[1] == 0 {
-			go io.Copy(io.Discard, terminal) //nolint:errcheck // It ends when the terminal closes.
-		}
 	}
 	for fd, file := range s.ours {
+		if file != nil {
+			s.joints[fd] = newJoint()
+		}
+	}
+	s.join(s.channels)
+	for fd, file := range s.ours {
 		switch {
-		case file == nil || s.channels[fd] == 0:
+		case file == nil:
 		case fd == 0:
-			go s.feed(file, s.link.stream(s.channels[fd]))
+			go s.feed(file, s.joints[fd])
 		default:
-			s.outputs[fd] = startOutput(file, s.link.stream(s.channels[fd]), file == s.terminal)
+			s.outputs[fd] = startOutput(file, s.joints[fd], file == s.terminal)
 		}
 	}
 	return nil
+}
+
+func channelsOf(spec *wire.Stdio) [3]uint32 {
+	return [3]uint32{spec.GetStdin(), spec.GetStdout(), spec.GetStderr()}
+}
+
+// join moves the process to other streams. Where it has none, its output is dropped and its input waits.
+func (s *stdio) join(channels [3]uint32) {
+	for fd, j := range s.joints {
+		switch {
+		case j == nil:
+		case channels[fd] == 0:
+			j.join(nil)
+		default:
+			j.join(s.link.stream(channels[fd]))
+		}
+	}
 }
 
 func (s *stdio) feed(stdin *os.File, from io.Reader) {
@@ -101,6 +122,9 @@ func (s *stdio) resize(columns, rows uint32) error {
 }
 
 func (s *stdio) close() {
+	if s.joints[0] != nil {
+		s.joints[0].end()
+	}
 	closeAll(s.child[:]...)
 	closeAll(s.ours[:]...)
 	if s.console != nil {

@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/shim/events"
 	"github.com/agentvm/agentvm/shim/hooks"
@@ -35,6 +36,14 @@ type container struct {
 	// founder is true for the container that the VM was made for. Each of the others has a name in its pod.
 	founder bool
 	name    string
+	// adopts is true for the container that takes the place of the one in its VM's origin, whose guestID it has.
+	adopts  bool
+	guestID string
+	// inGuest is true once the guest may have the container.
+	inGuest bool
+	wishes  settings.Wishes
+	block   *blockRoot // nil for a shared root
+	binds   []string   // as in a snapshot's manifest
 
 	events     *events.Publisher
 	hooks      hooks.Runner
@@ -43,12 +52,13 @@ type container struct {
 	shares     []string // the root first
 	boundFiles map[string]fileStamp
 	first      *process
-	sample     atomic.Pointer[wire.StatsResponse] // from the last pause
+	sample     atomic.Pointer[wire.StatsResponse] // the last
 
 	// transition is held through each change of the container's status together with its event, which keeps events
 	// in order. Execs start under the read lock.
 	transition sync.RWMutex
 	limits     sandbox.Limits
+	resources  *specs.LinuxResources // in the guest, or nil once they have been updated
 	deleted    bool
 
 	mu       sync.Mutex
@@ -75,8 +85,11 @@ type process struct {
 	exitedAt   *timestamppb.Timestamp
 }
 
+// isPause is true for the container that only holds a pod's place.
+func (c *container) isPause() bool { return c.founder && c.kubernetes }
+
 func (c *container) newProcess(exec string, io *stdio.IO) *process {
-	p := &process{ref: &wire.ProcessRef{Container: c.id, Exec: exec}, io: io, status: created, dead: make(chan struct{}), exited: make(chan struct{})}
+	p := &process{ref: &wire.ProcessRef{Container: c.guestID, Exec: exec}, io: io, status: created, dead: make(chan struct{}), exited: make(chan struct{})}
 	p.patient, p.giveUp = context.WithCancel(context.Background())
 	return p
 }

@@ -11,7 +11,6 @@ import (
 	eventtypes "github.com/containerd/containerd/api/events"
 	task "github.com/containerd/containerd/api/runtime/task/v2"
 	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
-	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sync/errgroup"
@@ -28,33 +27,29 @@ import (
 	"github.com/agentvm/agentvm/shim/stdio"
 )
 
-var errNoCheckpoints = fmt.Errorf("this release of agentvm has no checkpoints: %w", errdefs.ErrNotImplemented)
-
 // create makes a container: in the VM of its pod, or else in a new one. Planning makes every check that needs no
 // resources, so that most bad input is refused before any are taken.
 func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*container, error) {
 	began := time.Now()
-	if r.Checkpoint != "" {
-		return nil, errNoCheckpoints
-	}
 	spec, err := ocispec.Load(r.Bundle)
 	if err != nil {
 		return nil, err
 	}
 	in := ocispec.PodOf(spec.Annotations)
 	c := &container{
-		id: r.ID, namespace: s.namespace, bundle: r.Bundle, name: in.Container, founder: !in.Joins,
+		id: r.ID, guestID: r.ID, namespace: s.namespace, bundle: r.Bundle, name: in.Container, founder: !in.Joins,
 		events: s.events, hooks: hooks.New(r.ID, r.Bundle, spec), execs: map[string]*process{},
 	}
 	var translation *ocispec.Translation
 	build := c.found
 	if c.founder {
-		translation, err = c.planToFound(r.Options, spec, began)
+		translation, err = c.planToFound(r, spec, began)
+		c.containers = s.all
 	} else if founder := s.container(in.ID); founder == nil || !founder.kubernetes {
 		err = fmt.Errorf("the container is to join the pod %s, which has no VM", in.ID)
 	} else {
 		c.pod, build = founder.pod, c.join
-		translation, err = c.planToJoin(spec, s.containerWithPID)
+		translation, err = c.planToJoin(r, spec, s.containerWithPID)
 	}
 	if err != nil {
 		return nil, err
@@ -64,6 +59,9 @@ func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*conta
 			log.G(ctx).WithError(cleanupErr).Error("clean up after a failed create")
 		}
 		return nil, err
+	}
+	if c.founder {
+		c.meter = c.sandbox.Meter(c.record.Identity())
 	}
 	c.setStatus(c.first, created)
 	c.events.Publish("/tasks/create", &eventtypes.TaskCreate{
@@ -76,14 +74,15 @@ func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*conta
 }
 
 // planToFound checks a container against the node, and plans its VM.
-func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, began time.Time) (_ *ocispec.Translation, err error) {
+func (c *container) planToFound(r *task.CreateTaskRequest, spec *specs.Spec, began time.Time) (_ *ocispec.Translation, err error) {
 	in := ocispec.PodOf(spec.Annotations)
 	c.pod = &pod{
 		kubernetes: in.ID != "", annotations: spec.Annotations, formerShares: map[string][]string{}, lastStep: began,
-		record: sandbox.Record{ID: c.id, Namespace: c.namespace, Name: ocispec.Name(c.id, spec), PodNamespace: in.Namespace, Created: began},
+		protection: protection{checks: map[string]func([]string) error{}},
+		record:     sandbox.Record{ID: c.id, Namespace: c.namespace, Name: ocispec.Name(c.id, spec), PodNamespace: in.Namespace, Created: began},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
-	if c.node, err = loadSettings(runtimeOptions); err != nil {
+	if c.node, err = loadSettings(r.Options); err != nil {
 		return nil, err
 	}
 	translation, err := ocispec.Translate(c.id, c.bundle, spec, nil)
@@ -93,18 +92,35 @@ func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, beg
 	if err := c.planEgress(); err != nil {
 		return nil, err
 	}
+	c.hostname = translation.Guest.Hostname
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, c.origin.close())
+		}
+	}()
+	if err := c.planFiles(r, spec, translation); err != nil {
+		return nil, err
+	}
 	if c.limits = ocispec.Limits(spec.Linux.Resources, sandbox.Limits{}); c.kubernetes {
 		c.limits = ocispec.PodLimits(spec.Annotations)
 	}
 	options := sandbox.Options{
 		Node: c.node, ID: c.id, Key: c.bundle, Cgroup: spec.Linux.CgroupsPath, Netns: translation.Netns, Limits: c.limits, Step: c.step,
-		OnDenial: c.recordDenial,
+		OnDenial: c.recordDenial, Observer: c.pod, Slots: c.wishes.Rootfs == settings.BlockRoot || len(c.wishes.Volumes) > 0,
+	}
+	if c.origin != nil {
+		options.Shape = c.origin.Shape
 	}
 	if spec.Process.OOMScoreAdj != nil {
 		options.OOMScoreAdj = *spec.Process.OOMScoreAdj
 	}
 	if c.sandbox, err = sandbox.Plan(options); err != nil {
 		return nil, err
+	}
+	if c.origin != nil {
+		if err := c.origin.RunsUnder(c.sandbox.Driver.Info()); err != nil {
+			return nil, c.origin.refuse(err)
+		}
 	}
 	if c.kubernetes {
 		c.memoryCap = c.sandbox.PodMemory()
@@ -113,6 +129,33 @@ func (c *container) planToFound(runtimeOptions *anypb.Any, spec *specs.Spec, beg
 		return nil, machine.ExplainFullDisk(c.bundle, err)
 	}
 	return translation, nil
+}
+
+// planFiles settles what a founder's root is, and whether it goes on from a template or checkpoint.
+func (c *container) planFiles(r *task.CreateTaskRequest, spec *specs.Spec, t *ocispec.Translation) (err error) {
+	if c.wishes, err = c.node.Grant(spec.Annotations); err != nil {
+		return err
+	}
+	if r.Checkpoint != "" {
+		if err := c.openCheckpoint(r.Checkpoint); err != nil {
+			return err
+		}
+	}
+	if c.wishes.Rootfs == settings.BlockRoot && !c.isPause() {
+		if err := c.planBlockRoot(r.Rootfs, spec, t); err != nil {
+			return err
+		}
+	}
+	if err := c.checkDisks(t); err != nil {
+		return err
+	}
+	if err := c.openTemplate(); err != nil || c.origin == nil {
+		return err
+	}
+	if c.egress.Inherit(c.origin.Lineage); c.isPause() {
+		return nil
+	}
+	return c.planToAdopt(r.Terminal)
 }
 
 // loadSettings reads the file that the runtime's options name, or else the node's. Clients may also send runc's
@@ -132,6 +175,9 @@ func loadSettings(options *anypb.Any) (settings.Node, error) {
 
 // found takes the resources. The VM comes up beside the work on the host, which needs only the namespace.
 func (c *container) found(ctx context.Context, r *task.CreateTaskRequest, t *ocispec.Translation) error {
+	if err := c.claimVolumes(c.wishes.Volumes); err != nil {
+		return err
+	}
 	if err := c.sandbox.Open(); err != nil {
 		return err
 	}
@@ -140,7 +186,11 @@ func (c *container) found(ctx context.Context, r *task.CreateTaskRequest, t *oci
 	vmCtx, abandonVM := context.WithCancel(ctx)
 	defer abandonVM()
 	var vm, host errgroup.Group
-	vm.Go(func() error { return c.sandbox.Start(vmCtx) })
+	if c.origin != nil {
+		vm.Go(func() error { return c.startFromOrigin(vmCtx) })
+	} else if vm.Go(func() error { return c.sandbox.Start(vmCtx) }); c.block != nil {
+		vm.Go(func() error { return c.makeDisks(vmCtx, wire.Slots/2) })
+	}
 	host.Go(func() error { return c.openFirst(ctx, r) })
 	host.Go(func() error {
 		if err := c.prepareRoot(ctx, r.Rootfs, t); err != nil {
@@ -176,14 +226,26 @@ func (c *container) openFirst(ctx context.Context, r *task.CreateTaskRequest) er
 }
 
 func (c *container) createInGuest(ctx context.Context, t *ocispec.Translation) error {
+	disks, err := c.attachDisks(ctx, t)
+	if err != nil {
+		return err
+	}
+	c.resources = t.Guest.Linux.Resources
+	for _, b := range t.Binds() {
+		c.binds = append(c.binds, b.Target)
+	}
+	if c.adopts {
+		return c.adopt(ctx, t, disks)
+	}
 	spec, err := json.Marshal(t.Guest)
 	if err != nil {
 		return err
 	}
 	_, err = c.agent.Create(ctx, &wire.CreateRequest{
 		Container: c.id, Spec: spec, Founder: c.founder, Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork, PodMemory: c.memoryCap,
-		Stdio: c.first.io.Connect(c.sandbox.Machine.NewStream),
+		Disks: disks, Stdio: c.first.io.Connect(c.sandbox.Machine.NewStream),
 	})
+	c.inGuest = err == nil // The guest has undone one that failed.
 	return c.explain(err)
 }
 

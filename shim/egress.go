@@ -33,8 +33,9 @@ func (p *pod) prepareEgress(founder *ocispec.Translation) (err error) {
 	s := p.sandbox
 	p.guestResolvConf, err = p.egress.Prepare(warden.Host{
 		Network: s.Network, Dir: filepath.Join(s.Footprint.Dir, "egress"), Socket: sandbox.ControlSocket(s.Footprint.Record),
-		Gateway: settings.LibFile("agentvm-gateway"), UID: sandbox.GatewayUser(), Launch: s.Launch, Protect: s.Files.Protect, Fail: s.Kill,
-		Changed: func(name string) { p.note(func(r *sandbox.Record) { r.Policy = name }) },
+		Gateway: settings.LibFile("agentvm-gateway"), UID: sandbox.GatewayUser(), Launch: s.Launch, Protect: p.protect, Fail: s.Kill,
+		Commands: p.commands(),
+		Changed:  func(name string) { p.note(func(r *sandbox.Record) { r.Policy = name }) },
 	}, p.resolvConf)
 	return err
 }

@@ -139,8 +139,8 @@ func (c *container) setExited(p *process, status uint32) *timestamppb.Timestamp 
 
 // followOOM reports kills that do not end the container.
 func (c *container) followOOM() {
-	for kills := uint64(0); ; time.Sleep(oomPause) {
-		count, err := c.agent.WaitOOM(context.Background(), &wire.OOMCount{Container: c.id, Kills: kills})
+	for kills := c.oomCount(); ; time.Sleep(oomPause) {
+		count, err := c.agent.WaitOOM(context.Background(), &wire.OOMCount{Container: c.guestID, Kills: kills})
 		if err != nil {
 			return
 		}

@@ -25,6 +25,9 @@ func (c *container) prepareRoot(ctx context.Context, rootfs []*types.Mount, t *o
 	if err := mount.All(mount.FromProto(rootfs), rootMount(c.bundle)); err != nil {
 		return fmt.Errorf("mount the container's root: %w", err)
 	}
+	if err := c.submitToProtection(t); err != nil {
+		return err
+	}
 	if c.anchor, err = c.sandbox.StartAnchor(t.Shares[0].Source); err != nil {
 		return err
 	}
@@ -37,7 +40,11 @@ func (c *container) shareFiles(ctx context.Context, t *ocispec.Translation) erro
 	if err := c.provide(ctx, t); err != nil {
 		return err
 	}
-	if err := t.MakeMountPoints(); err != nil {
+	makeMountPoints := t.MakeMountPoints
+	if c.adopts {
+		makeMountPoints = t.RestoreMountPoints
+	}
+	if err := makeMountPoints(); err != nil {
 		return err
 	}
 	c.boundFiles = map[string]fileStamp{}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 
 	task "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/errdefs"
@@ -11,14 +12,20 @@ import (
 
 	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // planToJoin checks a container against the pod that it is to join.
-func (c *container) planToJoin(spec *specs.Spec, peers ocispec.Peers) (*ocispec.Translation, error) {
-	for _, key := range []string{policy.PolicyAnnotation, policy.AllowAnnotation} {
+func (c *container) planToJoin(r *task.CreateTaskRequest, spec *specs.Spec, peers ocispec.Peers) (*ocispec.Translation, error) {
+	if r.Checkpoint != "" {
+		return nil, errPodCheckpoint
+	}
+	for _, key := range []string{
+		policy.PolicyAnnotation, policy.AllowAnnotation, settings.VolumesAnnotation, settings.TemplateAnnotation, settings.IdleSuspendAnnotation,
+	} {
 		if own, ok := spec.Annotations[key]; ok && own != c.annotations[key] {
-			return nil, fmt.Errorf("annotation %s=%q is not what the pod was created with: its containers share one network", key, own)
+			return nil, fmt.Errorf("annotation %s=%q is not what the pod was created with: its containers share one network and one VM", key, own)
 		}
 	}
 	translation, err := ocispec.Translate(c.id, c.bundle, spec, peers)
@@ -27,6 +34,9 @@ func (c *container) planToJoin(spec *specs.Spec, peers ocispec.Peers) (*ocispec.
 	}
 	if translation.Netns != "" {
 		return nil, errors.New("a container in a pod cannot have a network of its own")
+	}
+	if err := c.planFilesInPod(r, spec, translation); err != nil {
+		return nil, err
 	}
 	if c.limits = ocispec.Limits(spec.Linux.Resources, c.limits); c.limits.Memory > c.sandbox.Shape.Room() {
 		return nil, fmt.Errorf("a limit of %d MiB is more than the pod's VM holds (%d MiB): the pod's resources must include it",
@@ -41,6 +51,29 @@ func (c *container) planToJoin(spec *specs.Spec, peers ocispec.Peers) (*ocispec.
 	return translation, nil
 }
 
+// planFilesInPod lets a container's own annotations stand over the pod's.
+func (c *container) planFilesInPod(r *task.CreateTaskRequest, spec *specs.Spec, t *ocispec.Translation) (err error) {
+	annotations := maps.Clone(c.annotations)
+	maps.Copy(annotations, spec.Annotations)
+	if c.wishes, err = c.node.Grant(annotations); err != nil {
+		return err
+	}
+	if c.wishes.Rootfs == settings.BlockRoot {
+		if !c.sandbox.Shape.Slots {
+			return settings.BadAnnotation(annotations, settings.RootfsAnnotation, errors.New("the pod must have it too, or its VM has no place for disks"))
+		}
+		if err := c.planBlockRoot(r.Rootfs, spec, t); err != nil {
+			return err
+		}
+	}
+	if c.origin != nil {
+		if err := c.planToAdopt(r.Terminal); err != nil {
+			return err
+		}
+	}
+	return c.checkDisks(t)
+}
+
 // join takes the resources of a container whose VM is running.
 func (c *container) join(ctx context.Context, r *task.CreateTaskRequest, t *ocispec.Translation) error {
 	c.members.Lock()
@@ -49,6 +82,15 @@ func (c *container) join(ctx context.Context, r *task.CreateTaskRequest, t *ocis
 		return fmt.Errorf("the pod has stopped: %w", errdefs.ErrFailedPrecondition)
 	}
 	if err := c.prepareRoot(ctx, r.Rootfs, t); err != nil {
+		return err
+	}
+	var err error
+	if c.adopts {
+		err = c.checkImage(ctx)
+	} else if c.block != nil {
+		err = c.makeDisks(ctx, len(c.sandbox.Machine.FreeSlots(false)))
+	}
+	if err != nil {
 		return err
 	}
 	if err := c.openFirst(ctx, r); err != nil {
@@ -68,12 +110,18 @@ func (c *container) join(ctx context.Context, r *task.CreateTaskRequest, t *ocis
 func (c *container) leave(ctx context.Context) error {
 	c.members.Lock()
 	defer c.members.Unlock()
-	if c.life.Err() != nil {
+	if c.leaveProtection(); c.life.Err() != nil {
 		return nil
 	}
-	if c.first != nil {
-		_, _ = c.agent.Delete(ctx, c.first.ref) // The guest may never have had it.
+	if c.adopts && c.inGuest {
+		c.sandbox.Kill(errEnded) // kubelet makes the pod again, if it wants the container again.
+		return nil
 	}
+	var guestErr error
+	if c.inGuest {
+		_, guestErr = c.agent.Delete(ctx, c.first.ref)
+	}
+	c.detachDisks(ctx, guestErr)
 	gone := min(len(c.shares), 1)
 	if _, superfluous := c.formerShares[c.name]; superfluous {
 		gone = len(c.shares)

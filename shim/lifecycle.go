@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/shim/ocispec"
@@ -25,6 +26,9 @@ const (
 	outputGrace = time.Second
 	loggerGrace = 2 * time.Second
 )
+
+// lifetimeGrace is the time from SIGTERM to SIGKILL, on any node.
+const lifetimeGrace = 10 * time.Second
 
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
 
@@ -44,13 +48,34 @@ func (c *container) start(ctx context.Context) error {
 	c.setStatus(c.first, running)
 	c.events.Publish("/tasks/start", &eventtypes.TaskStart{ContainerID: c.id, Pid: c.pid})
 	go c.followOOM()
+	if limit := time.Duration(c.wishes.MaxLifetime); limit > 0 && !c.isPause() {
+		go c.limitLifetime(limit)
+	}
+	if limit := time.Duration(c.wishes.IdleSuspend); limit > 0 && c.founder {
+		go c.suspendWhenIdle(limit)
+	}
 	return nil
+}
+
+// limitLifetime counts on the host's clock, so the time in which the container is paused or suspended counts too.
+func (c *container) limitLifetime(limit time.Duration) {
+	for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+		select {
+		case <-c.first.dead:
+			return
+		case <-time.After(limit):
+		}
+		log.L.Warnf("the container %s has reached its max-lifetime, and is sent %s", c.id, unix.SignalName(sig))
+		// A guest cannot put off the second signal by not answering the first.
+		go c.signal(context.Background(), c.first, sig, false) //nolint:errcheck // SIGKILL ends the container either way.
+		limit = lifetimeGrace
+	}
 }
 
 // startInGuest reads the network namespace only now, because clients fill it at any time up to here.
 func (c *container) startInGuest(ctx context.Context) error {
 	start := func(network *wire.Network) error {
-		_, err := c.agent.Start(ctx, &wire.StartRequest{Container: c.id, Network: network, Changed: c.changedFiles()})
+		_, err := c.agent.Start(ctx, &wire.StartRequest{Container: c.guestID, Network: network, Changed: c.changedFiles()})
 		return c.explain(err)
 	}
 	if !c.founder {
@@ -122,15 +147,14 @@ func (c *container) pause(ctx context.Context) error {
 	if err := c.require(c.first, "pause", running); err != nil {
 		return err
 	}
-	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.id, Frozen: true}); err != nil {
+	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.guestID, Frozen: true}); err != nil {
 		if c.kubernetes {
 			return c.explain(err)
 		}
 		log.G(ctx).WithError(err).Warn("the guest did not freeze the container, so only the host holds it")
 	}
 	// Every call lets the VM run until it is answered, so statistics are not asked for during a pause.
-	sample, _ := c.agent.Stats(ctx, c.first.ref)
-	c.sample.Store(sample)
+	_, _ = c.stats(ctx)
 	c.sandbox.Machine.Halt(!c.kubernetes)
 	c.setStatus(c.first, paused)
 	c.events.Publish("/tasks/paused", &eventtypes.TaskPaused{ContainerID: c.id})
@@ -143,7 +167,7 @@ func (c *container) resume(ctx context.Context) error {
 	if err := c.require(c.first, "resume", paused); err != nil {
 		return err
 	}
-	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.id}); err != nil {
+	if _, err := c.agent.Freeze(ctx, &wire.FreezeRequest{Container: c.guestID}); err != nil {
 		return c.explain(err)
 	}
 	c.sandbox.Machine.Halt(false)
@@ -183,10 +207,10 @@ func (c *container) update(ctx context.Context, resourcesJSON []byte) error {
 	if memoryCap > 0 {
 		memoryCap = max(memoryCap+limits.Memory-c.limits.Memory, limits.Memory/2)
 	}
-	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.id, Resources: body, PodMemory: memoryCap}); err != nil {
+	if _, err := c.agent.Update(ctx, &wire.UpdateRequest{Container: c.guestID, Resources: body, PodMemory: memoryCap}); err != nil {
 		return c.explain(err)
 	}
-	if c.limits, c.memoryCap = limits, memoryCap; c.kubernetes {
+	if c.limits, c.memoryCap, c.resources = limits, memoryCap, nil; c.kubernetes {
 		return nil // kubelet keeps the pod's cgroup.
 	}
 	return c.sandbox.SetLimits(limits)
@@ -229,7 +253,7 @@ func (c *container) release(ctx context.Context) error {
 	if c.founder {
 		c.stop(ctx)
 		c.members.Lock()
-		err = c.sandbox.Close()
+		err = errors.Join(c.sandbox.Close(), c.origin.close())
 		c.members.Unlock()
 	} else {
 		err = c.leave(ctx)

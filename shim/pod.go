@@ -1,7 +1,9 @@
 package shim
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -10,8 +12,10 @@ import (
 	"github.com/containerd/log"
 
 	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/internal/disk"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/podvolumes"
 )
@@ -24,6 +28,15 @@ type pod struct {
 	egress  *warden.Warden
 	agent   wire.AgentService
 	link    link
+	meter   *usage.Meter
+	// containers lists those whose create has succeeded.
+	containers func() []*container
+	protection protection
+	alarm      alarm
+	// origin is nil for a VM that started afresh.
+	origin *origin
+	// saving is held while a template is saved.
+	saving sync.Mutex
 
 	// life ends with the founder's first process.
 	life context.Context
@@ -32,6 +45,8 @@ type pod struct {
 	// These are as the founder's spec has them.
 	kubernetes  bool
 	annotations map[string]string
+	hostname    string
+	claims      []*disk.Claim
 	// resolvConf is the host's file at /etc/resolv.conf, and guestResolvConf the copy that the guest gets.
 	resolvConf, guestResolvConf string
 	// memoryCap is the limit on all of a pod's containers together, or 0. It is under members.
@@ -40,12 +55,27 @@ type pod struct {
 	// members is held while a container joins or leaves, and while the pod is taken apart.
 	members sync.Mutex
 	volumes *podvolumes.Set
+	// blockVolumes are the claims that the VM has been given.
+	blockVolumes []*wire.Disk
 	// formerShares has the shares that a deleted container has left, by its name in the pod.
 	formerShares map[string][]string
 
-	recordMu sync.Mutex
-	record   sandbox.Record
-	lastStep time.Time
+	recordMu  sync.Mutex
+	record    sandbox.Record
+	lastStep  time.Time
+	suspended bool
+}
+
+// title is what messages call the pod.
+func (p *pod) title() string {
+	p.recordMu.Lock()
+	defer p.recordMu.Unlock()
+	return cmp.Or(p.record.Name, p.record.ID)
+}
+
+// workloads leaves out a pause container.
+func (p *pod) workloads() []*container {
+	return slices.DeleteFunc(p.containers(), (*container).isPause)
 }
 
 // note changes the record that `agentvm ls` reads, which is stored from the end of the create on.
@@ -55,7 +85,11 @@ func (p *pod) note(change func(*sandbox.Record)) {
 	if change(&p.record); p.record.Status == "" {
 		return
 	}
-	if err := p.sandbox.Publish(p.record); err != nil {
+	record := p.record
+	if p.suspended && p.life.Err() == nil {
+		record.Status = "suspended"
+	}
+	if err := p.sandbox.Publish(record); err != nil {
 		log.L.WithError(err).Warn("`agentvm ls` will be out of date")
 	}
 }
@@ -76,7 +110,13 @@ func (p *pod) step(name string) {
 // stop ends the VM and all that follows it, and completes the audit log. It can be repeated.
 func (p *pod) stop(ctx context.Context) {
 	p.end()
+	if err := p.meter.Close(); err != nil {
+		log.G(ctx).WithError(err).Error("the last of the usage is not recorded")
+	}
 	p.sandbox.Kill(errEnded)
+	for _, claim := range p.claims {
+		claim.Release()
+	}
 	p.link.close()
 	if err := p.egress.Close(ctx); err != nil {
 		log.G(ctx).WithError(err).Warn("stop the egress control")

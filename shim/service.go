@@ -4,7 +4,9 @@ package shim
 import (
 	"context"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -41,6 +43,12 @@ func (s *Service) container(id string) *container {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.containers[id]
+}
+
+func (s *Service) all() []*container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.containers))
 }
 
 func (s *Service) isEmpty() bool {
@@ -220,9 +228,9 @@ func (s *Service) Stats(ctx context.Context, r *task.StatsRequest) (*task.StatsR
 	return &task.StatsResponse{Stats: events.Any(metrics)}, nil
 }
 
-// Checkpoint is refused.
-func (s *Service) Checkpoint(context.Context, *task.CheckpointTaskRequest) (*empty, error) {
-	return nil, errNoCheckpoints
+// Checkpoint saves the container's VM into a directory, which Create can go on from.
+func (s *Service) Checkpoint(ctx context.Context, r *task.CheckpointTaskRequest) (*empty, error) {
+	return s.act(r.ID, "", func(c *container, _ *process) error { return c.checkpoint(context.WithoutCancel(ctx), r) })
 }
 
 // Connect tells containerd who it has reached.

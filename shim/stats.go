@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -20,10 +21,13 @@ func (c *container) stats(ctx context.Context) (*stats.Metrics, error) {
 	case paused:
 		response = c.sample.Load()
 	default:
-		var err error
-		if response, err = c.agent.Stats(ctx, c.first.ref); err != nil {
+		fresh, err := c.agent.Stats(ctx, c.first.ref)
+		if err == nil {
+			c.sample.Store(fresh)
+		} else if err != machine.ErrSuspended {
 			return nil, c.explain(err)
 		}
+		response = c.sample.Load()
 	}
 	metrics := parseStats(response.GetFiles(), uint64(c.sandbox.Shape.Room()))
 	// containerd reads this after an exit, in case it has not heard the event by then.

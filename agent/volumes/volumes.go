@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
 	"strconv"
 	"strings"
 
@@ -24,6 +25,16 @@ func Make(v *wire.Volume) error {
 		return err
 	}
 	return unix.Mount("tmpfs", dir, "tmpfs", 0, options)
+}
+
+// RemoveAll takes away every volume. A container that has one mounted keeps it.
+func RemoveAll() error {
+	entries, err := os.ReadDir(wire.VolumesDir)
+	for _, entry := range entries {
+		dir := wire.VolumesDir + "/" + entry.Name()
+		err = errors.Join(err, unix.Unmount(dir, unix.MNT_DETACH), os.Remove(dir))
+	}
+	return err
 }
 
 // Stage binds a part of a volume where the spec expects it. Other containers can write to the volume, so no link is
@@ -53,6 +64,7 @@ func stage(s *wire.Subpath) error {
 	}
 	defer part.Close() //nolint:errcheck // It is never read.
 	info, err := part.Stat()
+	err = errors.Join(err, os.MkdirAll(path.Dir(s.GetSource()), 0o711))
 	switch {
 	case err != nil:
 	case info.IsDir():
@@ -67,13 +79,13 @@ func stage(s *wire.Subpath) error {
 }
 
 // makeMissing gives new directories the volume's own mode, as kubelet does.
-func makeMissing(root *os.Root, path string) error {
+func makeMissing(root *os.Root, subpath string) error {
 	top, err := root.Stat(".")
 	if err != nil {
 		return err
 	}
 	dir := "."
-	for name := range strings.SplitSeq(path, "/") {
+	for name := range strings.SplitSeq(subpath, "/") {
 		dir += "/" + name
 		if _, err := root.Lstat(dir); err == nil {
 			continue

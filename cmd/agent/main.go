@@ -4,9 +4,13 @@ package main
 import (
 	"fmt"
 	"os"
+	"runtime"
 
 	"github.com/agentvm/agentvm/agent"
 )
+
+// The first thread is kept from other goroutines, since those that enter a container's namespaces end their thread.
+func init() { runtime.LockOSThread() }
 
 func main() {
 	// The kernel stops when this process ends, and the host reports the console's last lines.

@@ -19,7 +19,7 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 )
 
-// authority is the CA that only one sandbox trusts.
+// authority is the CA that only one sandbox trusts, and those that are made from it.
 type authority struct {
 	certificate  *x509.Certificate
 	key, leafKey *ecdsa.PrivateKey
@@ -75,4 +75,31 @@ func (g *gateway) trust(roots []byte) (stores protocol.TrustStores, err error) {
 	}
 	stores.Chromium, err = json.Marshal(map[string][][]byte{"CACertificates": {a.certificate.Raw}})
 	return stores, err
+}
+
+func (g *gateway) exportAuthority(protocol.Nothing) ([]byte, error) {
+	a := g.authority.Load()
+	if a == nil {
+		return nil, errors.New("there is no CA yet")
+	}
+	key, err := x509.MarshalPKCS8PrivateKey(a.key)
+	return slices.Concat(
+		pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: a.certificate.Raw}), pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key}),
+	), err
+}
+
+func (g *gateway) importAuthority(saved []byte) (none protocol.Nothing, err error) {
+	pair, err := tls.X509KeyPair(saved, saved)
+	if err != nil {
+		return none, err
+	}
+	key, ok := pair.PrivateKey.(*ecdsa.PrivateKey)
+	if !ok {
+		return none, errors.New("its key is of another kind")
+	}
+	leafKey, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err == nil {
+		g.authority.Store(&authority{pair.Leaf, key, leafKey})
+	}
+	return none, err
 }

@@ -95,6 +95,8 @@ func Run(uid int, root string, decrypts bool) error {
 	})
 	handlers := calls.Handlers{}
 	protocol.Trust.Handle(handlers, g.trust)
+	protocol.ExportAuthority.Handle(handlers, g.exportAuthority)
+	protocol.ImportAuthority.Handle(handlers, g.importAuthority)
 	protocol.Configure.Handle(handlers, func(c protocol.Config) (protocol.Nothing, error) {
 		g.configure(c)
 		serve()

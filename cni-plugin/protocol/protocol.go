@@ -24,8 +24,12 @@ type Nothing struct{}
 const (
 	// Configure replaces the configuration, and cuts the connections that it denies.
 	Configure calls.Method[Config, Nothing] = "Configure"
-	// Trust adds the sandbox's CA to some roots in PEM. The key never leaves the gateway.
+	// Trust adds the sandbox's CA to some roots in PEM.
 	Trust calls.Method[[]byte, TrustStores] = "Trust"
+	// ExportAuthority returns the CA's certificate and key, for a template or checkpoint. ImportAuthority takes them, and
+	// comes before Trust.
+	ExportAuthority calls.Method[Nothing, []byte] = "ExportAuthority"
+	ImportAuthority calls.Method[[]byte, Nothing] = "ImportAuthority"
 	// Finish ends every connection, and answers once they are in the audit log.
 	Finish calls.Method[Nothing, Nothing] = "Finish"
 )

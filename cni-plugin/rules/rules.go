@@ -25,6 +25,8 @@ const (
 
 	// Queue is the number of the netfilter queue.
 	Queue = 2670
+	// HoldQueue is where packets for a suspended guest wait. While nothing listens there, they pass.
+	HoldQueue = 2671
 	// ProxyPort is where the gateway's proxy listens, outside any range of ephemeral ports.
 	ProxyPort = 961
 	// DNSPort is the same for its DNS server.
@@ -57,10 +59,7 @@ func Install(bytesPerSecond uint64) error {
 // install makes one transaction of the rules and more.
 func install(more func(nft.Table)) (err error) {
 	// Some kernels have only iptables' way to the queue.
-	for _, queue := range []expr.Any{
-		&expr.Queue{Num: Queue},
-		&expr.Target{Name: "NFQUEUE", Info: new(xt.Unknown(binary.NativeEndian.AppendUint16(nil, Queue)))},
-	} {
+	for _, queue := range []queuer{nativeQueue, iptablesQueue} {
 		err = nft.With(tableName, func(t nft.Table) error {
 			t.Conn.AddTable(t.Table)
 			addChains(t, queue)
@@ -77,12 +76,32 @@ func install(more func(nft.Table)) (err error) {
 	return nil
 }
 
-func addChains(t nft.Table, queue expr.Any) {
+// queuer sends a packet to a queue. With bypass, it passes if that has no listener.
+type queuer func(number uint16, bypass bool) expr.Any
+
+func nativeQueue(number uint16, bypass bool) expr.Any {
+	if bypass {
+		return &expr.Queue{Num: number, Flag: expr.QueueFlagBypass}
+	}
+	return &expr.Queue{Num: number}
+}
+
+func iptablesQueue(number uint16, bypass bool) expr.Any {
+	info := binary.NativeEndian.AppendUint16(nil, number)
+	if !bypass {
+		return &expr.Target{Name: "NFQUEUE", Info: new(xt.Unknown(info))}
+	}
+	// Revision 2 adds the count of queues, and the flag.
+	info = binary.NativeEndian.AppendUint16(binary.NativeEndian.AppendUint16(info, 1), 1)
+	return &expr.Target{Name: "NFQUEUE", Rev: 2, Info: new(xt.Unknown(info))}
+}
+
+func addChains(t nft.Table, queue queuer) {
 	// After the namespace's routing has claimed the connection, and before any NAT.
 	rule := t.Hook("ask", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-140))
 	rule(nft.NotFromTap, accept)
 	rule(nft.LaterPacket, accept)
-	rule(nft.Part{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxQueued, Burst: maxQueued, Unit: expr.LimitTimeSecond}, queue})
+	rule(nft.Part{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxQueued, Burst: maxQueued, Unit: expr.LimitTimeSecond}, queue(Queue, false)})
 	rule(drop)
 
 	// The tap has no address for a redirect to use, but the guest's own is also the namespace's.
@@ -103,6 +122,9 @@ func addChains(t nft.Table, queue expr.Any) {
 	rule(nft.LaterPacket, nft.Connection(expr.CtKeyMARK, Cut, false), accept)
 	rule(isTCP, nft.Part{&expr.Reject{Type: unix.NFT_REJECT_TCP_RST}})
 	rule(nft.Part{&expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_ADMIN_PROHIBITED}})
+
+	rule = t.Hook("hold", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityRef(10))
+	rule(nft.ToTap, nft.Marked(nft.GuestMark), nft.Part{queue(HoldQueue, true)})
 }
 
 // addLimits polices the tap, which direct and proxied connections both cross.

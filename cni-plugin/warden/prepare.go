@@ -34,8 +34,11 @@ func (w *Warden) Prepare(host Host, resolvConf string) (guestResolvConf string, 
 	if err != nil {
 		return "", err
 	}
-	if w.trusted = len(r.credentials) > 0; w.trusted {
+	if w.trusted = len(r.credentials) > 0 || w.inherited != nil; w.trusted {
 		if err := w.startGateway(true); err != nil {
+			return "", err
+		}
+		if err := w.passOnAuthority(); err != nil {
 			return "", err
 		}
 	}

@@ -151,17 +151,27 @@ type closerFunc func() error
 
 func (f closerFunc) Close() error { return f() }
 
-// listenForPackets binds the queue of the calling thread's namespace.
-func (w *Warden) listenForPackets() (io.Closer, error) {
-	const headers, waiting = 64, 4096
+// openQueue opens a queue of the calling thread's namespace, for the headers of its packets.
+func openQueue(number uint16, waiting uint32) (*nfqueue.Nfqueue, error) {
+	const headers = 64
 	queue, err := nfqueue.Open(&nfqueue.Config{
-		NfQueue: rules.Queue, MaxPacketLen: headers, MaxQueueLen: waiting, Copymode: nfqueue.NfQnlCopyPacket, Flags: nfqueue.NfQaCfgFlagGSO,
+		NfQueue: number, MaxPacketLen: headers, MaxQueueLen: waiting, Copymode: nfqueue.NfQnlCopyPacket, Flags: nfqueue.NfQaCfgFlagGSO,
 	})
 	if err != nil {
 		return nil, fmt.Errorf("open the netfilter queue: %w", err)
 	}
-	// The kernel drops a packet that does not fit, and the guest sends it again.
+	// The kernel drops a packet that does not fit, and its sender repeats it.
 	_, _ = queue.Con.SetReadBuffer(4<<20), queue.SetOption(netlink.NoENOBUFS, true)
+	return queue, nil
+}
+
+// listenForPackets judges the first packets in the calling thread's namespace.
+func (w *Warden) listenForPackets() (io.Closer, error) {
+	const waiting = 4096
+	queue, err := openQueue(rules.Queue, waiting)
+	if err != nil {
+		return nil, err
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	stop := closerFunc(func() error {
 		cancel()

@@ -25,6 +25,7 @@ import (
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/network"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
@@ -37,6 +38,8 @@ type Host struct {
 	Dir string
 	// Socket is where the agentvm command finds the warden.
 	Socket string
+	// Commands are the other calls that it serves there.
+	Commands calls.Handlers
 	// Gateway is the program, which Launch starts in the sandbox's cgroup and namespace, to run as UID.
 	Gateway string
 	UID     int
@@ -73,6 +76,7 @@ type Warden struct {
 	placeholders map[string]string // by credential, for as long as the sandbox lives
 	inUse        map[string]string // the part of those that the present policy has
 	trusted      bool              // whether the guest trusts the gateway
+	inherited    []byte            // the CA of the sandbox's origin
 	resolvConf   string
 	resolvText   []byte // as last read
 	newFlows     *rate.Limiter
@@ -80,6 +84,7 @@ type Warden struct {
 	gateway      *gateway
 	capture      io.Closer
 	queue        io.Closer
+	hold         *hold
 	control      net.Listener
 }
 
@@ -253,6 +258,7 @@ func (w *Warden) Close(ctx context.Context) error {
 	queue, control, gateway, flows := w.queue, w.control, w.gateway, w.flows
 	w.queue, w.control, w.gateway, w.flows = nil, nil, nil, nil
 	err := w.setCapture(false)
+	w.release()
 	w.mu.Unlock()
 	for _, c := range []io.Closer{queue, control} {
 		if c != nil {

@@ -19,6 +19,7 @@ import (
 	"strings"
 	"sync"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -234,6 +235,18 @@ func (g *Group) OOMKills() uint64 {
 		}
 	}
 	return 0
+}
+
+// CPUTime is what the group's processes have used, or 0 if it has gone.
+func (g *Group) CPUTime() time.Duration {
+	c := g.controller("cpuacct")
+	if !c.unified {
+		nanos, _ := strconv.ParseInt(c.get("cpuacct.usage"), 10, 64)
+		return time.Duration(nanos)
+	}
+	var micros int64
+	_, _ = fmt.Sscanf(c.get("cpu.stat"), "usage_usec %d", &micros)
+	return time.Duration(micros) * time.Microsecond
 }
 
 func read(dir, file string) (string, error) {

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"io"
 	"text/tabwriter"
@@ -16,16 +15,8 @@ import (
 )
 
 func lsCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: "List the sandboxes on this node", Args: cobra.NoArgs}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
-		records, err := listNamed(node, newNamer(node))
-		if *asJSON {
-			return errors.Join(printJSON(cmd.OutOrStdout(), records), err)
-		}
-		return errors.Join(printSandboxes(cmd.OutOrStdout(), records), err)
-	})
-	return cmd
+	return listCommand(load, "List the sandboxes on this node", printSandboxes,
+		func(node settings.Node) ([]sandbox.Record, error) { return listNamed(node, newNamer(node)) })
 }
 
 func printSandboxes(w io.Writer, records []sandbox.Record) error {

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"io"
 	"text/tabwriter"
@@ -17,24 +16,11 @@ import (
 )
 
 func volumeCommand(load loader) *cobra.Command {
-	return group("volume", "Manage the disks that containers attach with io.agentvm.volumes",
-		volumeCreateCommand(load), volumeLsCommand(load), volumeRmCommand(load))
-}
-
-// namespaceFlag adds --namespace, and returns what reads NAME or NAMESPACE/NAME in its light.
-func namespaceFlag(cmd *cobra.Command) func(string) (stored.Ref, error) {
-	namespace := cmd.Flags().StringP("namespace", "n", "", "the Kubernetes namespace that it belongs to (default none)")
-	return func(arg string) (stored.Ref, error) {
-		ref, err := stored.ParseRef(arg)
-		if err != nil || *namespace == "" {
-			return ref, err
-		}
-		if ref.Namespace != "" && ref.Namespace != *namespace {
-			return ref, fmt.Errorf("%s is not in the namespace %q that --namespace names", ref, *namespace)
-		}
-		ref.Namespace = *namespace
-		return ref, ref.Check()
-	}
+	ls := listCommand(load, "List the volumes on this node", printVolumes,
+		func(node settings.Node) ([]disk.Volume, error) { return disk.VolumesOf(node).List() })
+	rm := removeCommand(load, "Delete volumes and all that they hold",
+		func(node settings.Node, ref stored.Ref) error { return disk.VolumesOf(node).Remove(ref) })
+	return group("volume", "Manage the disks that containers attach with io.agentvm.volumes", volumeCreateCommand(load), ls, rm)
 }
 
 func volumeCreateCommand(load loader) *cobra.Command {
@@ -59,19 +45,6 @@ func volumeCreateCommand(load loader) *cobra.Command {
 	return cmd
 }
 
-func volumeLsCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: "List the volumes on this node", Args: cobra.NoArgs}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
-		volumes, err := disk.VolumesOf(node).List()
-		if *asJSON {
-			return errors.Join(printJSON(cmd.OutOrStdout(), volumes), err)
-		}
-		return errors.Join(printVolumes(cmd.OutOrStdout(), volumes), err)
-	})
-	return cmd
-}
-
 func printVolumes(w io.Writer, volumes []disk.Volume) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "NAME\tNAMESPACE\tSIZE\tUSED\tCREATED\tHOLDER") // Flush reports errors.
@@ -80,25 +53,4 @@ func printVolumes(w io.Writer, volumes []disk.Volume) error {
 			settings.Size(v.Used), v.Created.Local().Format(time.DateTime), cmp.Or(tail.Printable(v.Holder), "-"))
 	}
 	return table.Flush()
-}
-
-func volumeRmCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "rm [NAMESPACE/]NAME...", Aliases: []string{"remove"}, Short: "Delete volumes and all that they hold", Args: cobra.MinimumNArgs(1),
-	}
-	parse := namespaceFlag(cmd)
-	cmd.RunE = load.then(func(node settings.Node, args []string) (failures error) {
-		for _, arg := range args {
-			ref, err := parse(arg)
-			if err == nil {
-				err = disk.VolumesOf(node).Remove(ref)
-			}
-			if err == nil {
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), ref)
-			}
-			failures = errors.Join(failures, err)
-		}
-		return failures
-	})
-	return cmd
 }

@@ -51,7 +51,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 		}
 	}
 	p.planRemoval(receiptPath(p.Prefix))
-	p.note("your settings, policies and secrets stay in %s, and templates and audit logs in %s", filepath.Dir(p.Config), node.StateDir)
+	p.note("your settings, policies and secrets stay in %s, and volumes, templates, audit logs and usage records in %s", filepath.Dir(p.Config), node.StateDir)
 	if err := p.apply(ctx); err != nil {
 		return err
 	}

@@ -1,50 +1,133 @@
 package machine
 
 import (
+	"bytes"
+	"context"
 	"encoding/binary"
 	"errors"
 	"io"
 	"net"
+	"sync"
 	"sync/atomic"
 	"time"
 )
 
-// controlConn gives ttrpc the bounds that a hostile guest calls for. Without them a write would wait for ever on a
-// guest that has stopped reading, and each frame that nobody asked for would be a line in the host's log.
+const (
+	frameHeader = 10 // Its body's length comes first.
+	maxFrame    = 4 << 20
+)
+
+// controlConn is ttrpc's one connection to a guest, across the sessions that each snapshot ends.
+//
+// It also has the bounds that a hostile guest calls for. Without them a write would wait for ever on a guest that has
+// stopped reading, and each frame that nobody asked for would be a line in the host's log.
 type controlConn struct {
-	net.Conn
+	net.Conn // Only Read, Write and Close are used.
 	patience time.Duration
 	// owed counts the calls that have not been answered.
-	owed atomic.Int64
+	owed   atomic.Int64
+	unread bytes.Buffer // of a whole frame
 
-	header    [10]byte // of a frame: its body's length comes first
-	unread    []byte   // of the header
-	remaining uint32   // of the body
+	mu      sync.Mutex
+	changed sync.Cond
+	session *session
+	closed  bool
 }
 
-func (c *controlConn) Write(p []byte) (int, error) {
-	if err := c.SetWriteDeadline(time.Now().Add(c.patience)); err != nil {
-		return 0, err
+// session is a real connection. Its failure is the guest's loss, unless the host has ended it.
+type session struct {
+	net.Conn
+	life context.Context
+	end  context.CancelFunc
+}
+
+func newControlConn(patience time.Duration) *controlConn {
+	c := &controlConn{patience: patience}
+	c.changed.L = &c.mu
+	return c
+}
+
+// replace ends the session, and begins another unless conn is nil.
+func (c *controlConn) replace(conn net.Conn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if s := c.session; s != nil {
+		s.end()
+		_, c.session = s.Close(), nil
 	}
-	return c.Conn.Write(p)
+	if conn != nil && c.closed {
+		_ = conn.Close()
+	} else if conn != nil {
+		c.session = &session{Conn: conn}
+		c.session.life, c.session.end = context.WithCancel(context.Background())
+	}
+	c.changed.Broadcast()
 }
 
-func (c *controlConn) Read(p []byte) (n int, err error) {
-	if len(c.unread) == 0 && c.remaining == 0 {
-		if _, err := io.ReadFull(c.Conn, c.header[:]); err != nil {
+// await returns the session, once there is one.
+func (c *controlConn) await() (*session, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for c.session == nil && !c.closed {
+		c.changed.Wait()
+	}
+	if c.closed {
+		return nil, net.ErrClosed
+	}
+	return c.session, nil
+}
+
+func (c *controlConn) Close() error {
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	c.replace(nil)
+	return nil
+}
+
+// Write drops a call that the end of a session has overtaken. Only a wait can be, and that is made again.
+func (c *controlConn) Write(p []byte) (int, error) {
+	c.mu.Lock()
+	s, closed := c.session, c.closed
+	c.mu.Unlock()
+	if closed {
+		return 0, net.ErrClosed
+	}
+	if s != nil {
+		_ = s.SetWriteDeadline(time.Now().Add(c.patience)) // If it is closed, the write says so.
+		if n, err := s.Write(p); err != nil && s.life.Err() == nil {
+			return n, err
+		}
+	}
+	return len(p), nil
+}
+
+func (c *controlConn) Read(p []byte) (int, error) {
+	for c.unread.Len() == 0 {
+		s, err := c.await()
+		if err != nil {
 			return 0, err
 		}
-		if c.owed.Add(-1) < 0 {
-			return 0, errors.New("the guest sent an answer to no call")
+		if err := c.readFrame(s); err != nil {
+			if c.unread.Reset(); s.life.Err() == nil {
+				return 0, err
+			}
 		}
-		c.unread, c.remaining = c.header[:], binary.BigEndian.Uint32(c.header[:])
 	}
-	if len(c.unread) > 0 {
-		n = copy(p, c.unread)
-		c.unread = c.unread[n:]
-		return n, nil
+	return c.unread.Read(p)
+}
+
+func (c *controlConn) readFrame(from io.Reader) error {
+	if _, err := io.CopyN(&c.unread, from, frameHeader); err != nil {
+		return err
 	}
-	n, err = c.Conn.Read(p[:min(len(p), int(c.remaining))])
-	c.remaining -= uint32(n)
-	return n, err
+	size := binary.BigEndian.Uint32(c.unread.Bytes())
+	switch {
+	case c.owed.Add(-1) < 0:
+		return errors.New("the guest sent an answer to no call")
+	case size > maxFrame:
+		return errors.New("the guest sent an answer that is too long")
+	}
+	_, err := io.CopyN(&c.unread, from, int64(size))
+	return err
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/template"
 	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/wire"
 )
 
 // Time limits on hardware.
@@ -32,6 +33,11 @@ type Options struct {
 	Config vmm.Config
 	// Step is told the name of each phase as it ends.
 	Step func(name string)
+	// Observer is needed by a machine that is ever suspended.
+	Observer Observer
+	// From, unless it is empty, is a snapshot of a workload to go on with, and Purpose is what that was made for.
+	From    string
+	Purpose wire.Purpose
 }
 
 // bootError is the failure of a cold boot, after which there is nothing left to try.
@@ -39,7 +45,7 @@ type bootError struct{ error }
 
 func (e bootError) Unwrap() error { return e.error }
 
-// Start returns a VM whose agent is ready for containers. It restores a template, which it first builds if that is
+// Start returns a VM whose agent is ready. Without Options.From it restores a template, which it first builds if that is
 // missing or does not work. If no template can be had, it boots the VM itself.
 func Start(ctx context.Context, o Options) (*Machine, error) {
 	if err := ExplainFullDisk(o.Node.StateDir, nil); err != nil {
@@ -63,6 +69,9 @@ func ExplainFullDisk(dir string, err error) error {
 }
 
 func (o Options) start(ctx context.Context) (*Machine, error) {
+	if o.From != "" {
+		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), o.greet)
+	}
 	if o.Node.Templates {
 		m, err := o.fromTemplate(ctx)
 		if final, ok := errors.AsType[bootError](err); ok {
@@ -76,7 +85,7 @@ func (o Options) start(ctx context.Context) (*Machine, error) {
 			return nil, err
 		}
 	}
-	return o.boot(ctx, (*Machine).initialize)
+	return o.boot(ctx, o.greet)
 }
 
 func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
@@ -111,18 +120,23 @@ func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
 	return o.restore(ctx, t)
 }
 
-// save boots a VM that never learns anything about the container, and snapshots it.
+// save boots a VM that never learns anything about the container, and snapshots it. The template's key covers the VMM,
+// so that need not be kept.
 func (o Options) save(ctx context.Context, snapshot string) error {
-	o.Config.WillSave = true
+	o.Config.Programs = ""
 	m, err := o.boot(ctx, (*Machine).ping)
 	if err != nil {
 		return err
 	}
 	defer m.Close()
-	m.disconnect()
-	ctx, cancel := context.WithTimeout(ctx, o.Node.Deadline(saveDeadline))
+	m.control.replace(nil)
+	ctx, cancel := o.transferContext(ctx)
 	defer cancel()
 	return m.vm.Save(ctx, snapshot)
+}
+
+func (o Options) greet(m *Machine, ctx context.Context) error { //nolint:revive // It stands in for a method.
+	return m.initialize(ctx, o.Purpose)
 }
 
 func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context) error) (*Machine, error) {
@@ -134,39 +148,60 @@ func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context)
 }
 
 func (o Options) restore(ctx context.Context, t template.Template) (*Machine, error) {
-	return o.launch(ctx, restoreDeadline, "restore", func(ctx context.Context, c vmm.Config) (vmm.VM, error) {
-		return o.Driver.Restore(ctx, c, t.Dir)
-	}, (*Machine).initialize)
+	return o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), o.greet)
 }
 
-// launch starts a VMM in a fresh directory, and waits until its agent has answered greet.
-func (o Options) launch(
-	ctx context.Context, limit time.Duration, phase string,
-	start func(context.Context, vmm.Config) (vmm.VM, error), greet func(*Machine, context.Context) error,
-) (*Machine, error) {
+// starter starts a VMM.
+type starter func(context.Context, vmm.Config) (vmm.VM, error)
+
+func (o Options) restorer(snapshot string) starter {
+	return func(ctx context.Context, c vmm.Config) (vmm.VM, error) { return o.Driver.Restore(ctx, c, snapshot) }
+}
+
+func (o Options) vmmDir() string { return filepath.Join(o.Config.Dir, "vmm") }
+
+// launch makes a machine, and waits until its agent has answered greet.
+func (o Options) launch(ctx context.Context, limit time.Duration, phase string, start starter, greet func(*Machine, context.Context) error) (*Machine, error) {
 	limit = o.Node.Deadline(limit)
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer from the agent within %s", limit))
 	defer cancel()
 
-	c := o.Config
-	c.Dir = filepath.Join(c.Dir, "vmm")
-	if err := errors.Join(os.RemoveAll(c.Dir), os.MkdirAll(c.Dir, 0o700)); err != nil {
-		return nil, err
-	}
-	vm, err := start(ctx, c)
-	if err != nil {
+	m := newMachine(o)
+	if err := m.startVMM(ctx, start); err != nil {
+		m.Close()
 		return nil, err
 	}
 	o.Step(phase)
-	m := &Machine{vm: vm, callDeadline: o.Node.Deadline(callDeadline)}
-	if err = m.connect(ctx); err == nil {
-		if err = greet(m, ctx); err != nil {
-			m.disconnect()
-		}
+	err := m.connect(ctx)
+	if err == nil {
+		err = greet(m, ctx)
 	}
 	if err != nil {
-		return nil, vm.Process().Abandon(err)
+		defer m.Close()
+		if errors.Is(err, ErrLost) {
+			return nil, m.Why()
+		}
+		return nil, m.vm.Process().Abandon(err)
 	}
 	o.Step("first reply")
 	return m, nil
+}
+
+// startVMM gives it a fresh directory.
+func (m *Machine) startVMM(ctx context.Context, start starter) error {
+	c := m.options.Config
+	c.Dir, c.Disks = m.options.vmmDir(), m.Disks()
+	if err := errors.Join(os.RemoveAll(c.Dir), os.MkdirAll(c.Dir, 0o700)); err != nil {
+		return err
+	}
+	vm, err := start(ctx, c)
+	if err != nil {
+		return err
+	}
+	m.schedule(func() { m.vm, m.stopped = vm, false })
+	if m.life.Err() != nil { // Close has seen the one before.
+		vm.Process().Kill()
+		return ErrLost
+	}
+	return nil
 }

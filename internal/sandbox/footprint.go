@@ -3,10 +3,13 @@ package sandbox
 import (
 	"errors"
 	"os"
+	"path/filepath"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/cgroup"
 	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/usage"
 )
 
 // Footprint names what a sandbox can leave on the host if its owner dies.
@@ -26,6 +29,8 @@ func (f Footprint) Remove() error {
 	if f.Netns != "" {
 		err = errors.Join(err, network.Release(f.Netns, rules.Uninstall))
 	}
+	// The meter has died too. What it has counted is not lost if this fails: the next one tries again.
+	_ = usage.Recover(settings.Node{StateDir: filepath.Dir(filepath.Dir(f.Dir)), RunDir: filepath.Dir(filepath.Dir(f.Record))})
 	return errors.Join(err, f.removeFiles())
 }
 

@@ -1,6 +1,9 @@
 package sandbox
 
 import (
+	"cmp"
+	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -34,6 +37,12 @@ type Limits struct {
 // fit returns the size of the VM.
 func (s *Sandbox) fit() (vmm.Shape, error) {
 	l, node := s.options.Limits, s.options.Node
+	if saved := s.options.Shape; saved != (vmm.Shape{}) {
+		if l.Memory > saved.Room() {
+			return saved, fmt.Errorf("a limit of %d MiB is more than the saved VM holds (%d MiB), and a VM cannot grow", l.Memory>>20, saved.Room()>>20)
+		}
+		return saved, nil
+	}
 	unlimited := vmm.Shape{VCPUs: node.DefaultVCPUs, Memory: int64(node.DefaultMemory)}
 	// kubelet limits a pod's cgroup only if each container has that limit, and such a pod is of the class Burstable.
 	if l.Pod && strings.Contains(s.options.Cgroup, "burstable") {
@@ -49,7 +58,25 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 	if l.Pod && l.CPUs == 0 && l.CPU.Shares != nil && *l.CPU.Shares > uint64(node.DefaultVCPUs)*sharesPerCPU {
 		l.CPUs = int((*l.CPU.Shares-1)/sharesPerCPU + 1) // It has requested more than the default.
 	}
+	unlimited.Slots = s.options.Slots
 	return vmm.Fit(l.CPUs, l.Memory, unlimited)
+}
+
+// diskRate is the lowest of the node's limits and those that the container has for any device of the host.
+func (s *Sandbox) diskRate() vmm.Rate {
+	lowest := func(limit int64, lists ...[]specs.LinuxThrottleDevice) int64 {
+		for _, device := range slices.Concat(lists...) {
+			if rate := int64(min(device.Rate, 1<<40)); rate > 0 && (limit == 0 || rate < limit) {
+				limit = rate
+			}
+		}
+		return limit
+	}
+	own := cmp.Or(s.options.Limits.BlockIO, &specs.LinuxBlockIO{})
+	return vmm.Rate{
+		Bytes:      lowest(int64(s.options.Node.DiskBandwidth), own.ThrottleReadBpsDevice, own.ThrottleWriteBpsDevice),
+		Operations: lowest(s.options.Node.DiskIOPS, own.ThrottleReadIOPSDevice, own.ThrottleWriteIOPSDevice),
+	}
 }
 
 // PodMemory is what a pod's containers may use together, so that the guest runs short before the pod's cgroup on the

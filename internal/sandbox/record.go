@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -30,14 +31,18 @@ type Record struct {
 	Name      string `json:"name"`
 	// PodNamespace is the Kubernetes namespace of a pod, whose ID is its pause container's.
 	PodNamespace string `json:"pod_namespace,omitempty"`
-	// Status is created, running, paused or stopped, or lost if the shim has died.
+	// Status is created, running, paused, suspended or stopped, or lost if the shim has died.
 	Status   string `json:"status"`
 	Policy   string `json:"policy"`
 	VMM      string `json:"vmm"`
 	Emulated bool   `json:"emulated"`
 	VCPUs    int    `json:"vcpus"`
 	Memory   int64  `json:"memory_bytes"`
-	// Boot is warm or cold.
+	// Template is the one that it is a clone of.
+	Template string `json:"template,omitempty"`
+	// WakeAt is the time that `agentvm suspend --until` has set.
+	WakeAt time.Time `json:"wake_at,omitzero"`
+	// Boot is warm, cold, clone or restored.
 	Boot    string    `json:"boot"`
 	VMMPID  int       `json:"vmm_pid"`
 	ShimPID int       `json:"shim_pid"`
@@ -61,18 +66,18 @@ type Phase struct {
 
 func recordsDir(node settings.Node) string { return filepath.Join(node.RunDir, "sandboxes") }
 
-// ControlSocket is where the shim that keeps a record takes changes of policy.
+// ControlSocket is where the shim that keeps a record takes commands.
 func ControlSocket(record string) string { return strings.TrimSuffix(record, ".json") + ".sock" }
 
 // Publish stores the record of a started sandbox, with the facts about its VM filled in.
 func (s *Sandbox) Publish(r Record) error {
 	driver := s.Driver.Info()
 	r.Version, r.VMM, r.Emulated, r.VCPUs, r.Memory = recordVersion, driver.Name, driver.Emulated, s.Shape.VCPUs, s.Shape.Memory
-	r.VMMPID, r.ShimPID, r.Boot = s.Machine.PID(), os.Getpid(), "cold"
+	r.VMMPID, r.ShimPID = s.Machine.PID(), os.Getpid()
 	if r.Status == "stopped" {
 		r.VMMPID, r.TaskPID = 0, 0
 	}
-	if s.Machine.Warm {
+	if r.Boot = cmp.Or(r.Boot, "cold"); s.Machine.Warm {
 		r.Boot = "warm"
 	}
 	return WriteJSON(s.Footprint.Record, r)

@@ -11,6 +11,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -56,6 +57,12 @@ type Options struct {
 	Step func(name string)
 	// OnDenial is told when the guest tries to change a protected path. It may be nil.
 	OnDenial func(share.Denial)
+	// Slots is true if the VM is to have disks.
+	Slots bool
+	// Shape, unless it is zero, is the size of a VM that will be restored.
+	Shape vmm.Shape
+	// Observer is needed if the VM is ever suspended.
+	Observer machine.Observer
 }
 
 // Sandbox is one VM and its place on the host.
@@ -68,13 +75,14 @@ type Sandbox struct {
 	Files   *share.Server
 	Machine *machine.Machine
 
-	options     Options
-	group       *cgroup.Group
-	maxMemory   int64
-	vmmOOMScore int
+	options   Options
+	group     *cgroup.Group
+	maxMemory int64
+	vmmTotals vmmTotals
 
-	mu     sync.Mutex
-	killed error
+	mu          sync.Mutex
+	killed      error
+	vmmOOMScore int
 }
 
 // Plan checks that the node can run the sandbox, and takes nothing yet.
@@ -142,24 +150,38 @@ func setOOMScore(pid, adjust int) {
 }
 
 // RaiseOOMScore makes the VMM at least as likely a victim as a container in it. A pod's starts with the protection of
-// its pause container. It is called one at a time.
+// its pause container.
 func (s *Sandbox) RaiseOOMScore(adjust int) {
-	select {
-	case <-s.Machine.Lost(): // Its PID may be another's.
-	default:
-		s.vmmOOMScore = max(s.vmmOOMScore, adjust)
-		setOOMScore(s.Machine.PID(), s.vmmOOMScore)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.vmmOOMScore = max(s.vmmOOMScore, adjust)
+	setOOMScore(s.Machine.PID(), s.vmmOOMScore)
+}
+
+func (s *Sandbox) launchVMM(cmd *exec.Cmd) error {
+	err := s.Launch(cmd)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err == nil && s.vmmOOMScore != s.options.OOMScoreAdj {
+		setOOMScore(cmd.Process.Pid, s.vmmOOMScore)
 	}
+	return err
 }
 
 // Start brings up the VM and connects it to the file server. The limits come last, so that they neither slow the
 // building of a template nor count it.
 func (s *Sandbox) Start(ctx context.Context) error {
+	return s.Restore(ctx, "", wire.Purpose_SUSPEND, vmm.Disks{})
+}
+
+// Restore is Start from a workload's snapshot. After a checkpoint's, the caller connects the file server.
+func (s *Sandbox) Restore(ctx context.Context, snapshot string, purpose wire.Purpose, disks vmm.Disks) error {
 	m, err := machine.Start(ctx, machine.Options{
-		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step,
+		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step, Observer: s.options.Observer, From: snapshot, Purpose: purpose,
 		Config: vmm.Config{
 			Shape: s.Shape, Dir: filepath.Join(s.Footprint.Dir, "vm"), UID: vmmUsers + os.Getpid(),
-			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.Launch,
+			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launchVMM,
+			Disks: disks, Rate: s.diskRate(), Programs: filepath.Join(s.options.Node.StateDir, "vmms"),
 		},
 	})
 	if err != nil {
@@ -175,14 +197,20 @@ func (s *Sandbox) Start(ctx context.Context) error {
 		<-s.Files.Done()
 		s.Kill(s.Files.Err())
 	}()
-	conn, err := s.Machine.Dial(ctx, wire.FilesChannel)
-	if err != nil {
-		return cmp.Or(s.reason(), fmt.Errorf("connect the file server: %w", err))
-	}
-	if err := errors.Join(s.Files.Attach(conn), conn.Close()); err != nil {
-		return err
+	if purpose != wire.Purpose_CHECKPOINT {
+		if err := s.ConnectFiles(ctx); err != nil {
+			return err
+		}
 	}
 	return s.SetLimits(s.options.Limits)
+}
+
+// ConnectFiles lets the guest reach the file server.
+func (s *Sandbox) ConnectFiles(ctx context.Context) error {
+	if err := s.Machine.ConnectFiles(ctx, func(conn *net.UnixConn) error { return s.Files.Attach(conn) }); err != nil {
+		return cmp.Or(s.reason(), fmt.Errorf("connect the file server: %w", err))
+	}
+	return nil
 }
 
 // Kill ends the VM, or fails the Start that is under way. Why then gives the first reason.
@@ -221,6 +249,9 @@ func (s *Sandbox) reason() error {
 // Close removes all that exists of the sandbox, and goes on past a failure.
 func (s *Sandbox) Close() (err error) {
 	s.Kill(errors.New("the container was deleted"))
+	if s.Machine != nil {
+		s.Machine.Settle()
+	}
 	if s.Files != nil {
 		s.Files.Close()
 	}

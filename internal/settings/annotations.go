@@ -1,60 +1,154 @@
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"strings"
 
 	"github.com/agentvm/agentvm/internal/suggest"
 )
 
-const annotationPrefix = "io.agentvm."
+// The annotations that this package reads.
+const (
+	RootfsAnnotation      = annotationPrefix + "rootfs"
+	DiskSizeAnnotation    = annotationPrefix + "disk-size"
+	VolumesAnnotation     = annotationPrefix + "volumes"
+	TemplateAnnotation    = annotationPrefix + "template"
+	IdleSuspendAnnotation = annotationPrefix + "idle-suspend"
+	MaxLifetimeAnnotation = annotationPrefix + "max-lifetime"
 
-var errNotBuilt = errors.New("this release does not support it yet")
+	annotationPrefix = "io.agentvm."
+)
 
-// annotations has a check for the value of each key. A key whose feature is not built fails the create, because
-// whoever asks for a limit must not get a container without one.
-var annotations = map[string]func(value string) error{
-	"io.agentvm.rootfs":       checkRootfs,
-	"io.agentvm.policy":       checkedByPolicy,
-	"io.agentvm.allow":        checkedByPolicy,
-	"io.agentvm.disk-size":    notBuilt,
-	"io.agentvm.volumes":      notBuilt,
-	"io.agentvm.template":     notBuilt,
-	"io.agentvm.idle-suspend": notBuilt,
-	"io.agentvm.max-lifetime": notBuilt,
+// The kinds of root.
+const (
+	SharedRoot = "shared"
+	BlockRoot  = "block"
+)
+
+const (
+	defaultDiskSize Size = 10 << 30
+	minDiskSize     Size = 16 << 20
+	maxDiskSize     Size = 4 << 40
+)
+
+// Wishes is what a container's annotations ask for, apart from its policy. Zero means that they do not say.
+type Wishes struct {
+	Rootfs                   string
+	DiskSize                 Size
+	Volumes                  []VolumeMount
+	Template                 string
+	IdleSuspend, MaxLifetime Duration
 }
 
-// checkedByPolicy leaves the value to package policy.
-func checkedByPolicy(string) error { return nil }
+// VolumeMount is a block volume, and where the container has it.
+type VolumeMount struct{ Name, Path string }
 
-func notBuilt(string) error { return errNotBuilt }
+// readers has a function for each key.
+func (w *Wishes) readers() map[string]func(value string) error {
+	byPolicy := func(string) error { return nil } // Package policy reads these.
+	return map[string]func(string) error{
+		"io.agentvm.policy": byPolicy,
+		"io.agentvm.allow":  byPolicy,
+		RootfsAnnotation: func(value string) error {
+			w.Rootfs = value
+			return checkRootfs(value)
+		},
+		DiskSizeAnnotation: func(value string) error {
+			if err := w.DiskSize.UnmarshalText([]byte(value)); err != nil || w.DiskSize >= minDiskSize {
+				return err
+			}
+			return fmt.Errorf("a disk needs at least %s", minDiskSize)
+		},
+		VolumesAnnotation: w.readVolumes,
+		TemplateAnnotation: func(value string) error {
+			if w.Template = strings.TrimSpace(value); w.Template == "" {
+				return errors.New("it must name a template")
+			}
+			return nil
+		},
+		IdleSuspendAnnotation: func(value string) error { return w.IdleSuspend.UnmarshalText([]byte(value)) },
+		MaxLifetimeAnnotation: func(value string) error { return w.MaxLifetime.UnmarshalText([]byte(value)) },
+	}
+}
 
 func checkRootfs(value string) error {
-	switch value {
-	case "shared":
-		return nil
-	case "block":
-		return errNotBuilt
+	if kinds := []string{SharedRoot, BlockRoot}; !slices.Contains(kinds, value) {
+		return fmt.Errorf("it must be shared or block; the nearest is %q", suggest.Nearest(value, kinds))
 	}
-	return fmt.Errorf("it must be shared or block; the nearest is %q", suggest.Nearest(value, []string{"shared", "block"}))
+	return nil
+}
+
+func (w *Wishes) readVolumes(list string) error {
+	for entry := range strings.SplitSeq(list, ",") {
+		name, at, _ := strings.Cut(entry, ":")
+		v := VolumeMount{strings.TrimSpace(name), path.Clean(strings.TrimSpace(at))}
+		switch {
+		case v.Name == "" || !path.IsAbs(v.Path) || strings.ContainsAny(v.Path, ":\x00"):
+			return fmt.Errorf("%q is not NAME:/path", entry)
+		case v.Path == "/":
+			return errors.New("a volume cannot be the root")
+		case slices.ContainsFunc(w.Volumes, func(other VolumeMount) bool { return other.Name == v.Name || other.Path == v.Path }):
+			return fmt.Errorf("%q repeats a name or a path", entry)
+		}
+		w.Volumes = append(w.Volumes, v)
+	}
+	return nil
 }
 
 // CheckAnnotations refuses an unknown io.agentvm.* key or a bad value. Other keys are not ours.
 func CheckAnnotations(all map[string]string) error {
+	_, err := readWishes(all)
+	return err
+}
+
+func readWishes(all map[string]string) (w Wishes, err error) {
+	readers := w.readers()
 	for _, key := range slices.Sorted(maps.Keys(all)) {
 		if !strings.HasPrefix(strings.ToLower(strings.TrimSpace(key)), annotationPrefix) {
 			continue
 		}
-		check, ok := annotations[key]
+		read, ok := readers[key]
 		if !ok {
-			return fmt.Errorf("unknown annotation %q; the nearest is %q", key, suggest.Nearest(key, slices.Collect(maps.Keys(annotations))))
+			return w, fmt.Errorf("unknown annotation %q; the nearest is %q", key, suggest.Nearest(key, slices.Collect(maps.Keys(readers))))
 		}
-		if err := check(all[key]); err != nil {
-			return fmt.Errorf("annotation %s=%q: %w", key, all[key], err)
+		if err := read(all[key]); err != nil {
+			return w, BadAnnotation(all, key, err)
 		}
 	}
-	return nil
+	return w, nil
+}
+
+// BadAnnotation names the key that err is about.
+func BadAnnotation(all map[string]string, key string, err error) error {
+	return fmt.Errorf("annotation %s=%q: %w", key, all[key], err)
+}
+
+// Grant reads a container's annotations, holds them to the node's ceilings, and fills in the node's defaults.
+func (n Node) Grant(all map[string]string) (Wishes, error) {
+	w, err := readWishes(all)
+	if err != nil {
+		return w, err
+	}
+	if w.Rootfs == "" && w.Template != "" {
+		w.Rootfs = BlockRoot
+	}
+	w.Rootfs = cmp.Or(w.Rootfs, n.Rootfs)
+	_, saysLifetime := all[MaxLifetimeAnnotation]
+	switch {
+	case w.Rootfs == SharedRoot && w.Template != "":
+		return w, BadAnnotation(all, RootfsAnnotation, errors.New("a clone of a template has a block root"))
+	case w.Rootfs == SharedRoot && w.DiskSize > 0:
+		return w, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("only a block root has a disk: add %s=block", RootfsAnnotation))
+	case w.DiskSize > n.MaxDiskSize:
+		return w, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("the node allows %s at most, by its max_disk_size", n.MaxDiskSize))
+	case n.MaxLifetime > 0 && saysLifetime && (w.MaxLifetime == 0 || w.MaxLifetime > n.MaxLifetime):
+		return w, BadAnnotation(all, MaxLifetimeAnnotation, fmt.Errorf("the node allows %s at most, by its max_lifetime", n.MaxLifetime))
+	}
+	w.DiskSize, w.MaxLifetime = cmp.Or(w.DiskSize, min(defaultDiskSize, n.MaxDiskSize)), cmp.Or(w.MaxLifetime, n.MaxLifetime)
+	return w, nil
 }

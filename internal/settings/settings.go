@@ -39,6 +39,13 @@ type Node struct {
 	DefaultVCPUs      int  `toml:"default_vcpus"`
 	DefaultMemory     Size `toml:"default_memory"`
 
+	Rootfs         string   `toml:"rootfs"`
+	MaxDiskSize    Size     `toml:"max_disk_size"`
+	ImageCacheSize Size     `toml:"image_cache_size"`
+	DiskBandwidth  Size     `toml:"disk_bandwidth"`
+	DiskIOPS       int64    `toml:"disk_iops"`
+	MaxLifetime    Duration `toml:"max_lifetime"`
+
 	Ceiling           string            `toml:"ceiling"`
 	NamespaceCeilings map[string]string `toml:"namespace_ceilings"`
 	OpenNamespaces    []string          `toml:"open_namespaces"`
@@ -70,6 +77,9 @@ func Default() Node {
 		TemplateCacheSize: 4 << 30,
 		DefaultVCPUs:      2,
 		DefaultMemory:     2 << 30,
+		Rootfs:            SharedRoot,
+		MaxDiskSize:       100 << 30,
+		ImageCacheSize:    20 << 30,
 		AuditSize:         1 << 30,
 		PolicyDir:         "/etc/agentvm/policies",
 		SecretDir:         "/etc/agentvm/secrets",
@@ -155,6 +165,16 @@ func (n Node) validate() error {
 		return fmt.Errorf("default_memory is %s, but must be at least 256Mi and at most 1Ti", n.DefaultMemory)
 	case n.AuditSize < 1<<20:
 		return fmt.Errorf("audit_size is %s, but must be at least 1Mi", n.AuditSize)
+	case checkRootfs(n.Rootfs) != nil:
+		return fmt.Errorf("rootfs is %q, but %w", n.Rootfs, checkRootfs(n.Rootfs))
+	case n.MaxDiskSize < minDiskSize || n.MaxDiskSize > maxDiskSize:
+		return fmt.Errorf("max_disk_size is %s, but must be at least %s and at most %s", n.MaxDiskSize, minDiskSize, maxDiskSize)
+	case n.ImageCacheSize <= 0:
+		return errors.New("image_cache_size must be above zero")
+	case n.DiskBandwidth < 0 || n.DiskIOPS < 0:
+		return errors.New("disk_bandwidth and disk_iops cannot be below zero")
+	case n.MaxLifetime != 0 && n.MaxLifetime < Duration(time.Second):
+		return errors.New(`max_lifetime needs a unit, as in "8h"`)
 	case n.TemplateCacheSize <= 0:
 		return errors.New("template_cache_size must be above zero; `templates = false` turns templates off")
 	}

@@ -42,6 +42,16 @@ func Start(cmd *exec.Cmd, c Config) (*Process, error) {
 // PID is the VMM's process ID.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
+// Exited reports whether Done is closed, after which the PID may be another's.
+func (p *Process) Exited() bool {
+	select {
+	case <-p.done:
+		return true
+	default:
+		return false
+	}
+}
+
 // Done is closed when the VMM has exited.
 func (p *Process) Done() <-chan struct{} { return p.done }
 

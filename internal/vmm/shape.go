@@ -15,6 +15,8 @@ const (
 type Shape struct {
 	VCPUs  int   `json:"vcpus"`
 	Memory int64 `json:"memory_bytes"`
+	// Slots is true for a VM that can take disks. Others are spared the time that their devices add to a restore.
+	Slots bool `json:"slots,omitempty"`
 }
 
 // Fit returns the smallest size class that holds the limits and the guest's own need. Classes are powers of two.

@@ -14,9 +14,9 @@ func TestFit(t *testing.T) {
 		want   Shape
 	}{
 		{0, 0, unlimited},
-		{1, 128 << 20, Shape{1, 256 << 20}},
-		{3, 256 << 20, Shape{4, 512 << 20}},
-		{100, 0, Shape{32, 2 << 30}},
+		{1, 128 << 20, Shape{VCPUs: 1, Memory: 256 << 20}},
+		{3, 256 << 20, Shape{VCPUs: 4, Memory: 512 << 20}},
+		{100, 0, Shape{VCPUs: 32, Memory: 2 << 30}},
 	} {
 		if got, err := Fit(c.cpus, c.memory, unlimited); err != nil || got != c.want {
 			t.Errorf("Fit(%d, %d) = %v, %v", c.cpus, c.memory, got, err)
@@ -35,7 +35,7 @@ func TestFitGivesTheSmallestShapeThatHolds(t *testing.T) {
 		if err != nil || s.Holds(cpus, memory) != nil {
 			t.Fatalf("%v does not hold %d CPUs and %d bytes: %v", s, cpus, memory, err)
 		}
-		if (Shape{s.VCPUs / 2, s.Memory}).Holds(cpus, memory) == nil || s.Memory > minMemory && (Shape{s.VCPUs, s.Memory / 2}).Holds(cpus, memory) == nil {
+		if (Shape{VCPUs: s.VCPUs / 2, Memory: s.Memory}).Holds(cpus, memory) == nil || s.Memory > minMemory && (Shape{VCPUs: s.VCPUs, Memory: s.Memory / 2}).Holds(cpus, memory) == nil {
 			t.Fatalf("%v is too large for %d CPUs and %d bytes", s, cpus, memory)
 		}
 	}

@@ -8,10 +8,12 @@ import (
 	"os/exec"
 )
 
-// A snapshot is a directory with these two files. Nothing may change them while a VM restored from them runs.
+// A snapshot is a directory with these files. Nothing may change them while a VM restored from them runs.
 const (
 	StateFile  = "state"
 	MemoryFile = "memory"
+	// ProgramFile names the build of the VMM that can read the others. It is absent unless Config.Programs has a copy.
+	ProgramFile = "program"
 )
 
 // KernelArgs are the arguments that every driver passes. They end up in templates, so none is about a container.
@@ -25,7 +27,8 @@ type Driver interface {
 	Info() Info
 	// Boot starts the guest's kernel, and does not wait for it.
 	Boot(ctx context.Context, c Config) (VM, error)
-	// Restore continues a private copy of a snapshot, which the same driver made for the same shape.
+	// Restore continues a private copy of a snapshot, which the same driver made for the same shape. Config.Disks are
+	// attached before the guest runs.
 	Restore(ctx context.Context, c Config, snapshot string) (VM, error)
 }
 
@@ -33,8 +36,10 @@ type Driver interface {
 type VM interface {
 	// Dial connects to the agent, waiting for it to listen if need be.
 	Dial(ctx context.Context) (*net.UnixConn, error)
-	// Save writes a snapshot into an empty directory on the filesystem of Config.Dir. It breaks every connection
-	// and leaves the VM stopped. The VM must have been booted with Config.WillSave.
+	// Attach puts a disk in a slot that the guest has not mounted, or with a zero Disk takes it out.
+	Attach(ctx context.Context, slot int, d Disk) error
+	// Save writes a snapshot into an empty directory on the filesystem of Config.Dir, and ends the VM. If it fails, the VM
+	// goes on, and any connection to it may be broken.
 	Save(ctx context.Context, snapshot string) error
 	Process() *Process
 }
@@ -69,6 +74,10 @@ type Config struct {
 	OpenTap func() (*os.File, error)
 	// Launch starts a command in the sandbox's cgroup and network namespace.
 	Launch func(*exec.Cmd) error
-	// WillSave announces a call to Save.
-	WillSave bool
+	// Disks are in their slots, if the shape has any.
+	Disks Disks
+	// Rate limits each of them.
+	Rate Rate
+	// Programs, unless it is empty, is the directory that keeps each build of the VMM that has made a snapshot.
+	Programs string
 }

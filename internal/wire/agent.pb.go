@@ -22,6 +22,59 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Purpose is who goes on with a snapshot.
+type Purpose int32
+
+const (
+	// The same host, which reconnects every stream.
+	Purpose_SUSPEND Purpose = 0
+	// Another, with new streams, whose file server has the state of the old one.
+	Purpose_CHECKPOINT Purpose = 1
+	// Another, with new streams and new shares.
+	Purpose_TEMPLATE Purpose = 2
+)
+
+// Enum value maps for Purpose.
+var (
+	Purpose_name = map[int32]string{
+		0: "SUSPEND",
+		1: "CHECKPOINT",
+		2: "TEMPLATE",
+	}
+	Purpose_value = map[string]int32{
+		"SUSPEND":    0,
+		"CHECKPOINT": 1,
+		"TEMPLATE":   2,
+	}
+)
+
+func (x Purpose) Enum() *Purpose {
+	p := new(Purpose)
+	*p = x
+	return p
+}
+
+func (x Purpose) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Purpose) Descriptor() protoreflect.EnumDescriptor {
+	return file_agent_proto_enumTypes[0].Descriptor()
+}
+
+func (Purpose) Type() protoreflect.EnumType {
+	return &file_agent_proto_enumTypes[0]
+}
+
+func (x Purpose) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Purpose.Descriptor instead.
+func (Purpose) EnumDescriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{0}
+}
+
 type PingResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	KernelRelease string                 `protobuf:"bytes,1,opt,name=kernel_release,json=kernelRelease,proto3" json:"kernel_release,omitempty"`
@@ -67,9 +120,11 @@ func (x *PingResponse) GetKernelRelease() string {
 }
 
 type InitRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	UnixNanos     int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
-	Entropy       []byte                 `protobuf:"bytes,2,opt,name=entropy,proto3" json:"entropy,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	UnixNanos int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
+	Entropy   []byte                 `protobuf:"bytes,2,opt,name=entropy,proto3" json:"entropy,omitempty"`
+	// As it was given to Quiesce, if the snapshot was of use for that.
+	Purpose       Purpose `protobuf:"varint,3,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -118,6 +173,370 @@ func (x *InitRequest) GetEntropy() []byte {
 	return nil
 }
 
+func (x *InitRequest) GetPurpose() Purpose {
+	if x != nil {
+		return x.Purpose
+	}
+	return Purpose_SUSPEND
+}
+
+type QuiesceRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Purpose Purpose                `protobuf:"varint,1,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
+	// For a template, the container, which may not be using a file on a share.
+	Container     string `protobuf:"bytes,2,opt,name=container,proto3" json:"container,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *QuiesceRequest) Reset() {
+	*x = QuiesceRequest{}
+	mi := &file_agent_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *QuiesceRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*QuiesceRequest) ProtoMessage() {}
+
+func (x *QuiesceRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use QuiesceRequest.ProtoReflect.Descriptor instead.
+func (*QuiesceRequest) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *QuiesceRequest) GetPurpose() Purpose {
+	if x != nil {
+		return x.Purpose
+	}
+	return Purpose_SUSPEND
+}
+
+func (x *QuiesceRequest) GetContainer() string {
+	if x != nil {
+		return x.Container
+	}
+	return ""
+}
+
+type Disk struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Slot  uint32                 `protobuf:"varint,1,opt,name=slot,proto3" json:"slot,omitempty"`
+	// The guest hears of a new disk's size a little after the VMM has it.
+	Size          int64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Disk) Reset() {
+	*x = Disk{}
+	mi := &file_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Disk) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Disk) ProtoMessage() {}
+
+func (x *Disk) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Disk.ProtoReflect.Descriptor instead.
+func (*Disk) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Disk) GetSlot() uint32 {
+	if x != nil {
+		return x.Slot
+	}
+	return 0
+}
+
+func (x *Disk) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+// Disks are what the guest mounts for a container. One that it has mounted for another stays as it is.
+type Disks struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A block root: the writable disk, and then the layers from the top.
+	Root    []*Disk `protobuf:"bytes,1,rep,name=root,proto3" json:"root,omitempty"`
+	Volumes []*Disk `protobuf:"bytes,2,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	// The owner of a volume that has never been used.
+	Uid           uint32 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32 `protobuf:"varint,4,opt,name=gid,proto3" json:"gid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Disks) Reset() {
+	*x = Disks{}
+	mi := &file_agent_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Disks) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Disks) ProtoMessage() {}
+
+func (x *Disks) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Disks.ProtoReflect.Descriptor instead.
+func (*Disks) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Disks) GetRoot() []*Disk {
+	if x != nil {
+		return x.Root
+	}
+	return nil
+}
+
+func (x *Disks) GetVolumes() []*Disk {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
+func (x *Disks) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Disks) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+type AdoptRequest struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
+	Stdio     *Stdio                 `protobuf:"bytes,2,opt,name=stdio,proto3" json:"stdio,omitempty"`
+	Founder   bool                   `protobuf:"varint,3,opt,name=founder,proto3" json:"founder,omitempty"`
+	Subpaths  []*Subpath             `protobuf:"bytes,4,rep,name=subpaths,proto3" json:"subpaths,omitempty"`
+	Disks     *Disks                 `protobuf:"bytes,5,opt,name=disks,proto3" json:"disks,omitempty"`
+	PodMemory int64                  `protobuf:"varint,6,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
+	Hostname  string                 `protobuf:"bytes,7,opt,name=hostname,proto3" json:"hostname,omitempty"`
+	// What GenerationFile is to hold.
+	Generation string `protobuf:"bytes,8,opt,name=generation,proto3" json:"generation,omitempty"`
+	// The container's paths of the mounts that go, and then those that come.
+	Unmount       []string `protobuf:"bytes,9,rep,name=unmount,proto3" json:"unmount,omitempty"`
+	Binds         []*Bind  `protobuf:"bytes,10,rep,name=binds,proto3" json:"binds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdoptRequest) Reset() {
+	*x = AdoptRequest{}
+	mi := &file_agent_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdoptRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdoptRequest) ProtoMessage() {}
+
+func (x *AdoptRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdoptRequest.ProtoReflect.Descriptor instead.
+func (*AdoptRequest) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *AdoptRequest) GetContainer() string {
+	if x != nil {
+		return x.Container
+	}
+	return ""
+}
+
+func (x *AdoptRequest) GetStdio() *Stdio {
+	if x != nil {
+		return x.Stdio
+	}
+	return nil
+}
+
+func (x *AdoptRequest) GetFounder() bool {
+	if x != nil {
+		return x.Founder
+	}
+	return false
+}
+
+func (x *AdoptRequest) GetSubpaths() []*Subpath {
+	if x != nil {
+		return x.Subpaths
+	}
+	return nil
+}
+
+func (x *AdoptRequest) GetDisks() *Disks {
+	if x != nil {
+		return x.Disks
+	}
+	return nil
+}
+
+func (x *AdoptRequest) GetPodMemory() int64 {
+	if x != nil {
+		return x.PodMemory
+	}
+	return 0
+}
+
+func (x *AdoptRequest) GetHostname() string {
+	if x != nil {
+		return x.Hostname
+	}
+	return ""
+}
+
+func (x *AdoptRequest) GetGeneration() string {
+	if x != nil {
+		return x.Generation
+	}
+	return ""
+}
+
+func (x *AdoptRequest) GetUnmount() []string {
+	if x != nil {
+		return x.Unmount
+	}
+	return nil
+}
+
+func (x *AdoptRequest) GetBinds() []*Bind {
+	if x != nil {
+		return x.Binds
+	}
+	return nil
+}
+
+type Bind struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The guest's path, and the container's.
+	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
+	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
+	// As in an OCI mount.
+	Options       []string `protobuf:"bytes,3,rep,name=options,proto3" json:"options,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Bind) Reset() {
+	*x = Bind{}
+	mi := &file_agent_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Bind) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Bind) ProtoMessage() {}
+
+func (x *Bind) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Bind.ProtoReflect.Descriptor instead.
+func (*Bind) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Bind) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+func (x *Bind) GetTarget() string {
+	if x != nil {
+		return x.Target
+	}
+	return ""
+}
+
+func (x *Bind) GetOptions() []string {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
 // ProcessRef names a process. An empty exec is the container's first process.
 type ProcessRef struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -129,7 +548,7 @@ type ProcessRef struct {
 
 func (x *ProcessRef) Reset() {
 	*x = ProcessRef{}
-	mi := &file_agent_proto_msgTypes[2]
+	mi := &file_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -141,7 +560,7 @@ func (x *ProcessRef) String() string {
 func (*ProcessRef) ProtoMessage() {}
 
 func (x *ProcessRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[2]
+	mi := &file_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -154,7 +573,7 @@ func (x *ProcessRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProcessRef.ProtoReflect.Descriptor instead.
 func (*ProcessRef) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{2}
+	return file_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ProcessRef) GetContainer() string {
@@ -185,7 +604,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agent_proto_msgTypes[3]
+	mi := &file_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -197,7 +616,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[3]
+	mi := &file_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -210,7 +629,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{3}
+	return file_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -253,14 +672,15 @@ type CreateRequest struct {
 	// The spec makes a network namespace, which becomes the workloads' in place of the one at NetnsPath.
 	OwnNetwork bool `protobuf:"varint,6,opt,name=own_network,json=ownNetwork,proto3" json:"own_network,omitempty"`
 	// Unless it is zero, the limit in bytes on all containers together.
-	PodMemory     int64 `protobuf:"varint,7,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
+	PodMemory     int64  `protobuf:"varint,7,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
+	Disks         *Disks `protobuf:"bytes,8,opt,name=disks,proto3" json:"disks,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateRequest) Reset() {
 	*x = CreateRequest{}
-	mi := &file_agent_proto_msgTypes[4]
+	mi := &file_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -272,7 +692,7 @@ func (x *CreateRequest) String() string {
 func (*CreateRequest) ProtoMessage() {}
 
 func (x *CreateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[4]
+	mi := &file_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -285,7 +705,7 @@ func (x *CreateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateRequest.ProtoReflect.Descriptor instead.
 func (*CreateRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{4}
+	return file_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *CreateRequest) GetContainer() string {
@@ -337,6 +757,13 @@ func (x *CreateRequest) GetPodMemory() int64 {
 	return 0
 }
 
+func (x *CreateRequest) GetDisks() *Disks {
+	if x != nil {
+		return x.Disks
+	}
+	return nil
+}
+
 // Subpath is a part of a volume that the spec mounts.
 type Subpath struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -351,7 +778,7 @@ type Subpath struct {
 
 func (x *Subpath) Reset() {
 	*x = Subpath{}
-	mi := &file_agent_proto_msgTypes[5]
+	mi := &file_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -363,7 +790,7 @@ func (x *Subpath) String() string {
 func (*Subpath) ProtoMessage() {}
 
 func (x *Subpath) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[5]
+	mi := &file_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -376,7 +803,7 @@ func (x *Subpath) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subpath.ProtoReflect.Descriptor instead.
 func (*Subpath) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{5}
+	return file_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Subpath) GetVolume() string {
@@ -413,7 +840,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_agent_proto_msgTypes[6]
+	mi := &file_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -425,7 +852,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[6]
+	mi := &file_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -438,7 +865,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{6}
+	return file_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *StartRequest) GetContainer() string {
@@ -472,7 +899,7 @@ type ConfigureRequest struct {
 
 func (x *ConfigureRequest) Reset() {
 	*x = ConfigureRequest{}
-	mi := &file_agent_proto_msgTypes[7]
+	mi := &file_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -484,7 +911,7 @@ func (x *ConfigureRequest) String() string {
 func (*ConfigureRequest) ProtoMessage() {}
 
 func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[7]
+	mi := &file_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -497,7 +924,7 @@ func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{7}
+	return file_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ConfigureRequest) GetNetwork() *Network {
@@ -517,7 +944,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_agent_proto_msgTypes[8]
+	mi := &file_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -529,7 +956,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[8]
+	mi := &file_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -542,7 +969,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{8}
+	return file_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ForwardRequest) GetChannel() uint32 {
@@ -573,7 +1000,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_agent_proto_msgTypes[9]
+	mi := &file_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -585,7 +1012,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[9]
+	mi := &file_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -598,7 +1025,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{9}
+	return file_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Volume) GetName() string {
@@ -636,7 +1063,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_agent_proto_msgTypes[10]
+	mi := &file_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -648,7 +1075,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[10]
+	mi := &file_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -661,7 +1088,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{10}
+	return file_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *File) GetPath() string {
@@ -713,7 +1140,7 @@ type MirrorRequest struct {
 
 func (x *MirrorRequest) Reset() {
 	*x = MirrorRequest{}
-	mi := &file_agent_proto_msgTypes[11]
+	mi := &file_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -725,7 +1152,7 @@ func (x *MirrorRequest) String() string {
 func (*MirrorRequest) ProtoMessage() {}
 
 func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[11]
+	mi := &file_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -738,7 +1165,7 @@ func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MirrorRequest.ProtoReflect.Descriptor instead.
 func (*MirrorRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *MirrorRequest) GetVolume() string {
@@ -781,7 +1208,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_proto_msgTypes[12]
+	mi := &file_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -793,7 +1220,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[12]
+	mi := &file_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -806,7 +1233,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ExecRequest) GetProcess() *ProcessRef {
@@ -844,7 +1271,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_proto_msgTypes[13]
+	mi := &file_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -856,7 +1283,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[13]
+	mi := &file_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -869,7 +1296,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Exit) GetStatus() uint32 {
@@ -912,7 +1339,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_proto_msgTypes[14]
+	mi := &file_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -924,7 +1351,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[14]
+	mi := &file_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -937,7 +1364,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *SignalRequest) GetProcess() *ProcessRef {
@@ -972,7 +1399,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_proto_msgTypes[15]
+	mi := &file_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -984,7 +1411,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[15]
+	mi := &file_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -997,7 +1424,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ResizeRequest) GetProcess() *ProcessRef {
@@ -1031,7 +1458,7 @@ type FreezeRequest struct {
 
 func (x *FreezeRequest) Reset() {
 	*x = FreezeRequest{}
-	mi := &file_agent_proto_msgTypes[16]
+	mi := &file_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1043,7 +1470,7 @@ func (x *FreezeRequest) String() string {
 func (*FreezeRequest) ProtoMessage() {}
 
 func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[16]
+	mi := &file_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1056,7 +1483,7 @@ func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeRequest.ProtoReflect.Descriptor instead.
 func (*FreezeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{16}
+	return file_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *FreezeRequest) GetContainer() string {
@@ -1086,7 +1513,7 @@ type UpdateRequest struct {
 
 func (x *UpdateRequest) Reset() {
 	*x = UpdateRequest{}
-	mi := &file_agent_proto_msgTypes[17]
+	mi := &file_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1098,7 +1525,7 @@ func (x *UpdateRequest) String() string {
 func (*UpdateRequest) ProtoMessage() {}
 
 func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[17]
+	mi := &file_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1111,7 +1538,7 @@ func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
 func (*UpdateRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{17}
+	return file_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *UpdateRequest) GetContainer() string {
@@ -1145,7 +1572,7 @@ type StatsResponse struct {
 
 func (x *StatsResponse) Reset() {
 	*x = StatsResponse{}
-	mi := &file_agent_proto_msgTypes[18]
+	mi := &file_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1157,7 +1584,7 @@ func (x *StatsResponse) String() string {
 func (*StatsResponse) ProtoMessage() {}
 
 func (x *StatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[18]
+	mi := &file_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1170,7 +1597,7 @@ func (x *StatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsResponse.ProtoReflect.Descriptor instead.
 func (*StatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{18}
+	return file_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *StatsResponse) GetFiles() map[string]string {
@@ -1190,7 +1617,7 @@ type OOMCount struct {
 
 func (x *OOMCount) Reset() {
 	*x = OOMCount{}
-	mi := &file_agent_proto_msgTypes[19]
+	mi := &file_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1202,7 +1629,7 @@ func (x *OOMCount) String() string {
 func (*OOMCount) ProtoMessage() {}
 
 func (x *OOMCount) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[19]
+	mi := &file_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,7 +1642,7 @@ func (x *OOMCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OOMCount.ProtoReflect.Descriptor instead.
 func (*OOMCount) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{19}
+	return file_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *OOMCount) GetContainer() string {
@@ -1247,7 +1674,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_proto_msgTypes[20]
+	mi := &file_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1259,7 +1686,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[20]
+	mi := &file_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1272,7 +1699,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Network) GetName() string {
@@ -1325,7 +1752,7 @@ type Route struct {
 
 func (x *Route) Reset() {
 	*x = Route{}
-	mi := &file_agent_proto_msgTypes[21]
+	mi := &file_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1337,7 +1764,7 @@ func (x *Route) String() string {
 func (*Route) ProtoMessage() {}
 
 func (x *Route) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[21]
+	mi := &file_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1350,7 +1777,7 @@ func (x *Route) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Route.ProtoReflect.Descriptor instead.
 func (*Route) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Route) GetDestination() string {
@@ -1388,11 +1815,42 @@ const file_agent_proto_rawDesc = "" +
 	"\vagent.proto\x12\n" +
 	"agentvm.v1\x1a\x1bgoogle/protobuf/empty.proto\"5\n" +
 	"\fPingResponse\x12%\n" +
-	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"F\n" +
+	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"u\n" +
 	"\vInitRequest\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
-	"\aentropy\x18\x02 \x01(\fR\aentropy\">\n" +
+	"\aentropy\x18\x02 \x01(\fR\aentropy\x12-\n" +
+	"\apurpose\x18\x03 \x01(\x0e2\x13.agentvm.v1.PurposeR\apurpose\"]\n" +
+	"\x0eQuiesceRequest\x12-\n" +
+	"\apurpose\x18\x01 \x01(\x0e2\x13.agentvm.v1.PurposeR\apurpose\x12\x1c\n" +
+	"\tcontainer\x18\x02 \x01(\tR\tcontainer\".\n" +
+	"\x04Disk\x12\x12\n" +
+	"\x04slot\x18\x01 \x01(\rR\x04slot\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\"}\n" +
+	"\x05Disks\x12$\n" +
+	"\x04root\x18\x01 \x03(\v2\x10.agentvm.v1.DiskR\x04root\x12*\n" +
+	"\avolumes\x18\x02 \x03(\v2\x10.agentvm.v1.DiskR\avolumes\x12\x10\n" +
+	"\x03uid\x18\x03 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x04 \x01(\rR\x03gid\"\xe6\x02\n" +
+	"\fAdoptRequest\x12\x1c\n" +
+	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12'\n" +
+	"\x05stdio\x18\x02 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\x12\x18\n" +
+	"\afounder\x18\x03 \x01(\bR\afounder\x12/\n" +
+	"\bsubpaths\x18\x04 \x03(\v2\x13.agentvm.v1.SubpathR\bsubpaths\x12'\n" +
+	"\x05disks\x18\x05 \x01(\v2\x11.agentvm.v1.DisksR\x05disks\x12\x1d\n" +
+	"\n" +
+	"pod_memory\x18\x06 \x01(\x03R\tpodMemory\x12\x1a\n" +
+	"\bhostname\x18\a \x01(\tR\bhostname\x12\x1e\n" +
+	"\n" +
+	"generation\x18\b \x01(\tR\n" +
+	"generation\x12\x18\n" +
+	"\aunmount\x18\t \x03(\tR\aunmount\x12&\n" +
+	"\x05binds\x18\n" +
+	" \x03(\v2\x10.agentvm.v1.BindR\x05binds\"P\n" +
+	"\x04Bind\x12\x16\n" +
+	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
+	"\x06target\x18\x02 \x01(\tR\x06target\x12\x18\n" +
+	"\aoptions\x18\x03 \x03(\tR\aoptions\">\n" +
 	"\n" +
 	"ProcessRef\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x12\n" +
@@ -1401,7 +1859,7 @@ const file_agent_proto_rawDesc = "" +
 	"\x05stdin\x18\x01 \x01(\rR\x05stdin\x12\x16\n" +
 	"\x06stdout\x18\x02 \x01(\rR\x06stdout\x12\x16\n" +
 	"\x06stderr\x18\x03 \x01(\rR\x06stderr\x12\x1a\n" +
-	"\bterminal\x18\x04 \x01(\bR\bterminal\"\xf5\x01\n" +
+	"\bterminal\x18\x04 \x01(\bR\bterminal\"\x9e\x02\n" +
 	"\rCreateRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12'\n" +
@@ -1411,7 +1869,8 @@ const file_agent_proto_rawDesc = "" +
 	"\vown_network\x18\x06 \x01(\bR\n" +
 	"ownNetwork\x12\x1d\n" +
 	"\n" +
-	"pod_memory\x18\a \x01(\x03R\tpodMemory\"M\n" +
+	"pod_memory\x18\a \x01(\x03R\tpodMemory\x12'\n" +
+	"\x05disks\x18\b \x01(\v2\x11.agentvm.v1.DisksR\x05disks\"M\n" +
 	"\aSubpath\x12\x16\n" +
 	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x16\n" +
@@ -1484,11 +1943,18 @@ const file_agent_proto_rawDesc = "" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x18\n" +
 	"\agateway\x18\x02 \x01(\tR\agateway\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12\x16\n" +
-	"\x06metric\x18\x04 \x01(\rR\x06metric2\xf7\a\n" +
+	"\x06metric\x18\x04 \x01(\rR\x06metric*4\n" +
+	"\aPurpose\x12\v\n" +
+	"\aSUSPEND\x10\x00\x12\x0e\n" +
+	"\n" +
+	"CHECKPOINT\x10\x01\x12\f\n" +
+	"\bTEMPLATE\x10\x022\xef\b\n" +
 	"\x05Agent\x128\n" +
 	"\x04Ping\x12\x16.google.protobuf.Empty\x1a\x18.agentvm.v1.PingResponse\x127\n" +
-	"\x04Init\x12\x17.agentvm.v1.InitRequest\x1a\x16.google.protobuf.Empty\x12;\n" +
-	"\x06Create\x12\x19.agentvm.v1.CreateRequest\x1a\x16.google.protobuf.Empty\x129\n" +
+	"\x04Init\x12\x17.agentvm.v1.InitRequest\x1a\x16.google.protobuf.Empty\x12=\n" +
+	"\aQuiesce\x12\x1a.agentvm.v1.QuiesceRequest\x1a\x16.google.protobuf.Empty\x12;\n" +
+	"\x06Create\x12\x19.agentvm.v1.CreateRequest\x1a\x16.google.protobuf.Empty\x127\n" +
+	"\x05Adopt\x12\x18.agentvm.v1.AdoptRequest\x1a\x14.agentvm.v1.OOMCount\x129\n" +
 	"\x05Start\x12\x18.agentvm.v1.StartRequest\x1a\x16.google.protobuf.Empty\x127\n" +
 	"\x04Exec\x12\x17.agentvm.v1.ExecRequest\x1a\x16.google.protobuf.Empty\x120\n" +
 	"\x04Wait\x12\x16.agentvm.v1.ProcessRef\x1a\x10.agentvm.v1.Exit\x12;\n" +
@@ -1517,85 +1983,105 @@ func file_agent_proto_rawDescGZIP() []byte {
 	return file_agent_proto_rawDescData
 }
 
-var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_agent_proto_goTypes = []any{
-	(*PingResponse)(nil),     // 0: agentvm.v1.PingResponse
-	(*InitRequest)(nil),      // 1: agentvm.v1.InitRequest
-	(*ProcessRef)(nil),       // 2: agentvm.v1.ProcessRef
-	(*Stdio)(nil),            // 3: agentvm.v1.Stdio
-	(*CreateRequest)(nil),    // 4: agentvm.v1.CreateRequest
-	(*Subpath)(nil),          // 5: agentvm.v1.Subpath
-	(*StartRequest)(nil),     // 6: agentvm.v1.StartRequest
-	(*ConfigureRequest)(nil), // 7: agentvm.v1.ConfigureRequest
-	(*ForwardRequest)(nil),   // 8: agentvm.v1.ForwardRequest
-	(*Volume)(nil),           // 9: agentvm.v1.Volume
-	(*File)(nil),             // 10: agentvm.v1.File
-	(*MirrorRequest)(nil),    // 11: agentvm.v1.MirrorRequest
-	(*ExecRequest)(nil),      // 12: agentvm.v1.ExecRequest
-	(*Exit)(nil),             // 13: agentvm.v1.Exit
-	(*SignalRequest)(nil),    // 14: agentvm.v1.SignalRequest
-	(*ResizeRequest)(nil),    // 15: agentvm.v1.ResizeRequest
-	(*FreezeRequest)(nil),    // 16: agentvm.v1.FreezeRequest
-	(*UpdateRequest)(nil),    // 17: agentvm.v1.UpdateRequest
-	(*StatsResponse)(nil),    // 18: agentvm.v1.StatsResponse
-	(*OOMCount)(nil),         // 19: agentvm.v1.OOMCount
-	(*Network)(nil),          // 20: agentvm.v1.Network
-	(*Route)(nil),            // 21: agentvm.v1.Route
-	nil,                      // 22: agentvm.v1.StatsResponse.FilesEntry
-	(*emptypb.Empty)(nil),    // 23: google.protobuf.Empty
+	(Purpose)(0),             // 0: agentvm.v1.Purpose
+	(*PingResponse)(nil),     // 1: agentvm.v1.PingResponse
+	(*InitRequest)(nil),      // 2: agentvm.v1.InitRequest
+	(*QuiesceRequest)(nil),   // 3: agentvm.v1.QuiesceRequest
+	(*Disk)(nil),             // 4: agentvm.v1.Disk
+	(*Disks)(nil),            // 5: agentvm.v1.Disks
+	(*AdoptRequest)(nil),     // 6: agentvm.v1.AdoptRequest
+	(*Bind)(nil),             // 7: agentvm.v1.Bind
+	(*ProcessRef)(nil),       // 8: agentvm.v1.ProcessRef
+	(*Stdio)(nil),            // 9: agentvm.v1.Stdio
+	(*CreateRequest)(nil),    // 10: agentvm.v1.CreateRequest
+	(*Subpath)(nil),          // 11: agentvm.v1.Subpath
+	(*StartRequest)(nil),     // 12: agentvm.v1.StartRequest
+	(*ConfigureRequest)(nil), // 13: agentvm.v1.ConfigureRequest
+	(*ForwardRequest)(nil),   // 14: agentvm.v1.ForwardRequest
+	(*Volume)(nil),           // 15: agentvm.v1.Volume
+	(*File)(nil),             // 16: agentvm.v1.File
+	(*MirrorRequest)(nil),    // 17: agentvm.v1.MirrorRequest
+	(*ExecRequest)(nil),      // 18: agentvm.v1.ExecRequest
+	(*Exit)(nil),             // 19: agentvm.v1.Exit
+	(*SignalRequest)(nil),    // 20: agentvm.v1.SignalRequest
+	(*ResizeRequest)(nil),    // 21: agentvm.v1.ResizeRequest
+	(*FreezeRequest)(nil),    // 22: agentvm.v1.FreezeRequest
+	(*UpdateRequest)(nil),    // 23: agentvm.v1.UpdateRequest
+	(*StatsResponse)(nil),    // 24: agentvm.v1.StatsResponse
+	(*OOMCount)(nil),         // 25: agentvm.v1.OOMCount
+	(*Network)(nil),          // 26: agentvm.v1.Network
+	(*Route)(nil),            // 27: agentvm.v1.Route
+	nil,                      // 28: agentvm.v1.StatsResponse.FilesEntry
+	(*emptypb.Empty)(nil),    // 29: google.protobuf.Empty
 }
 var file_agent_proto_depIdxs = []int32{
-	3,  // 0: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
-	5,  // 1: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
-	20, // 2: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
-	20, // 3: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
-	10, // 4: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
-	10, // 5: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
-	2,  // 6: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
-	3,  // 7: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
-	2,  // 8: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
-	2,  // 9: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
-	22, // 10: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
-	21, // 11: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
-	23, // 12: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	1,  // 13: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	4,  // 14: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	6,  // 15: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	12, // 16: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	2,  // 17: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	14, // 18: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	15, // 19: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	2,  // 20: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	16, // 21: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	17, // 22: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	2,  // 23: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	19, // 24: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	7,  // 25: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
-	8,  // 26: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
-	9,  // 27: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
-	11, // 28: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
-	0,  // 29: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	23, // 30: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	23, // 31: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	23, // 32: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	23, // 33: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	13, // 34: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	23, // 35: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	23, // 36: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	23, // 37: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	23, // 38: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	23, // 39: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	18, // 40: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	19, // 41: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	23, // 42: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
-	23, // 43: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
-	23, // 44: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
-	23, // 45: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
-	29, // [29:46] is the sub-list for method output_type
-	12, // [12:29] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	0,  // 0: agentvm.v1.InitRequest.purpose:type_name -> agentvm.v1.Purpose
+	0,  // 1: agentvm.v1.QuiesceRequest.purpose:type_name -> agentvm.v1.Purpose
+	4,  // 2: agentvm.v1.Disks.root:type_name -> agentvm.v1.Disk
+	4,  // 3: agentvm.v1.Disks.volumes:type_name -> agentvm.v1.Disk
+	9,  // 4: agentvm.v1.AdoptRequest.stdio:type_name -> agentvm.v1.Stdio
+	11, // 5: agentvm.v1.AdoptRequest.subpaths:type_name -> agentvm.v1.Subpath
+	5,  // 6: agentvm.v1.AdoptRequest.disks:type_name -> agentvm.v1.Disks
+	7,  // 7: agentvm.v1.AdoptRequest.binds:type_name -> agentvm.v1.Bind
+	9,  // 8: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
+	11, // 9: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
+	5,  // 10: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
+	26, // 11: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
+	26, // 12: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
+	16, // 13: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
+	16, // 14: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
+	8,  // 15: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
+	9,  // 16: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
+	8,  // 17: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
+	8,  // 18: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
+	28, // 19: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
+	27, // 20: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
+	29, // 21: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
+	2,  // 22: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	3,  // 23: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
+	10, // 24: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	6,  // 25: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
+	12, // 26: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	18, // 27: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	8,  // 28: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	20, // 29: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	21, // 30: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	8,  // 31: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	22, // 32: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	23, // 33: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	8,  // 34: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	25, // 35: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	13, // 36: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	14, // 37: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	15, // 38: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	17, // 39: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	1,  // 40: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	29, // 41: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	29, // 42: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
+	29, // 43: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	25, // 44: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
+	29, // 45: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	29, // 46: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	19, // 47: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	29, // 48: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	29, // 49: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	29, // 50: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	29, // 51: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	29, // 52: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	24, // 53: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	25, // 54: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	29, // 55: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	29, // 56: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	29, // 57: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	29, // 58: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	40, // [40:59] is the sub-list for method output_type
+	21, // [21:40] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_agent_proto_init() }
@@ -1608,13 +2094,14 @@ func file_agent_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_proto_rawDesc), len(file_agent_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   23,
+			NumEnums:      1,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_agent_proto_goTypes,
 		DependencyIndexes: file_agent_proto_depIdxs,
+		EnumInfos:         file_agent_proto_enumTypes,
 		MessageInfos:      file_agent_proto_msgTypes,
 	}.Build()
 	File_agent_proto = out.File

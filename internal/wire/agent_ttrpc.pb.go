@@ -11,7 +11,9 @@ import (
 type AgentService interface {
 	Ping(context.Context, *emptypb.Empty) (*PingResponse, error)
 	Init(context.Context, *InitRequest) (*emptypb.Empty, error)
+	Quiesce(context.Context, *QuiesceRequest) (*emptypb.Empty, error)
 	Create(context.Context, *CreateRequest) (*emptypb.Empty, error)
+	Adopt(context.Context, *AdoptRequest) (*OOMCount, error)
 	Start(context.Context, *StartRequest) (*emptypb.Empty, error)
 	Exec(context.Context, *ExecRequest) (*emptypb.Empty, error)
 	Wait(context.Context, *ProcessRef) (*Exit, error)
@@ -45,12 +47,26 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 				}
 				return svc.Init(ctx, &req)
 			},
+			"Quiesce": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req QuiesceRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Quiesce(ctx, &req)
+			},
 			"Create": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req CreateRequest
 				if err := unmarshal(&req); err != nil {
 					return nil, err
 				}
 				return svc.Create(ctx, &req)
+			},
+			"Adopt": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req AdoptRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Adopt(ctx, &req)
 			},
 			"Start": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req StartRequest
@@ -180,9 +196,25 @@ func (c *agentClient) Init(ctx context.Context, req *InitRequest) (*emptypb.Empt
 	return &resp, nil
 }
 
+func (c *agentClient) Quiesce(ctx context.Context, req *QuiesceRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Quiesce", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
 func (c *agentClient) Create(ctx context.Context, req *CreateRequest) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Create", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Adopt(ctx context.Context, req *AdoptRequest) (*OOMCount, error) {
+	var resp OOMCount
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Adopt", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -14,7 +14,7 @@ import (
 
 var errNotOverlay = errors.New("a block root needs containerd's overlayfs or EROFS snapshotter, or Docker's overlay2")
 
-// Root is a container's overlay root on the host. It is good for as long as that is mounted.
+// Root is a container's overlay root on the host. It is good for as long as its snapshot is in use.
 type Root struct {
 	// Upper is the overlay's upperdir, as an absolute path.
 	Upper string
@@ -24,18 +24,18 @@ type Root struct {
 	features []string // the mount options that change what the layers mean
 }
 
-// Find reads the layers of the root that is mounted at mountpoint. options are those of containerd's one overlay
-// mount, or nil to ask the kernel.
+// Find reads the layers of the root at mountpoint. options are those of containerd's one overlay mount, which need not
+// have been made yet, or nil to ask the kernel.
 func Find(mountpoint string, options []string, containerID string) (Root, error) {
 	mountpoint, err := filepath.EvalSymlinks(mountpoint)
 	if err != nil {
 		return Root{}, err
 	}
-	if !isOn(unix.OVERLAYFS_SUPER_MAGIC, mountpoint) {
-		return Root{}, fmt.Errorf("the container's root is not an overlay: %w", errNotOverlay)
-	}
 	mounts := mountTable(sync.OnceValues(func() ([]*mountinfo.Info, error) { return mountinfo.GetMounts(nil) }))
 	if !slices.ContainsFunc(options, namesLayers) {
+		if !isOn(unix.OVERLAYFS_SUPER_MAGIC, mountpoint) {
+			return Root{}, fmt.Errorf("the container's root is not an overlay: %w", errNotOverlay)
+		}
 		m, err := mounts.at(mountpoint)
 		if err != nil {
 			return Root{}, fmt.Errorf("%w: %w", err, errNotOverlay)

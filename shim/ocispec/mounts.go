@@ -19,6 +19,10 @@ import (
 // guestFilesystems need nothing from the host.
 var guestFilesystems = []string{"proc", "sysfs", "tmpfs", "ramfs", "devpts", "mqueue", "cgroup", "cgroup2"}
 
+func isBind(m specs.Mount) bool {
+	return m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind")
+}
+
 func inBundle(bundle, path string) string {
 	if filepath.IsAbs(path) {
 		return path
@@ -57,7 +61,7 @@ func (t *Translation) addMounts(bundle string, spec *specs.Spec) error {
 		m.Options = slices.DeleteFunc(slices.Clone(m.Options), hostOnlyOption)
 		var err error
 		switch {
-		case m.Type == "bind" || slices.Contains(m.Options, "bind") || slices.Contains(m.Options, "rbind"):
+		case isBind(m):
 			m, err = t.bind(bundle, m)
 		case !slices.Contains(guestFilesystems, m.Type):
 			err = fmt.Errorf("the %q filesystem at %s cannot be mounted in a VM: mount it on the host, and bind that", m.Type, m.Destination)
@@ -183,11 +187,18 @@ func (t *Translation) takeOwners(m specs.Mount) (*share.Owners, specs.Mount) {
 // MakeMountPoints creates, in a root that the guest will be unable to write to, what its runtime would have created.
 // The root must be mounted. Whatever cannot be made is left for that runtime to report.
 func (t *Translation) MakeMountPoints() error {
-	rootShare := t.Shares[0]
-	if !rootShare.ReadOnly {
+	if !t.Shares[0].ReadOnly {
 		return nil
 	}
-	root, err := os.OpenRoot(rootShare.Source)
+	return t.RestoreMountPoints()
+}
+
+// RestoreMountPoints is the same for any shared root. A guest that has the mounts already would drop one whose place is gone.
+func (t *Translation) RestoreMountPoints() error {
+	if t.BlockRoot {
+		return nil
+	}
+	root, err := os.OpenRoot(t.Shares[0].Source)
 	if err != nil {
 		return err
 	}

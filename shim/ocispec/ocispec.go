@@ -31,6 +31,8 @@ type Translation struct {
 	OwnNetwork bool
 	// Subpaths are the sources that the guest must prepare.
 	Subpaths []*wire.Subpath
+	// BlockRoot is true after UseBlockRoot.
+	BlockRoot bool
 
 	id    string
 	peers Peers

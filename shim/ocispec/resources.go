@@ -13,7 +13,7 @@ import (
 
 const defaultCPUPeriod = 100_000
 
-// Resources returns the limits that the guest applies. It has no swap, disks or huge pages to limit.
+// Resources returns the limits that the guest applies. It has no swap or huge pages, and the host limits its disks.
 func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 	guest := &specs.LinuxResources{}
 	if host == nil {
@@ -47,6 +47,16 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 		}
 	}
 	return guest, nil
+}
+
+// Complete returns what Resources did with "no limit" spelled out, so that an update also lifts the limits of before.
+func Complete(guest *specs.LinuxResources) *specs.LinuxResources {
+	r, none := *guest, new(int64(-1))
+	memory, cpu, pids := *cmp.Or(r.Memory, &specs.LinuxMemory{}), *cmp.Or(r.CPU, &specs.LinuxCPU{}), *cmp.Or(r.Pids, &specs.LinuxPids{})
+	memory.Limit, pids.Limit = cmp.Or(memory.Limit, none), cmp.Or(unlessZero(pids.Limit), none)
+	cpu.Quota, cpu.Period = cmp.Or(cpu.Quota, none), cmp.Or(cpu.Period, new(uint64(defaultCPUPeriod)))
+	r.Memory, r.CPU, r.Pids = &memory, &cpu, &pids
+	return &r
 }
 
 // WithoutCPUSet drops a container's choice of the host's CPUs. A pod's containers all run on the threads of one VMM.

@@ -2,6 +2,7 @@ package stdio
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"math"
 	"os"
@@ -19,6 +20,8 @@ type output struct {
 	to *os.File
 	// hold is a reader of our own on a FIFO, which keeps the output for a client that attaches later.
 	hold *os.File
+	// writing is held through each write, and holding through each use of hold.
+	writing, holding sync.Mutex
 
 	mu        sync.Mutex
 	changed   sync.Cond
@@ -70,7 +73,9 @@ func (o *output) start(from io.Reader) {
 
 // Write drops what the client can no longer take, such as a logger that has died, so that the process goes on.
 func (o *output) Write(p []byte) (int, error) {
+	o.writing.Lock()
 	_, _ = o.to.Write(p)
+	o.writing.Unlock()
 	o.update(func() { o.copied += uint64(len(p)) })
 	return len(p), nil
 }
@@ -92,10 +97,9 @@ func (o *output) await(ctx context.Context, count uint64) {
 // drain waits while a client is reading what is left in a FIFO. containerd's client closes its end as soon as it
 // hears of the exit, and would lose the rest. The kernel has no event for a pipe that becomes empty.
 func (o *output) drain(ctx context.Context) {
-	if o.hold == nil {
+	if isFIFO := o.letGo(); !isFIFO {
 		return
 	}
-	_ = o.hold.Close() // It may be closed already.
 	before, moved := 0, time.Now()
 	for pause := 100 * time.Microsecond; ctx.Err() == nil && time.Since(moved) < maxStall; pause = min(2*pause, 50*time.Millisecond) {
 		left := o.unread()
@@ -109,11 +113,45 @@ func (o *output) drain(ctx context.Context) {
 	}
 }
 
+// letGo closes our own reader, and reports whether there ever was one.
+func (o *output) letGo() bool {
+	o.holding.Lock()
+	defer o.holding.Unlock()
+	closeAll(o.hold)
+	return o.hold != nil
+}
+
+// isBroken reports whether a FIFO has no reader.
+func isBroken(fd uintptr) bool {
+	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, 0)
+	return n > 0
+}
+
+// hasReader reports whether a client has the FIFO open. Our own reader is given up for that moment, in which no write may
+// fall. A write that is waiting has a client that does not read.
+func (o *output) hasReader() (has bool) {
+	if o == nil || !o.writing.TryLock() {
+		return false
+	}
+	defer o.writing.Unlock()
+	o.holding.Lock()
+	defer o.holding.Unlock()
+	if raw, err := o.to.SyscallConn(); err == nil && o.hold.Close() == nil {
+		_ = raw.Control(func(fd uintptr) {
+			has = !isBroken(fd)
+			if again, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", fd), os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
+				o.hold = again
+			}
+		})
+	}
+	return has
+}
+
 // unread counts the bytes in the FIFO, or none if it has no reader.
 func (o *output) unread() (count int) {
 	if raw, err := o.to.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) {
-			if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, 0); n <= 0 {
+			if !isBroken(fd) {
 				count, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ)
 			}
 		})
@@ -134,6 +172,7 @@ func (o *output) finish(ctx context.Context) {
 
 func (o *output) close() {
 	if o != nil {
-		closeAll(o.to, o.hold)
+		closeAll(o.to)
+		o.letGo()
 	}
 }

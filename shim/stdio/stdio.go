@@ -136,6 +136,11 @@ func (s *IO) Connect(newStream func() (*stream.Stream, uint32)) *wire.Stdio {
 	return names
 }
 
+// Attached reports whether a client is reading the output from a FIFO.
+func (s *IO) Attached() bool {
+	return s.outputs[0].hasReader() || s.outputs[1].hasReader()
+}
+
 // CloseStdin lets the input end, once the client has closed its side too.
 func (s *IO) CloseStdin() {
 	_ = s.stdinHold.Close() // There may be none, or it may be closed already.

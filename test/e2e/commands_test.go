@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"encoding/json"
 	"errors"
 	"os/exec"
 	"regexp"
@@ -89,8 +88,7 @@ func (r *rig) detach(args ...string) string {
 // sandbox returns what `agentvm ls` says of a container.
 func (r *rig) sandbox(name string) sandbox.Record {
 	r.Helper()
-	var records []sandbox.Record
-	r.check(json.Unmarshal([]byte(r.must("agentvm", "ls", "--json")), &records))
+	records := listing[sandbox.Record](r, "ls")
 	for _, record := range records {
 		if record.ID == name || record.Name == name {
 			return record

@@ -69,9 +69,7 @@ func (r *rig) jsonFile(value any) string {
 
 func (r *rig) countVMs() int {
 	r.Helper()
-	var records []sandbox.Record
-	r.check(json.Unmarshal([]byte(r.must("agentvm", "ls", "--json")), &records))
-	return len(records)
+	return len(listing[sandbox.Record](r, "ls"))
 }
 
 // criPod is a pod that crictl has made.

@@ -57,7 +57,7 @@ func TestKubeLogsExecAttachPortForwardAndStatistics(t *testing.T) {
 		r.serves("http://127.0.0.1:8081/", "any\n")
 		r.serves("http://127.0.0.1:8082/", "local\n")
 
-		var used map[string]usage
+		var used map[string]containerUsage
 		p.until("the kubelet counts the 50 MiB", func() bool { used = p.usage(); return used["holder"].Memory.WorkingSetBytes >= 50<<20 })
 		if holder, main := used["holder"], used["main"]; holder.Memory.WorkingSetBytes > 70<<20 || main.Memory.WorkingSetBytes > 20<<20 || holder.CPU.UsageCoreNanoSeconds == 0 {
 			r.Errorf("the statistics are %+v", used)
@@ -68,23 +68,23 @@ func TestKubeLogsExecAttachPortForwardAndStatistics(t *testing.T) {
 	})
 }
 
-type usage struct {
+type containerUsage struct {
 	Name   string
 	CPU    struct{ UsageCoreNanoSeconds int64 }
 	Memory struct{ WorkingSetBytes int64 }
 }
 
 // usage returns what the kubelet tells a metrics server of each container.
-func (p *pod) usage() map[string]usage {
+func (p *pod) usage() map[string]containerUsage {
 	p.r.Helper()
 	var summary struct {
 		Pods []struct {
 			PodRef     struct{ Name string }
-			Containers []usage
+			Containers []containerUsage
 		}
 	}
 	p.r.check(json.Unmarshal([]byte(p.r.must("kubectl", "get", "--raw", "/api/v1/nodes/node/proxy/stats/summary")), &summary))
-	used := map[string]usage{}
+	used := map[string]containerUsage{}
 	for _, each := range summary.Pods {
 		for _, c := range each.Containers {
 			if each.PodRef.Name == p.name {

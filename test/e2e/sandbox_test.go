@@ -33,8 +33,36 @@ func (r *rig) policy(text string) string {
 	return name
 }
 
-func withPolicy(name string) oci.SpecOpts {
-	return oci.WithAnnotations(map[string]string{"io.agentvm.policy": name})
+func withPolicy(name string) oci.SpecOpts { return annotate("policy", name) }
+
+func annotate(key, value string) oci.SpecOpts {
+	return oci.WithAnnotations(map[string]string{"io.agentvm." + key: value})
+}
+
+// annotation is the flag for ctr, nerdctl and docker.
+func annotation(key, value string) string { return "--annotation=io.agentvm." + key + "=" + value }
+
+// fails runs a command that must fail with a message.
+func (r *rig) fails(args []string, words ...string) {
+	r.Helper()
+	got := r.try(args...)
+	if got.status == 0 {
+		r.Errorf("%s succeeded", args)
+	}
+	r.contains(fmt.Sprint("the error of ", args), got.stderr, words...)
+}
+
+// listing returns the rows of one of agentvm's commands.
+func listing[T any](r *rig, args ...string) (rows []T) {
+	r.Helper()
+	r.check(json.Unmarshal([]byte(r.must(append([]string{"agentvm"}, append(args, "--json")...)...)), &rows))
+	return rows
+}
+
+// in runs a script in one of nerdctl's containers.
+func (r *rig) in(container, script string) string {
+	r.Helper()
+	return r.must("nerdctl", "exec", container, "sh", "-ec", script)
 }
 
 // beside returns the path of a program that is built with the suite.

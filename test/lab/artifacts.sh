@@ -41,9 +41,9 @@ build_lab_boot() {
 	CGO_ENABLED=0 go build -C "$checkout" -trimpath -buildvcs=false -ldflags '-s -w' -o "$PWD/lab" ./test/lab
 	ln -s "$kernel/vmlinuz" vmlinuz
 	mkdir -p tree/modules
-	# Those that make a device node, since there is no udev to make it beforehand, and those that every run needs.
+	# Those that make a device node, since there is no udev to make it beforehand, and those that containerd looks for.
 	modules=$(modprobe --config /dev/null --dirname "$kernel" --set-version "$release" --show-depends --all \
-		virtio_blk kvm_amd tun loop overlay | sed -n 's/^insmod \(.*\.ko\) *$/\1/p' | awk '!seen[$0]++')
+		virtio_blk kvm_amd tun loop overlay erofs | sed -n 's/^insmod \(.*\.ko\) *$/\1/p' | awk '!seen[$0]++')
 	while read -r module; do
 		cp "$module" "tree/modules/$((count++))-${module##*/}"
 	done <<<"$modules"

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -13,6 +12,7 @@ import (
 	"strconv"
 
 	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/wire"
 )
 
 // Names inside the jail. They are the same for every VM, so a snapshot needs no overrides.
@@ -44,6 +44,14 @@ func (d Driver) Info() vmm.Info {
 
 // Boot implements vmm.Driver.
 func (d Driver) Boot(_ context.Context, c vmm.Config) (vmm.VM, error) {
+	drives := []object{}
+	for slot := range c.Shape.SlotCount() {
+		// Without Writeback, a guest's fsync would not reach the host's disk.
+		drives = append(drives, object{
+			"drive_id": driveName(slot), "path_on_host": driveName(slot), "is_root_device": false,
+			"is_read_only": !wire.IsWritableSlot(slot), "cache_type": "Writeback",
+		})
+	}
 	j, err := d.newJail(c, map[string]string{kernelFile: d.Guest.Kernel, initrdFile: d.Guest.Initramfs})
 	if err != nil {
 		return nil, err
@@ -54,8 +62,8 @@ func (d Driver) Boot(_ context.Context, c vmm.Config) (vmm.VM, error) {
 	}
 	config, err := json.Marshal(object{
 		"boot-source":        object{"kernel_image_path": kernelFile, "initrd_path": initrdFile, "boot_args": args},
-		"machine-config":     object{"vcpu_count": c.Shape.VCPUs, "mem_size_mib": c.Shape.Memory >> 20, "track_dirty_pages": c.WillSave},
-		"drives":             []object{},
+		"machine-config":     object{"vcpu_count": c.Shape.VCPUs, "mem_size_mib": c.Shape.Memory >> 20, "track_dirty_pages": true},
+		"drives":             drives,
 		"network-interfaces": []object{{"iface_id": "net", "host_dev_name": c.Tap}},
 		"vsock":              object{"guest_cid": 3, "uds_path": vsockSocket},
 		"balloon":            object{"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true},
@@ -71,6 +79,10 @@ func (d Driver) Boot(_ context.Context, c vmm.Config) (vmm.VM, error) {
 
 // Restore implements vmm.Driver.
 func (d Driver) Restore(ctx context.Context, c vmm.Config, snapshot string) (vmm.VM, error) {
+	var err error
+	if d.Firecracker, err = programOf(snapshot, c.Programs, d.Firecracker); err != nil {
+		return nil, err
+	}
 	j, err := d.newJail(c, map[string]string{
 		vmm.StateFile:  filepath.Join(snapshot, vmm.StateFile),
 		vmm.MemoryFile: filepath.Join(snapshot, vmm.MemoryFile),
@@ -78,16 +90,21 @@ func (d Driver) Restore(ctx context.Context, c vmm.Config, snapshot string) (vmm
 	if err != nil {
 		return nil, err
 	}
-	v, err := d.start(c, j)
+	// It is opened before the VMM owns the jail.
+	base, err := os.Open(j.path(vmm.MemoryFile))
 	if err != nil {
 		return nil, err
 	}
-	// This is the VM's only resume. In 1.16.1 any other stops vsock for good.
-	if err := v.call(ctx, "PUT", "/snapshot/load", object{
-		"snapshot_path": vmm.StateFile,
-		"mem_backend":   object{"backend_type": "File", "backend_path": vmm.MemoryFile},
-		"resume_vm":     true,
-	}); err != nil {
+	v, err := d.start(c, j)
+	if err != nil {
+		return nil, errors.Join(err, base.Close())
+	}
+	v.base = base
+	go func() {
+		<-v.process.Done()
+		_ = base.Close()
+	}()
+	if err := v.load(ctx); err != nil {
 		return nil, v.process.Abandon(err)
 	}
 	return v, nil
@@ -95,7 +112,13 @@ func (d Driver) Restore(ctx context.Context, c vmm.Config, snapshot string) (vmm
 
 type vm struct {
 	jail    jail
+	config  vmm.Config
+	program string
 	process *vmm.Process
+	// base is the memory that the VM was restored from, or nil.
+	base *os.File
+	// untracked is true once Firecracker has forgotten which pages differ from that.
+	untracked bool
 }
 
 func (d Driver) start(c vmm.Config, j jail, args ...string) (*vm, error) {
@@ -106,27 +129,7 @@ func (d Driver) start(c vmm.Config, j jail, args ...string) (*vm, error) {
 		"--", "--api-sock", apiSocket,
 	}, args...)...)
 	process, err := vmm.Start(cmd, c)
-	return &vm{jail: j, process: process}, err
+	return &vm{jail: j, config: c, program: d.Firecracker, process: process}, err
 }
 
 func (v *vm) Process() *vmm.Process { return v.process }
-
-func (v *vm) Save(ctx context.Context, snapshot string) error {
-	if err := v.call(ctx, "PATCH", "/vm", object{"state": "Paused"}); err != nil {
-		return err
-	}
-	// The first diff since boot holds just the pages that were touched, and loads like a full snapshot.
-	if err := v.call(ctx, "PUT", "/snapshot/create", object{
-		"snapshot_type": "Diff", "snapshot_path": vmm.StateFile, "mem_file_path": vmm.MemoryFile,
-	}); err != nil {
-		return err
-	}
-	for _, name := range []string{vmm.StateFile, vmm.MemoryFile} {
-		path := filepath.Join(snapshot, name)
-		// Other jails get hard links, so the files must be readable there and belong to no VM's user.
-		if err := errors.Join(os.Rename(v.jail.path(name), path), os.Chown(path, 0, 0), os.Chmod(path, 0o444)); err != nil {
-			return fmt.Errorf("take the snapshot out of the jail: %w", err)
-		}
-	}
-	return nil
-}

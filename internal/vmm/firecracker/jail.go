@@ -3,13 +3,13 @@ package firecracker
 import (
 	"errors"
 	"fmt"
-	"io"
 	"net"
 	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/sparse"
 	"github.com/agentvm/agentvm/internal/vmm"
 )
 
@@ -29,6 +29,11 @@ func (d Driver) newJail(c vmm.Config, files map[string]string) (jail, error) {
 			return "", err
 		}
 	}
+	for slot := range c.Shape.SlotCount() {
+		if err := errors.Join(j.write(driveName(slot), nil), os.Chmod(j.path(driveName(slot)), 0o666)); err != nil {
+			return "", err
+		}
+	}
 	return j, nil
 }
 
@@ -40,24 +45,14 @@ func (j jail) write(name string, content []byte) error {
 
 // place gives the VMM a file to read: a hard link if that is readable and cannot be written through, else a copy.
 func (j jail) place(name, source string) error {
-	from, err := os.Open(source)
-	if err != nil {
-		return err
-	}
-	defer from.Close() //nolint:errcheck // It is only read.
-	info, err := from.Stat()
+	info, err := os.Stat(source)
 	if err != nil {
 		return err
 	}
 	if info.Mode().Perm()&0o006 == 0o004 && unix.Linkat(unix.AT_FDCWD, source, unix.AT_FDCWD, j.path(name), unix.AT_SYMLINK_FOLLOW) == nil {
 		return nil
 	}
-	to, err := os.OpenFile(j.path(name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(to, from)
-	return errors.Join(err, to.Chmod(0o444), to.Close())
+	return sparse.CopyFile(j.path(name), source, 0o444)
 }
 
 // dial connects to a socket that the VMM made. The VMM owns the directory, so a link in its place is not followed,

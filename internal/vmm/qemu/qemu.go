@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"syscall"
 
@@ -70,7 +71,11 @@ type vm struct {
 	process *vmm.Process
 	monitor *monitor
 	link    *mux.Session
-	memory  *os.File // kept only for a VM that will be saved
+	memory  *os.File
+	config  vmm.Config
+	// attached has the number of each slot's disk, or 0. No number is used twice.
+	attached [wire.Slots]int
+	lastDisk int
 }
 
 func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm, err error) {
@@ -117,21 +122,19 @@ func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm,
 		return nil, err
 	}
 	cmd.ExtraFiles = append(cmd.ExtraFiles, tap)
-	cmd.Args = append(append(cmd.Args, d.machineArgs(c)...), extra...)
+	cmd.Args = slices.Concat(cmd.Args, d.machineArgs(c), slotArgs(c.Shape), extra)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: uint32(c.UID), Gid: uint32(c.UID)}}
 	var kvm syscall.Stat_t
 	if !d.Emulate && syscall.Stat(vmm.KVMDevice, &kvm) == nil && kvm.Gid != 0 {
 		cmd.SysProcAttr.Credential.Groups = []uint32{kvm.Gid}
 	}
 
-	v := &vm{monitor: newMonitor(ours[0]), link: mux.NewHost(ours[1])}
-	if c.WillSave {
-		if v.memory, err = os.Open(descriptorPath(memory)); err != nil {
-			return nil, err
-		}
+	v := &vm{monitor: newMonitor(ours[0]), link: mux.NewHost(ours[1]), config: c}
+	if v.memory, err = os.Open(descriptorPath(memory)); err != nil {
+		return nil, err
 	}
 	if v.process, err = vmm.Start(cmd, c); err != nil {
-		return nil, err
+		return nil, errors.Join(err, v.memory.Close())
 	}
 	go func() {
 		<-v.process.Done()

@@ -7,28 +7,41 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/agentvm/agentvm/internal/sparse"
 	"github.com/agentvm/agentvm/internal/vmm"
 )
 
+// maxState is far more than the devices' state takes.
+const maxState = 64 << 20
+
 func (v *vm) Save(ctx context.Context, snapshot string) error {
+	if err := v.save(ctx, snapshot); err != nil {
+		_ = v.monitor.run(ctx, "cont", nil, nil) // The caller finds out whether the guest answers.
+		return err
+	}
+	v.process.Kill()
+	return nil
+}
+
+func (v *vm) save(ctx context.Context, snapshot string) error {
 	if err := v.link.Reset(ctx); err != nil {
 		return err
 	}
 	if err := v.monitor.run(ctx, "stop", nil, nil); err != nil {
 		return err
 	}
-	state, err := os.OpenFile(filepath.Join(snapshot, vmm.StateFile), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o400)
-	if err != nil {
+	// The transfer is finished before anything is written, so that a full disk leaves none half done.
+	var state []byte
+	if err := v.migrate(ctx, "migrate", func(qemu io.ReadWriter) (err error) {
+		state, err = io.ReadAll(io.LimitReader(qemu, maxState))
+		return err
+	}); err != nil {
 		return err
 	}
-	err = v.migrate(ctx, "migrate", func(qemu io.ReadWriter) error {
-		_, err := io.Copy(state, qemu)
-		return err
-	})
-	if err := errors.Join(err, state.Close()); err != nil {
+	if err := os.WriteFile(filepath.Join(snapshot, vmm.StateFile), state, 0o400); err != nil {
 		return err
 	}
-	return saveMemory(v.memory, filepath.Join(snapshot, vmm.MemoryFile))
+	return sparse.CopyFile(filepath.Join(snapshot, vmm.MemoryFile), descriptorPath(v.memory), 0o400)
 }
 
 func (v *vm) load(ctx context.Context, path string) error {
@@ -41,6 +54,9 @@ func (v *vm) load(ctx context.Context, path string) error {
 		_, _ = io.Copy(qemu, state) // QEMU may hang up before the trailer, and reports the outcome itself.
 		return nil
 	}); err != nil {
+		return err
+	}
+	if err := v.config.Disks.AttachTo(ctx, v); err != nil {
 		return err
 	}
 	return v.monitor.run(ctx, "cont", nil, nil)

@@ -25,6 +25,10 @@ var (
 // Stream is one end. Without a connection, reads and writes wait for Attach. Methods may be called concurrently,
 // but concurrent Writes may interleave.
 type Stream struct {
+	// OnUse, if it is set before any use, is called for each Write and CloseWrite, and for each Read that has data. It
+	// may not block.
+	OnUse func(writing bool)
+
 	mu      sync.Mutex
 	changed sync.Cond
 	link    *link
@@ -62,6 +66,7 @@ func (s *Stream) Read(p []byte) (int, error) {
 		}
 		s.changed.Wait()
 	}
+	s.used(false)
 	n := copy(p, s.in.bytes())
 	s.in.drop(n)
 	s.inStart += uint64(n)
@@ -75,6 +80,7 @@ func (s *Stream) Read(p []byte) (int, error) {
 func (s *Stream) Write(p []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.used(true)
 	written := 0
 	for written < len(p) {
 		switch {
@@ -104,7 +110,16 @@ func (s *Stream) Overdraw(n int) {
 
 // CloseWrite sends EOF after what has been written.
 func (s *Stream) CloseWrite() {
-	s.update(func() { s.outEOF = true })
+	s.update(func() {
+		s.used(true)
+		s.outEOF = true
+	})
+}
+
+func (s *Stream) used(writing bool) {
+	if s.OnUse != nil && s.err == nil {
+		s.OnUse(writing)
+	}
 }
 
 // Close ends the stream on both sides, and drops what has not been sent. It does not block.

@@ -1,11 +1,12 @@
 # shellcheck shell=bash
 # Starts dockerd on the test environment's containerd.
 
-# Without the two paths, dockerd would prefer the helpers of a Docker that the machine has.
+# Without the two paths, dockerd would prefer the helpers of a Docker that the machine has. Checkpoints are experimental.
 write_docker_settings() {
 	cat <<-JSON
 		{
 		  "containerd": "/run/containerd/containerd.sock",
+		  "experimental": true,
 		  "init-path": "$(command -v docker-init)",
 		  "userland-proxy-path": "$(command -v docker-proxy)",
 		  "runtimes": {"agentvm": {"runtimeType": "io.containerd.agentvm.v2"}}

@@ -1,0 +1,125 @@
+// Package inside looks into a frozen container and changes it, to make it a template or a clone.
+package inside
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+var mountAttributes = map[string]uint64{
+	"ro": unix.MOUNT_ATTR_RDONLY, "rro": unix.MOUNT_ATTR_RDONLY,
+	"nosuid": unix.MOUNT_ATTR_NOSUID, "nodev": unix.MOUNT_ATTR_NODEV, "noexec": unix.MOUNT_ATTR_NOEXEC,
+}
+
+// Renew gives the container of a process its own hostname, mounts and wire.GenerationFile.
+func Renew(pid int, r *wire.AdoptRequest) error {
+	var trees []int
+	defer func() {
+		for _, tree := range trees {
+			_ = unix.Close(tree)
+		}
+	}()
+	for _, b := range r.GetBinds() {
+		tree, err := detach(b)
+		if err != nil {
+			return fmt.Errorf("mount %s: %w", b.GetTarget(), err)
+		}
+		trees = append(trees, tree)
+	}
+	return enter(pid, func() error {
+		for _, target := range slices.Backward(r.GetUnmount()) {
+			_ = unix.Unmount(target, unix.MNT_DETACH) // One inside another share cannot be reached, and goes with that.
+		}
+		if err := whileWritable(func() error { return attachAll(trees, r.GetBinds()) }); err != nil {
+			return err
+		}
+		// It is renamed into place, so that one event tells a watcher of the whole value.
+		const next = wire.GenerationFile + ".new"
+		_, _ = os.WriteFile(next, []byte(r.GetGeneration()+"\n"), 0o444), os.Rename(next, wire.GenerationFile) // /dev may be read-only.
+		return unix.Sethostname([]byte(r.GetHostname()))
+	})
+}
+
+// enter runs fn in a process's mount and UTS namespaces, on a thread that ends with it.
+func enter(pid int, fn func() error) error {
+	process, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(process) //nolint:errcheck // It is only a handle.
+	done := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(process, unix.CLONE_NEWNS|unix.CLONE_NEWUTS))
+		if err == nil {
+			err = fn()
+		}
+		done <- err
+	}()
+	return <-done
+}
+
+func detach(b *wire.Bind) (int, error) {
+	tree, err := unix.OpenTree(unix.AT_FDCWD, b.GetSource(), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	var attr unix.MountAttr
+	for _, option := range b.GetOptions() {
+		if attr.Attr_set |= mountAttributes[option]; option == "rw" || option == "rrw" {
+			attr.Attr_set &^= unix.MOUNT_ATTR_RDONLY
+		}
+	}
+	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &attr); err != nil {
+		return -1, errors.Join(err, unix.Close(tree))
+	}
+	return tree, nil
+}
+
+// whileWritable lets mount points be made on a read-only root. No process runs meanwhile.
+func whileWritable(fn func() error) error {
+	var root unix.Statfs_t
+	if unix.Statfs("/", &root) != nil || root.Flags&unix.ST_RDONLY == 0 {
+		return fn()
+	}
+	if err := unix.MountSetattr(unix.AT_FDCWD, "/", 0, &unix.MountAttr{Attr_clr: unix.MOUNT_ATTR_RDONLY}); err != nil {
+		return err
+	}
+	return errors.Join(fn(), unix.MountSetattr(unix.AT_FDCWD, "/", 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
+}
+
+func attachAll(trees []int, binds []*wire.Bind) error {
+	for i, b := range binds {
+		if err := attach(trees[i], b.GetTarget()); err != nil {
+			return fmt.Errorf("mount %s: %w", b.GetTarget(), err)
+		}
+	}
+	return nil
+}
+
+func attach(tree int, target string) error {
+	var source unix.Stat_t
+	err := unix.Fstat(tree, &source)
+	if _, missing := os.Stat(target); err == nil && missing != nil {
+		if source.Mode&unix.S_IFMT == unix.S_IFDIR {
+			err = os.MkdirAll(target, 0o755)
+		} else {
+			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), os.WriteFile(target, nil, 0o644))
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return unix.MoveMount(tree, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+}
+
+func procOf(pid int) string { return "/proc/" + strconv.Itoa(pid) }

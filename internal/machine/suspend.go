@@ -1,0 +1,203 @@
+package machine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containerd/log"
+
+	"github.com/agentvm/agentvm/internal/sparse"
+	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// ErrBusy means that a machine was used before it could be suspended for being idle.
+var ErrBusy = errors.New("the VM is in use")
+
+// Observer follows a machine's suspends. It is called under the machine's gate, so it may not need the guest.
+type Observer interface {
+	// Suspending comes before the workload is frozen. From then on, whatever is meant for it must call Rouse.
+	Suspending() error
+	// Suspended comes once the VMM has exited, unless it is to be started again at once.
+	Suspended()
+	// Awake follows Suspending, when the workload runs again.
+	Awake()
+}
+
+// use wakes the machine, and keeps it awake until done is called.
+func (m *Machine) use() (done func(), err error) {
+	m.uses.Add(1)
+	for m.gate.RLock(); m.snapshot != ""; m.gate.RLock() {
+		m.gate.RUnlock()
+		if err := m.Wake(); err != nil {
+			return nil, err
+		}
+	}
+	return m.gate.RUnlock, nil
+}
+
+// Resting reports whether the machine is suspended, or on its way there or back.
+func (m *Machine) Resting() bool { return m.resting.Load() }
+
+// Rouse is Wake in the background. It costs nothing while the machine is awake.
+func (m *Machine) Rouse() {
+	if !m.resting.Load() || m.roused.Swap(true) {
+		return
+	}
+	go func() {
+		m.gate.Lock()
+		defer m.gate.Unlock()
+		m.roused.Store(false)
+		if err := m.wake(); err != nil && m.life.Err() == nil {
+			log.L.WithError(err).Error("the container stays suspended")
+		}
+	}()
+}
+
+// Wake returns once the machine runs. If no VMM can be started, it stays suspended.
+func (m *Machine) Wake() error {
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	return m.wake()
+}
+
+// Suspend saves the VM and ends its VMM. If that fails, the VM goes on. Unless idle is nil, it is asked once nothing else
+// can use the machine, and can call the suspend off.
+func (m *Machine) Suspend(idle func() bool) error {
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	if m.snapshot != "" {
+		return nil
+	}
+	if err := m.suspend(&wire.QuiesceRequest{}, idle); err != nil {
+		return err
+	}
+	m.options.Observer.Suspended()
+	return nil
+}
+
+// Snapshot saves the VM for another host to go on with, and leaves it awake or suspended as it was. keep is given the
+// snapshot, while the disks are as it needs them. It may link to the files, and may not change them.
+func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot string, disks vmm.Disks) error) error {
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	wasSuspended := m.snapshot != ""
+	if err := m.wake(); err != nil {
+		return err
+	}
+	if err := m.suspend(request, nil); err != nil {
+		return err
+	}
+	err := keep(m.snapshot, m.Disks())
+	if !wasSuspended {
+		err = errors.Join(err, m.wake())
+	}
+	if m.snapshot != "" {
+		m.options.Observer.Suspended()
+	}
+	return err
+}
+
+// Stored is how much of the disk a suspended machine takes.
+func (m *Machine) Stored() int64 {
+	dir := m.snapshotDir()
+	return sparse.Used(filepath.Join(dir, vmm.StateFile), filepath.Join(dir, vmm.MemoryFile))
+}
+
+func (m *Machine) snapshotDir() string { return filepath.Join(m.options.Config.Dir, "suspended") }
+
+func (m *Machine) suspend(request *wire.QuiesceRequest, idle func() bool) error {
+	if m.life.Err() != nil {
+		return ErrLost
+	}
+	defer m.hold()()
+	m.resting.Store(true)
+	err := m.options.Observer.Suspending()
+	if err == nil && idle != nil && !idle() {
+		err = ErrBusy
+	}
+	if err != nil {
+		m.awake()
+		return err
+	}
+	ctx, cancel := m.options.transferContext(m.life)
+	defer cancel()
+	if _, err = m.Agent.Quiesce(ctx, request); err == nil {
+		m.control.replace(nil)
+		err = m.save(ctx)
+	}
+	if err != nil {
+		return errors.Join(err, m.carryOn())
+	}
+	return nil
+}
+
+func (m *Machine) save(ctx context.Context) error {
+	dir := m.snapshotDir()
+	err := os.Mkdir(dir, 0o700)
+	if err == nil {
+		err = m.current().Save(ctx, dir)
+	}
+	if err != nil {
+		return errors.Join(fmt.Errorf("save the VM: %w", ExplainFullDisk(m.options.Node.StateDir, err)), os.RemoveAll(dir))
+	}
+	m.snapshot = dir
+	_ = os.RemoveAll(m.options.vmmDir()) // It has the memory that the VM came from. The next launch tries again.
+	return nil
+}
+
+func (m *Machine) wake() error {
+	if m.life.Err() != nil {
+		return ErrLost
+	}
+	if m.snapshot == "" {
+		return nil
+	}
+	defer m.hold()()
+	ctx, cancel := m.options.transferContext(m.life)
+	defer cancel()
+	if err := m.startVMM(ctx, m.options.restorer(m.snapshot)); err != nil {
+		return fmt.Errorf("wake the VM: %w", ExplainFullDisk(m.options.Node.StateDir, err))
+	}
+	// The guest runs and writes to its disks, so there is no going back to the snapshot.
+	_ = os.RemoveAll(m.snapshot) // If it stays, the next suspend fails and says why.
+	m.snapshot = ""
+	return m.carryOn()
+}
+
+// carryOn lets the workload run after a wake, or a suspend that failed. Its clock is set last, so that it is not behind.
+func (m *Machine) carryOn() error {
+	ctx, cancel := m.current().Process().Watch(m.life)
+	defer cancel()
+	m.control.replace(nil)
+	err := m.connect(ctx)
+	if err == nil {
+		err = m.initialize(ctx, wire.Purpose_SUSPEND)
+	}
+	if err != nil {
+		m.fail(fmt.Errorf("the guest did not go on after a snapshot: %w", m.current().Process().Abandon(err)))
+		return ErrLost
+	}
+	m.awake()
+	return nil
+}
+
+func (m *Machine) awake() {
+	m.resting.Store(false)
+	m.forgetClosed()
+	m.options.Observer.Awake()
+}
+
+// transferDeadline is the time limit, on hardware, of saving or restoring a VM whose memory may all be in use.
+func (o Options) transferDeadline() time.Duration {
+	return saveDeadline + time.Duration(o.Config.Shape.Memory>>30)*20*time.Second
+}
+
+func (o Options) transferContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	limit := o.Node.Deadline(o.transferDeadline())
+	return context.WithTimeoutCause(ctx, limit, fmt.Errorf("the VMM did not finish within %s", limit))
+}

@@ -1,0 +1,141 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/containerd/log"
+
+	"github.com/agentvm/agentvm/internal/calls"
+	"github.com/agentvm/agentvm/internal/control"
+	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/sandbox"
+)
+
+// alarm wakes a pod at a set time, also if it has been woken and has gone back to sleep before then.
+type alarm struct {
+	mu    sync.Mutex
+	timer *time.Timer
+}
+
+// commands is what the agentvm command can ask of the pod.
+func (p *pod) commands() calls.Handlers {
+	handlers := calls.Handlers{}
+	control.Suspend.Handle(handlers, func(until time.Time) (none control.Nothing, err error) {
+		if err = p.suspend(nil); err == nil {
+			p.setAlarm(until)
+		}
+		return none, err
+	})
+	control.Resume.Handle(handlers, func(none control.Nothing) (_ control.Nothing, err error) {
+		if err = p.requireStarted("resume"); err == nil {
+			p.setAlarm(time.Time{})
+			err = p.explain(p.sandbox.Machine.Wake())
+		}
+		return none, err
+	})
+	control.SaveTemplate.Handle(handlers, func(to control.Template) (control.Nothing, error) { return control.Nothing{}, p.saveTemplate(to) })
+	return handlers
+}
+
+func (p *pod) requireStarted(action string) error {
+	for _, c := range p.containers() {
+		if c.founder {
+			return c.require(c.first, action, running, paused)
+		}
+	}
+	return fmt.Errorf("cannot %s a container that is being created or deleted", action)
+}
+
+func (p *pod) setAlarm(at time.Time) {
+	p.alarm.mu.Lock()
+	defer p.alarm.mu.Unlock()
+	if p.alarm.timer != nil {
+		p.alarm.timer.Stop()
+	}
+	p.note(func(r *sandbox.Record) { r.WakeAt = at })
+	if !at.IsZero() {
+		p.alarm.timer = time.AfterFunc(time.Until(at), func() {
+			p.sandbox.Machine.Rouse()
+			p.note(func(r *sandbox.Record) { r.WakeAt = time.Time{} })
+		})
+	}
+}
+
+// suspend puts the VM to sleep. stillIdle is as for machine.Suspend.
+func (p *pod) suspend(stillIdle func() bool) error {
+	if err := p.requireStarted("suspend"); err != nil {
+		return err
+	}
+	p.sampleAll(p.life)
+	return p.explain(p.sandbox.Machine.Suspend(stillIdle))
+}
+
+// sampleAll takes the statistics that clients are given while the guest cannot be asked.
+func (p *pod) sampleAll(ctx context.Context) {
+	for _, c := range p.containers() {
+		if c.status(c.first) == running {
+			_, _ = c.stats(ctx) // Without them, the last ones serve.
+		}
+	}
+}
+
+// Suspending implements machine.Observer.
+func (p *pod) Suspending() error { return p.egress.Hold(p.sandbox.Machine.Rouse) }
+
+// Suspended implements machine.Observer.
+func (p *pod) Suspended() { p.setSuspended(true) }
+
+// Awake implements machine.Observer.
+func (p *pod) Awake() {
+	p.egress.Release()
+	p.setSuspended(false)
+}
+
+func (p *pod) setSuspended(suspended bool) {
+	p.meter.SetSuspended(suspended)
+	p.note(func(*sandbox.Record) { p.suspended = suspended })
+}
+
+// suspendWhenIdle runs for as long as the pod does.
+func (p *pod) suspendWhenIdle(limit time.Duration) {
+	ticker := time.NewTicker(time.Second)
+	defer ticker.Stop()
+	last, since := p.sandbox.Activity(), time.Now()
+	quiet := func() bool {
+		before := last
+		last = p.sandbox.Activity()
+		return last.QuietSince(before, p.node.DeadlineFactor) && !p.hasAttachedExec()
+	}
+	for {
+		select {
+		case <-p.life.Done():
+			return
+		case <-ticker.C:
+		}
+		if p.sandbox.Machine.Resting() || !quiet() {
+			since = time.Now()
+		}
+		if time.Since(since) < limit {
+			continue
+		}
+		// A connection's end is traffic, so the time counts from then.
+		if waiting, err := p.egress.Waiting(); err == nil && !waiting {
+			err = p.suspend(quiet)
+			if err != nil && !errors.Is(err, machine.ErrBusy) && p.life.Err() == nil {
+				log.L.WithError(err).Warn("the idle container stays awake")
+			}
+		}
+		since = time.Now()
+	}
+}
+
+func (p *pod) hasAttachedExec() bool {
+	return slices.ContainsFunc(p.containers(), func(c *container) bool {
+		return slices.ContainsFunc(c.allExecs(), func(e *process) bool { return c.status(e) == running && e.io.Attached() })
+	})
+}
