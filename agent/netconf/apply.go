@@ -37,6 +37,12 @@ func (n *Netns) apply(network *wire.Network) error {
 	if err != nil {
 		return err
 	}
+	// The link follows the NIC's MAC without telling its neighbour entries, which would go on sending to the old one.
+	if link != nil && !bytes.Equal(link.Attrs().HardwareAddr, want.mac) {
+		if err := n.inner.LinkSetDown(link); err != nil {
+			return err
+		}
+	}
 	if err := n.matchNIC(want); err != nil {
 		return fmt.Errorf("set the NIC's MAC and MTU: %w", err)
 	}

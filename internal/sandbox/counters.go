@@ -6,19 +6,53 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"time"
 
 	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/network"
 	"github.com/agentvm/agentvm/internal/usage"
-	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// vmmTotals adds up what each of a sandbox's VMMs has read from the host's disks and written to them.
+// vmmTotals adds up what a sandbox's VMMs have read from the host's disks and written to them for the workload. That leaves
+// out their own start, and their snapshots.
 type vmmTotals struct {
-	mu           sync.Mutex
-	pid          int
-	last, before transfers
+	mu sync.Mutex
+	// pid is 0 while nothing is counted.
+	pid         int
+	last, total transfers
+}
+
+// follow takes a reading, and from then on counts the VMM with a PID.
+func (t *vmmTotals) follow(pid int) {
+	t.read()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.pid, t.last = pid, transfersOf(pid)
+}
+
+func (t *vmmTotals) read() transfers {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if now := transfersOf(t.pid); now.calls > 0 && now.read >= t.last.read && now.written >= t.last.written {
+		t.total.read, t.total.written, t.last = t.total.read+now.read-t.last.read, t.total.written+now.written-t.last.written, now
+	}
+	return t.total
+}
+
+// countingObserver stops the count for the length of a suspend.
+type countingObserver struct {
+	machine.Observer
+	s *Sandbox
+}
+
+func (o countingObserver) Suspending() error {
+	o.s.vmmTotals.follow(0)
+	return o.Observer.Suspending()
+}
+
+func (o countingObserver) Awake() {
+	o.s.vmmTotals.follow(o.s.Machine.PID())
+	o.Observer.Awake()
 }
 
 // transfers is from /proc/PID/io. calls is the bytes of all reads and writes, also on sockets and in the page cache.
@@ -58,6 +92,7 @@ func (s *Sandbox) traffic() (sent, received uint64) {
 // Meter counts from now on. What came before is the runtime's work, such as the boot of a template.
 func (s *Sandbox) Meter(id audit.Identity) *usage.Meter {
 	before := s.group.CPUTime()
+	s.vmmTotals.follow(s.Machine.PID())
 	return usage.Start(s.options.Node, usage.Subject{Identity: id, VCPUs: s.Shape.VCPUs, Memory: s.Shape.Memory}, func() usage.Counters {
 		c := s.counters()
 		c.CPU = max(s.group.CPUTime()-before, 0)
@@ -65,60 +100,14 @@ func (s *Sandbox) Meter(id audit.Identity) *usage.Meter {
 	})
 }
 
-// counters leaves out the writing of a snapshot.
 func (s *Sandbox) counters() (c usage.Counters) {
 	c.Sent, c.Received = s.traffic()
-	t := &s.vmmTotals
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	pid := s.Machine.PID()
-	if pid == 0 {
+	if pid := s.Machine.PID(); pid == 0 {
 		c.Stored = s.Machine.Stored()
 	} else {
 		c.Memory = int64(numberAfter(procFile(pid, "statm"), " ", 0)) * int64(os.Getpagesize())
 	}
-	if now := transfersOf(pid); now.calls > 0 && !s.Machine.Resting() {
-		if pid != t.pid {
-			t.before = transfers{read: t.before.read + t.last.read, written: t.before.written + t.last.written}
-		}
-		t.pid, t.last = pid, now
-	}
-	files := transfersOf(s.Files.PID())
-	c.DiskRead, c.DiskWritten = t.before.read+t.last.read+files.read, t.before.written+t.last.written+files.written
+	disks, files := s.vmmTotals.read(), transfersOf(s.Files.PID())
+	c.DiskRead, c.DiskWritten = disks.read+files.read, disks.written+files.written
 	return c
-}
-
-// Activity is what the host sees of a sandbox's work, up to some moment.
-type Activity struct {
-	at            time.Time
-	cpu, watching time.Duration
-	vmmBytes      uint64
-	// events is the same only if nothing has been sent, received, asked of the file server or written to a disk.
-	events [5]uint64
-}
-
-// Activity takes a reading.
-func (s *Sandbox) Activity() Activity {
-	a := Activity{at: time.Now(), cpu: s.group.CPUTime(), vmmBytes: transfersOf(s.Machine.PID()).calls}
-	a.events[0], a.watching = s.Machine.Activity()
-	a.events[1], a.events[2] = s.traffic()
-	a.events[3] = transfersOf(s.Files.PID()).calls
-	for slot, d := range s.Machine.Disks() {
-		if d == "" || !wire.IsWritableSlot(slot) {
-			continue
-		}
-		if info, err := os.Stat(string(d)); err == nil {
-			a.events[4] += uint64(info.ModTime().UnixNano())
-		}
-	}
-	return a
-}
-
-// QuietSince reports whether no more happened between two readings than a sleeping guest does, and whoever watches its
-// statistics causes. slowness is the node's deadline_factor.
-func (a Activity) QuietSince(before Activity, slowness int) bool {
-	// A guest's kernel and agent have timers. Of the VMM's reads and writes, a few small ones signal events.
-	const idleShare, idleBytes = 100, 32 << 10
-	allowed := max(a.at.Sub(before.at), time.Second)/idleShare*time.Duration(min(slowness, 5)) + 2*(a.watching-before.watching)
-	return a.events == before.events && a.vmmBytes-before.vmmBytes <= idleBytes && a.cpu-before.cpu <= allowed
 }

@@ -177,7 +177,8 @@ func (s *Sandbox) Start(ctx context.Context) error {
 // Restore is Start from a workload's snapshot. After a checkpoint's, the caller connects the file server.
 func (s *Sandbox) Restore(ctx context.Context, snapshot string, purpose wire.Purpose, disks vmm.Disks) error {
 	m, err := machine.Start(ctx, machine.Options{
-		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step, Observer: s.options.Observer, From: snapshot, Purpose: purpose,
+		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step, Observer: countingObserver{s.options.Observer, s},
+		From: snapshot, Purpose: purpose,
 		Config: vmm.Config{
 			Shape: s.Shape, Dir: filepath.Join(s.Footprint.Dir, "vm"), UID: vmmUsers + os.Getpid(),
 			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launchVMM,

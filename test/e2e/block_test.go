@@ -97,11 +97,8 @@ func TestBlockRootUsesTheEROFSSnapshottersLayers(t *testing.T) {
 		t.Skip("this containerd has no EROFS snapshotter")
 	}
 	before := len(glob("/var/lib/agentvm/images/*/image.erofs"))
-	id := newID()
-	r.undo("ctr", "container", "rm", id)
-	r.undo("ctr", "task", "rm", "-f", id)
-	r.must("ctr", "run", "-d", "--null-io", "--runtime", agentvm, "--snapshotter", "erofs", blockRoot, busybox, id, "sleep", "100000")
-	r.equal("the output", r.must("ctr", "task", "exec", "--exec-id", "e", id, "sh", "-c", "echo written >/note; cat /note"), "written")
+	id := r.ctrDetach([]string{"--snapshotter", "erofs", blockRoot, busybox}, "sleep", "100000")
+	r.equal("the output", r.ctrExec(id, "echo written >/note; cat /note"), "written")
 	r.equal("the number of images that were built", len(glob("/var/lib/agentvm/images/*/image.erofs"))-before, 0)
 	layer, err := os.Stat(glob("/var/lib/containerd/*.erofs/snapshots/*/layer.erofs")[0])
 	r.check(err)

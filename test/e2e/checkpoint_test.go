@@ -21,12 +21,12 @@ func TestCheckpointWithNerdctlOutlastsContainerd(t *testing.T) {
 			name := r.detach(annotation("rootfs", root), "-p", "8080:80", "-v", dir+":/shared", busybox, "sh", "-c",
 				"exec 3>>/shared/log 4>/deleted 5</deleted; rm /deleted; echo unnamed >&4; "+strings.Replace(counter, "echo asked $n", "echo $n >&3", 1))
 			secret := r.firstCount(8080)
-			r.must("nerdctl", "checkpoint", "create", name, "first")
+			r.must("nerdctl", "checkpoint", "create", name, name+"-first")
 			r.equal("the count after the checkpoint", r.fetchOnce(counterAt(8080)), secret+" 2")
 			r.must("nerdctl", "stop", "-t", "0", name)
 			r.must("restart-containerd")
 
-			r.must("nerdctl", "start", "--checkpoint", "first", name)
+			r.must("nerdctl", "start", "--checkpoint", name+"-first", name)
 			r.equal("the count after the restore", r.fetchOnce(counterAt(8080)), secret+" 2")
 			r.equal("the files", r.in(name, "cat /file /proc/1/fd/5; grep -c $(hostname -i) /etc/hosts"), "on-disk\nunnamed\n1")
 			r.within(5*time.Second, "the open file is written", func() bool { return strings.Count(read(dir+"/log"), "\n") == 3 })
@@ -41,17 +41,11 @@ func TestCheckpointWithNerdctlOutlastsContainerd(t *testing.T) {
 
 func TestCheckpointWithCtr(t *testing.T) {
 	r := onAgentvm(t)
-	id, restored, image := newID(), newID(), "agentvm.test/checkpoint:latest"
-	for _, id := range []string{id, restored} {
-		r.undo("ctr", "container", "rm", id)
-		r.undo("ctr", "task", "rm", "-f", id)
-	}
+	id, restored, image := r.ctrDetach([]string{busybox}, "sleep", "100000"), newID(), "agentvm.test/checkpoint:latest"
+	r.undo("ctr", "container", "rm", restored)
+	r.undo("ctr", "task", "rm", "-f", restored)
 	r.undo("ctr", "images", "rm", "--sync", image)
-	run := func(id, text string) string {
-		return r.must("ctr", "task", "exec", "--exec-id", newID(), id, "sh", "-ec", text)
-	}
-	r.must("ctr", "run", "-d", "--null-io", "--runtime", agentvm, busybox, id, "sleep", "100000")
-	run(id, "echo memory >/dev/shm/note; echo disk >/note")
+	r.ctrExec(id, "echo memory >/dev/shm/note; echo disk >/note")
 	r.must("ctr", "containers", "checkpoint", "--task", "--rw", "--image", id, image)
 
 	dir := r.TempDir()
@@ -71,7 +65,7 @@ func TestCheckpointWithCtr(t *testing.T) {
 	defer func() { _, _ = restore.Process.Kill(), restore.Wait() }()
 	r.within(30*time.Second, "the task runs", func() bool { return output.String() != "" || strings.Contains(r.must("ctr", "task", "ls"), "RUNNING") })
 	r.equal("ctr's errors", output.String(), "")
-	r.equal("the notes", run(restored, "cat /dev/shm/note /note"), "memory\ndisk")
+	r.equal("the notes", r.ctrExec(restored, "cat /dev/shm/note /note"), "memory\ndisk")
 
 	r.check(os.Truncate(dir+"/agentvm.checkpoint", file.Size()/2))
 	_, err = r.container(busybox).NewTask(r.ctx, cio.NullIO, containerd.WithRestoreImagePath(dir))

@@ -27,7 +27,7 @@ func (r *rig) saveTemplate(container string, flags ...string) (name string) {
 // counter serves a value that only its memory has, and the number of requests so far.
 const counter = `secret=$(head -c 12 /dev/urandom | base64); n=0; mkfifo /tmp/asks /tmp/answers; echo on-disk >/file
 	mkdir -p /www/cgi-bin; printf '#!/bin/sh\necho; echo >/tmp/asks; cat /tmp/answers' >/www/cgi-bin/count; chmod +x /www/cgi-bin/count
-	httpd -h /www; echo started; while read </tmp/asks; do echo $secret $((n+=1)) >/tmp/answers; echo asked $n; done`
+	httpd -h /www; echo started; while :; do read </tmp/asks || continue; echo $secret $((n+=1)) >/tmp/answers; echo asked $n; done`
 
 func counterAt(port int) string { return fmt.Sprintf("http://127.0.0.1:%d/cgi-bin/count", port) }
 
@@ -80,7 +80,7 @@ func TestClonesGoOnFromTheTemplateAndShareNothing(t *testing.T) {
 
 func TestCloneThatIsStartedAgainKeepsItsFiles(t *testing.T) {
 	r := onAgentvm(t)
-	original := r.start(withBlockRoot)
+	original := r.start(withBlockRoot, withCgroupfs)
 	original.sh("echo template >/file")
 	clone := r.detach(annotation("template", r.saveTemplate(original.ID())), "--network=none", "--memory=100m", busybox, "sleep", "100001")
 	r.equal("its limit", r.in(clone, "echo clone >>/file; cat /sys/fs/cgroup/memory.max"), fmt.Sprint(100<<20))
@@ -120,7 +120,7 @@ func TestClonesUseTheirOwnSecretsAndPolicy(t *testing.T) {
 	// The shell has read its placeholder, the copy of the roots stands for a program that has read those, and nc is connected.
 	original := r.startOnline(busybox, withBlockRoot, withSecret("real-original"), script(`cp $SSL_CERT_FILE /roots; cp /probe /own; mkfifo /ask /answer
 		(sleep 100000 | (nc `+world.Good+` 9999; touch /reset)) &
-		while read what </ask; do SSL_CERT_FILE=/roots /own "fetch GET https://api.test/$what bearer $TOKEN" >/answer; done`))
+		while :; do read what </ask || continue; SSL_CERT_FILE=/roots /own "fetch GET https://api.test/$what bearer $TOKEN" >/answer; done`))
 	ask := func(c *task, what string) string {
 		return c.sh("until [ -e /answer ]; do sleep 0.1; done; echo " + what + " >/ask; cat /answer")
 	}

@@ -72,6 +72,21 @@ func (r *rig) ctrRun(flags []string, args ...string) []string {
 	return slices.Concat([]string{"ctr", "run", "--rm", "--runtime", r.runtime}, flags, []string{busybox, newID()}, args)
 }
 
+// ctrDetach starts a container with ctr, and returns its ID. The flags end with the image.
+func (r *rig) ctrDetach(flags []string, args ...string) string {
+	r.Helper()
+	id := newID()
+	r.undo("ctr", "container", "rm", id)
+	r.undo("ctr", "task", "rm", "-f", id)
+	r.must(slices.Concat([]string{"ctr", "run", "-d", "--null-io", "--runtime", r.runtime}, flags, []string{id}, args)...)
+	return id
+}
+
+func (r *rig) ctrExec(id, script string) string {
+	r.Helper()
+	return r.must("ctr", "task", "exec", "--exec-id", newID(), id, "sh", "-ec", script)
+}
+
 func (r *rig) nerdctlRun(args ...string) []string {
 	return append([]string{"nerdctl", "run", "--rm", "--runtime", r.runtime}, args...)
 }

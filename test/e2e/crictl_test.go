@@ -78,17 +78,21 @@ type criPod struct {
 	id, name, config string
 }
 
-// runPod takes fields of CRI's PodSandboxConfig.
-func (r *rig) runPod(fields object) *criPod {
-	r.Helper()
-	p := &criPod{r: r, name: newID()}
+// podConfig takes fields of CRI's PodSandboxConfig, and returns a file.
+func (r *rig) podConfig(name string, fields object) string {
 	config := object{
-		"metadata": object{"name": p.name, "namespace": "default", "uid": p.name},
-		"hostname": p.name, "log_directory": r.TempDir(), "dns_config": object{"servers": []string{"192.0.2.53"}},
+		"metadata": object{"name": name, "namespace": "default", "uid": name},
+		"hostname": name, "log_directory": r.TempDir(), "dns_config": object{"servers": []string{"192.0.2.53"}},
 		"linux": object{},
 	}
 	maps.Copy(config, fields)
-	p.config = r.jsonFile(config)
+	return r.jsonFile(config)
+}
+
+func (r *rig) runPod(fields object) *criPod {
+	r.Helper()
+	p := &criPod{r: r, name: newID()}
+	p.config = r.podConfig(p.name, fields)
 	p.id = r.must("crictl", "runp", "--runtime", map[string]string{runc: "runc", agentvm: "agentvm"}[r.runtime], p.config)
 	r.undo("crictl", "rmp", "--force", p.id)
 	return p

@@ -45,8 +45,8 @@ func (r *rig) checkLeaksAtEnd() {
 func inventory() (items []string) {
 	add := func(kind, item string) { items = append(items, kind+" "+item) }
 	for _, pid := range processes() {
-		// A test may restart containerd, under a new PID.
-		if name := strings.TrimSpace(read("/proc/" + pid + "/comm")); name != "containerd" && name != "" {
+		// A test may restart a daemon, under a new PID.
+		if name := strings.TrimSpace(read("/proc/" + pid + "/comm")); name != "containerd" && name != "dockerd" && name != "" {
 			add("process", pid+" "+name)
 		}
 	}

@@ -153,7 +153,7 @@ func TestClockIsRightAtTheFirstReadingAfterAWake(t *testing.T) {
 
 func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 	r := onAgentvm(t)
-	name := r.detach("-p", "8080:80", "-p", "8081:81", busybox, "sh", "-c", "nc -lk -p 81 -e cat & "+servePage, "page")
+	name := r.detach("-p", "8080:80", "-p", "8081:81", busybox, "sh", "-c", "nc -ll -p 81 -e cat & "+servePage, "page")
 	r.serves("http://127.0.0.1:8080/", "page")
 	conn, err := net.Dial("tcp", "127.0.0.1:8081")
 	r.check(err)
@@ -264,7 +264,8 @@ func TestMaxLifetime(t *testing.T) {
 	r := onAgentvm(t)
 	began := time.Now()
 	deaf := r.start(annotate("max-lifetime", "1s"))
-	polite := r.start(annotate("max-lifetime", limit(time.Second).String()), script("trap 'exit 3' TERM; sleep 100000 & wait"))
+	polite := r.start(annotate("max-lifetime", limit(time.Second).String()), script("trap 'exit 3' TERM; touch /up; sleep 100000 & wait"))
+	r.within(time.Second, "the trap is set", func() bool { return exists(proc(int(polite.Pid()), "root/up")) })
 	r.must("agentvm", "suspend", polite.ID())
 	r.equal("the status of one that was asleep", r.wait(polite), 3)
 	r.equal("the status of one that ignores SIGTERM", r.wait(deaf), 137)

@@ -56,7 +56,7 @@ func (v *vm) Attach(ctx context.Context, slot int, d vmm.Disk) error {
 		return nil
 	}
 	return v.monitor.run(ctx, "block_set_io_throttle", object{
-		"id": device + "/virtio-backend", "bps": v.config.Rate.Bytes, "bps_rd": 0, "bps_wr": 0, "iops": v.config.Rate.Operations, "iops_rd": 0, "iops_wr": 0,
+		"id": device, "bps": v.config.Rate.Bytes, "bps_rd": 0, "bps_wr": 0, "iops": v.config.Rate.Operations, "iops_rd": 0, "iops_wr": 0,
 	}, nil)
 }
 

@@ -22,25 +22,10 @@ configure_docker_client() {
 	ln -s "$(command -v docker-compose)" "$DOCKER_CONFIG/cli-plugins/"
 }
 
-docker_failed() {
-	say "dockerd $1. Its log ends:"
-	tail -n 20 "$AGENTVM_ENV_DIR/dockerd.log" >&2
-	exit 1
-}
-
 start_docker() {
-	local pid factor=${AGENTVM_DEADLINE_FACTOR:-1}
-	local deadline=$((SECONDS + 60 * factor))
 	write_docker_settings >/etc/docker/daemon.json
 	configure_docker_client
 	# If dockerd has to turn forwarding on, it also drops all that is forwarded for others.
 	echo 1 >/proc/sys/net/ipv4/ip_forward
-	env --chdir=/ setsid dockerd >>"$AGENTVM_ENV_DIR/dockerd.log" 2>&1 &
-	pid=$!
-	# The socket takes connections early, and they wait until the daemon is ready.
-	until curl --silent --fail --max-time "$factor" --noproxy '*' --unix-socket /run/docker.sock http://docker/_ping >/dev/null; do
-		[ -e "/proc/$pid" ] || docker_failed "exited"
-		[ $SECONDS -lt $deadline ] || docker_failed "did not answer"
-		sleep "$((factor * 25))e-3"
-	done
+	restart-dockerd
 }
