@@ -61,7 +61,7 @@ func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*conta
 		return nil, err
 	}
 	if c.founder {
-		c.meter = c.sandbox.Meter(c.record.Identity())
+		c.meter = c.sandbox.Meter(c.record.Identity(), ocispec.UsageLabels(spec.Annotations))
 	}
 	c.setStatus(c.first, created)
 	c.events.Publish("/tasks/create", &eventtypes.TaskCreate{

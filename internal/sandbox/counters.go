@@ -90,10 +90,10 @@ func (s *Sandbox) traffic() (sent, received uint64) {
 }
 
 // Meter counts from now on. What came before is the runtime's work, such as the boot of a template.
-func (s *Sandbox) Meter(id audit.Identity) *usage.Meter {
+func (s *Sandbox) Meter(id audit.Identity, labels map[string]string) *usage.Meter {
 	before := s.group.CPUTime()
 	s.vmmTotals.follow(s.Machine.PID())
-	return usage.Start(s.options.Node, usage.Subject{Identity: id, VCPUs: s.Shape.VCPUs, Memory: s.Shape.Memory}, func() usage.Counters {
+	return usage.Start(s.options.Node, usage.Subject{Identity: id, VCPUs: s.Shape.VCPUs, Memory: s.Shape.Memory, Labels: labels}, func() usage.Counters {
 		c := s.counters()
 		c.CPU = max(s.group.CPUTime()-before, 0)
 		return c

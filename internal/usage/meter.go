@@ -31,6 +31,9 @@ type Counters struct {
 	Sent, Received, DiskRead, DiskWritten uint64
 }
 
+// LabelPrefix starts the key of an annotation that becomes one of a subject's labels.
+const LabelPrefix = "agentvm/usage."
+
 // Subject is the sandbox that is metered.
 type Subject struct {
 	audit.Identity

@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/usage"
 )
 
 const criPrefix = "io.kubernetes.cri."
@@ -74,4 +75,17 @@ func Name(id string, spec *specs.Spec) string {
 		}
 	}
 	return ""
+}
+
+// UsageLabels returns what a client wants in a container's usage records. A pod's author may not say whose bill it is.
+func UsageLabels(annotations map[string]string) (labels map[string]string) {
+	for key, value := range annotations {
+		if name, ok := strings.CutPrefix(key, usage.LabelPrefix); ok && PodOf(annotations).ID == "" {
+			if labels == nil {
+				labels = map[string]string{}
+			}
+			labels[name] = value
+		}
+	}
+	return labels
 }
