@@ -1,0 +1,228 @@
+// Package config reads the settings of `agentvm serve` and `agentvm mcp`. docs/api.md describes each.
+package config
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"reflect"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/pelletier/go-toml/v2"
+
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/suggest"
+)
+
+// DefaultPath is the settings file, which need not exist.
+const DefaultPath = "/etc/agentvm/api.toml"
+
+// Settings is the whole file.
+type Settings struct {
+	Version int `toml:"version"`
+
+	Listen         string            `toml:"listen"`
+	TLSCert        string            `toml:"tls_cert"`
+	TLSKey         string            `toml:"tls_key"`
+	AllowPlainHTTP bool              `toml:"allow_plain_http"`
+	Origins        []string          `toml:"origins"`
+	TokenDir       string            `toml:"token_dir"`
+	WidestPolicy   string            `toml:"widest_policy"`
+	Policies       []string          `toml:"policies"`
+	Images         map[string]string `toml:"images"`
+
+	Templates map[string]Template `toml:"templates"`
+	Defaults  Defaults            `toml:"defaults"`
+	Limits    Limits              `toml:"limits"`
+	Quota     Quota               `toml:"quota"`
+	Tokens    map[string]Token    `toml:"tokens"`
+	Rates     Rates               `toml:"rates"`
+	Billing   Billing             `toml:"billing"`
+	Node      Node                `toml:"node"`
+}
+
+// Template is one of the node's, under its own name.
+type Template struct {
+	// Image is a reference, for a template that was not saved from one of the API's sandboxes.
+	Image  string        `toml:"image"`
+	Memory settings.Size `toml:"memory"`
+}
+
+// Defaults fill in what a request leaves out.
+type Defaults struct {
+	Image        string            `toml:"image"`
+	Template     string            `toml:"template"`
+	Policy       string            `toml:"policy"`
+	Memory       settings.Size     `toml:"memory"`
+	ExpiresAfter settings.Duration `toml:"expires_after"`
+	IdleSuspend  settings.Duration `toml:"idle_suspend"`
+	Timeout      settings.Duration `toml:"timeout"`
+}
+
+// Limits bound one request, or one sandbox.
+type Limits struct {
+	Body         settings.Size     `toml:"body"`
+	File         settings.Size     `toml:"file"`
+	Output       settings.Size     `toml:"output"`
+	Memory       settings.Size     `toml:"memory"`
+	Disk         settings.Size     `toml:"disk"`
+	Timeout      settings.Duration `toml:"timeout"`
+	ExpiresAfter settings.Duration `toml:"expires_after"`
+	Lifetime     settings.Duration `toml:"lifetime"`
+	Stall        settings.Duration `toml:"stall"`
+}
+
+// Quota bounds what one token has at a time.
+type Quota struct {
+	Sandboxes int           `toml:"sandboxes"`
+	Memory    settings.Size `toml:"memory"`
+	Requests  int           `toml:"requests"`
+}
+
+// Token replaces the common settings for one token, where it has a value.
+type Token struct {
+	Sandboxes *int          `toml:"sandboxes"`
+	Memory    settings.Size `toml:"memory"`
+	Requests  *int          `toml:"requests"`
+	Policies  *[]string     `toml:"policies"`
+	Templates *[]string     `toml:"templates"`
+}
+
+// Billing is the operator's webhook, if it has a URL.
+type Billing struct {
+	URL        string            `toml:"url"`
+	SecretFile string            `toml:"secret_file"`
+	Interval   settings.Duration `toml:"interval"`
+	Timeout    settings.Duration `toml:"timeout"`
+}
+
+// Node says where containerd and the network are. What is empty has the default of sandboxes.Config.
+type Node struct {
+	Containerd  string   `toml:"containerd"`
+	Namespace   string   `toml:"namespace"`
+	Snapshotter string   `toml:"snapshotter"`
+	Subnet      string   `toml:"subnet"`
+	CNIPath     string   `toml:"cni_path"`
+	Resolvers   []string `toml:"resolvers"`
+}
+
+// Default is the settings without a file.
+func Default() Settings {
+	const minute, hour = settings.Duration(time.Minute), settings.Duration(time.Hour)
+	return Settings{
+		Version:      1,
+		TokenDir:     "/etc/agentvm/tokens",
+		WidestPolicy: policy.Public,
+		Defaults:     Defaults{Policy: policy.None, Memory: 1 << 30, ExpiresAfter: 20 * minute, Timeout: 5 * minute},
+		Limits: Limits{
+			Body: 4 << 20, File: 512 << 20, Output: 1 << 20, Memory: 16 << 30,
+			Timeout: hour, ExpiresAfter: 7 * 24 * hour, Stall: minute / 2,
+		},
+		Quota:   Quota{Sandboxes: 20, Memory: 32 << 30, Requests: 64},
+		Rates:   Rates{Currency: "USD"},
+		Billing: Billing{Interval: minute, Timeout: minute / 12},
+		Node:    Node{Namespace: "default"},
+	}
+}
+
+// Load reads the file at path, or at DefaultPath if path is empty.
+func Load(path string) (Settings, error) {
+	content, err := os.ReadFile(cmp.Or(path, DefaultPath))
+	if path == "" && errors.Is(err, fs.ErrNotExist) {
+		return Default(), nil
+	}
+	if err != nil {
+		return Settings{}, fmt.Errorf("read the API's settings: %w", err)
+	}
+	return Parse(cmp.Or(path, DefaultPath), content)
+}
+
+// Parse reads settings from TOML. Errors call it name.
+func Parse(name string, content []byte) (Settings, error) {
+	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
+		return Settings{}, fmt.Errorf("%s is UTF-16: save it as UTF-8", name)
+	}
+	s := Default()
+	content = bytes.TrimPrefix(content, []byte("\xef\xbb\xbf"))
+	err := toml.NewDecoder(bytes.NewReader(content)).DisallowUnknownFields().Decode(&s)
+	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
+		first := unknown.Errors[0]
+		line, _ := first.Position()
+		key := strings.Join(first.Key(), ".")
+		nearest := suggest.Nearest(key, keys(reflect.TypeFor[Settings](), ""))
+		return Settings{}, fmt.Errorf("%s, line %d: unknown setting %q; the nearest is %q", name, line, key, nearest)
+	}
+	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
+		line, _ := syntax.Position()
+		return Settings{}, fmt.Errorf("%s, line %d: %s", name, line, strings.TrimPrefix(syntax.Error(), "toml: "))
+	}
+	if err == nil {
+		s.chooseDefault()
+		err = s.check()
+	}
+	if err != nil {
+		return Settings{}, fmt.Errorf("%s: %w", name, err)
+	}
+	return s, nil
+}
+
+func keys(table reflect.Type, prefix string) (names []string) {
+	for field := range table.Fields() {
+		name := prefix + field.Tag.Get("toml")
+		names = append(names, name)
+		switch t := field.Type; {
+		case t.Kind() == reflect.Struct:
+			names = append(names, keys(t, name+".")...)
+		case t.Kind() == reflect.Map && t.Elem().Kind() == reflect.Struct:
+			names = append(names, keys(t.Elem(), name+".NAME.")...)
+		}
+	}
+	return names
+}
+
+// chooseDefault takes the only image, or else the only template.
+func (s *Settings) chooseDefault() {
+	switch {
+	case s.Defaults.Image != "" || s.Defaults.Template != "":
+	case len(s.Images) == 1:
+		s.Defaults.Image = slices.Collect(maps.Keys(s.Images))[0]
+	case len(s.Images) == 0 && len(s.Templates) == 1:
+		s.Defaults.Template = slices.Collect(maps.Keys(s.Templates))[0]
+	}
+}
+
+// UseImage offers an image under its reference, and makes it the default.
+func (s *Settings) UseImage(ref string) {
+	if s.Images == nil {
+		s.Images = map[string]string{}
+	}
+	s.Images[ref] = cmp.Or(s.Images[ref], ref)
+	s.Defaults.Image, s.Defaults.Template = ref, ""
+}
+
+// Grant is what one token may have.
+type Grant struct {
+	Quota
+	Policies, Templates []string
+}
+
+// Grant returns the settings that hold for a token.
+func (s *Settings) Grant(token string) Grant {
+	own := s.Tokens[token]
+	return Grant{
+		Quota: Quota{
+			Sandboxes: *cmp.Or(own.Sandboxes, &s.Quota.Sandboxes),
+			Memory:    cmp.Or(own.Memory, s.Quota.Memory),
+			Requests:  *cmp.Or(own.Requests, &s.Quota.Requests),
+		},
+		Policies:  *cmp.Or(own.Policies, &s.Policies),
+		Templates: *cmp.Or(own.Templates, new(slices.Sorted(maps.Keys(s.Templates)))),
+	}
+}
