@@ -19,7 +19,7 @@ type Spec struct {
 	// Owner is a token's name. It is also labels.token in the usage records.
 	Owner string
 	Name  string
-	// Image is one that containerd has. With a Template it may be empty, if that was saved from one of these sandboxes.
+	// Image is one that containerd has. With a Template, which was saved from one of these sandboxes, it may be empty.
 	Image, Template string
 	// Memory and Disk are in bytes. Zero is the runtime's default, or the template's. A clone cannot have more
 	// memory than its template's VM.
@@ -36,7 +36,7 @@ type Spec struct {
 type Network struct {
 	// Disabled allows nothing, and goes with no domains or secrets.
 	Disabled bool
-	// Widest is the operator's ceiling, by name: "public" if empty. Its credentials are given only if Policy names it.
+	// Widest is the operator's ceiling, by name: "public" if empty. Every sandbox gets its credentials.
 	Widest string
 	// Policy is one of the operator's, by name, with its credentials. Empty does not narrow.
 	Policy string

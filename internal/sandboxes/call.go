@@ -1,0 +1,137 @@
+package sandboxes
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/agentvm/agentvm/internal/sandboxes/steward"
+	"github.com/agentvm/agentvm/internal/tail"
+)
+
+// broken blames the sandbox. The text may have come from there.
+func broken(format string, args ...any) error {
+	return fmt.Errorf("%w: %s", ErrSandbox, tail.Printable(fmt.Sprintf(format, args...)))
+}
+
+var failures = map[string]error{
+	steward.NotFound: ErrNotFound, steward.Invalid: ErrInvalid, steward.Quota: ErrQuota,
+	steward.NoKernel: ErrNoKernel, steward.Unreachable: ErrUnreachable,
+}
+
+// complete fills in what every request has.
+func (s *service) complete(b *box, r steward.Request) steward.Request {
+	r.Version, r.User, r.Origin, r.DataDir, r.StateDir = steward.Version, b.user, b.origin, DataDir, stateDir
+	r.MaxOutput, r.Grace = s.MaxOutput, s.node.Deadline(stopGrace)
+	return r
+}
+
+// ask is a whole operation that does not wait for the user's code.
+func (s *service) ask(ctx context.Context, ref Ref, r steward.Request) (steward.Reply, error) {
+	ctx, cancel := s.bounded(ctx, 0)
+	defer cancel()
+	return s.do(ctx, ref, r, nil)
+}
+
+// do is a whole operation.
+func (s *service) do(ctx context.Context, ref Ref, r steward.Request, stream func(Chunk) error) (steward.Reply, error) {
+	e, err := s.serve(ctx, ref)
+	if err != nil {
+		return steward.Reply{}, err
+	}
+	defer e.end()
+	return e.call(r, stream)
+}
+
+// call sends the request, and returns the reply.
+func (e *execution) call(r steward.Request, stream func(Chunk) error) (steward.Reply, error) {
+	go e.send(r) //nolint:errcheck // If the steward does not read it, it does not reply either.
+	reply, err := e.reply(r, stream)
+	// These two go on after their reply.
+	if err == nil && (r.Op == steward.OpRead || r.Op == steward.OpDial) {
+		e.finished.Store(false)
+	}
+	return reply, err
+}
+
+func (e *execution) send(r steward.Request) error {
+	return steward.WriteMessage(e.stdin, e.s.complete(e.box, r))
+}
+
+func (e *execution) reply(r steward.Request, stream func(Chunk) error) (steward.Reply, error) {
+	reply, err := readReply(e.stdout, replyLimit(r, e.s.MaxOutput), stream)
+	if cut, ok := errors.AsType[cutShort](err); ok {
+		if errors.Is(cut.error, io.EOF) || errors.Is(cut.error, io.ErrUnexpectedEOF) {
+			if status, err := e.wait(); err == nil {
+				cut.error = fmt.Errorf("its steward exited with status %d", status)
+			}
+		}
+		return reply, e.s.explain(e.ctx, e.box.ID, broken("%v", cut.error))
+	}
+	e.finished.Store(err == nil || reply.Failure != nil)
+	return reply, err
+}
+
+// replyLimit is the most that an honest reply to the request can have. JSON may spell a byte with six.
+func replyLimit(r steward.Request, maxOutput int) int {
+	limit := 64<<10 + r.MaxFiles*(2*maxPath+256)
+	switch r.Op {
+	case steward.OpCode:
+		limit += 24*maxOutput + steward.MaxImageBytes*3/2
+	case steward.OpRun, steward.OpGet, steward.OpKill:
+		limit += 3 * maxOutput
+	}
+	return limit
+}
+
+// cutShort is a failure to read a frame.
+type cutShort struct{ error }
+
+// readReply passes on the output that comes before the reply.
+func readReply(from io.Reader, limit int, stream func(Chunk) error) (reply steward.Reply, err error) {
+	for {
+		kind, content, err := steward.ReadFrame(from, limit)
+		switch {
+		case err != nil:
+			return reply, cutShort{err}
+		case kind == steward.Message:
+			return decodeReply(content)
+		case stream == nil:
+			return reply, broken("it sent output that was not asked for")
+		}
+		if err := stream(Chunk{Stderr: kind == steward.Stderr, Data: content}); err != nil {
+			return reply, err
+		}
+	}
+}
+
+// maxElements bounds the elements of all the arrays and objects in a reply: "{}," takes far more memory once it is decoded.
+const maxElements = 8 * MaxFiles
+
+func decodeReply(content []byte) (reply steward.Reply, err error) {
+	elements, inString := 0, false
+	for i := 0; i < len(content); i++ {
+		switch c := content[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			inString = !inString
+		case c == ',' && !inString:
+			elements++
+		}
+	}
+	if elements > maxElements {
+		return reply, broken("its reply has %d parts", elements)
+	}
+	if err := json.Unmarshal(content, &reply); err != nil {
+		return steward.Reply{}, broken("its reply cannot be read: %v", err)
+	}
+	if f := reply.Failure; f == nil {
+		return reply, nil
+	} else if kind := failures[f.Kind]; kind != nil {
+		return reply, fmt.Errorf("%w: %s", kind, tail.Printable(f.Message))
+	}
+	return reply, broken("%s", reply.Failure.Message)
+}

@@ -1,0 +1,272 @@
+package sandboxes
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/containerd/containerd/api/services/tasks/v1"
+	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/pkg/cio"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/typeurl/v2"
+	"github.com/opencontainers/image-spec/identity"
+
+	"github.com/agentvm/agentvm/internal/control"
+	"github.com/agentvm/agentvm/internal/sandboxes/steward"
+	"github.com/agentvm/agentvm/internal/snapshot"
+	"github.com/agentvm/agentvm/internal/stored"
+)
+
+const (
+	runtimeName = "io.containerd.agentvm.v2"
+	maxName     = 512
+	minMemory   = 32 << 20
+)
+
+// plan is all that a sandbox is made from.
+type plan struct {
+	*box
+	// layers is the image's snapshot, and env its variables.
+	layers string
+	env    []string
+	// template is the one to start from. A fork's is its own, and has its ID for a name.
+	template string
+	// secrets has the real values, by name.
+	secrets map[string]string
+}
+
+func checkName(name string) error {
+	if len(name) > maxName || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
+		return fmt.Errorf("%w: a name has at most %d bytes of UTF-8, and no control character", ErrInvalid, maxName)
+	}
+	return nil
+}
+
+func (spec Spec) check() error {
+	isBrief := func(d time.Duration) bool { return d != 0 && d < time.Second }
+	var problem string
+	switch {
+	case spec.Owner == "" || spec.Owner == AnyOwner || checkName(spec.Owner) != nil:
+		problem = fmt.Sprintf("%.80q cannot own a sandbox", spec.Owner)
+	case spec.Image == "" && spec.Template == "":
+		problem = "a sandbox needs an image or a template"
+	case spec.Memory != 0 && spec.Memory < minMemory:
+		problem = fmt.Sprintf("a sandbox needs at least %d MiB of memory", minMemory>>20)
+	case spec.Disk < 0 || spec.Quota < 0:
+		problem = "a size or quota is below zero"
+	case slices.ContainsFunc([]time.Duration{spec.ExpiresAfter, spec.IdleSuspend, spec.MaxLifetime}, isBrief):
+		problem = "the times to expire and to suspend after, and a lifetime, are a second or more"
+	default:
+		return checkName(spec.Name)
+	}
+	return fmt.Errorf("%w: %s", ErrInvalid, problem)
+}
+
+func (s *service) Create(ctx context.Context, spec Spec) (_ Sandbox, err error) {
+	if err := spec.check(); err != nil {
+		return Sandbox{}, err
+	}
+	id := sandboxID.new()
+	p := plan{box: &box{Sandbox: Sandbox{ID: id, Spec: spec}, origin: id}, template: spec.Template}
+	if p.secrets, err = s.checkNetwork(spec.Network); err != nil {
+		return Sandbox{}, err
+	}
+	if spec.Template != "" {
+		image, err := s.imageOfTemplate(spec.Template)
+		if err != nil {
+			return Sandbox{}, err
+		}
+		p.Image = cmp.Or(p.Image, image)
+	}
+	if err := s.readImage(ctx, &p); err != nil {
+		return Sandbox{}, err
+	}
+	return s.make(ctx, p, func(context.Context) error { return nil })
+}
+
+func (s *service) imageOfTemplate(name string) (string, error) {
+	saved, err := snapshot.TemplatesOf(s.node).Open(stored.Ref{Name: name})
+	if err != nil {
+		return "", err
+	}
+	defer saved.Close()
+	image, ours := strings.CutPrefix(saved.Source, titlePrefix)
+	if !ours {
+		return "", fmt.Errorf("the template %s was not saved from a sandbox of `agentvm serve`, so it has no steward", name)
+	}
+	return image, nil
+}
+
+func (s *service) readImage(ctx context.Context, p *plan) error {
+	image, err := s.client.GetImage(ctx, p.Image)
+	if errdefs.IsNotFound(err) {
+		return fmt.Errorf("containerd's namespace %s has no image %s: pull or load it, and give its full name", s.Namespace, p.Image)
+	} else if err != nil {
+		return err
+	}
+	config, err := image.Spec(ctx)
+	if err != nil {
+		return fmt.Errorf("read the image %s: %w", p.Image, err)
+	}
+	p.layers, p.env, p.user = identity.ChainID(config.RootFS.DiffIDs).String(), config.Config.Env, config.Config.User
+	if _, err = s.client.SnapshotService(s.Snapshotter).Stat(ctx, p.layers); errdefs.IsNotFound(err) {
+		err = image.Unpack(ctx, s.Snapshotter)
+	}
+	return err
+}
+
+func (s *service) Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, error) {
+	if err := checkName(fork.Name); err != nil {
+		return Sandbox{}, err
+	}
+	parent, c, err := s.findLive(ctx, ref)
+	if err != nil {
+		return Sandbox{}, err
+	}
+	defer s.keepActive(ctx, parent)()
+	child := *parent
+	child.ID, child.Parent, child.Name, child.Quota = sandboxID.new(), parent.ID, cmp.Or(fork.Name, parent.Name), fork.Quota
+	p := plan{box: &child, template: child.ID}
+	// The image's name may have moved on since the parent was made.
+	layers, err := s.client.SnapshotService(c.Snapshotter).Stat(ctx, c.SnapshotKey)
+	first, firstErr := processOf(c)
+	secrets, secretsErr := s.readSecrets(parent)
+	if err := errors.Join(err, firstErr, secretsErr); err != nil {
+		return Sandbox{}, s.explain(ctx, parent.ID, err)
+	}
+	p.layers, p.env, p.secrets = layers.Parent, first.Env, secrets
+	return s.make(ctx, p, func(ctx context.Context) error {
+		return s.command(ctx, parent.ID, func(socket string) error {
+			_, err := control.Call(ctx, socket, control.SaveTemplate, control.Template{Ref: stored.Ref{Name: child.ID}})
+			return err
+		})
+	})
+}
+
+// make records the container before it takes anything else, so that Expire can find all that a killed process leaves.
+func (s *service) make(caller context.Context, p plan, saveTemplate func(context.Context) error) (_ Sandbox, err error) {
+	unlock, err := s.lock(caller, p.ID)
+	if err != nil {
+		return Sandbox{}, err
+	}
+	defer unlock()
+	ctx, cancel := s.regardless(caller, startDeadline)
+	defer cancel()
+	if err := s.record(ctx, p); err != nil {
+		return Sandbox{}, err
+	}
+	if err = saveTemplate(ctx); err == nil {
+		err = s.start(ctx, p)
+	}
+	// Nobody would learn the ID of one whose caller has gone.
+	if err = cmp.Or(err, s.removeForkTemplate(p.ID), context.Cause(caller)); err == nil {
+		err = s.setLabels(ctx, p.ID, map[string]string{phaseLabel: ready, activeLabel: timeLabel(time.Now())})
+	}
+	if err != nil {
+		return Sandbox{}, errors.Join(err, s.remove(ctx, p.ID))
+	}
+	return s.Get(ctx, Ref{p.Owner, p.ID})
+}
+
+// record adds the container to containerd, if the owner's quota has room.
+func (s *service) record(ctx context.Context, p plan) error {
+	p.phase, p.LastActive = creating, time.Now()
+	c := containers.Container{
+		ID: p.ID, Labels: p.labels(), Image: p.Image, Snapshotter: s.Snapshotter, SnapshotKey: p.ID, Runtime: containers.RuntimeInfo{Name: runtimeName},
+	}
+	spec, err := s.ociSpec(ctx, p)
+	if err != nil {
+		return err
+	}
+	if c.Spec, err = typeurl.MarshalAny(spec); err != nil {
+		return err
+	}
+	if s.NodeSettings != "" {
+		if c.Runtime.Options, err = typeurl.MarshalAny(&runtimeoptions.Options{ConfigPath: s.NodeSettings}); err != nil {
+			return err
+		}
+	}
+	if p.Quota > 0 {
+		unlock, err := s.lock(ctx, "quota")
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		if err := s.checkQuota(ctx, p.Owner, p.Quota); err != nil {
+			return err
+		}
+	}
+	_, err = s.client.ContainerService().Create(ctx, c)
+	return err
+}
+
+func (s *service) checkQuota(ctx context.Context, owner string, quota int) error {
+	all, err := s.loadAll(ctx, owner)
+	if err != nil {
+		return err
+	}
+	vms, err := s.vms(ctx)
+	var count int
+	for _, b := range all {
+		if b.phase == creating || b.withStatus(vms).Status != Expired {
+			count++
+		}
+	}
+	if err == nil && count >= quota {
+		return fmt.Errorf("%w: %d sandboxes is the most that %s may have; delete one", ErrQuota, quota, owner)
+	}
+	return err
+}
+
+func (s *service) start(ctx context.Context, p plan) error {
+	if err := s.writeFiles(p); err != nil {
+		return err
+	}
+	if _, err := s.client.SnapshotService(s.Snapshotter).Prepare(ctx, p.ID, p.layers); err != nil {
+		return err
+	}
+	container, err := s.client.LoadContainer(ctx, p.ID)
+	if err == nil {
+		_, err = container.NewTask(ctx, cio.NullIO)
+	}
+	if err != nil && strings.Contains(err.Error(), "a VM cannot grow") {
+		return fmt.Errorf("%w: the template %s was saved with too little memory for a limit of %d MiB", ErrInvalid, p.Template, p.Memory>>20)
+	} else if err != nil {
+		return fmt.Errorf("create the VM: %w", err)
+	}
+	if _, err := s.client.TaskService().Start(ctx, &tasks.StartRequest{ContainerID: p.ID}); err != nil {
+		return fmt.Errorf("start the VM: %w", err)
+	}
+	// A clone of an operator's template is ready as it is, which saves an exec.
+	program, op := boundSteward, steward.OpReady
+	if p.Parent != "" {
+		program, op = steward.First, steward.OpForked
+	} else if p.template != "" {
+		return nil
+	}
+	ctx, cancel := s.bounded(ctx, 0)
+	defer cancel()
+	e, err := s.startExec(ctx, p.box, process(p.env, program, steward.Serve))
+	if err != nil {
+		return err
+	}
+	defer e.end()
+	_, err = e.call(steward.Request{Op: op}, nil)
+	return err
+}
+
+func (s *service) removeForkTemplate(id string) error {
+	templates, ref := snapshot.TemplatesOf(s.node), stored.Ref{Name: id}
+	if templates.CheckFree(ref) == nil {
+		return nil
+	}
+	return templates.Remove(ref)
+}
