@@ -78,10 +78,6 @@ func (s Store) Create(name string, replace bool) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// Only the last directory is private: others may need its parent.
-	if err := os.MkdirAll(filepath.Dir(string(s)), 0o755); err != nil {
-		return "", err
-	}
 	return token, atomicfile.Place(s.path(name), append(content, '\n'), 0o600)
 }
 

@@ -1,0 +1,174 @@
+// Package api serves sandboxes over HTTP, as openapi.yaml describes. It finds out who is calling and translates;
+// package tenant decides what they may do.
+package api
+
+import (
+	"crypto/rand"
+	_ "embed" // for the OpenAPI document
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/api/tenant"
+	"github.com/agentvm/agentvm/internal/api/tokens"
+	"github.com/agentvm/agentvm/internal/mcp"
+	"github.com/agentvm/agentvm/internal/sandboxes"
+)
+
+// OpenAPI is the document that describes every route.
+//
+//go:embed openapi.yaml
+var OpenAPI []byte
+
+const (
+	// Base starts every route.
+	Base = "/v1"
+	// MCPRoute is below Base.
+	MCPRoute = "/mcp"
+
+	portRoute = "/containers/{container_id}/ports/{port}/{path...}"
+)
+
+// Server is an http.Handler.
+type Server struct {
+	gate    *tenant.Gate
+	mux     *http.ServeMux
+	ports   *http.Transport
+	cursors cursors
+}
+
+// call is a request whose caller is known.
+type call struct {
+	w       http.ResponseWriter
+	r       *http.Request
+	account *tenant.Account
+}
+
+func (c call) container() string { return c.r.PathValue("container_id") }
+
+// handler returns what to send as JSON, or nil if it has answered.
+type handler func(call) (any, error)
+
+// routes has a handler for each path and method. No method stands for all.
+func (s *Server) routes() map[string]map[string]handler {
+	const container = "/containers/{container_id}"
+	return map[string]map[string]handler{
+		"/containers":                          {"POST": s.createContainer, "GET": s.listContainers},
+		container:                              {"GET": getContainer, "DELETE": deleteContainer},
+		container + "/files":                   {"POST": s.createFile, "GET": s.listFiles},
+		container + "/files/{file_id}":         {"GET": getFile, "DELETE": deleteFile},
+		container + "/files/{file_id}/content": {"GET": getFileContent},
+		container + "/code":                    {"POST": s.runCode},
+		container + "/interrupt":               {"POST": s.interrupt},
+		container + "/commands":                {"POST": s.runCommand},
+		container + "/commands/{command_id}":   {"GET": getCommand, "DELETE": killCommand},
+		container + "/terminal":                {"GET": s.openTerminal},
+		container + "/suspend":                 {"POST": s.suspend},
+		container + "/resume":                  {"POST": s.resume},
+		container + "/fork":                    {"POST": s.fork},
+		portRoute:                              {"": s.proxy},
+		"/usage":                               {"GET": s.getUsage},
+		"/openapi.yaml":                        {"GET": getOpenAPI},
+		MCPRoute:                               {"POST": s.serveMCP},
+	}
+}
+
+// New returns a server of all routes, or of only some.
+func New(gate *tenant.Gate, only ...string) *Server {
+	s := &Server{gate: gate, mux: http.NewServeMux(), ports: newPortTransport()}
+	s.mux.Handle("/", s.route(map[string]handler{"": func(c call) (any, error) {
+		return nil, fmt.Errorf("%w: there is no route %.200q; all start with %s", sandboxes.ErrNotFound, c.r.URL.Path, Base)
+	}}))
+	for path, methods := range s.routes() {
+		if len(only) == 0 || slices.Contains(only, path) {
+			s.mux.Handle(Base+path, s.route(methods))
+		}
+	}
+	return s
+}
+
+func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	w, r, done := withStallLimit(w, r, time.Duration(s.gate.Settings.Limits.Stall))
+	defer done()
+	w.Header().Set("X-Request-Id", "req_"+rand.Text())
+	w.Header().Set("X-Content-Type-Options", "nosniff")
+	w.Header().Set("Cache-Control", "no-store")
+	s.mux.ServeHTTP(w, r)
+}
+
+func (s *Server) route(methods map[string]handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		c := call{w: w, r: r}
+		if result, err := s.dispatch(&c, methods); err != nil {
+			s.fail(c, err)
+		} else if result != nil {
+			writeJSON(w, http.StatusOK, result)
+		}
+	}
+}
+
+func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
+	token, err := s.identify(c.r)
+	if err != nil {
+		return nil, err
+	}
+	c.account = s.gate.Account(token)
+	if err := s.checkOrigin(c.r); err != nil {
+		return nil, err
+	}
+	var allowed []string
+	for method, handle := range methods {
+		if method == c.r.Method || method == "" {
+			return handle(*c)
+		}
+		allowed = append(allowed, method)
+	}
+	slices.Sort(allowed)
+	c.w.Header().Set("Allow", strings.Join(allowed, ", "))
+	return nil, fmt.Errorf("%w: use %s", errMethod, strings.Join(allowed, " or "))
+}
+
+// identify returns the name of the caller's token.
+func (s *Server) identify(r *http.Request) (string, error) {
+	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	if token = strings.TrimSpace(token); !strings.EqualFold(scheme, "Bearer") {
+		token = browserToken(r)
+	}
+	// Only root can open the socket. OpenAI's clients insist on a key, so there one that is not ours counts as none.
+	if _, unix := r.Context().Value(http.LocalAddrContextKey).(*net.UnixAddr); unix && !strings.HasPrefix(token, tokens.Prefix) {
+		return tokens.Local, nil
+	}
+	name, err := tokens.Store(s.gate.Settings.TokenDir).Check(token)
+	if errors.Is(err, tokens.ErrUnknown) {
+		err = fmt.Errorf("%w: send `Authorization: Bearer TOKEN`, with one from `agentvm token create`", err)
+	}
+	return name, err
+}
+
+// checkOrigin refuses what a browser sends for a page that the operator has not named. That includes a sandbox's
+// pages, whose origin is "null".
+func (s *Server) checkOrigin(r *http.Request) error {
+	origin := r.Header.Get("Origin")
+	if origin == "" || origin == "http://"+r.Host || origin == "https://"+r.Host || slices.Contains(s.gate.Settings.Origins, origin) {
+		return nil
+	}
+	return fmt.Errorf("%w: the origin %.200q is not in this server's settings", sandboxes.ErrForbidden, origin)
+}
+
+func getOpenAPI(c call) (any, error) {
+	c.w.Header().Set("Content-Type", "application/yaml")
+	_, _ = c.w.Write(OpenAPI) // The client has gone.
+	return nil, nil
+}
+
+func (s *Server) serveMCP(c call) (any, error) {
+	if err := limitBody(c, s.gate.Settings.Limits.Body); err != nil {
+		return nil, err
+	}
+	mcp.ServeHTTP(c.w, c.r, s.gate, c.account)
+	return nil, nil
+}

@@ -1,0 +1,180 @@
+package tenant
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/agentvm/agentvm/internal/api/billing"
+	"github.com/agentvm/agentvm/internal/api/config"
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// Request is a caller's wish for a sandbox. What is zero gets the operator's default.
+type Request struct {
+	Name string
+	// Image, Template and Policy are names from the settings.
+	Image, Template, Policy string
+	Memory                  settings.Size
+	ExpiresAfter            time.Duration
+	IdleSuspend             *settings.Duration
+	// Offline allows nothing. Otherwise, Domains narrows the policy unless it is empty.
+	Offline bool
+	Domains []string
+	Secrets []sandboxes.Secret
+}
+
+// Create returns once the sandbox runs.
+func (a *Account) Create(ctx context.Context, r Request) (sandboxes.Sandbox, error) {
+	spec, err := a.spec(r)
+	if err != nil {
+		return sandboxes.Sandbox{}, err
+	}
+	return a.add(ctx, sandboxes.Sandbox{Spec: spec}, func(ctx context.Context) (sandboxes.Sandbox, error) {
+		return a.gate.service.Create(ctx, spec)
+	})
+}
+
+// Fork copies a sandbox. Without a name, the copy has its parent's.
+func (a *Account) Fork(ctx context.Context, id, name string) (sandboxes.Sandbox, error) {
+	parent, err := a.Get(ctx, id)
+	if err == nil {
+		err = checkName(cmp.Or(name, parent.Name))
+	}
+	if err == nil {
+		// A fork gets the credentials of its parent's policy, which the operator may have withdrawn since.
+		err = a.mayUsePolicy(parent.Network.Policy)
+	}
+	if err != nil {
+		return sandboxes.Sandbox{}, err
+	}
+	return a.add(ctx, sandboxes.Sandbox{Spec: parent.Spec, Parent: id}, func(ctx context.Context) (sandboxes.Sandbox, error) {
+		return a.gate.service.Fork(ctx, a.ref(id), sandboxes.ForkSpec{Name: name})
+	})
+}
+
+// Named returns the newest sandbox of a name that has not expired, and makes one if there is none.
+func (a *Account) Named(ctx context.Context, name string) (box sandboxes.Sandbox, made bool, err error) {
+	unlock, err := a.lock(ctx, "named")
+	if err != nil {
+		return box, false, err
+	}
+	defer unlock()
+	all, err := a.List(ctx)
+	if err != nil {
+		return box, false, err
+	}
+	for _, box := range slices.Backward(all) {
+		if box.Name == name && box.Status != sandboxes.Expired {
+			return box, false, nil
+		}
+	}
+	box, err = a.Create(ctx, Request{Name: name})
+	return box, true, err
+}
+
+func (a *Account) add(ctx context.Context, wanted sandboxes.Sandbox, create func(context.Context) (sandboxes.Sandbox, error)) (sandboxes.Sandbox, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (none sandboxes.Sandbox, err error) {
+		release, err := a.reserve(ctx, wanted.Memory)
+		if err != nil {
+			return none, err
+		}
+		defer release()
+		if err := a.mayCreate(ctx, billing.Event{Type: billing.Create, Token: a.Token, Container: new(billed(wanted))}); err != nil {
+			return none, err
+		}
+		return create(ctx)
+	})
+}
+
+func checkName(name string) error {
+	if name == "" || utf8.RuneCountInString(name) > 256 || strings.ContainsFunc(name, unicode.IsControl) {
+		return Invalid("name must have 1 to 256 characters, none of them control characters")
+	}
+	return nil
+}
+
+func (a *Account) spec(r Request) (spec sandboxes.Spec, err error) {
+	s := a.gate.Settings
+	spec = sandboxes.Spec{
+		Owner: a.Token, Name: r.Name, Disk: int64(s.Limits.Disk), MaxLifetime: time.Duration(s.Limits.Lifetime),
+		ExpiresAfter: cmp.Or(r.ExpiresAfter, time.Duration(s.Defaults.ExpiresAfter)),
+		IdleSuspend:  time.Duration(*cmp.Or(r.IdleSuspend, &s.Defaults.IdleSuspend)),
+	}
+	if err := checkName(r.Name); err != nil {
+		return spec, err
+	}
+	if spec.Image, spec.Template, err = a.source(r); err != nil {
+		return spec, err
+	}
+	memory := cmp.Or(r.Memory, s.Templates[spec.Template].Memory, s.Defaults.Memory)
+	if memory < config.MinMemory || memory > s.Limits.Memory {
+		return spec, Invalid("memory_limit is %s, but this server allows from %s to %s", memory, config.MinMemory, s.Limits.Memory)
+	}
+	if most := time.Duration(s.Limits.ExpiresAfter); most != 0 && spec.ExpiresAfter > most {
+		return spec, Invalid("expires_after may be at most %d minutes on this server", most/time.Minute)
+	}
+	spec.Memory = int64(memory)
+	spec.Network, err = a.network(r)
+	return spec, err
+}
+
+// Offers returns the names that the token may give in a Request.
+func (a *Account) Offers() (images, templates, policies []string) {
+	policies = append([]string{a.gate.Settings.Defaults.Policy, policy.None}, a.grant.Policies...)
+	slices.Sort(policies)
+	return slices.Sorted(maps.Keys(a.gate.Settings.Images)), a.grant.Templates, slices.Compact(policies)
+}
+
+func (a *Account) source(r Request) (ref, template string, err error) {
+	s := a.gate.Settings
+	if r.Image == "" && r.Template == "" {
+		r.Image, r.Template = s.Defaults.Image, s.Defaults.Template
+	}
+	images, templates, _ := a.Offers()
+	switch {
+	case r.Image != "" && r.Template != "":
+		return "", "", Invalid("give image or template, not both")
+	case slices.Contains(images, r.Image):
+		return s.Images[r.Image], "", nil
+	case slices.Contains(templates, r.Template):
+		return s.Templates[r.Template].Image, r.Template, nil
+	case r.Image != "":
+		return "", "", Invalid("no image is named %.80q; there are %q", r.Image, images)
+	case r.Template != "":
+		return "", "", Invalid("no template is named %.80q; there are %q", r.Template, templates)
+	}
+	return "", "", Invalid("this server has no default, so give an image, of %q, or a template, of %q", images, templates)
+}
+
+func (a *Account) mayUsePolicy(name string) error {
+	if _, _, policies := a.Offers(); name != "" && !slices.Contains(policies, name) {
+		return fmt.Errorf("%w: this token has no policy %.80q; it has %q", sandboxes.ErrForbidden, name, policies)
+	}
+	return nil
+}
+
+func (a *Account) network(r Request) (sandboxes.Network, error) {
+	s := a.gate.Settings
+	if r.Policy == "" && len(r.Domains) == 0 {
+		r.Policy = s.Defaults.Policy
+	}
+	if err := a.mayUsePolicy(r.Policy); err != nil {
+		return sandboxes.Network{}, err
+	}
+	if r.Offline || r.Policy == policy.None {
+		if len(r.Domains)+len(r.Secrets) > 0 {
+			return sandboxes.Network{}, Invalid("a sandbox without a network can have no allowed_domains or domain_secrets")
+		}
+		return sandboxes.Network{Disabled: true, Widest: s.WidestPolicy}, nil
+	}
+	return sandboxes.Network{Widest: s.WidestPolicy, Policy: r.Policy, AllowedDomains: r.Domains, Secrets: r.Secrets}, nil
+}

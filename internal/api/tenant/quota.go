@@ -1,0 +1,125 @@
+package tenant
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/filelock"
+	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// A token's creates run side by side, in any number of processes. Each holds a claim until its sandbox is listed:
+// a locked file named TOKEN.claim-v1.RANDOM.BYTES. A claim whose process has died is unlocked, and does not count.
+const claimInfix = ".claim-v1."
+
+type load struct {
+	sandboxes int
+	memory    int64
+}
+
+func (g *Gate) lockDir() string { return filepath.Join(g.node.RunDir, "api-locks") }
+
+// lock takes one of the token's locks, which all processes share.
+func (a *Account) lock(ctx context.Context, name string) (unlock func(), err error) {
+	if err := errors.Join(os.MkdirAll(a.gate.node.RunDir, 0o711), os.MkdirAll(a.gate.lockDir(), 0o700)); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(a.gate.lockDir(), a.Token+"."+name)
+	release, err := filelock.Lock(ctx, path)
+	if err != nil {
+		return nil, err
+	}
+	return func() {
+		_ = os.Remove(path) // One that is left is used again.
+		release()
+	}, nil
+}
+
+// reserve claims room for one more sandbox.
+func (a *Account) reserve(ctx context.Context, memory int64) (release func(), err error) {
+	unlock, err := a.lock(ctx, "quota")
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	for {
+		// Claims are read first, so a create that ends meanwhile counts twice rather than not at all.
+		claimed, err := a.claims()
+		if err != nil {
+			return nil, err
+		}
+		used, err := a.used(ctx)
+		if err == nil {
+			err = a.fits(load{used.sandboxes + 1, used.memory + memory})
+		}
+		if err != nil {
+			return nil, err
+		}
+		if a.fits(load{used.sandboxes + claimed.sandboxes + 1, used.memory + claimed.memory + memory}) == nil {
+			return a.lock(ctx, claimInfix[1:]+rand.Text()+"."+strconv.FormatInt(memory, 10))
+		}
+		// The answer depends on creates that are under way.
+		select {
+		case <-time.After(50 * time.Millisecond):
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (a *Account) fits(l load) error {
+	switch {
+	case l.sandboxes > a.grant.Sandboxes:
+		return fmt.Errorf("%w: this token may have %d sandboxes; delete one first", sandboxes.ErrQuota, a.grant.Sandboxes)
+	case l.memory > int64(a.grant.Memory):
+		return fmt.Errorf("%w: this token's sandboxes may have %s of memory together, and with this one would have %s",
+			sandboxes.ErrQuota, a.grant.Memory, settings.Size(l.memory))
+	}
+	return nil
+}
+
+func (a *Account) used(ctx context.Context) (l load, err error) {
+	all, err := a.List(ctx)
+	for _, box := range all {
+		if box.Status != sandboxes.Expired {
+			l = load{l.sandboxes + 1, l.memory + box.Memory}
+		}
+	}
+	return l, err
+}
+
+func (a *Account) claims() (l load, err error) {
+	entries, err := os.ReadDir(a.gate.lockDir())
+	if err != nil {
+		return l, err
+	}
+	for _, entry := range entries {
+		rest, ok := strings.CutPrefix(entry.Name(), a.Token+claimInfix)
+		if !ok {
+			continue
+		}
+		path := filepath.Join(a.gate.lockDir(), entry.Name())
+		unlock, err := filelock.Try(path)
+		if err == nil {
+			_ = os.Remove(path) // The next reader tries again.
+			unlock()
+			continue
+		}
+		_, bytes, _ := strings.Cut(rest, ".")
+		memory, malformed := strconv.ParseInt(bytes, 10, 64)
+		if malformed != nil || !errors.Is(err, syscall.EWOULDBLOCK) {
+			return l, errors.Join(err, malformed)
+		}
+		l = load{l.sandboxes + 1, l.memory + memory}
+	}
+	return l, nil
+}
