@@ -35,6 +35,7 @@ func Run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root.AddCommand(doctorCommand(load), lsCommand(load), policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load))
 	root.AddCommand(suspendCommand(load), resumeCommand(load), templateCommand(load), volumeCommand(load), usageCommand(load), metricsCommand(load))
 	root.AddCommand(installCommand(config), uninstallCommand(config), nodeCommand(config))
+	root.AddCommand(serveCommand(config), mcpCommand(config), tokenCommand())
 	root.SetIn(stdin)
 	root.SetArgs(args)
 	root.SetOut(stdout)

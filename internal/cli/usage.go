@@ -12,14 +12,15 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agentvm/agentvm/internal/api/config"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
 type usageFlags struct {
-	since, until, format, by string
-	json, records            bool
+	since, until, format, by, token, settings string
+	json, records                             bool
 }
 
 func usageCommand(load loader) *cobra.Command {
@@ -33,25 +34,31 @@ func usageCommand(load loader) *cobra.Command {
 	cmd.Flags().StringVar(&f.until, "until", "", "up to this time")
 	cmd.Flags().StringVar(&f.format, "format", "table", "table, csv or json")
 	cmd.Flags().BoolVar(&f.json, "json", false, "the same as --format json")
-	cmd.Flags().StringVar(&f.by, "by", "sandbox", "add up by sandbox or namespace")
+	cmd.Flags().StringVar(&f.by, "by", "sandbox", "add up by token, sandbox or namespace")
+	cmd.Flags().StringVar(&f.token, "token", "", "only the sandboxes of this token of the API")
+	cmd.Flags().StringVar(&f.settings, "settings", "", "the API's settings, whose rate card gives the costs (default "+config.DefaultPath+")")
 	cmd.Flags().BoolVar(&f.records, "records", false, "list the records instead of adding them up")
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		window, err := f.check(cmd)
 		if err != nil {
 			return err
 		}
+		api, err := config.Load(f.settings)
+		if err != nil {
+			return err
+		}
 		_ = usage.Recover(node) // Read finds whatever this cannot move, and reports the same damage.
-		return f.report(cmd, node, window, args)
+		return f.report(cmd, node, &api, window, args)
 	})
 	return cmd
 }
 
-func (f *usageFlags) report(cmd *cobra.Command, node settings.Node, window usage.Window, args []string) error {
+func (f *usageFlags) report(cmd *cobra.Command, node settings.Node, api *config.Settings, window usage.Window, args []string) error {
 	nameOf, sums := newNamer(node), usageSums{}
 	wanted := func(audit.Identity) bool { return true }
 	read := func(visit func(usage.Record)) error {
 		return usage.Read(cmd.Context(), node, window, func(r usage.Record) {
-			if r.Name = nameOf(r.Identity); wanted(r.Identity) {
+			if r.Name = nameOf(r.Identity); wanted(r.Identity) && (f.token == "" || f.token == api.TokenOf(r)) {
 				visit(r)
 			}
 		})
@@ -59,7 +66,7 @@ func (f *usageFlags) report(cmd *cobra.Command, node settings.Node, window usage
 	// What can be read is printed beside the error for the rest, unless the reading was interrupted.
 	var unread error
 	if !f.records || len(args) == 1 {
-		if unread = read(func(r usage.Record) { sums.add(sumOf(window.Clip(r))) }); cmd.Context().Err() != nil {
+		if unread = read(func(r usage.Record) { sums.add(sumOf(window.Clip(r), api.TokenOf(r))) }); cmd.Context().Err() != nil {
 			return context.Cause(cmd.Context())
 		}
 	}
@@ -79,11 +86,20 @@ func (f *usageFlags) report(cmd *cobra.Command, node settings.Node, window usage
 		slices.SortStableFunc(records, func(a, b usage.Record) int { return a.Start.Compare(b.Start) })
 		return errors.Join(printUsage(cmd.OutOrStdout(), f.format, records, recordColumns()), unread)
 	}
-	columns := sandboxColumns
-	if f.by == "namespace" {
-		sums, columns = sums.byNamespace(), namespaceColumns
+	rows, columns := sums.oldestFirst(), sandboxColumns
+	switch f.by {
+	case "namespace":
+		rows, columns = sums.byNamespace(), namespaceColumns
+	case "token":
+		rows, columns = sums.byToken(), tokenColumns
 	}
-	return errors.Join(printUsage(cmd.OutOrStdout(), f.format, sums.oldestFirst(), columns), unread)
+	if api.Rates.Priced() {
+		columns = slices.Concat(columns, costColumns)
+		for i := range rows {
+			rows[i].Cost, rows[i].Currency = new(api.Rates.Cost(rows[i].Amounts)), api.Rates.Currency
+		}
+	}
+	return errors.Join(printUsage(cmd.OutOrStdout(), f.format, rows, columns), unread)
 }
 
 func (f *usageFlags) check(cmd *cobra.Command) (window usage.Window, err error) {
@@ -92,8 +108,8 @@ func (f *usageFlags) check(cmd *cobra.Command) (window usage.Window, err error) 
 		return window, fmt.Errorf("--format is %q, but must be table, csv or json", f.format)
 	case f.json && f.format != "json" && cmd.Flags().Changed("format"):
 		return window, fmt.Errorf("--json contradicts --format %s", f.format)
-	case f.by != "sandbox" && f.by != "namespace":
-		return window, fmt.Errorf("--by is %q, but must be sandbox or namespace", f.by)
+	case f.by != "sandbox" && f.by != "namespace" && f.by != "token":
+		return window, fmt.Errorf("--by is %q, but must be token, sandbox or namespace", f.by)
 	case f.records && cmd.Flags().Changed("by"):
 		return window, errors.New("--records lists what --by would add up: give only one")
 	case f.json:

@@ -25,9 +25,22 @@ type column[Row any] struct {
 // sandboxID is shortened in a table.
 type sandboxID string
 
-var namespaceColumns = []column[usageSum]{
+// cost has more decimals in a table than other numbers.
+type cost float64
+
+var costColumns = []column[usageSum]{
+	{"cost", "COST", func(s usageSum) any { return cost(*s.Cost) }},
+	{"currency", "CURRENCY", func(s usageSum) any { return s.Currency }},
+}
+
+var tokenColumns = slices.Concat([]column[usageSum]{{"token", "TOKEN", func(s usageSum) any { return s.Token }}}, amountColumns)
+
+var namespaceColumns = slices.Concat([]column[usageSum]{
 	{"namespace", "NAMESPACE", func(s usageSum) any { return s.Namespace }},
 	{"pod_namespace", "POD NAMESPACE", func(s usageSum) any { return s.PodNamespace }},
+}, amountColumns)
+
+var amountColumns = []column[usageSum]{
 	{"start", "", func(s usageSum) any { return s.Start }},
 	{"end", "", func(s usageSum) any { return s.End }},
 	{"running_seconds", "RUNNING S", func(s usageSum) any { return s.RunningSeconds }},
@@ -52,7 +65,7 @@ func recordColumns() []column[usage.Record] {
 	columns := []column[usage.Record]{{"id", "", func(r usage.Record) any { return r.ID }}}
 	for _, c := range sandboxColumns {
 		heading := cmp.Or(c.heading, strings.ToUpper(c.name))
-		columns = append(columns, column[usage.Record]{c.name, heading, func(r usage.Record) any { return c.value(sumOf(r)) }})
+		columns = append(columns, column[usage.Record]{c.name, heading, func(r usage.Record) any { return c.value(sumOf(r, "")) }})
 	}
 	return append(columns, []column[usage.Record]{
 		{"vcpus", "", func(r usage.Record) any { return r.VCPUs }},
@@ -95,6 +108,8 @@ func csvCell(value any) string {
 	switch v := value.(type) {
 	case float64:
 		return strconv.FormatFloat(v, 'f', -1, 64)
+	case cost:
+		return csvCell(float64(v))
 	case time.Time:
 		return v.Format(time.RFC3339Nano)
 	}
@@ -109,6 +124,8 @@ func tableCell(value any) string {
 	switch v := value.(type) {
 	case float64:
 		return strconv.FormatFloat(v, 'f', 1, 64)
+	case cost:
+		return strconv.FormatFloat(float64(v), 'f', 4, 64)
 	case uint64:
 		return settings.Size(v).String()
 	case time.Time:

@@ -12,19 +12,22 @@ import (
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
-// usageSum is the usage of a sandbox, or of a namespace.
+// usageSum is the usage of a sandbox, a namespace or a token.
 type usageSum struct {
 	Sandbox      string    `json:"sandbox,omitempty"`
-	Namespace    string    `json:"namespace"`
+	Namespace    string    `json:"namespace,omitempty"`
 	Name         string    `json:"name,omitempty"`
 	PodNamespace string    `json:"pod_namespace,omitempty"`
+	Token        string    `json:"token,omitempty"`
 	Start        time.Time `json:"start"`
 	End          time.Time `json:"end"`
 	usage.Amounts
+	Cost     *float64 `json:"cost,omitempty"`
+	Currency string   `json:"currency,omitempty"`
 }
 
-func sumOf(r usage.Record) usageSum {
-	return usageSum{r.Sandbox, r.Namespace, r.Name, r.PodNamespace, r.Start, r.End, r.Amounts}
+func sumOf(r usage.Record, token string) usageSum {
+	return usageSum{r.Sandbox, r.Namespace, r.Name, r.PodNamespace, token, r.Start, r.End, r.Amounts, nil, ""}
 }
 
 func (s usageSum) identity() audit.Identity {
@@ -34,8 +37,10 @@ func (s usageSum) identity() audit.Identity {
 // usageSums has one sum for each identity.
 type usageSums map[audit.Identity]usageSum
 
-func (sums usageSums) add(s usageSum) {
-	if before, ok := sums[s.identity()]; ok {
+func (sums usageSums) add(s usageSum) { sums.addTo(s.identity(), s) }
+
+func (sums usageSums) addTo(key audit.Identity, s usageSum) {
+	if before, ok := sums[key]; ok {
 		s.Add(before.Amounts)
 		if before.Start.Before(s.Start) {
 			s.Start = before.Start
@@ -44,23 +49,34 @@ func (sums usageSums) add(s usageSum) {
 			s.End = before.End
 		}
 	}
-	sums[s.identity()] = s
+	sums[key] = s
 }
 
 func (sums usageSums) oldestFirst() []usageSum {
 	return slices.SortedFunc(maps.Values(sums), func(a, b usageSum) int {
 		return cmp.Or(a.Start.Compare(b.Start), cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.PodNamespace, b.PodNamespace),
-			cmp.Compare(a.Sandbox, b.Sandbox))
+			cmp.Compare(a.Sandbox, b.Sandbox), cmp.Compare(a.Token, b.Token))
 	})
 }
 
-func (sums usageSums) byNamespace() usageSums {
+func (sums usageSums) byNamespace() []usageSum {
 	merged := usageSums{}
 	for _, s := range sums.oldestFirst() {
-		s.Sandbox, s.Name = "", ""
+		s.Sandbox, s.Name, s.Token = "", "", ""
 		merged.add(s)
 	}
-	return merged
+	return merged.oldestFirst()
+}
+
+// byToken leaves out the containers that the API did not make.
+func (sums usageSums) byToken() []usageSum {
+	merged := usageSums{}
+	for _, s := range sums.oldestFirst() {
+		if s.Token != "" {
+			merged.addTo(audit.Identity{Name: s.Token}, usageSum{Token: s.Token, Start: s.Start, End: s.End, Amounts: s.Amounts})
+		}
+	}
+	return merged.oldestFirst()
 }
 
 // pick takes a name that has been used again to mean its latest bearer.

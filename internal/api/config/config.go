@@ -48,10 +48,8 @@ type Settings struct {
 	Node      Node                `toml:"node"`
 }
 
-// Template is one of the node's, under its own name.
+// Template is one that was saved from one of the API's sandboxes, under its own name.
 type Template struct {
-	// Image is a reference, for a template that was not saved from one of the API's sandboxes.
-	Image  string        `toml:"image"`
 	Memory settings.Size `toml:"memory"`
 }
 
@@ -187,14 +185,24 @@ func keys(table reflect.Type, prefix string) (names []string) {
 	return names
 }
 
-// chooseDefault takes the only image, or else the only template.
+// chooseDefault takes the only image, or else the only template, and lowers built-in defaults to the file's limits.
 func (s *Settings) chooseDefault() {
+	builtIn := Default().Defaults
+	lower(&s.Defaults.Memory, builtIn.Memory, s.Limits.Memory)
+	lower(&s.Defaults.Timeout, builtIn.Timeout, s.Limits.Timeout)
+	lower(&s.Defaults.ExpiresAfter, builtIn.ExpiresAfter, s.Limits.ExpiresAfter)
 	switch {
 	case s.Defaults.Image != "" || s.Defaults.Template != "":
 	case len(s.Images) == 1:
 		s.Defaults.Image = slices.Collect(maps.Keys(s.Images))[0]
 	case len(s.Images) == 0 && len(s.Templates) == 1:
 		s.Defaults.Template = slices.Collect(maps.Keys(s.Templates))[0]
+	}
+}
+
+func lower[T ~int64](value *T, builtIn, limit T) {
+	if *value == builtIn && limit > 0 {
+		*value = min(builtIn, limit)
 	}
 }
 

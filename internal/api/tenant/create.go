@@ -146,7 +146,7 @@ func (a *Account) source(r Request) (ref, template string, err error) {
 	case slices.Contains(images, r.Image):
 		return s.Images[r.Image], "", nil
 	case slices.Contains(templates, r.Template):
-		return s.Templates[r.Template].Image, r.Template, nil
+		return "", r.Template, nil
 	case r.Image != "":
 		return "", "", Invalid("no image is named %.80q; there are %q", r.Image, images)
 	case r.Template != "":

@@ -128,7 +128,7 @@ func (a *Account) RunCode(ctx context.Context, id, source string, timeoutSeconds
 
 // Interrupt stops the code that runs.
 func (a *Account) Interrupt(ctx context.Context, id string) error {
-	return a.awake(ctx, func(ctx context.Context) error { return a.gate.service.Interrupt(ctx, a.ref(id)) })
+	return a.stopping(ctx, func(ctx context.Context) error { return a.gate.service.Interrupt(ctx, a.ref(id)) })
 }
 
 // Command is a caller's wish to run a program.
@@ -168,10 +168,12 @@ func (a *Account) GetCommand(ctx context.Context, id, command string) (sandboxes
 }
 
 // KillCommand ends a background command.
-func (a *Account) KillCommand(ctx context.Context, id, command string) (sandboxes.CommandResult, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.CommandResult, error) {
-		return a.gate.service.KillCommand(ctx, a.ref(id), command)
+func (a *Account) KillCommand(ctx context.Context, id, command string) (result sandboxes.CommandResult, err error) {
+	err = a.stopping(ctx, func(ctx context.Context) error {
+		result, err = a.gate.service.KillCommand(ctx, a.ref(id), command)
+		return err
 	})
+	return result, err
 }
 
 // UseTerminal lends a new terminal to use, which must return once its context ends.

@@ -99,10 +99,20 @@ func (a *Account) ref(id string) sandboxes.Ref { return sandboxes.Ref{Owner: a.T
 // awake carries out anything that runs or wakes a sandbox. That counts as one of the token's requests, and is
 // refused or cut short once its balance is spent.
 func (a *Account) awake(ctx context.Context, do func(context.Context) error) error {
+	return a.awakeWithin(ctx, a.grant.Requests, do)
+}
+
+// stopping is awake for what ends other work, and so must get through when the token is at its quota.
+func (a *Account) stopping(ctx context.Context, do func(context.Context) error) error {
+	const spare = 4
+	return a.awakeWithin(ctx, a.grant.Requests+spare, do)
+}
+
+func (a *Account) awakeWithin(ctx context.Context, requests int, do func(context.Context) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	// The call is listed before the hold is looked for, so a new hold cannot miss it.
-	if err := a.enter(ctx, cancel); err != nil {
+	if err := a.enter(ctx, cancel, requests); err != nil {
 		return err
 	}
 	defer a.leave(ctx)
@@ -125,10 +135,10 @@ func awakeFor[T any](ctx context.Context, a *Account, do func(context.Context) (
 	return result, err
 }
 
-func (a *Account) enter(ctx context.Context, cancel context.CancelCauseFunc) error {
+func (a *Account) enter(ctx context.Context, cancel context.CancelCauseFunc, requests int) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if len(a.calls) >= a.grant.Requests {
+	if len(a.calls) >= requests {
 		return fmt.Errorf("%w: this token may have %d requests under way", sandboxes.ErrQuota, a.grant.Requests)
 	}
 	a.calls[ctx] = cancel

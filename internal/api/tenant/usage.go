@@ -30,7 +30,7 @@ func (a *Account) Usage(ctx context.Context, window usage.Window) (sums map[stri
 	// It counts as a request, or one token's reports could keep billing's checks from the ledger.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if err := a.enter(ctx, func(error) {}); err != nil {
+	if err := a.enter(ctx, func(error) {}, a.grant.Requests); err != nil {
 		return nil, false, err
 	}
 	defer a.leave(ctx)

@@ -1,0 +1,269 @@
+package apitest
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/sandboxes"
+)
+
+// Fake is a sandboxes.Service in memory. Its exported fields are set before its first use.
+type Fake struct {
+	// Creating runs before each sandbox is made, and can fail that.
+	Creating func() error
+	Code     func(context.Context, sandboxes.Code) sandboxes.CodeResult
+	Command  func(context.Context, sandboxes.Command, func(sandboxes.Chunk) error) (sandboxes.CommandResult, error)
+	Terminal func(sandboxes.TerminalSpec) sandboxes.Terminal
+	// Web is the address that stands for port 80 of every sandbox.
+	Web string
+
+	mu    sync.Mutex
+	boxes []*fakeBox
+	made  int
+}
+
+type fakeBox struct {
+	sandboxes.Sandbox
+	files    map[string]sandboxes.File
+	contents map[string][]byte
+	commands map[string]sandboxes.CommandResult
+}
+
+var _ sandboxes.Service = (*Fake)(nil)
+
+// with runs do on a sandbox, after giving it a status, unless that is empty.
+func (f *Fake) with(ref sandboxes.Ref, status sandboxes.Status, do func(*fakeBox) error) (box sandboxes.Sandbox, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	i := slices.IndexFunc(f.boxes, func(b *fakeBox) bool { return b.ID == ref.ID && b.Owner == ref.Owner })
+	if i < 0 {
+		return box, fmt.Errorf("container %s: %w", ref.ID, sandboxes.ErrNotFound)
+	}
+	b := f.boxes[i]
+	if status != "" && b.Status == sandboxes.Expired {
+		return box, sandboxes.ErrExpired
+	}
+	if b.Status = cmp.Or(status, b.Status); do != nil {
+		err = do(b)
+	}
+	return b.Sandbox, err
+}
+
+func (f *Fake) wake(ref sandboxes.Ref, do func(*fakeBox) error) error {
+	_, err := f.with(ref, sandboxes.Running, do)
+	return err
+}
+
+// Set changes a sandbox's status, as the runtime might.
+func (f *Fake) Set(ref sandboxes.Ref, status sandboxes.Status) { _, _ = f.with(ref, status, nil) }
+
+func (f *Fake) add(box sandboxes.Sandbox) (sandboxes.Sandbox, error) {
+	if f.Creating != nil {
+		if err := f.Creating(); err != nil {
+			return box, err
+		}
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.made++
+	box.ID, box.Status, box.Created, box.LastActive = fmt.Sprintf("cntr_%032x", f.made), sandboxes.Running, time.Now(), time.Now()
+	f.boxes = append(f.boxes, &fakeBox{box, map[string]sandboxes.File{}, map[string][]byte{}, map[string]sandboxes.CommandResult{}})
+	return box, nil
+}
+
+// Create keeps the secrets' values, for a test to see.
+func (f *Fake) Create(_ context.Context, spec sandboxes.Spec) (sandboxes.Sandbox, error) {
+	return f.add(sandboxes.Sandbox{Spec: spec})
+}
+
+// Fork copies only the spec.
+func (f *Fake) Fork(_ context.Context, ref sandboxes.Ref, fork sandboxes.ForkSpec) (sandboxes.Sandbox, error) {
+	box, err := f.with(ref, sandboxes.Running, nil)
+	if err != nil {
+		return box, err
+	}
+	box.Name, box.Parent = cmp.Or(fork.Name, box.Name), box.ID
+	return f.add(box)
+}
+
+// Get implements the Service.
+func (f *Fake) Get(_ context.Context, ref sandboxes.Ref) (sandboxes.Sandbox, error) {
+	return f.with(ref, "", nil)
+}
+
+// List implements the Service.
+func (f *Fake) List(_ context.Context, owner string) (all []sandboxes.Sandbox, _ error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, b := range f.boxes {
+		if owner == b.Owner || owner == sandboxes.AnyOwner {
+			all = append(all, b.Sandbox)
+		}
+	}
+	return all, nil
+}
+
+// Delete implements the Service.
+func (f *Fake) Delete(_ context.Context, ref sandboxes.Ref) error {
+	_, err := f.with(ref, "", func(gone *fakeBox) error {
+		f.boxes = slices.DeleteFunc(f.boxes, func(b *fakeBox) bool { return b == gone })
+		return nil
+	})
+	return err
+}
+
+// Expire ends the sandboxes that were made ExpiresAfter ago.
+func (f *Fake) Expire(context.Context) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, b := range f.boxes {
+		if b.ExpiresAfter > 0 && time.Since(b.Created) > b.ExpiresAfter {
+			b.Status = sandboxes.Expired
+		}
+	}
+	return nil
+}
+
+// Suspend sets no alarm.
+func (f *Fake) Suspend(_ context.Context, ref sandboxes.Ref, _ time.Time) (sandboxes.Sandbox, error) {
+	return f.with(ref, sandboxes.Suspended, nil)
+}
+
+// Resume implements the Service.
+func (f *Fake) Resume(_ context.Context, ref sandboxes.Ref) (sandboxes.Sandbox, error) {
+	return f.with(ref, sandboxes.Running, nil)
+}
+
+func absolute(name string) string {
+	return path.Join(sandboxes.DataDir, strings.TrimPrefix(name, sandboxes.DataDir))
+}
+
+// WriteFile implements the Service.
+func (f *Fake) WriteFile(_ context.Context, ref sandboxes.Ref, name string, content io.Reader) (sandboxes.File, error) {
+	data, err := io.ReadAll(content)
+	if err != nil {
+		return sandboxes.File{}, fmt.Errorf("read the content: %w", err)
+	}
+	name = absolute(name)
+	file := sandboxes.File{ID: sandboxes.FileID(name), Path: name, Size: int64(len(data)), Modified: time.Now(), Source: sandboxes.FromUser}
+	return file, f.wake(ref, func(b *fakeBox) error {
+		b.files[name], b.contents[name] = file, data
+		return nil
+	})
+}
+
+// ReadFile implements the Service.
+func (f *Fake) ReadFile(_ context.Context, ref sandboxes.Ref, name string) (file sandboxes.File, content io.ReadCloser, err error) {
+	err = f.wake(ref, func(b *fakeBox) error {
+		if file, content = b.files[absolute(name)], io.NopCloser(bytes.NewReader(b.contents[absolute(name)])); file.ID == "" {
+			return fmt.Errorf("file %s: %w", name, sandboxes.ErrNotFound)
+		}
+		return nil
+	})
+	return file, content, err
+}
+
+// StatFile implements the Service.
+func (f *Fake) StatFile(ctx context.Context, ref sandboxes.Ref, name string) (sandboxes.File, error) {
+	file, _, err := f.ReadFile(ctx, ref, name)
+	return file, err
+}
+
+// ListFiles keeps no order.
+func (f *Fake) ListFiles(_ context.Context, ref sandboxes.Ref, dir string) (files []sandboxes.File, _ bool, err error) {
+	err = f.wake(ref, func(b *fakeBox) error {
+		for name, file := range b.files {
+			if strings.HasPrefix(name, absolute(dir)+"/") {
+				files = append(files, file)
+			}
+		}
+		return nil
+	})
+	return files, false, err
+}
+
+// DeleteFile implements the Service.
+func (f *Fake) DeleteFile(_ context.Context, ref sandboxes.Ref, name string) error {
+	return f.wake(ref, func(b *fakeBox) error {
+		delete(b.files, absolute(name))
+		return nil
+	})
+}
+
+// RunCode prints the code, unless f.Code is set.
+func (f *Fake) RunCode(ctx context.Context, ref sandboxes.Ref, code sandboxes.Code) (sandboxes.CodeResult, error) {
+	if err := f.wake(ref, nil); err != nil || f.Code == nil {
+		return sandboxes.CodeResult{Outcome: sandboxes.Completed, Stdout: code.Source}, err
+	}
+	return f.Code(ctx, code), ctx.Err()
+}
+
+// Interrupt only wakes the sandbox.
+func (f *Fake) Interrupt(_ context.Context, ref sandboxes.Ref) error { return f.wake(ref, nil) }
+
+// RunCommand prints the command, unless f.Command is set.
+func (f *Fake) RunCommand(ctx context.Context, ref sandboxes.Ref, c sandboxes.Command, stream func(sandboxes.Chunk) error) (sandboxes.CommandResult, error) {
+	if err := f.wake(ref, nil); err != nil || f.Command == nil {
+		return sandboxes.CommandResult{ID: "cmd_0", Outcome: sandboxes.Completed, Stdout: describe(c)}, err
+	}
+	return f.Command(ctx, c, stream)
+}
+
+func describe(c sandboxes.Command) []byte {
+	return fmt.Appendf(nil, "%q in %q with %v and %q for %s", c.Argv, c.Dir, c.Env, c.Stdin, c.Timeout)
+}
+
+// StartCommand keeps one command for each sandbox, which runs until it is killed.
+func (f *Fake) StartCommand(_ context.Context, ref sandboxes.Ref, c sandboxes.Command) (sandboxes.CommandResult, error) {
+	result := sandboxes.CommandResult{ID: "cmd_1", Outcome: sandboxes.InProgress, Stdout: describe(c)}
+	return result, f.wake(ref, func(b *fakeBox) error {
+		b.commands[result.ID] = result
+		return nil
+	})
+}
+
+// GetCommand implements the Service.
+func (f *Fake) GetCommand(_ context.Context, ref sandboxes.Ref, id string) (result sandboxes.CommandResult, err error) {
+	err = f.wake(ref, func(b *fakeBox) error {
+		if result = b.commands[id]; result.ID == "" {
+			return fmt.Errorf("command %s: %w", id, sandboxes.ErrNotFound)
+		}
+		return nil
+	})
+	return result, err
+}
+
+// KillCommand only says that the command was killed.
+func (f *Fake) KillCommand(ctx context.Context, ref sandboxes.Ref, id string) (sandboxes.CommandResult, error) {
+	result, err := f.GetCommand(ctx, ref, id)
+	result.Outcome, result.ExitCode = sandboxes.Killed, 137
+	return result, err
+}
+
+// OpenTerminal needs f.Terminal.
+func (f *Fake) OpenTerminal(_ context.Context, ref sandboxes.Ref, spec sandboxes.TerminalSpec) (sandboxes.Terminal, error) {
+	if err := f.wake(ref, nil); err != nil {
+		return nil, err
+	}
+	return f.Terminal(spec), nil
+}
+
+// DialPort reaches f.Web.
+func (f *Fake) DialPort(_ context.Context, ref sandboxes.Ref, port int) (net.Conn, error) {
+	if err := f.wake(ref, nil); err != nil || port != 80 || f.Web == "" {
+		return nil, cmp.Or(err, sandboxes.ErrUnreachable)
+	}
+	return net.Dial("tcp", f.Web)
+}
+
+// Close has nothing to close.
+func (f *Fake) Close() error { return nil }
