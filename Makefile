@@ -1,5 +1,5 @@
 # The scripts do the work, and install or build whatever is missing. docs/testing.md explains the test targets.
-.PHONY: build setup install dist demo test test-unit test-qemu test-firecracker test-docker test-kube test-long critest bench lint clean
+.PHONY: build setup install dist demo test test-unit test-qemu test-api test-firecracker test-docker test-kube test-long examples critest bench lint clean
 
 build: setup
 	@scripts/build $(if $(ARCH),--arch $(ARCH))
@@ -17,13 +17,16 @@ demo: setup
 	@scripts/demo
 
 test: setup
-	@scripts/test unit qemu docker-26 cri firecracker-if-possible
+	@scripts/test unit qemu api docker-26 cri firecracker-if-possible
 
 test-docker: setup
 	@scripts/test docker docker-26
 
-test-unit test-qemu test-firecracker test-kube test-long: setup
+test-unit test-qemu test-api test-firecracker test-kube test-long: setup
 	@scripts/test $(@:test-%=%)
+
+examples: setup
+	@scripts/test examples
 
 critest: setup
 	@scripts/critest

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh sets the variables
 # Makes images from Debian 13's packages, with no registry and no daemon. images/NAME/ has the list of an image's
-# packages, and a script that finishes it from inside.
+# packages, the script `finish` that runs inside it, and maybe the script `download`, for what Debian does not have.
 
 is_base_image() { [[ $1 =~ ^[a-z]+$ && -f $checkout/images/$1/packages ]]; }
 
@@ -10,7 +10,8 @@ base_image_names() { find "$checkout/images" -name packages -printf '%P\n' | cut
 base_image() (
 	local inputs
 	inputs=$(cat "$checkout/images/$1"/{packages,finish} && declare -f debian_layer add_blob)
-	eval "$1_layer() { debian_layer $1; }"
+	[ ! -f "$checkout/images/$1/download" ] || inputs+=$(cat "$checkout/images/$1/download" && declare -f add_downloads)
+	eval "$1_layer() { debian_layer $1; add_downloads $1; }"
 	cached "image-$1" "$inputs" build_image "$1"
 )
 
@@ -21,15 +22,27 @@ debian_layer() {
 	need_root "making the image $1"
 	# mmdebstrap ignores the machine's apt settings, which may hold the only way to the mirror.
 	apt-config dump | grep -iE '^Acquire::(https?::|Check-)' >apt.conf || true
+	# Java cannot be installed without the manual's directories.
 	# shellcheck disable=SC2016 # mmdebstrap gives the hooks their $1
 	"${as_root[@]}" unshare --mount mmdebstrap --mode=root --variant=apt --format=tar \
 		--include="$packages" --aptopt="$PWD/apt.conf" --dpkgopt=force-unsafe-io \
-		--dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' --dpkgopt='path-include=/usr/share/doc/*/copyright' \
+		--dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' \
+		--dpkgopt='path-include=/usr/share/'{'doc/*/copyright','man/man[1-8]'} \
 		--customize-hook="upload ${recipe@Q}/finish /finish" \
 		--customize-hook='chroot "$1" env -i HOME=/root PATH=/usr/sbin:/usr/bin sh -eu /finish' \
-		--customize-hook='rm "$1/finish" "$1/etc/apt/apt.conf.d/99mmdebstrap"' \
+		--customize-hook='cd "$1"; rm -f finish etc/apt/apt.conf.d/99mmdebstrap etc/hostname etc/resolv.conf' \
 		trixie - "$source" >layer.tar
 	rm apt.conf
+}
+
+# The script runs on the machine, whose package clients know their mirrors, and fills the image's /usr/local.
+add_downloads() {
+	local script=$checkout/images/$1/download
+	[ -f "$script" ] || return 0
+	mkdir -p download/usr/local/bin
+	(cd download && umask 022 && bash -euo pipefail "$script" "$PWD/usr/local" "$host_arch")
+	tar -C download --owner=0 --group=0 --numeric-owner --mode=a+rX,go-w --append -f layer.tar ./usr/local
+	rm -rf download
 }
 
 # add_blob FILE TYPE moves FILE into the image, and prints its descriptor without the braces.

@@ -44,7 +44,7 @@ jobs:
           path: |
             ~/.cache/agentvm/*
             !~/.cache/agentvm/disk-*
-          key: agentvm-${{ runner.arch }}-${{ hashFiles('guest/**', 'scripts/*.sh', 'test/env/**', 'test/tools/**') }}
+          key: agentvm-${{ runner.arch }}-${{ hashFiles('guest/**', 'images/**', 'scripts/*.sh', 'test/env/**', 'test/tools/**') }}
 
       # The guest and the images come from Debian 13, whose keys are newer than Ubuntu's copy of the keyring.
       - name: Install the packages

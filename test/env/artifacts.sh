@@ -85,10 +85,10 @@ build_disk() {
 		sh -ec 'for image; do ctr images import --local "$image"; done; sync -f /var/lib/containerd' - "${@:2}"
 }
 
-# env_python NAME REQUIREMENTS holds venv/, with exactly the packages of that file, and bin/NAME, which runs its Python.
+# env_python NAME REQUIREMENTS... holds venv/, with exactly those packages, and bin/NAME, which runs its Python.
 env_python() {
 	local requirements
-	requirements=$(cat "$2")
+	requirements=$(cat "${@:2}")
 	"$checkout/scripts/setup" python3-venv
 	cached "$1" "$(/usr/bin/python3 --version)" build_python "$1" "$requirements"
 }

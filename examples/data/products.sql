@@ -1,0 +1,6 @@
+BEGIN TRANSACTION;
+CREATE TABLE products (sku TEXT PRIMARY KEY, product TEXT NOT NULL, price REAL NOT NULL);
+INSERT INTO products VALUES('K1','Kettle',40.0);
+INSERT INTO products VALUES('G1','Grinder',85.5);
+INSERT INTO products VALUES('M1','Mug',8.0);
+COMMIT;
