@@ -145,13 +145,14 @@ func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm,
 }
 
 func (d Driver) machineArgs(c vmm.Config) []string {
-	machine := "microvm,x-option-roms=off"
+	// QEMU 7.2 emulates AVX2 wrongly: with it, NumPy's argsort silently gives a wrong order.
+	machine, emulatedCPU := "microvm,x-option-roms=off", "max,avx2=off"
 	if runtime.GOARCH == "arm64" {
-		machine = "virt,gic-version=max"
+		machine, emulatedCPU = "virt,gic-version=max", "max"
 	}
 	accel, cpu := "kvm", "host"
 	if d.Emulate {
-		accel, cpu = fmt.Sprintf("tcg,tb-size=%d", translationCache), "max"
+		accel, cpu = fmt.Sprintf("tcg,tb-size=%d", translationCache), emulatedCPU
 	}
 	size := strconv.FormatInt(c.Shape.Memory>>20, 10) + "M"
 	return []string{
