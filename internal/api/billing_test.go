@@ -39,7 +39,7 @@ func (h *hook) event(kind string) apitest.Answer {
 }
 
 func (r *rig) bill() *hook {
-	h, secret := &hook{}, "whsec_"+base64.StdEncoding.EncodeToString([]byte("a secret of some length"))
+	h, secret := &hook{}, "whsec_"+base64.StdEncoding.EncodeToString([]byte("a secret that is long enough to use"))
 	verifier := openai.NewClient(option.WithWebhookSecret(secret)).Webhooks
 	s := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		body, _ := io.ReadAll(request.Body)

@@ -17,7 +17,7 @@ import (
 	"github.com/agentvm/agentvm/internal/api/tenant"
 	"github.com/agentvm/agentvm/internal/api/tokens"
 	"github.com/agentvm/agentvm/internal/policy"
-	service "github.com/agentvm/agentvm/internal/sandboxes"
+	operations "github.com/agentvm/agentvm/internal/sandboxes"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -75,15 +75,15 @@ func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (e
 	if err != nil {
 		return err
 	}
-	opened, err := service.Open(cmd.Context(), service.Config{
+	service, err := operations.Open(cmd.Context(), operations.Config{
 		Address: s.Node.Containerd, Namespace: s.Node.Namespace, Snapshotter: s.Node.Snapshotter, NodeSettings: *f.nodeSettings,
 		Subnet: s.Node.Subnet, CNIPath: s.Node.CNIPath, Resolvers: s.Node.Resolvers, MaxOutput: int(s.Limits.Output),
 	})
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, opened.Close()) }()
-	gate, err := tenant.New(opened, &s, node, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+	defer func() { err = errors.Join(err, service.Close()) }()
+	gate, err := tenant.New(service, &s, node, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
 	if err != nil {
 		return err
 	}

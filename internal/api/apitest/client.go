@@ -85,7 +85,9 @@ func (c Client) Do(route, body string, headers ...string) Answer {
 	if err != nil {
 		c.T.Fatal(err)
 	}
-	r.Header.Set("Content-Type", "application/json")
+	if body != "" {
+		r.Header.Set("Content-Type", "application/json")
+	}
 	for i := 0; i < len(headers); i += 2 {
 		r.Header.Set(headers[i], headers[i+1])
 	}

@@ -80,8 +80,8 @@ func NewWebhook(b config.Billing) (*Webhook, error) {
 	if encoded, ok := strings.CutPrefix(string(key), "whsec_"); ok {
 		key, err = base64.StdEncoding.DecodeString(encoded)
 	}
-	if err == nil && len(key) < 16 {
-		err = errors.New("it has fewer than 16 bytes")
+	if err == nil && len(key) < 24 {
+		err = errors.New("it has fewer than 24 bytes")
 	}
 	if err != nil {
 		return nil, fmt.Errorf("read the secret in billing.secret_file, %s: %w", b.SecretFile, err)
