@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"syscall"
 
 	"github.com/agentvm/agentvm/internal/sandboxes/steward"
 	"github.com/agentvm/agentvm/internal/tail"
@@ -48,12 +50,7 @@ func (s *service) do(ctx context.Context, ref Ref, r steward.Request, stream fun
 // call sends the request, and returns the reply.
 func (e *execution) call(r steward.Request, stream func(Chunk) error) (steward.Reply, error) {
 	go e.send(r) //nolint:errcheck // If the steward does not read it, it does not reply either.
-	reply, err := e.reply(r, stream)
-	// These two go on after their reply.
-	if err == nil && (r.Op == steward.OpRead || r.Op == steward.OpDial) {
-		e.finished.Store(false)
-	}
-	return reply, err
+	return e.reply(r, stream)
 }
 
 func (e *execution) send(r steward.Request) error {
@@ -63,15 +60,26 @@ func (e *execution) send(r steward.Request) error {
 func (e *execution) reply(r steward.Request, stream func(Chunk) error) (steward.Reply, error) {
 	reply, err := readReply(e.stdout, replyLimit(r, e.s.MaxOutput), stream)
 	if cut, ok := errors.AsType[cutShort](err); ok {
-		if errors.Is(cut.error, io.EOF) || errors.Is(cut.error, io.ErrUnexpectedEOF) {
-			if status, err := e.wait(); err == nil {
-				cut.error = fmt.Errorf("its steward exited with status %d", status)
+		return reply, e.whyCut(cut.error)
+	}
+	// These two go on after their reply.
+	e.finished.Store(reply.Failure != nil || err == nil && r.Op != steward.OpRead && r.Op != steward.OpDial)
+	return reply, err
+}
+
+// whyCut explains a failure to read the steward's output.
+func (e *execution) whyCut(err error) error {
+	if errors.Is(err, os.ErrClosed) {
+		err = errors.New("it did not answer in time")
+	} else if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		if status, waitErr := e.wait(e.id); waitErr == nil {
+			err = fmt.Errorf("its steward exited early, with status %d", status)
+			if status == 128+int(syscall.SIGKILL) {
+				_, _ = e.wait("") // If the whole sandbox is ending, its execs are reported first.
 			}
 		}
-		return reply, e.s.explain(e.ctx, e.box.ID, broken("%v", cut.error))
 	}
-	e.finished.Store(err == nil || reply.Failure != nil)
-	return reply, err
+	return e.s.explain(e.ctx, e.box.ID, broken("%v", err))
 }
 
 // replyLimit is the most that an honest reply to the request can have. JSON may spell a byte with six.

@@ -22,6 +22,9 @@ import (
 	"github.com/agentvm/agentvm/internal/sandboxes/steward"
 )
 
+// maxExecs bounds what one sandbox's callers can make its shim hold.
+const maxExecs = 128
+
 // execution is one exec of the steward. Its directory has its FIFOs, and a lock by which Expire knows that somebody is
 // still there: the runtime keeps an exec for a client to come back to.
 type execution struct {
@@ -57,6 +60,9 @@ func (s *service) startExec(ctx context.Context, b *box, p *specs.Process) (*exe
 	e := &execution{s: s, ctx: ctx, box: b, id: execID.new(), signal: syscall.SIGTERM}
 	if p.Terminal {
 		e.signal = syscall.SIGHUP
+	}
+	if open, _ := s.execsOf(b.ID); len(open) >= maxExecs { // A directory that cannot be read fails below.
+		return nil, fmt.Errorf("%w: the sandbox has %d calls, terminals and connections open", ErrQuota, len(open))
 	}
 	dir := s.execDir(b.ID, e.id)
 	unlock, err := filelock.Try(dir + lockSuffix)
@@ -115,11 +121,11 @@ func (e *execution) start(dir string, p *specs.Process) (err error) {
 	return nil
 }
 
-// wait returns the exit status.
-func (e *execution) wait() (int, error) {
+// wait returns the status of an exec that is about to exit, or with no ID, of the first process.
+func (e *execution) wait(id string) (int, error) {
 	ctx, cancel := context.WithTimeout(e.ctx, e.s.node.Deadline(stopGrace))
 	defer cancel()
-	exit, err := e.s.client.TaskService().Wait(ctx, &tasks.WaitRequest{ContainerID: e.box.ID, ExecID: e.id})
+	exit, err := e.s.client.TaskService().Wait(ctx, &tasks.WaitRequest{ContainerID: e.box.ID, ExecID: id})
 	return int(exit.GetExitStatus()), err
 }
 
@@ -155,18 +161,25 @@ func (s *service) endExec(ctx context.Context, sandbox, id string, finished bool
 	return err
 }
 
-// collectExecs ends those whose process on the host has died.
-func (s *service) collectExecs(ctx context.Context, sandbox string) error {
+func (s *service) execsOf(sandbox string) (ids []string, err error) {
 	entries, err := os.ReadDir(s.dirOf(sandbox))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil
+		return nil, nil
 	}
 	for _, entry := range entries {
-		if !execID.matches(entry.Name()) {
-			continue
+		if execID.matches(entry.Name()) {
+			ids = append(ids, entry.Name())
 		}
-		if unlock, lockErr := filelock.Try(s.execDir(sandbox, entry.Name()) + lockSuffix); lockErr == nil {
-			err = errors.Join(err, s.endExec(ctx, sandbox, entry.Name(), false, syscall.SIGTERM))
+	}
+	return ids, err
+}
+
+// collectExecs ends those whose process on the host has died.
+func (s *service) collectExecs(ctx context.Context, sandbox string) error {
+	ids, err := s.execsOf(sandbox)
+	for _, id := range ids {
+		if unlock, lockErr := filelock.Try(s.execDir(sandbox, id) + lockSuffix); lockErr == nil {
+			err = errors.Join(err, s.endExec(ctx, sandbox, id, false, syscall.SIGTERM))
 			unlock()
 		}
 	}

@@ -3,7 +3,6 @@ package sandboxes
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"path"
@@ -165,8 +164,8 @@ func (d *download) Read(p []byte) (int, error) {
 	inTime := d.e.within(callDeadline)
 	n, err := d.e.stdout.Read(p[:min(int64(len(p)), d.left)])
 	inTime()
-	if d.left -= int64(n); errors.Is(err, io.EOF) {
-		err = broken("the file ended %d bytes early", d.left)
+	if d.left -= int64(n); err != nil {
+		err = d.e.whyCut(err)
 	}
 	return n, err
 }

@@ -53,7 +53,7 @@ type terminal struct {
 func (t *terminal) Read(p []byte) (int, error) {
 	n, err := t.e.stdout.Read(p)
 	if err == io.EOF && !t.e.finished.Load() {
-		status, err := t.e.wait()
+		status, err := t.e.wait(t.e.id)
 		if err != nil {
 			return 0, t.e.s.explain(t.e.ctx, t.e.box.ID, broken("its terminal closed, and the program goes on"))
 		}

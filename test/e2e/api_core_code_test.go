@@ -52,7 +52,7 @@ func TestCoreCodeGivesTextChartsAndFiles(t *testing.T) {
 
 func TestCoreCodeIsStoppedAndRestarted(t *testing.T) {
 	r := onCoreWithPython(t, sandboxes.Config{})
-	box := r.newBox(sandboxes.Spec{Image: coreInterpreter, Network: coreOffline, Memory: 400 << 20})
+	box := r.newBox(sandboxes.Spec{Image: coreInterpreter, Network: coreOffline, Memory: 160 << 20})
 	result, err := r.RunCode(r.ctx, box, sandboxes.Code{Source: "x = 1\nwhile True: pass", Timeout: limit(500 * time.Millisecond)})
 	r.check(err)
 	r.equal("a timeout", fmt.Sprint(result.Outcome, " ", result.Restarted), "timed_out false")
@@ -66,7 +66,7 @@ func TestCoreCodeIsStoppedAndRestarted(t *testing.T) {
 	r.check(r.Interrupt(r.ctx, box)) // With no code, it does nothing.
 	r.equal("the variable", r.cell(box, "time.sleep(0.5); x", sandboxes.Completed).Value, "2")
 
-	result = r.cell(box, "b'x' * (450 << 20)", sandboxes.Failed)
+	result = r.cell(box, "b'x' * (170 << 20)", sandboxes.Failed)
 	r.equal("running out of memory", fmt.Sprint(result.Error.Name, " ", result.Restarted), "KernelDied true")
 	result = r.cell(box, "'x' in dir()", sandboxes.Completed)
 	r.equal("the new kernel", fmt.Sprint(result.Value, " ", result.Restarted), "False false")

@@ -27,7 +27,7 @@ COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # This exists while there are variables whose loss has not been told.
 USED = Path("used")
 
-# A clone has its own placeholders for secrets, and must not draw the same random numbers as the template's other clones.
+# A clone has secrets of its own, and must not draw the same random numbers as the template's other clones.
 CATCH_UP = """
 import os, sys
 for name in gone: os.environ.pop(name, None)
@@ -115,10 +115,11 @@ class Kernel:
     """One ipykernel, on Unix sockets, which a clone keeps."""
 
     def __init__(self, request: dict[str, Any], env: dict[str, str]) -> None:
-        from jupyter_client.manager import KernelManager  # noqa: PLC0415 - the image may lack it
+        from jupyter_client.manager import KernelManager  # The image may lack it.
 
         self.env, self.origin = env, request["Origin"]
-        self.manager = KernelManager(transport="ipc", ip=os.path.abspath("ipc"), connection_file=os.path.abspath("kernel.json"))
+        here = os.getcwd()
+        self.manager = KernelManager(transport="ipc", ip=f"{here}/ipc", connection_file=f"{here}/kernel.json")
         self.manager.start_kernel(
             cwd=sys.argv[1],
             env={**env, "MPLBACKEND": "module://matplotlib_inline.backend_inline"},
@@ -140,7 +141,8 @@ class Kernel:
             "reseed": origin != self.origin,
         }
         if any(names.values()):
-            self.client.execute(f"__import__('builtins').exec({CATCH_UP!r}, {names!r})", silent=True, stop_on_error=False)
+            code = f"__import__('builtins').exec({CATCH_UP!r}, {names!r})"
+            self.client.execute(code, silent=True, stop_on_error=False)
         self.env, self.origin = env, origin
 
     def run(self, request: dict[str, Any], result: Result, interrupt: threading.Event) -> bool:
