@@ -12,7 +12,9 @@ import (
 	"os/signal"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	bootstrap "github.com/containerd/containerd/api/runtime/bootstrap/v1"
 	task "github.com/containerd/containerd/api/runtime/task/v2"
@@ -126,15 +128,34 @@ func (in invocation) serve() error {
 	if err := errors.Join(err, socket.Close()); err != nil {
 		return err
 	}
-	// A pod's shim may outlive the bundle that it was started in.
-	defer os.Remove(listener.Addr().String()) //nolint:errcheck // It may be gone already.
-	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(convertErrors))
+	// A pod's shim may outlive the bundle that it was started in, and an abandoned one may have a successor.
+	path := listener.Addr().String()
+	own, _ := os.Stat(path)
+	defer func() {
+		if now, err := os.Stat(path); err == nil && os.SameFile(own, now) {
+			_ = os.Remove(path)
+		}
+	}()
+	var called atomic.Bool
+	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(
+		func(ctx context.Context, unmarshal ttrpc.Unmarshaler, info *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
+			called.Store(true)
+			return convertErrors(ctx, unmarshal, info, method)
+		}))
 	if err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancelCause(context.Background())
 	task.RegisterTTRPCTaskService(server, shim.New(in.namespace, events.New(os.Getenv("TTRPC_ADDRESS"), in.namespace), func() { stop(nil) }))
 	go func() { stop(server.Serve(context.Background(), listener)) }()
+	// If its client goes away during start, containerd removes the bundle and never calls.
+	go func() {
+		for ; !called.Load(); time.Sleep(time.Second) {
+			if _, err := os.Stat(addressFile); errors.Is(err, os.ErrNotExist) && !called.Load() {
+				stop(nil)
+			}
+		}
+	}()
 	<-ctx.Done()
 	// containerd takes a closed connection for an answer to Shutdown.
 	if err := context.Cause(ctx); err != context.Canceled {
