@@ -2,15 +2,18 @@ package sandboxes
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
 
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	tasktypes "github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
 
@@ -54,7 +57,9 @@ func (s *service) discard(ctx context.Context, id string) error {
 	if err := s.endTask(ctx, id); err != nil {
 		return fmt.Errorf("end the VM of %s: %w", id, err)
 	}
-	return errors.Join(s.removeFiles(ctx, id), unlessAbsent(s.client.SnapshotService(c.Snapshotter).Remove(ctx, c.SnapshotKey)))
+	// When its client goes away, containerd kills a shim that is starting, which may have made its socket by then.
+	socket := fmt.Sprintf("%s/s/%x", defaults.DefaultStateDir, sha256.Sum256([]byte(filepath.Join(s.Address, s.Namespace, id))))
+	return errors.Join(os.RemoveAll(socket), s.removeFiles(ctx, id), unlessAbsent(s.client.SnapshotService(c.Snapshotter).Remove(ctx, c.SnapshotKey)))
 }
 
 func (s *service) removeFiles(ctx context.Context, id string) error {
