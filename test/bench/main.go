@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Command bench measures ratios within one run: `bench [-rounds N] [start] [egress]`, under test/with-env.
+// Command bench measures ratios within one run: `bench [-rounds N] PART...`, under test/with-env.
 package main
 
 import (
@@ -30,6 +30,12 @@ func run() (err error) {
 			err = timeStarts()
 		case "egress":
 			err = errors.Join(timeGateway(), timeDecisions())
+		case "clones":
+			err = timeClones()
+		case "suspend":
+			err = timeSuspends()
+		case "unpack":
+			err = timeUnpacking()
 		default:
 			err = fmt.Errorf("there is no benchmark %q", part)
 		}

@@ -3,21 +3,14 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"slices"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
-)
-
-const (
-	runtime = "io.containerd.agentvm.v2"
-	image   = "agentvm.test/busybox:latest"
 )
 
 // timeStarts compares the start of a container under runc and agentvm.
@@ -56,18 +49,11 @@ func timeStarts() error {
 		return err
 	}
 
-	where := "on hardware"
-	if os.Getenv("AGENTVM_LAB") == "1" {
-		where = "in the lab, under emulation"
-	} else if last.Emulated {
-		where = "under emulation"
-	}
-	fmt.Printf("\n%s %s: `ctr run --rm … true`, %d rounds\n%-24s %8s %8s\n", last.VMM, where, *rounds, "", "median", "p95")
+	heading("`ctr run --rm … true`", *rounds)
 	for _, kind := range kinds {
 		kind.times.print(kind.name)
 	}
-	median := func(kind int) float64 { return kinds[kind].times.percentile(50).Seconds() }
-	fmt.Printf("warm / cold = %.2f, warm / runc = %.2f\n\nphases of a warm start, in the shim\n", median(2)/median(1), median(2)/median(0))
+	fmt.Printf("warm / cold = %.2f, warm / runc = %.2f\n\nphases of a warm start, in the shim\n", kinds[2].times.over(kinds[1].times), kinds[2].times.over(kinds[0].times))
 	for _, phase := range last.Phases {
 		phases[phase.Name].print(phase.Name)
 	}
@@ -78,18 +64,13 @@ func timeStarts() error {
 func warmPhases() (last sandbox.Record, phases map[string]samples, err error) {
 	phases = map[string]samples{}
 	for range *rounds {
-		if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, image, "bench", "sleep", "1000"); err != nil {
-			return last, nil, err
-		}
-		listing, err := output("agentvm", "ls", "--json")
-		_, killErr := output("ctr", "task", "rm", "-f", "bench")
-		_, removeErr := output("ctr", "container", "rm", "bench")
-		var records []sandbox.Record
-		if err := errors.Join(err, killErr, removeErr, json.Unmarshal(listing, &records)); err != nil {
-			return last, nil, err
+		err := detach("bench", image)
+		records, listErr := listSandboxes()
+		if remove("bench"); err != nil || listErr != nil {
+			return last, nil, errors.Join(err, listErr)
 		}
 		if len(records) != 1 || records[0].Boot != "warm" {
-			return last, nil, fmt.Errorf("want one warm sandbox, got %s", listing)
+			return last, nil, fmt.Errorf("want one warm sandbox, got %v", records)
 		}
 		last = records[0]
 		for _, phase := range last.Phases {
@@ -97,23 +78,4 @@ func warmPhases() (last sandbox.Record, phases map[string]samples, err error) {
 		}
 	}
 	return last, phases, nil
-}
-
-func output(args ...string) ([]byte, error) {
-	stdout, err := exec.Command(args[0], args[1:]...).Output()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		return nil, fmt.Errorf("%s: %w: %s", args, err, exit.Stderr)
-	}
-	return stdout, err
-}
-
-type samples []time.Duration
-
-// percentile uses the nearest rank.
-func (s samples) percentile(p int) time.Duration {
-	return slices.Sorted(slices.Values(s))[(len(s)*p+99)/100-1]
-}
-
-func (s samples) print(name string) {
-	fmt.Printf("%-24s %5d ms %5d ms\n", name, s.percentile(50).Milliseconds(), s.percentile(95).Milliseconds())
 }

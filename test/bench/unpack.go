@@ -1,0 +1,70 @@
+//go:build e2e
+
+package main
+
+import (
+	"archive/tar"
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+)
+
+// timeUnpacking includes the sync, so that a block root gains nothing by putting its writes off.
+func timeUnpacking() error {
+	count := 20_000
+	if inLab {
+		count /= 20
+	}
+	const archive = "/tmp/small.tar"
+	if err := writeSmallFiles(archive, count); err != nil {
+		return err
+	}
+	var times [2]samples
+	for i, root := range []string{"--annotation=io.agentvm.rootfs=shared", blockRoot} {
+		took, err := timeUnpack(root, archive, count)
+		if err != nil {
+			return err
+		}
+		times[i] = samples{took}
+	}
+	heading(fmt.Sprintf("unpacking %d files of 1 KiB, and a sync", count), 1)
+	times[0].print("shared root")
+	times[1].print("block root")
+	fmt.Printf("shared / block = %.1f (target: 3 or more)\n", times[0].over(times[1]))
+	return nil
+}
+
+func timeUnpack(root, archive string, count int) (time.Duration, error) {
+	defer remove("bench")
+	if err := detach("bench", root, "--mount", "type=bind,dst=/small.tar,options=rbind:ro,src="+archive, image); err != nil {
+		return 0, err
+	}
+	if _, err := inContainer("bench", "cp /small.tar /dev/shm; mkdir /out"); err != nil {
+		return 0, err
+	}
+	began := time.Now()
+	_, err := inContainer("bench", "tar -C /out -xf /dev/shm/small.tar; sync")
+	took := time.Since(began)
+	found, countErr := inContainer("bench", "ls -1 /out/0 | wc -l; ls /out | wc -l")
+	if want := fmt.Sprint("100 ", count/100); err == nil && strings.Join(strings.Fields(string(found)), " ") != want {
+		err = fmt.Errorf("the counts of files and directories are %q, want %q", found, want)
+	}
+	return took, errors.Join(err, countErr)
+}
+
+func writeSmallFiles(path string, count int) error {
+	var all bytes.Buffer
+	archive, content := tar.NewWriter(&all), bytes.Repeat([]byte("content\n"), 128)
+	for i := range count {
+		if err := archive.WriteHeader(&tar.Header{Name: fmt.Sprintf("%d/%d", i/100, i), Mode: 0o644, Size: int64(len(content))}); err != nil {
+			return err
+		}
+		if _, err := archive.Write(content); err != nil {
+			return err
+		}
+	}
+	return errors.Join(archive.Close(), os.WriteFile(path, all.Bytes(), 0o644))
+}
