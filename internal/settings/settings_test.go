@@ -5,6 +5,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"time"
 )
 
 func TestSettingsAsPeopleTypeThem(t *testing.T) {
@@ -70,10 +71,46 @@ func TestAnnotations(t *testing.T) {
 		{"io.agentvm.polcy", "none", `the nearest is "io.agentvm.policy"`},
 		{"IO.AgentVM.RootFS", "shared", `the nearest is "io.agentvm.rootfs"`},
 		{"io.agentvm.rootfs", "blok", `io.agentvm.rootfs="blok": it must be shared or block; the nearest is "block"`},
-		{"io.agentvm.max-lifetime", "1h", "does not support it yet"},
+		{"io.agentvm.max-lifetime", "90", "such as 90s or 8h"},
+		{"io.agentvm.max-lifetime", "-1h", "a second or more"},
+		{"io.agentvm.idle-suspend", "0s", "neither off"},
+		{"io.agentvm.disk-size", "10", "at least 16Mi"},
+		{"io.agentvm.template", " ", "must name a template"},
+		{"io.agentvm.volumes", "data", "NAME:/path"},
+		{"io.agentvm.volumes", "data:/a:ro", "NAME:/path"},
+		{"io.agentvm.volumes", "data:/a/..", "cannot be the root"},
+		{"io.agentvm.volumes", "a:/x,b:/x/", "repeats"},
 	} {
 		if err := CheckAnnotations(map[string]string{c[0]: c[1]}); err == nil || !strings.Contains(err.Error(), c[2]) {
 			t.Errorf("%s=%s: got %v, want %q", c[0], c[1], err, c[2])
+		}
+	}
+}
+
+func TestGrantHoldsWishesToTheNode(t *testing.T) {
+	node, err := Parse("test", []byte("rootfs = 'block'\nmax_disk_size = '1Gi'\nmax_lifetime = '1h'"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	got, err := node.Grant(map[string]string{VolumesAnnotation: "a:/x/, b : /y", IdleSuspendAnnotation: "off"})
+	want := Wishes{Rootfs: BlockRoot, DiskSize: 1 << 30, MaxLifetime: Duration(time.Hour), Volumes: []VolumeMount{{"a", "/x"}, {"b", "/y"}}}
+	if err != nil || !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v, %v", got, err)
+	}
+	for reason, asked := range map[string]map[string]string{
+		"1Gi at most":          {DiskSizeAnnotation: "2Gi"},
+		"1h0m0s at most":       {MaxLifetimeAnnotation: "61m"},
+		"by its max_lifetime":  {MaxLifetimeAnnotation: "off"},
+		"only a block root":    {RootfsAnnotation: "shared", DiskSizeAnnotation: "1Gi"},
+		"template has a block": {RootfsAnnotation: "shared", TemplateAnnotation: "base"},
+	} {
+		if _, err := node.Grant(asked); err == nil || !strings.Contains(err.Error(), reason) {
+			t.Errorf("%v: got %v, want %q", asked, err, reason)
+		}
+	}
+	for _, bad := range []string{"max_lifetime = 3600", "rootfs = 'blok'", "disk_iops = -1", "max_disk_size = '5Ti'"} {
+		if _, err := Parse("test", []byte(bad)); err == nil {
+			t.Errorf("%s is accepted", bad)
 		}
 	}
 }

@@ -41,7 +41,7 @@ func TestDockerCheckpointOutlastsTheDaemons(t *testing.T) {
 	c := r.dockerDetach("--init", "-p", "8080:80", busybox, "sh", "-c", counter)
 	secret := r.firstCount(8080)
 	r.docker("checkpoint", "create", c.name, "first")
-	r.must("docker", "wait", c.name)
+	r.docker("kill", c.name) // Docker asks only runc to exit after a checkpoint.
 	r.must("restart-containerd")
 	r.must("restart-dockerd")
 	r.docker("start", "--checkpoint", "first", c.name)
