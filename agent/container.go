@@ -16,7 +16,6 @@ type container struct {
 
 	// founder is true if every container ends with this one, and adopted if it is frozen until it is started.
 	founder, adopted atomic.Bool
-	root             []*wire.Disk
 
 	lifetime context.Context // ends when the container is deleted
 	end      context.CancelFunc
@@ -65,11 +64,11 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 // others.
 func (s *service) sweep(id string, c *container) {
 	_ = os.Remove(namespacesOf(id)) // The PID may become another's.
-	defer s.disks.Sync()
 	if !c.founder.Load() {
 		_ = c.cgroup.signal(syscall.SIGKILL) // It may have been deleted.
 		return
 	}
 	_ = everyContainer.signal(syscall.SIGKILL) // The end of the VM does the same.
 	s.shares.Load().Settle()                   // The host ends it when it hears of this exit.
+	s.disks.Sync()
 }

@@ -29,6 +29,8 @@ type service struct {
 	shares atomic.Pointer[fuserelay.Relay]
 	disks  *disks.Set
 
+	// changing is held while a container is created or deleted, since the host may give up on the one and ask for the other.
+	changing   sync.Mutex
 	mu         sync.Mutex
 	containers map[string]*container
 }
@@ -60,11 +62,13 @@ func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
 }
 
 func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, error) {
+	s.changing.Lock()
+	defer s.changing.Unlock()
 	id := r.GetContainer()
 	if err := limitPod(r.GetPodMemory()); err != nil {
 		return nil, err
 	}
-	c := &container{cgroup: cgroupOf(id), root: r.GetDisks().GetRoot()}
+	c := &container{cgroup: cgroupOf(id)}
 	c.founder.Store(r.GetFounder())
 	first, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
 		if err := s.disks.Mount(id, r.GetDisks()); err != nil {
@@ -74,7 +78,7 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 	}, func() { s.sweep(id, c) })
 	if err != nil {
 		if !r.GetFounder() {
-			_, _ = s.crun.delete(id), s.disks.Unmount(id, c.root) // The guest lives on. There may be nothing to delete.
+			_ = s.crun.delete(id) // The guest lives on. There may be nothing to delete.
 		}
 		return nil, err
 	}
@@ -180,24 +184,36 @@ func (s *service) Resize(_ context.Context, r *wire.ResizeRequest) (*empty, erro
 }
 
 func (s *service) Delete(_ context.Context, r *wire.ProcessRef) (*empty, error) {
+	if r.GetExec() == "" {
+		return &empty{}, s.deleteContainer(r.GetContainer())
+	}
 	c, p, err := s.find(r.GetContainer(), r.GetExec())
 	if err != nil {
 		return nil, err
 	}
 	s.mu.Lock()
-	if r.GetExec() != "" {
-		defer s.mu.Unlock()
-		delete(c.processes, r.GetExec())
-		p.stdio.close()
-		return &empty{}, nil
+	defer s.mu.Unlock()
+	delete(c.processes, r.GetExec())
+	p.stdio.close()
+	return &empty{}, nil
+}
+
+// deleteContainer also follows a Create that has failed.
+func (s *service) deleteContainer(id string) error {
+	s.changing.Lock()
+	defer s.changing.Unlock()
+	c, _, err := s.find(id, "")
+	if err != nil {
+		return s.disks.Unmount(id)
 	}
-	delete(s.containers, r.GetContainer())
+	s.mu.Lock()
+	delete(s.containers, id)
 	for _, p := range c.processes {
 		p.stdio.close()
 	}
 	s.mu.Unlock()
 	c.end()
-	return &empty{}, errors.Join(s.crun.delete(r.GetContainer()), s.disks.Unmount(r.GetContainer(), c.root))
+	return errors.Join(s.crun.delete(id), s.disks.Unmount(id))
 }
 
 func (s *service) Freeze(ctx context.Context, r *wire.FreezeRequest) (*empty, error) {

@@ -36,32 +36,66 @@ type blockRoot struct {
 	disk     string
 	layers   []string
 	attached []*wire.Disk
+	// own is how many layers, from the top, are not the image's.
+	own int
 }
 
 // planBlockRoot finds the layers, and the place for the writable disk. That is beside the snapshot's writable layer, where no
 // image can have put one and no commit or checkpoint archives it. kubelet counts only what is inside that layer, and never
 // starts a container again, so a pod's is made anew in there.
 func (c *container) planBlockRoot(rootfs []*types.Mount, spec *specs.Spec, t *ocispec.Translation) (err error) {
+	if c.block, err = c.findBlockRoot(rootfs, spec, t); err != nil {
+		return err
+	}
+	t.UseBlockRoot()
+	return os.MkdirAll(c.imageCache().Dir, 0o700)
+}
+
+// hadBlockRoot reports whether the container has files on a disk, whatever the node's default is now. A node that has never had
+// a block root is spared the search.
+func (c *container) hadBlockRoot(rootfs []*types.Mount, spec *specs.Spec, t *ocispec.Translation) bool {
+	if _, err := os.Stat(c.imageCache().Dir); err != nil {
+		return false
+	}
+	b, err := c.findBlockRoot(rootfs, spec, t)
+	return err == nil && b.hasDisk()
+}
+
+func (c *container) findBlockRoot(rootfs []*types.Mount, spec *specs.Spec, t *ocispec.Translation) (b *blockRoot, err error) {
 	var options []string
 	if len(rootfs) == 1 && rootfs[0].Type == "overlay" {
 		options = rootfs[0].Options
 	} else if !slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return ocispec.IsDockers(m.Source, c.id) }) {
-		return errors.New("a block root needs an image in the overlayfs or EROFS snapshotter, or in Docker's overlay2")
+		return nil, errors.New("a block root needs an image in the overlayfs or EROFS snapshotter, or in Docker's overlay2")
 	}
-	b := &blockRoot{}
+	b = &blockRoot{}
 	if b.host, err = image.Find(t.Shares[0].Source, options, c.id); err != nil {
-		return err
+		return nil, err
 	}
 	if b.disk = b.host.Upper + diskSuffix; c.kubernetes {
 		b.disk = filepath.Join(b.host.Upper, image.DiskName)
 	}
-	c.block = b
-	t.UseBlockRoot()
-	return nil
+	return b, nil
 }
 
-func (b *blockRoot) hasDisk() bool {
-	_, err := os.Lstat(b.disk)
+// inheritedLayer is the path of a layer that a clone has from its template, and its image has not. They count from the top.
+func (b *blockRoot) inheritedLayer(i int) string { return fmt.Sprint(b.disk, ".layer-", i) }
+
+func (b *blockRoot) hasDisk() bool { return exists(b.disk) }
+
+// ownSlots is for a snapshot's manifest.
+func (c *container) ownSlots() (slots []int) {
+	if c.adopts {
+		return c.origin.Own
+	}
+	for _, d := range c.block.attached[1 : 1+c.block.own] {
+		slots = append(slots, int(d.GetSlot()))
+	}
+	return slots
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
@@ -86,8 +120,12 @@ func (c *container) makeDisks(ctx context.Context, slots int) (err error) {
 		slots = min(slots, podLayers)
 		err = os.RemoveAll(b.disk)
 	}
-	if slots == 0 {
-		return errors.New("the pod's VM has no room for another block root")
+	var inherited []string
+	for ; exists(b.inheritedLayer(len(inherited))); slots-- {
+		inherited = append(inherited, b.inheritedLayer(len(inherited)))
+	}
+	if slots <= 0 {
+		return errors.New("the VM has no room for the layers of this block root")
 	}
 	if err := errors.Join(err, os.MkdirAll(c.layersDir(), 0o700)); err != nil {
 		return err
@@ -95,6 +133,10 @@ func (c *container) makeDisks(ctx context.Context, slots int) (err error) {
 	if b.layers, err = c.imageCache().Disks(ctx, b.host, slots, c.layersDir()); err != nil {
 		return machine.ExplainFullDisk(c.node.StateDir, fmt.Errorf("make the image's disk: %w", err))
 	}
+	if filepath.Base(b.layers[0]) == image.OwnName && len(b.layers) > 1 {
+		b.own = 1
+	}
+	b.layers, b.own = slices.Insert(b.layers, b.own, inherited...), b.own+len(inherited)
 	if b.hasDisk() {
 		return nil
 	}

@@ -136,6 +136,11 @@ func (c *container) planFiles(r *task.CreateTaskRequest, spec *specs.Spec, t *oc
 	if c.wishes, err = c.node.Grant(spec.Annotations); err != nil {
 		return err
 	}
+	if c.kubernetes {
+		c.podLifetime = time.Duration(c.wishes.MaxLifetime)
+	} else if _, chosen := spec.Annotations[settings.RootfsAnnotation]; !chosen && c.hadBlockRoot(r.Rootfs, spec, t) {
+		c.wishes.Rootfs = settings.BlockRoot
+	}
 	if r.Checkpoint != "" {
 		if err := c.openCheckpoint(r.Checkpoint); err != nil {
 			return err
@@ -241,11 +246,11 @@ func (c *container) createInGuest(ctx context.Context, t *ocispec.Translation) e
 	if err != nil {
 		return err
 	}
+	c.inGuest = true
 	_, err = c.agent.Create(ctx, &wire.CreateRequest{
 		Container: c.id, Spec: spec, Founder: c.founder, Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork, PodMemory: c.memoryCap,
 		Disks: disks, Stdio: c.first.io.Connect(c.sandbox.Machine.NewStream),
 	})
-	c.inGuest = err == nil // The guest has undone one that failed.
 	return c.explain(err)
 }
 

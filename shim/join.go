@@ -81,6 +81,9 @@ func (c *container) join(ctx context.Context, r *task.CreateTaskRequest, t *ocis
 	if c.life.Err() != nil {
 		return fmt.Errorf("the pod has stopped: %w", errdefs.ErrFailedPrecondition)
 	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(c.life, cancel)()
 	if err := c.prepareRoot(ctx, r.Rootfs, t); err != nil {
 		return err
 	}
@@ -114,7 +117,7 @@ func (c *container) leave(ctx context.Context) error {
 		return nil
 	}
 	if c.adopts && c.inGuest {
-		c.sandbox.Kill(errEnded) // kubelet makes the pod again, if it wants the container again.
+		go c.endPod() // kubelet makes the pod again, if it wants the container again.
 		return nil
 	}
 	var guestErr error

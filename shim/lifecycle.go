@@ -12,7 +12,6 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/shim/ocispec"
@@ -27,9 +26,6 @@ const (
 	loggerGrace = 2 * time.Second
 )
 
-// lifetimeGrace is the time from SIGTERM to SIGKILL, on any node.
-const lifetimeGrace = 10 * time.Second
-
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
 
 func (c *container) start(ctx context.Context) error {
@@ -41,35 +37,22 @@ func (c *container) start(ctx context.Context) error {
 	if err := c.startInGuest(ctx); err != nil {
 		return err
 	}
-	if err := c.hooks.Poststart(ctx, int(c.pid)); err != nil {
+	err := c.hooks.Poststart(ctx, int(c.pid))
+	if err == nil && c.adopts {
+		err = c.keepDisk(ctx)
+	}
+	if err != nil {
 		c.kill(ctx, err)
 		return err
 	}
 	c.setStatus(c.first, running)
 	c.events.Publish("/tasks/start", &eventtypes.TaskStart{ContainerID: c.id, Pid: c.pid})
 	go c.followOOM()
-	if limit := time.Duration(c.wishes.MaxLifetime); limit > 0 && !c.isPause() {
-		go c.limitLifetime(limit)
-	}
+	c.limitLifetime()
 	if limit := time.Duration(c.wishes.IdleSuspend); limit > 0 && c.founder {
 		go c.suspendWhenIdle(limit)
 	}
 	return nil
-}
-
-// limitLifetime counts on the host's clock, so the time in which the container is paused or suspended counts too.
-func (c *container) limitLifetime(limit time.Duration) {
-	for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
-		select {
-		case <-c.first.dead:
-			return
-		case <-time.After(limit):
-		}
-		log.L.Warnf("the container %s has reached its max-lifetime, and is sent %s", c.id, unix.SignalName(sig))
-		// A guest cannot put off the second signal by not answering the first.
-		go c.signal(context.Background(), c.first, sig, false) //nolint:errcheck // SIGKILL ends the container either way.
-		limit = lifetimeGrace
-	}
 }
 
 // startInGuest reads the network namespace only now, because clients fill it at any time up to here.
@@ -105,7 +88,12 @@ func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, 
 		c.hurry(p)
 		if p == c.first {
 			c.sandbox.Machine.Release()
-			go c.enforceKill()
+			if c.founder {
+				go c.enforceKill()
+			} else {
+				// The call may wait for the VM to be saved or woken, which is no reason to end the rest of the pod.
+				defer func() { go c.enforceKill() }()
+			}
 		}
 	}
 	_, err := c.agent.Signal(ctx, &wire.SignalRequest{Process: p.ref, Signal: uint32(sig), All: all})
@@ -121,7 +109,7 @@ func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, 
 func (c *container) enforceKill() {
 	select {
 	case <-c.first.dead:
-	case <-time.After(c.node.Deadline(killGrace)):
+	case <-time.After(c.node.Deadline(killGrace) + c.sandbox.FlushTime()):
 		c.sandbox.Kill(errors.New("the guest ignored SIGKILL, so its VM was killed"))
 	}
 }

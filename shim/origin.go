@@ -14,6 +14,7 @@ import (
 	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/snapshot"
+	"github.com/agentvm/agentvm/internal/sparse"
 	"github.com/agentvm/agentvm/internal/stored"
 	"github.com/agentvm/agentvm/internal/vmm"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -61,6 +62,10 @@ func (c *container) openTemplate() error {
 		return settings.BadAnnotation(c.annotations, settings.TemplateAnnotation, err)
 	}
 	c.origin, c.record.Boot, c.record.Template = &origin{Saved: saved}, "clone", c.wishes.Template
+	size := settings.Size(saved.DiskSize())
+	if _, chosen := c.annotations[settings.DiskSizeAnnotation]; size > c.node.MaxDiskSize || chosen && size>>12 != c.wishes.DiskSize>>12 {
+		return c.origin.refuse(fmt.Errorf("its disk has %s, which is not the container's disk-size or is beyond the node's max_disk_size", size))
+	}
 	return nil
 }
 
@@ -115,7 +120,7 @@ func (c *container) startFromOrigin(ctx context.Context) error {
 	if err := os.RemoveAll(o.disk); err != nil {
 		return err
 	}
-	disks, err := o.Place(c.originDir(), o.disk)
+	disks, err := o.Place(ctx, c.originDir(), o.disk)
 	if err != nil {
 		return machine.ExplainFullDisk(c.node.StateDir, err)
 	}
@@ -123,7 +128,8 @@ func (c *container) startFromOrigin(ctx context.Context) error {
 	if err := c.sandbox.Restore(ctx, c.originDir(), o.Purpose, disks); err != nil {
 		return o.refuse(err)
 	}
-	return nil
+	// The VMM has its own link or copy, which goes at the first suspend.
+	return os.Remove(filepath.Join(c.originDir(), vmm.MemoryFile))
 }
 
 // continueShares has the file server take up where a checkpoint's left off.
@@ -166,18 +172,24 @@ func (c *container) adopt(ctx context.Context, t *ocispec.Translation, disks *wi
 			return c.explain(err)
 		}
 	}
-	return c.keepDisk()
+	return nil
 }
 
-// keepDisk makes the copy the container's own, only now that nothing can fail. The VM goes on using its first name.
-func (c *container) keepDisk() error {
-	// A VMM has its own link to the memory, or a copy.
-	defer os.Remove(filepath.Join(c.originDir(), vmm.MemoryFile)) //nolint:errcheck // It goes with the sandbox.
+// keepDisk makes the copy the container's own, once it has started. The VM goes on using the first name.
+func (c *container) keepDisk(ctx context.Context) error {
 	if c.block == nil || c.kubernetes {
 		return nil
 	}
-	link := c.origin.disk + "-link"
-	if err := errors.Join(os.RemoveAll(link), os.Link(c.origin.disk, link)); err != nil {
+	o := c.origin
+	// Where a checkpoint is restored, the host's root has what it had.
+	for i := 0; o.Purpose == wire.Purpose_TEMPLATE && i < len(o.Own); i++ {
+		kept := c.block.inheritedLayer(i)
+		if err := errors.Join(os.RemoveAll(kept), sparse.CopyFile(ctx, kept, filepath.Join(c.originDir(), wire.SlotName(o.Own[i])), 0o444)); err != nil {
+			return err
+		}
+	}
+	link := o.disk + "-link"
+	if err := errors.Join(os.RemoveAll(link), os.Link(o.disk, link)); err != nil {
 		return err
 	}
 	return os.Rename(link, c.block.disk)

@@ -35,6 +35,10 @@ type pod struct {
 	alarm      alarm
 	// origin is nil for a VM that started afresh.
 	origin *origin
+	// podLifetime is a Kubernetes pod's max-lifetime. Its deadline is set when its first container starts.
+	podLifetime time.Duration
+	firstStart  sync.Once
+	deadline    time.Time
 	// saving is held while a template is saved.
 	saving sync.Mutex
 

@@ -28,7 +28,11 @@ import (
 var errPodCheckpoint = fmt.Errorf("a pod's container has no checkpoints, but `agentvm template save` saves it: %w", errdefs.ErrNotImplemented)
 
 // save makes a snapshot of the container's VM, and gives it to store while the VM stands still.
-func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(*snapshot.Manifest) error) (err error) {
+func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(context.Context, *snapshot.Manifest) error) (err error) {
+	// A container that is being killed does not wait for its disk to be copied.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(c.first.patient, cancel)()
 	c.transition.RLock()
 	defer c.transition.RUnlock()
 	if err := c.require(c.first, "save", running, paused); err != nil {
@@ -44,6 +48,7 @@ func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(*
 		}
 	}
 	if c.block != nil {
+		m.Own = c.ownSlots()
 		if m.Image, err = c.imageCache().Digest(ctx, c.block.host); err != nil {
 			return err
 		}
@@ -61,7 +66,7 @@ func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(*
 		if err := m.Describe(c.sandbox.Driver.Info(), dir, disks); err != nil {
 			return err
 		}
-		return store(m)
+		return store(ctx, m)
 	}))
 }
 
@@ -82,7 +87,9 @@ func (p *pod) saveTemplate(to control.Template) error {
 	defer p.saving.Unlock()
 	scratch := filepath.Join(p.sandbox.Footprint.Dir, "template")
 	defer os.RemoveAll(scratch) //nolint:errcheck // It goes with the sandbox.
-	err := workloads[0].save(p.life, wire.Purpose_TEMPLATE, func(m *snapshot.Manifest) error { return snapshot.Gather(scratch, m) })
+	err := workloads[0].save(p.life, wire.Purpose_TEMPLATE, func(ctx context.Context, m *snapshot.Manifest) error {
+		return snapshot.Gather(ctx, scratch, m)
+	})
 	if err == nil {
 		err = templates.Publish(scratch, to.Ref, to.Replace)
 	}
@@ -103,7 +110,7 @@ func (c *container) checkpoint(ctx context.Context, r *task.CheckpointTaskReques
 	if c.kubernetes {
 		return errPodCheckpoint
 	}
-	if err := c.save(ctx, wire.Purpose_CHECKPOINT, func(m *snapshot.Manifest) error {
+	if err := c.save(ctx, wire.Purpose_CHECKPOINT, func(ctx context.Context, m *snapshot.Manifest) error {
 		state, err := os.Create(filepath.Join(c.sandbox.Footprint.Dir, snapshot.SharesFile))
 		if err != nil {
 			return err
@@ -112,7 +119,7 @@ func (c *container) checkpoint(ctx context.Context, r *task.CheckpointTaskReques
 		if err := errors.Join(c.sandbox.Files.Save(state), state.Close(), m.Add(snapshot.SharesFile, state.Name())); err != nil {
 			return err
 		}
-		return snapshot.WriteCheckpoint(r.Path, m)
+		return snapshot.WriteCheckpoint(ctx, r.Path, m)
 	}); err != nil {
 		return err
 	}

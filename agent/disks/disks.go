@@ -18,9 +18,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// writeback keeps what a container has written and the disk has not to what a few seconds can flush, since its exit waits
-// for that.
-var writeback = map[string]int{"dirty_background_bytes": 32 << 20, "dirty_bytes": 128 << 20}
+var writeback = map[string]int{"dirty_background_bytes": wire.MaxDirty / 4, "dirty_bytes": wire.MaxDirty}
 
 // Set is the VM's slots.
 type Set struct {
@@ -28,12 +26,13 @@ type Set struct {
 
 	mu      sync.Mutex
 	mounted [wire.Slots]bool
+	roots   map[string][]*wire.Disk // by container
 }
 
 // Find tells which device is in which slot, if the VM has any.
 func Find() *Set {
 	paths, _ := filepath.Glob("/sys/block/vd*") // The pattern is valid.
-	s := &Set{devices: make([]string, len(paths))}
+	s := &Set{devices: make([]string, len(paths)), roots: map[string][]*wire.Disk{}}
 	for i, path := range paths {
 		serial, _ := os.ReadFile(path + "/serial")
 		for slot := range paths {
@@ -59,6 +58,9 @@ func pathOf(d *wire.Disk) string { return wire.DiskPath(int(d.GetSlot())) }
 func (s *Set) Mount(container string, all *wire.Disks) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if len(all.GetRoot()) > 0 {
+		s.roots[container] = all.GetRoot()
+	}
 	for _, d := range slices.Concat(all.GetRoot(), all.GetVolumes()) {
 		if err := s.mount(d); err != nil {
 			return err
@@ -144,10 +146,13 @@ func mountRoot(dir string, writable *wire.Disk, layers []*wire.Disk) error {
 	return unix.Mount("overlay", dir, "overlay", 0, options)
 }
 
-// Unmount undoes Mount for a root, however far that got. Volumes stay for the rest of the pod.
-func (s *Set) Unmount(container string, root []*wire.Disk) (err error) {
+// Unmount undoes Mount for a root, however far that got. If it succeeds, the slots can have other disks. Volumes stay for the
+// rest of the pod.
+func (s *Set) Unmount(container string) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	root := s.roots[container]
+	delete(s.roots, container)
 	if len(root) > 0 {
 		_, _ = unix.Unmount(rootOf(container), 0), os.Remove(rootOf(container)) // If it stays, so do its disks.
 	}

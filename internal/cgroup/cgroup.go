@@ -249,6 +249,13 @@ func (g *Group) CPUTime() time.Duration {
 	return time.Duration(micros) * time.Microsecond
 }
 
+// Throttles counts the times that the group has used up its CPU quota.
+func (g *Group) Throttles() (count uint64) {
+	_, rest, _ := strings.Cut(g.controller("cpu").get("cpu.stat"), "nr_throttled ")
+	_, _ = fmt.Sscan(rest, &count)
+	return count
+}
+
 func read(dir, file string) (string, error) {
 	data, err := os.ReadFile(filepath.Join(dir, file))
 	return strings.TrimSpace(string(data)), err

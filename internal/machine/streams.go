@@ -49,8 +49,8 @@ func (m *Machine) connectFiles(ctx context.Context, attach func(*net.UnixConn) e
 // names it. If the guest does not take the connection, the stream is closed. Writing to it wakes the machine.
 func (m *Machine) NewStream() (*stream.Stream, uint32) {
 	s := stream.New()
-	s.OnUse = func(writing bool) {
-		if m.uses.Add(1); writing {
+	s.OnUse = func(needsPeer bool) {
+		if m.uses.Add(1); needsPeer {
 			m.Rouse()
 		}
 	}

@@ -43,19 +43,31 @@ func (m *Machine) use() (done func(), err error) {
 // Resting reports whether the machine is suspended, or on its way there or back.
 func (m *Machine) Resting() bool { return m.resting.Load() }
 
-// Rouse is Wake in the background. It costs nothing while the machine is awake.
+// Rouse is Wake in the background, until it succeeds. It costs nothing while the machine is awake.
 func (m *Machine) Rouse() {
 	if !m.resting.Load() || m.roused.Swap(true) {
 		return
 	}
 	go func() {
-		m.gate.Lock()
-		defer m.gate.Unlock()
-		m.roused.Store(false)
-		if err := m.wake(); err != nil && m.life.Err() == nil {
-			log.L.WithError(err).Error("the container stays suspended")
+		for pause := time.Second; !m.wakeOnce(); pause = min(2*pause, time.Minute) {
+			time.Sleep(pause)
 		}
 	}()
+}
+
+// wakeOnce reports whether Rouse is done.
+func (m *Machine) wakeOnce() bool {
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	if !m.roused.Load() {
+		return true // Something else has woken it.
+	}
+	if err := m.wake(); err != nil && m.life.Err() == nil {
+		log.L.WithError(err).Error("the container stays suspended, until a later try succeeds")
+		return false
+	}
+	m.roused.Store(false)
+	return true
 }
 
 // Wake returns once the machine runs. If no VMM can be started, it stays suspended.
@@ -95,6 +107,7 @@ func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot stri
 	err := keep(m.snapshot, m.Disks())
 	if !wasSuspended {
 		err = errors.Join(err, m.wake())
+		m.Rouse()
 	}
 	if m.snapshot != "" {
 		m.options.Observer.Suspended()
@@ -188,6 +201,7 @@ func (m *Machine) carryOn() error {
 
 func (m *Machine) awake() {
 	m.resting.Store(false)
+	m.roused.Store(false)
 	m.forgetClosed()
 	m.options.Observer.Awake()
 }

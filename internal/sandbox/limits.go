@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/cgroup"
 	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -77,6 +79,14 @@ func (s *Sandbox) diskRate() vmm.Rate {
 		Bytes:      lowest(int64(s.options.Node.DiskBandwidth), own.ThrottleReadBpsDevice, own.ThrottleWriteBpsDevice),
 		Operations: lowest(s.options.Node.DiskIOPS, own.ThrottleReadIOPSDevice, own.ThrottleWriteIOPSDevice),
 	}
+}
+
+// FlushTime is the most that the rate limit can add to the time in which a guest syncs its disks as it ends.
+func (s *Sandbox) FlushTime() time.Duration {
+	if rate := s.diskRate().Bytes; s.Shape.Slots && rate > 0 {
+		return min(time.Duration(wire.MaxDirty/rate)*time.Second, 3*time.Minute)
+	}
+	return 0
 }
 
 // PodMemory is what a pod's containers may use together, so that the guest runs short before the pod's cgroup on the

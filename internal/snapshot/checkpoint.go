@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"bufio"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -23,7 +24,7 @@ const CheckpointFile = "agentvm.checkpoint"
 const maxManifest = 1 << 20
 
 // WriteCheckpoint leaves the directory as it was if it fails.
-func WriteCheckpoint(dir string, m *Manifest) error {
+func WriteCheckpoint(ctx context.Context, dir string, m *Manifest) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
@@ -31,7 +32,7 @@ func WriteCheckpoint(dir string, m *Manifest) error {
 	packed := make(chan struct{})
 	go func() {
 		defer close(packed)
-		to.CloseWithError(pack(to, m))
+		to.CloseWithError(pack(ctx, to, m))
 	}()
 	err := atomicfile.Write(filepath.Join(dir, CheckpointFile), from, 0o600)
 	from.CloseWithError(err)
@@ -41,7 +42,7 @@ func WriteCheckpoint(dir string, m *Manifest) error {
 	return stored.Sync(dir)
 }
 
-func pack(to io.Writer, m *Manifest) error {
+func pack(ctx context.Context, to io.Writer, m *Manifest) error {
 	buffered := bufio.NewWriterSize(to, 256<<10)
 	if err := json.NewEncoder(buffered).Encode(m); err != nil {
 		return err
@@ -51,7 +52,9 @@ func pack(to io.Writer, m *Manifest) error {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(sparse.Pack(buffered, f), f.Close()); err != nil {
+		stop := context.AfterFunc(ctx, func() { _ = f.Close() })
+		err = errors.Join(sparse.Pack(buffered, f), f.Close())
+		if stop(); err != nil {
 			return err
 		}
 	}
@@ -68,7 +71,7 @@ func OpenCheckpoint(dir string) (*Saved, error) {
 		return nil, err
 	}
 	from := bufio.NewReaderSize(f, maxManifest)
-	s := &Saved{Purpose: wire.Purpose_CHECKPOINT, Title: "the checkpoint", source: f, fetch: func(p Part, to string) error {
+	s := &Saved{Purpose: wire.Purpose_CHECKPOINT, Title: "the checkpoint", source: f, fetch: func(_ context.Context, p Part, to string) error {
 		part, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, modeOf(p))
 		if err != nil {
 			return err

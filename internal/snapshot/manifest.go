@@ -2,6 +2,7 @@
 package snapshot
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -37,8 +38,10 @@ type Manifest struct {
 	Shape    vmm.Shape `json:"shape"`
 
 	// Image is the digest of a block root's image.
-	Image    string `json:"image,omitempty"`
-	Terminal bool   `json:"terminal"`
+	Image string `json:"image,omitempty"`
+	// Own has the slots of the layers that lie over that image, from the top.
+	Own      []int `json:"own_layers,omitempty"`
+	Terminal bool  `json:"terminal"`
 	// Resources are the limits in the guest, as in an OCI spec.
 	Resources json.RawMessage `json:"resources"`
 	// Binds are the container's paths of what it has mounted from outside, parents first.
@@ -170,12 +173,12 @@ type Saved struct {
 
 	source *os.File
 	// fetch is called for each part in order.
-	fetch func(p Part, to string) error
+	fetch func(ctx context.Context, p Part, to string) error
 }
 
 // Place puts the parts in a new directory, which is then a snapshot to restore, apart from the writable disk. That goes
 // to the path disk, as a copy of its own.
-func (s *Saved) Place(dir, disk string) (disks vmm.Disks, err error) {
+func (s *Saved) Place(ctx context.Context, dir, disk string) (disks vmm.Disks, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return disks, err
 	}
@@ -184,7 +187,7 @@ func (s *Saved) Place(dir, disk string) (disks vmm.Disks, err error) {
 		if p.changes() {
 			to = disk
 		}
-		if err := s.fetch(p, to); err != nil {
+		if err := s.fetch(ctx, p, to); err != nil {
 			return disks, fmt.Errorf("%s, part %s: %w", s.Title, p.Name, err)
 		}
 		if info, err := os.Stat(to); err != nil || info.Size() != p.Size {
@@ -195,6 +198,14 @@ func (s *Saved) Place(dir, disk string) (disks vmm.Disks, err error) {
 		}
 	}
 	return disks, nil
+}
+
+// DiskSize is that of the writable disk, or 0.
+func (s *Saved) DiskSize() int64 {
+	if i := slices.IndexFunc(s.Parts, Part.changes); i >= 0 {
+		return s.Parts[i].Size
+	}
+	return 0
 }
 
 // Close can be repeated.

@@ -34,7 +34,7 @@ func place(t *testing.T, s *Saved, want string) (dir string) {
 	t.Helper()
 	defer s.Close()
 	dir = t.TempDir()
-	disks, err := s.Place(dir, dir+"/own")
+	disks, err := s.Place(t.Context(), dir, dir+"/own")
 	check(t, err, s.RunsUnder(vmm.Info{Name: "test"}))
 	for _, path := range []string{dir + "/memory", string(disks[0]), string(disks[7])} {
 		if got, _ := os.ReadFile(path); string(got) != want {
@@ -48,7 +48,7 @@ func TestClonesShareAllButTheDisk(t *testing.T) {
 	templates, ref := Templates{t.TempDir()}, stored.Ref{Name: "base"}
 	save := func(text string, replace bool) error {
 		scratch := filepath.Join(t.TempDir(), "scratch")
-		check(t, Gather(scratch, workload(t, text)))
+		check(t, Gather(t.Context(), scratch, workload(t, text)))
 		return templates.Publish(scratch, ref, replace)
 	}
 	check(t, save("first", false))
@@ -69,7 +69,7 @@ func TestClonesShareAllButTheDisk(t *testing.T) {
 	overtaken, err := templates.Open(ref)
 	check(t, err, save("newer", true))
 	defer overtaken.Close()
-	if _, err := overtaken.Place(t.TempDir(), t.TempDir()+"/own"); err == nil {
+	if _, err := overtaken.Place(t.Context(), t.TempDir(), t.TempDir()+"/own"); err == nil {
 		t.Error("a clone has got the parts of another template than its manifest's")
 	}
 	s, err = templates.Open(ref)
@@ -79,8 +79,8 @@ func TestClonesShareAllButTheDisk(t *testing.T) {
 
 func TestFailedCheckpointLeavesTheOneBefore(t *testing.T) {
 	dir, broken := t.TempDir(), workload(t, "second")
-	check(t, WriteCheckpoint(dir, workload(t, "first")), os.Remove(broken.Parts[3].path))
-	if WriteCheckpoint(dir, broken) == nil {
+	check(t, WriteCheckpoint(t.Context(), dir, workload(t, "first")), os.Remove(broken.Parts[3].path))
+	if WriteCheckpoint(t.Context(), dir, broken) == nil {
 		t.Error("a checkpoint without its disk was written")
 	}
 	s, err := OpenCheckpoint(dir)
@@ -92,7 +92,7 @@ func TestCheckpointNamesNoFileOutsideItsDirectory(t *testing.T) {
 	for _, name := range []string{"../state", "/etc/passwd", "memory", "slot8", "slot14"} {
 		dir, m := t.TempDir(), workload(t, "text")
 		m.Parts[2].Name = name
-		check(t, WriteCheckpoint(dir, m))
+		check(t, WriteCheckpoint(t.Context(), dir, m))
 		if _, err := OpenCheckpoint(dir); err == nil || !strings.Contains(err.Error(), "damaged") {
 			t.Errorf("a part %q gives %v", name, err)
 		}

@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -27,15 +28,15 @@ func TemplatesOf(node settings.Node) Templates {
 }
 
 // share links to a part that nothing changes, and copies any other.
-func share(p Part, to, from string) error {
+func share(ctx context.Context, p Part, to, from string) error {
 	if info, err := os.Stat(from); err == nil && !p.changes() && info.Mode()&0o022 == 0 && os.Link(from, to) == nil {
 		return nil
 	}
-	return sparse.CopyFile(to, from, modeOf(p))
+	return sparse.CopyFile(ctx, to, from, modeOf(p))
 }
 
 // Gather makes the directory scratch and fills it, for Publish. It leaves nothing if it fails.
-func Gather(scratch string, m *Manifest) (err error) {
+func Gather(ctx context.Context, scratch string, m *Manifest) (err error) {
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, os.RemoveAll(scratch))
@@ -45,7 +46,7 @@ func Gather(scratch string, m *Manifest) (err error) {
 		return err
 	}
 	for _, p := range m.Parts {
-		if err := share(p, filepath.Join(scratch, p.Name), p.path); err != nil {
+		if err := share(ctx, p, filepath.Join(scratch, p.Name), p.path); err != nil {
 			return err
 		}
 	}
@@ -95,7 +96,7 @@ func (t Templates) Open(ref stored.Ref) (*Saved, error) {
 	}
 	inDir := func(name string) string { return fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name) }
 	s := &Saved{Purpose: wire.Purpose_TEMPLATE, Title: "the template " + ref.String(), source: dir}
-	s.fetch = func(p Part, to string) error { return share(p, to, inDir(p.Name)) }
+	s.fetch = func(ctx context.Context, p Part, to string) error { return share(ctx, p, to, inDir(p.Name)) }
 	content, err := os.ReadFile(inDir(manifestFile))
 	if err == nil {
 		err = s.read(content)

@@ -3,6 +3,7 @@ package sparse
 
 import (
 	"bytes"
+	"context"
 	"errors"
 	"os"
 
@@ -70,13 +71,14 @@ func Copy(to, from *os.File) error {
 	})
 }
 
-// CopyFile is Copy into a new file.
-func CopyFile(to, from string, mode os.FileMode) error {
+// CopyFile is Copy into a new file. It fails if ctx ends first.
+func CopyFile(ctx context.Context, to, from string, mode os.FileMode) error {
 	source, err := os.Open(from)
 	if err != nil {
 		return err
 	}
 	defer source.Close() //nolint:errcheck // It is only read.
+	defer context.AfterFunc(ctx, func() { _ = source.Close() })()
 	target, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return err
@@ -84,15 +86,18 @@ func CopyFile(to, from string, mode os.FileMode) error {
 	return errors.Join(Copy(target, source), target.Chmod(mode), target.Close())
 }
 
+// Punch makes a part of a file a hole.
+func Punch(f *os.File, start, end int64) error {
+	if start >= end {
+		return nil
+	}
+	return unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, start, end-start)
+}
+
 // Dig turns a file's zeros into holes. The file reads the same however far that gets.
 func Dig(f *os.File) error {
 	var start, end int64 // of a run of zeros, with the holes between them
-	punch := func() error {
-		if start == end {
-			return nil
-		}
-		return unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, start, end-start)
-	}
+	punch := func() error { return Punch(f, start, end) }
 	err := chunks(f, func(offset int64, chunk []byte, isZero bool) (err error) {
 		if !isZero {
 			err, start = punch(), end

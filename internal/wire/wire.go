@@ -55,6 +55,9 @@ const (
 // Slots is how many disks a VM can have: all the devices that Firecracker has left.
 const Slots = 14
 
+// MaxDirty is the most that a guest with disks lets its processes write ahead of them, since its exit waits for that.
+const MaxDirty = 128 << 20
+
 // IsWritableSlot tells the two halves of the slots apart. A VMM cannot change that after the boot.
 func IsWritableSlot(slot int) bool { return slot >= Slots/2 }
 

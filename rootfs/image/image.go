@@ -17,6 +17,9 @@ import (
 // DiskName is the file at the top of Root.Upper that holds the guest's writes. It is no part of the container's files.
 const DiskName = ".agentvm-disk"
 
+// OwnName is the name of the disk that has the container's own files, if it has any.
+const OwnName = "container.erofs"
+
 // Disks returns at most `most` EROFS files, top layer first, for the guest to stack as overlayfs lowerdirs. dir is a
 // new directory on the cache's filesystem, which the caller removes. The files are in it, except for the layers of the
 // EROFS snapshotter, which keep their paths and modes.
@@ -33,7 +36,7 @@ func (c Cache) Disks(ctx context.Context, root Root, most int, dir string) ([]st
 	}
 	var disks []string
 	if changed {
-		own := filepath.Join(dir, "container.erofs")
+		own := filepath.Join(dir, OwnName)
 		if err := writeOwn(ctx, root, most == 1, own); err != nil {
 			return nil, fmt.Errorf("make a disk of the container's own files: %w", err)
 		}

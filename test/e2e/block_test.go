@@ -164,3 +164,14 @@ func TestDiskRateIsLimited(t *testing.T) {
 		r.Errorf("%d MiB took %d s at 1 MiB a second", mebibytes, took)
 	}
 }
+
+func TestBlockRootOutlastsTheNodesDefault(t *testing.T) {
+	r := onAgentvm(t)
+	settings := r.settings(`rootfs = "block"`)
+	id := r.ctrDetach([]string{"--runtime-config-path", settings, busybox}, "sleep", "100000")
+	r.ctrExec(id, "echo kept >/note")
+	r.must("ctr", "task", "rm", "-f", id)
+	r.write(settings, read("/etc/agentvm/config.toml"))
+	r.must("ctr", "task", "start", "-d", "--null-io", id)
+	r.equal("the file, and its filesystem", r.ctrExec(id, "cat /note; grep ' / ' /proc/mounts | cut -d' ' -f3"), "kept\noverlay")
+}

@@ -23,6 +23,9 @@ func TestCRIPodWithBlockRootsAndAVolumeSleeps(t *testing.T) {
 	volume, elsewhere := r.volume("16Mi", "--namespace", "default"), r.volume("16Mi")
 	p := r.runPod(object{"annotations": podAnnotations("rootfs", "block", "volumes", volume+":/data", "idle-suspend", limit(time.Second).String()), "port_mappings": publishing(8080)})
 	// More of them than there are slots.
+	for range 7 {
+		r.fails([]string{"crictl", "start", p.create(object{"command": []string{"missing"}}).id}, "not found")
+	}
 	for range 8 {
 		c := p.run("[ ! -e /own ]; touch /own; echo -n x >>/data/index.html")
 		r.equal("the status", c.exitCode(), 0)
@@ -30,7 +33,7 @@ func TestCRIPodWithBlockRootsAndAVolumeSleeps(t *testing.T) {
 	server, peer := p.run("dd if=/dev/zero of=/own bs=1M count=8 conv=fsync; exec httpd -f -h /data"), p.run("exec sleep 100000")
 	r.serves("http://127.0.0.1:8080/", "xxxxxxxx")
 	r.equal("the peer's root", peer.sh("[ ! -e /own ]; grep ' / ' /proc/mounts | cut -d' ' -f3"), "overlay")
-	r.equal("the number of disks that kubelet counts", len(glob("/var/lib/containerd/*/snapshots/*/fs/.agentvm-disk")), 10)
+	r.equal("the number of disks that kubelet counts", len(glob("/var/lib/containerd/*/snapshots/*/fs/.agentvm-disk")), 17)
 
 	r.awaitStatus(p.id, "suspended", 10*time.Second)
 	r.must("crictl", "stats", "--output", "json", server.id)
@@ -66,4 +69,12 @@ func TestCRIPodIsClonedInItsOwnNamespace(t *testing.T) {
 		"metadata": object{"name": "other", "namespace": "other", "uid": "other"}, "annotations": podAnnotations("template", template),
 	})}, template, "saved for the Kubernetes namespace other")
 	r.fails(r.ctrRun([]string{annotation("template", template)}), "outside Kubernetes")
+}
+
+func TestCRIPodEndsAtItsMaxLifetime(t *testing.T) {
+	needsCRI(t)
+	r := onAgentvm(t)
+	p := r.runPod(object{"annotations": podAnnotations("max-lifetime", limit(time.Second).String())})
+	r.equal("the status", p.run("trap 'exit 3' TERM; sleep 100000 & wait").exitCode(), 3)
+	r.within(15*time.Second, "the pod ends", func() bool { return p.status("state") == "SANDBOX_NOTREADY" })
 }

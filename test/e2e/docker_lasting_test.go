@@ -22,9 +22,11 @@ func TestDockerBlockRootVolumeAndClone(t *testing.T) {
 
 	network, volume := r.dockerNetwork("172.30.6.0/24"), r.volume("16Mi")
 	r.dockerPeer(network, "peer", "172.30.6.9")
-	clone := r.dockerDetach(annotation("template", template), annotation("volumes", volume+":/data"), "--network", network, "-h", "own", "-p", "8081:80", busybox)
+	clone := r.dockerDetach(annotation("template", template), annotation("volumes", volume+":/data"), "--network", network, "-h", "own", "-p", "8081:80", busybox, "sleep", "100000")
 	r.equal("the clone's count", r.fetchOnce(counterAt(8081)), secret+" 2")
 	r.equal("what it has", clone.sh("hostname; echo kept >/data/note; wget -qO- http://peer/"), "own\npeer")
+	r.docker("restart", "-t", "0", clone.name)
+	r.equal("what was copied into the original, after a restart", clone.sh("cat /copied"), "before the start")
 	r.docker("rm", "-f", clone.name)
 	r.equal("the volume", r.must(r.dockerRun(blockRoot, annotation("volumes", volume+":/v"), busybox, "cat", "/v/note")...), "kept")
 	r.equal("the number of images after more containers", len(glob(images)), built)

@@ -19,6 +19,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/agentvm/agentvm/internal/sparse"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
@@ -175,6 +176,41 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 	r.suspend(name, "--until", "3s")
 	r.awaitStatus(name, "running", 10*time.Second)
 	r.suspend(name) // It is removed asleep.
+}
+
+func TestSlowReaderWakesAWriterThatWaitsForIt(t *testing.T) {
+	r := onAgentvm(t)
+	from, to := io.Pipe()
+	defer func() { _ = from.Close() }()
+	c := r.startWith(into(to, io.Discard), busybox, annotate("idle-suspend", "2s"), script("head -c 3000000 /dev/zero"))
+	r.awaitStatus(c.ID(), "suspended", 10*time.Second)
+	time.AfterFunc(limit(20*time.Second), func() { _ = to.Close() })
+	_, err := io.CopyN(io.Discard, from, 3000000)
+	r.check(err)
+	r.equal("the status", r.wait(c), 0)
+}
+
+func TestSuspendedSizeFollowsTheMemoryInUse(t *testing.T) {
+	r := onAgentvm(t)
+	c := r.start()
+	size := func() int64 {
+		r.suspend(c.ID())
+		defer r.must("agentvm", "resume", c.ID())
+		return sparse.Used(glob("/var/lib/agentvm/jails/*/vm/suspended/*")...) >> 20
+	}
+	c.sh("head -c 1000000 /dev/urandom >/dev/one; for dir in /dev /dev/shm; do cat $(yes /dev/one | head -60) >$dir/held; done")
+	full := size()
+	if full < 114 || full > 300 {
+		r.Errorf("a VM of 2 GiB that holds 114 MiB takes %d MiB", full)
+	}
+	c.sh("cmp /dev/held /dev/shm/held; rm /dev/held /dev/shm/held")
+	r.within(20*time.Second, "the snapshot shrinks", func() bool {
+		time.Sleep(5 * time.Second) // The guest reports free pages a while later.
+		return size() < full-80
+	})
+	c.sh("cat $(yes /dev/one | head -60) >/dev/held")
+	size()
+	c.sh("cat $(yes /dev/one | head -60) | cmp - /dev/held")
 }
 
 func TestOutputHasNoGapThroughPausesAndSuspends(t *testing.T) { streamThrough(onAgentvm(t), 5) }

@@ -1,6 +1,7 @@
 package firecracker
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -52,7 +53,7 @@ func (j jail) place(name, source string) error {
 	if info.Mode().Perm()&0o006 == 0o004 && unix.Linkat(unix.AT_FDCWD, source, unix.AT_FDCWD, j.path(name), unix.AT_SYMLINK_FOLLOW) == nil {
 		return nil
 	}
-	return sparse.CopyFile(j.path(name), source, 0o444)
+	return sparse.CopyFile(context.Background(), j.path(name), source, 0o444)
 }
 
 // dial connects to a socket that the VMM made. The VMM owns the directory, so a link in its place is not followed,

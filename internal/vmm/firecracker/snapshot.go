@@ -1,10 +1,13 @@
 package firecracker
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/agentvm/agentvm/internal/sparse"
@@ -54,6 +57,7 @@ func (v *vm) Save(ctx context.Context, snapshot string) error {
 		if err := sparse.Copy(memory, v.base); err != nil {
 			return err
 		}
+		v.dropReturned(memory)
 	}
 	if err := v.keepProgram(snapshot); err != nil {
 		return err
@@ -69,6 +73,37 @@ func (v *vm) Save(ctx context.Context, snapshot string) error {
 	}
 	_ = sparse.Dig(memory) // Pages that the guest has given back were written as zeros.
 	return nil
+}
+
+// dropReturned takes out of a copy of the base what the guest has given back since. Firecracker does not count that as a change,
+// but maps other memory in the file's place. Any failure only leaves the snapshot larger.
+func (v *vm) dropReturned(memory *os.File) {
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", v.process.PID()))
+	kept := mappedParts(string(maps), "/"+vmm.MemoryFile)
+	if err != nil || len(kept) == 0 {
+		return
+	}
+	var from int64
+	for _, part := range append(kept, [2]int64{v.config.Shape.Memory}) {
+		_, from = sparse.Punch(memory, from, part[0]), max(from, part[1])
+	}
+}
+
+// mappedParts returns the start and end of each part of a file that is in a process's maps, in order.
+func mappedParts(maps, suffix string) (parts [][2]int64) {
+	for line := range strings.Lines(maps) {
+		var start, end, offset int64
+		var mode string
+		if !strings.HasSuffix(strings.TrimSuffix(line[:len(line)-1], " (deleted)"), suffix) {
+			continue
+		}
+		if _, err := fmt.Sscanf(line, "%x-%x %s %x", &start, &end, &mode, &offset); err != nil {
+			return nil
+		}
+		parts = append(parts, [2]int64{offset, offset + end - start})
+	}
+	slices.SortFunc(parts, func(a, b [2]int64) int { return cmp.Compare(a[0], b[0]) })
+	return parts
 }
 
 // lend makes one of a snapshot's files, and links it into the jail. The host never opens what the VMM has named.
@@ -96,8 +131,9 @@ func (v *vm) create(ctx context.Context) error {
 	})
 	if err != nil {
 		// Firecracker keeps its record of changed pages only if it fails before it syncs them.
-		v.untracked = v.untracked || strings.Contains(err.Error(), "sync_all")
-		_ = v.resume(ctx) // The caller finds out whether the guest answers.
+		v.untracked = v.untracked || ctx.Err() != nil || strings.Contains(err.Error(), "sync_all")
+		// It may still be writing. The caller finds out whether the guest answers.
+		_ = v.resume(context.WithoutCancel(ctx))
 	}
 	return err
 }

@@ -41,7 +41,7 @@ func (v *vm) save(ctx context.Context, snapshot string) error {
 	if err := os.WriteFile(filepath.Join(snapshot, vmm.StateFile), state, 0o400); err != nil {
 		return err
 	}
-	return sparse.CopyFile(filepath.Join(snapshot, vmm.MemoryFile), descriptorPath(v.memory), 0o400)
+	return sparse.CopyFile(ctx, filepath.Join(snapshot, vmm.MemoryFile), descriptorPath(v.memory), 0o400)
 }
 
 func (v *vm) load(ctx context.Context, path string) error {

@@ -26,8 +26,8 @@ var (
 // but concurrent Writes may interleave.
 type Stream struct {
 	// OnUse, if it is set before any use, is called for each Write and CloseWrite, and for each Read that has data. It
-	// may not block.
-	OnUse func(writing bool)
+	// may not block. needsPeer is true for a write, and for the read that clears a backlog behind which the peer may be waiting.
+	OnUse func(needsPeer bool)
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -44,6 +44,7 @@ type Stream struct {
 	in      queue  // arrived, and not yet read
 	inStart uint64 // the offset of in's first byte
 	inEOF   bool
+	backlog bool // whether in has been half full since it was last empty
 }
 
 // New returns a stream with no connection.
@@ -66,9 +67,11 @@ func (s *Stream) Read(p []byte) (int, error) {
 		}
 		s.changed.Wait()
 	}
-	s.used(false)
+	s.backlog = s.backlog || s.in.len() >= Window/2
 	n := copy(p, s.in.bytes())
 	s.in.drop(n)
+	s.used(s.backlog && s.in.len() == 0)
+	s.backlog = s.backlog && s.in.len() > 0
 	s.inStart += uint64(n)
 	if s.link != nil && s.ackDue(s.link) {
 		s.link.wake.Signal()
@@ -116,9 +119,9 @@ func (s *Stream) CloseWrite() {
 	})
 }
 
-func (s *Stream) used(writing bool) {
+func (s *Stream) used(needsPeer bool) {
 	if s.OnUse != nil && s.err == nil {
-		s.OnUse(writing)
+		s.OnUse(needsPeer)
 	}
 }
 
