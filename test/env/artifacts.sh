@@ -1,5 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh sets the variables
 # What the test environment is made of. Each env_* function prints a directory in the cache.
+# shellcheck source=images/lib.sh
+. "$checkout/images/lib.sh"
 
 # env_tool NAME holds the programs of the module test/tools/NAME.
 env_tool() {
@@ -66,41 +68,6 @@ python_layer() {
 	rm apt.conf
 }
 
-# add_blob FILE TYPE moves FILE into the image, and prints its descriptor without the braces.
-add_blob() {
-	local sum size
-	sum=$(sha256sum <"$1") size=$(stat -c %s "$1")
-	mv "$1" "blobs/sha256/${sum%% *}"
-	echo "\"mediaType\":\"application/vnd.oci.image.$2\",\"size\":$size,\"digest\":\"sha256:${sum%% *}\""
-}
-
-build_image() {
-	local name=agentvm.test/$1:latest layer config manifest
-	"$1_layer"
-	mkdir -p blobs/sha256
-	layer=$(add_blob layer.tar layer.v1.tar)
-	cat >config <<-JSON
-		{"architecture":"$host_arch","os":"linux","created":"$(date -u +%FT%TZ)",
-		"config":{"Env":["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"],"Cmd":["/bin/sh"]},
-		"history":[{"created_by":"test/with-env"}],"rootfs":{"type":"layers","diff_ids":["sha256:${layer##*:}]}}
-	JSON
-	config=$(add_blob config config.v1+json)
-	cat >manifest <<-JSON
-		{"schemaVersion":2,"mediaType":"application/vnd.oci.image.manifest.v1+json",
-		"config":{$config},"layers":[{$layer}]}
-	JSON
-	manifest=$(add_blob manifest manifest.v1+json)
-	cat >index.json <<-JSON
-		{"schemaVersion":2,"manifests":[{$manifest,
-		"annotations":{"io.containerd.image.name":"$name","org.opencontainers.image.ref.name":"latest"}}]}
-	JSON
-	cat >manifest.json <<-JSON
-		[{"Config":"blobs/sha256/${config##*:},"RepoTags":["$name"],"Layers":["blobs/sha256/${layer##*:}]}]
-	JSON
-	echo '{"imageLayoutVersion":"1.0.0"}' >oci-layout
-	tar --remove-files -cf image.tar oci-layout index.json manifest.json blobs
-}
-
 # env_disk CONTAINERD_DIR holds disk.ext4, on which that containerd has already unpacked the images. Each run gets a
 # copy, because an import takes seconds on the machine and minutes in the lab.
 env_disk() {
@@ -116,6 +83,43 @@ build_disk() {
 	# shellcheck disable=SC2016 # the inner shell expands these
 	"${as_root[@]}" "$checkout/test/env/enter" --disk "$PWD/disk.ext4" --path "$1" -- \
 		sh -ec 'for image; do ctr images import --local "$image"; done; sync -f /var/lib/containerd' - "${@:2}"
+}
+
+# env_python NAME REQUIREMENTS holds venv/, with exactly the packages of that file, and bin/NAME, which runs its Python.
+env_python() {
+	local requirements
+	requirements=$(cat "$2")
+	"$checkout/scripts/setup" python3-venv
+	cached "$1" "$(/usr/bin/python3 --version)" build_python "$1" "$requirements"
+}
+
+build_python() {
+	/usr/bin/python3 -m venv venv
+	echo "$2" >requirements.txt
+	venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --requirement requirements.txt
+	mkdir bin
+	# shellcheck disable=SC2016 # for the script
+	printf '%s\n' '#!/bin/sh' 'exec "${0%/*}/../venv/bin/python" "$@"' >"bin/$1"
+	chmod +x "bin/$1"
+}
+
+# add_images NAME... adds base images to the disk, and what the examples need to PATH.
+add_images() {
+	local name image python
+	for name in $(printf '%s\n' "$@" | sort -u); do
+		image=$(base_image "$name")
+		disk_dir=$(cached "disk-$name" "" extend_disk "$disk_dir" "$containerd_dir" "$image/image.tar")
+	done
+	python=$(env_python examples-python "$checkout/examples/requirements.txt")
+	enter+=(--path "$python/bin")
+}
+
+# extend_disk DISK_DIR CONTAINERD_DIR IMAGE
+extend_disk() {
+	cp --sparse=always "$1/disk.ext4" .
+	# shellcheck disable=SC2016 # the inner shell expands this
+	"${as_root[@]}" "$checkout/test/env/enter" --disk "$PWD/disk.ext4" --path "$2" -- \
+		sh -ec 'ctr images import --local "$0"; sync -f /var/lib/containerd' "$3"
 }
 
 # env_clients holds root/, a Debian with the programs whose trust and signing the long tests check. It has OpenTofu
