@@ -26,10 +26,18 @@ func (r *rig) leaveFree(dir string, bytes int64) {
 	filler, err := os.Create(dir + "/filler")
 	r.check(err)
 	defer func() { r.check(filler.Close()) }()
+	// The meter writes there too, so the last of it may have to be measured again.
 	var disk syscall.Statfs_t
-	r.check(syscall.Statfs(dir, &disk))
-	if size := int64(disk.Bavail)*disk.Bsize - bytes; size > 0 {
-		r.check(syscall.Fallocate(int(filler.Fd()), 0, 0, size))
+	for filled, slack := int64(0), int64(1<<20); ; slack = 0 {
+		r.check(syscall.Statfs(dir, &disk))
+		size := int64(disk.Bavail)*disk.Bsize - bytes - slack
+		if size <= 0 {
+			return
+		}
+		if err := syscall.Fallocate(int(filler.Fd()), 0, filled, size); err != syscall.ENOSPC {
+			r.check(err)
+			filled += size
+		}
 	}
 }
 
