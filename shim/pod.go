@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	tasktypes "github.com/containerd/containerd/api/types/task"
@@ -33,6 +34,8 @@ type pod struct {
 	containers func() []*container
 	protection protection
 	alarm      alarm
+	// detained is true from control.Detain until the VM is awake.
+	detained atomic.Bool
 	// origin is nil for a VM that started afresh.
 	origin *origin
 	// podLifetime is a Kubernetes pod's max-lifetime. Its deadline is set when its first container starts.

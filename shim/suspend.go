@@ -31,6 +31,10 @@ func (p *pod) commands() calls.Handlers {
 		}
 		return none, err
 	})
+	control.Detain.Handle(handlers, func(none control.Nothing) (control.Nothing, error) {
+		p.detained.Store(true)
+		return none, p.suspend(nil)
+	})
 	control.Resume.Handle(handlers, func(none control.Nothing) (_ control.Nothing, err error) {
 		if err = p.requireStarted("resume"); err == nil {
 			p.setAlarm(time.Time{})
@@ -60,9 +64,15 @@ func (p *pod) setAlarm(at time.Time) {
 	p.note(func(r *sandbox.Record) { r.WakeAt = at })
 	if !at.IsZero() {
 		p.alarm.timer = time.AfterFunc(time.Until(at), func() {
-			p.sandbox.Machine.Rouse()
+			p.rouse()
 			p.note(func(r *sandbox.Record) { r.WakeAt = time.Time{} })
 		})
+	}
+}
+
+func (p *pod) rouse() {
+	if !p.detained.Load() {
+		p.sandbox.Machine.Rouse()
 	}
 }
 
@@ -85,13 +95,14 @@ func (p *pod) sampleAll(ctx context.Context) {
 }
 
 // Suspending implements machine.Observer.
-func (p *pod) Suspending() error { return p.egress.Hold(p.sandbox.Machine.Rouse) }
+func (p *pod) Suspending() error { return p.egress.Hold(p.rouse) }
 
 // Suspended implements machine.Observer.
 func (p *pod) Suspended() { p.setSuspended(true) }
 
 // Awake implements machine.Observer.
 func (p *pod) Awake() {
+	p.detained.Store(false)
 	p.egress.Release()
 	p.setSuspended(false)
 }

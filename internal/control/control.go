@@ -20,9 +20,11 @@ type Nothing struct{}
 // What a shim can be asked, beside a change of policy.
 const (
 	// Suspend takes the time to wake at, or zero for none.
-	Suspend      calls.Method[time.Time, Nothing] = "Suspend"
-	Resume       calls.Method[Nothing, Nothing]   = "Resume"
-	SaveTemplate calls.Method[Template, Nothing]  = "SaveTemplate"
+	Suspend calls.Method[time.Time, Nothing] = "Suspend"
+	// Detain is a suspend that no packet or set time ends, so that neither the guest nor its peers can.
+	Detain       calls.Method[Nothing, Nothing]  = "Detain"
+	Resume       calls.Method[Nothing, Nothing]  = "Resume"
+	SaveTemplate calls.Method[Template, Nothing] = "SaveTemplate"
 )
 
 // Template is where a container is to be saved.

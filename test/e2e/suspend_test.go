@@ -19,6 +19,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/agentvm/agentvm/internal/control"
+	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/sparse"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/test/e2e/world"
@@ -175,7 +177,12 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 	echo("on a connection that was open")
 	r.suspend(name, "--until", "3s")
 	r.awaitStatus(name, "running", 10*time.Second)
-	r.suspend(name) // It is removed asleep.
+
+	_, err = control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, control.Nothing{})
+	r.check(err)
+	_, _ = conn.Write([]byte("unheard"))
+	time.Sleep(limit(500 * time.Millisecond))
+	r.equal("the status of one that is detained", r.sandbox(name).Status, "suspended") // It is removed asleep.
 }
 
 func TestSlowReaderWakesAWriterThatWaitsForIt(t *testing.T) {
