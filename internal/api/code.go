@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/base64"
 	"strings"
@@ -69,7 +70,7 @@ func (s *Server) runCode(c call) (any, error) {
 		Code           *string  `json:"code"`
 		TimeoutSeconds *float64 `json:"timeout_seconds"`
 	}
-	if err := s.decode(c, &body); err != nil {
+	if err := cmp.Or(s.decode(c, &body), refuseRetry(c)); err != nil {
 		return nil, err
 	}
 	if body.Code == nil {

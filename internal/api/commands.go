@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -40,7 +41,7 @@ func (s *Server) runCommand(c call) (any, error) {
 		Stream         bool              `json:"stream"`
 		Background     bool              `json:"background"`
 	}
-	switch err := s.decode(c, &body); {
+	switch err := cmp.Or(s.decode(c, &body), refuseRetry(c)); {
 	case err != nil:
 		return nil, err
 	case (body.Command == "") == (len(body.Argv) == 0):

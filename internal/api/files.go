@@ -1,12 +1,14 @@
 package api
 
 import (
+	"crypto/rand"
 	"io"
 	"mime"
 	"mime/multipart"
 	"net/http"
 	"path"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/sandboxes"
@@ -90,7 +92,11 @@ func (s *Server) createFile(c call) (any, error) {
 	if part.FormName() != "file" || disposition["filename"] == "" {
 		return nil, wrongPart(part.FormName())
 	}
-	file, err := c.account.WriteFile(c.r.Context(), c.container(), disposition["filename"], &onlyPart{part: part, form: form})
+	name := disposition["filename"]
+	if name == "anonymous_file" || name == "upload" { // OpenAI's clients give these to all content that has no name.
+		name += "-" + strings.ToLower(rand.Text()[:10])
+	}
+	file, err := c.account.WriteFile(c.r.Context(), c.container(), name, &onlyPart{part: part, form: form})
 	return fileOf(c.container(), file), err
 }
 

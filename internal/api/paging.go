@@ -72,7 +72,8 @@ func paginate[T listed](c call, cs *cursors, items []T) (page[T], error) {
 	}
 	if after := query.Get("after"); after != "" {
 		from, known := cs.find(c, after)
-		if i := slices.IndexFunc(items, func(item T) bool { return item.position().id == after }); i >= 0 {
+		// Where the last page ended comes first, since a file moves when it is written.
+		if i := slices.IndexFunc(items, func(item T) bool { return item.position().id == after }); i >= 0 && !known {
 			from = items[i].position()
 		} else if !known {
 			return page[T]{}, invalid("after", "is %.80q, which is not in this list", after)

@@ -35,6 +35,14 @@ func bodyError(err error) error {
 	return tenant.Invalid("the body cannot be read: %.200v", err)
 }
 
+// refuseRetry keeps OpenAI's clients from running something twice, as they would after a broken connection.
+func refuseRetry(c call) error {
+	if count := c.r.Header.Get("X-Stainless-Retry-Count"); count != "" && count != "0" {
+		return tenant.Invalid("this is the client's own retry, and the first attempt may have run: send it again if that is wanted")
+	}
+	return nil
+}
+
 // decode reads a JSON object, whatever the Content-Type says. No body is an empty object.
 func (s *Server) decode(c call, into any) error {
 	if err := limitBody(c, s.gate.Settings.Limits.Body); err != nil {

@@ -3,10 +3,14 @@
 package api
 
 import (
+	"bufio"
+	"bytes"
+	"context"
 	"crypto/rand"
 	_ "embed" // for the OpenAPI document
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"slices"
@@ -120,6 +124,12 @@ func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
 	if err := s.checkOrigin(c.r); err != nil {
 		return nil, err
 	}
+	// The count lasts from before a body is read until its answer has been sent, since both take memory.
+	leave, err := c.account.Admit()
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(c.r.Context(), leave)
 	var allowed []string
 	for method, handle := range methods {
 		if method == c.r.Method || method == "" {
@@ -169,6 +179,13 @@ func (s *Server) serveMCP(c call) (any, error) {
 	if err := limitBody(c, s.gate.Settings.Limits.Body); err != nil {
 		return nil, err
 	}
+	// The calls of a batch would run side by side, as one request. MCP has dropped them.
+	body := bufio.NewReader(c.r.Body)
+	start, _ := body.Peek(64) // The handler meets the same error.
+	if !bytes.HasPrefix(bytes.TrimSpace(start), []byte("{")) {
+		return nil, tenant.Invalid("the body must be one JSON-RPC message, and not a batch")
+	}
+	c.r.Body = io.NopCloser(body)
 	mcp.ServeHTTP(c.w, c.r, s.gate, c.account)
 	return nil, nil
 }

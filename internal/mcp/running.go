@@ -41,6 +41,14 @@ func (t tools) addRunning(server *sdk.Server) {
 			"the last expression, any traceback, Matplotlib charts as images, and the files made in /mnt/data.",
 	}, t.runCode)
 	addInSandbox(t, server, &sdk.Tool{
+		Name: "interrupt_code", Description: "Interrupt Python that is still running from an earlier call. Variables are kept.",
+	}, func(ctx context.Context, id string, _ target) (reply, error) {
+		if err := t.account.Interrupt(ctx, id); err != nil {
+			return reply{}, err
+		}
+		return reply{text: "Interrupted whatever was running."}, nil
+	})
+	addInSandbox(t, server, &sdk.Tool{
 		Name: "run_command", Description: "Run a shell command in the sandbox. Returns its output and exit code.",
 	}, func(ctx context.Context, id string, in commandArguments) (reply, error) {
 		return commandReply(t.account.RunCommand(ctx, id, tenant.Command{

@@ -33,6 +33,8 @@ type tools struct {
 	account *tenant.Account
 	// name is the default sandbox's.
 	name string
+	// request ends when the client has gone, which the SDK tells only the calls of its newest protocol.
+	request context.Context
 }
 
 func (t tools) server() *sdk.Server {
@@ -45,8 +47,10 @@ func (t tools) server() *sdk.Server {
 
 // ServeStream serves one client on a pair of pipes, until it closes in or ctx ends.
 func ServeStream(ctx context.Context, in io.Reader, out io.Writer, gate *tenant.Gate, account *tenant.Account, sandbox string) error {
-	transport := &sdk.IOTransport{Reader: io.NopCloser(in), Writer: unclosed{out}, MaxLineLength: int(gate.Settings.Limits.Body)}
-	if err := (tools{gate, account, sandbox}).server().Run(ctx, transport); ctx.Err() == nil {
+	// A longer line ends the session, so there is room for the largest file.
+	limits := gate.Settings.Limits
+	transport := &sdk.IOTransport{Reader: io.NopCloser(in), Writer: unclosed{out}, MaxLineLength: int(limits.Body + limits.File/3*4)}
+	if err := (tools{gate, account, sandbox, ctx}).server().Run(ctx, transport); ctx.Err() == nil {
 		return err
 	}
 	return nil
@@ -58,7 +62,7 @@ func (unclosed) Close() error { return nil }
 
 // ServeHTTP answers one request of streamable HTTP, whose token and origin the caller has checked.
 func ServeHTTP(w http.ResponseWriter, r *http.Request, gate *tenant.Gate, account *tenant.Account) {
-	server := tools{gate, account, cmp.Or(r.URL.Query().Get("sandbox"), DefaultSandbox)}.server()
+	server := tools{gate, account, cmp.Or(r.URL.Query().Get("sandbox"), DefaultSandbox), r.Context()}.server()
 	sdk.NewStreamableHTTPHandler(func(*http.Request) *sdk.Server { return server }, &sdk.StreamableHTTPOptions{
 		Stateless: true, PropagateRequestCancellation: true, MaxRequestBodyBytes: int64(gate.Settings.Limits.Body),
 		// That would refuse a reverse proxy's requests, and a page that rebinds a name has no token.
@@ -76,6 +80,9 @@ type reply struct {
 // add registers a tool, whose arguments are In's fields.
 func add[In any](t tools, server *sdk.Server, tool *sdk.Tool, run func(context.Context, In) (reply, error)) {
 	sdk.AddTool(server, tool, func(ctx context.Context, _ *sdk.CallToolRequest, in In) (*sdk.CallToolResult, any, error) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(t.request, cancel)()
 		r, err := run(ctx, in)
 		if err != nil && !tenant.Public(err) {
 			if ctx.Err() == nil {

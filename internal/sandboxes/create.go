@@ -134,6 +134,9 @@ func (s *service) Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, er
 	defer s.keepActive(ctx, parent)()
 	child := *parent
 	child.ID, child.Parent, child.Name, child.Quota = sandboxID.new(), parent.ID, cmp.Or(fork.Name, parent.Name), fork.Quota
+	if parent.MaxLifetime > 0 { // Otherwise a line of forks would live for ever.
+		child.MaxLifetime = max(time.Until(parent.Created.Add(parent.MaxLifetime)), time.Second).Round(time.Second)
+	}
 	p := plan{box: &child, template: child.ID}
 	// The image's name may have moved on since the parent was made.
 	layers, err := s.client.SnapshotService(c.Snapshotter).Stat(ctx, c.SnapshotKey)

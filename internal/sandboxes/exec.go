@@ -133,6 +133,9 @@ func (e *execution) wait(id string) (int, error) {
 func (s *service) endExec(ctx context.Context, sandbox, id string, finished bool, signal syscall.Signal) error {
 	ctx, cancel := s.regardless(ctx, callDeadline)
 	defer cancel()
+	if vms, _ := s.vms(ctx); vms[sandbox].Status == "suspended" {
+		return nil // A signal would wake it. Expire finds the exec once something else has.
+	}
 	dir, client := s.execDir(sandbox, id), s.client.TaskService()
 	// An exit is reported only after its output has been read.
 	if stdout, err := os.OpenFile(filepath.Join(dir, "stdout"), os.O_RDONLY|syscall.O_NONBLOCK, 0); err == nil {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -16,6 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
+	"github.com/containerd/log"
 
 	"github.com/agentvm/agentvm/internal/snapshot"
 	"github.com/agentvm/agentvm/internal/stored"
@@ -94,13 +96,31 @@ func (s *service) Expire(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	var collecting sync.WaitGroup
 	for _, b := range all {
 		switch status := b.withStatus(vms).Status; {
 		case status == Running:
-			err = errors.Join(err, s.collectExecs(ctx, b.ID))
+			// A guest decides how long this takes, so it holds up no other sandbox's turn.
+			if _, underWay := s.collecting.LoadOrStore(b.ID, true); !underWay {
+				collecting.Go(func() {
+					defer s.collecting.Delete(b.ID)
+					if err := s.collectExecs(ctx, b.ID); err != nil {
+						log.G(ctx).WithError(err).Warnf("an exec in %s is left for later", b.ID)
+					}
+				})
+			}
 		case status == Expired && (b.phase != expired || time.Since(b.ended) > s.KeepExpired):
 			err = errors.Join(err, s.ifFree(b.ID, func() error { return s.advance(ctx, b.ID) }))
 		}
+	}
+	collected := make(chan struct{})
+	go func() {
+		collecting.Wait()
+		close(collected)
+	}()
+	select {
+	case <-collected:
+	case <-time.After(s.node.Deadline(stopGrace)):
 	}
 	return errors.Join(err, s.collectStrays(ctx, all))
 }

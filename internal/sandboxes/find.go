@@ -226,6 +226,9 @@ func (s *service) Suspend(ctx context.Context, ref Ref, until time.Time) (Sandbo
 		return Sandbox{}, fmt.Errorf("%w: the time to wake at is not in the future", ErrInvalid)
 	}
 	b, _, err := s.findLive(ctx, ref)
+	if err == nil && (!until.IsZero() || !b.wakeAt.IsZero()) {
+		err = s.setLabels(ctx, b.ID, map[string]string{wakeLabel: timeLabel(until)})
+	}
 	if err == nil {
 		err = s.command(ctx, b.ID, func(socket string) error {
 			_, err := control.Call(ctx, socket, control.Suspend, until)
@@ -236,6 +239,17 @@ func (s *service) Suspend(ctx context.Context, ref Ref, until time.Time) (Sandbo
 		return Sandbox{}, err
 	}
 	return s.Get(ctx, ref)
+}
+
+func (s *service) Detain(ctx context.Context, ref Ref) error {
+	b, _, err := s.findLive(ctx, ref)
+	if err != nil {
+		return err
+	}
+	return s.command(ctx, b.ID, func(socket string) error {
+		_, err := control.Call(ctx, socket, control.Detain, control.Nothing{})
+		return err
+	})
 }
 
 func (s *service) Resume(ctx context.Context, ref Ref) (Sandbox, error) {

@@ -17,6 +17,7 @@ const (
 	phaseLabel   = labelPrefix + "phase"
 	activeLabel  = labelPrefix + "active"
 	endedLabel   = labelPrefix + "ended"
+	wakeLabel    = labelPrefix + "wake"
 	factsLabel   = labelPrefix + "facts"
 	domainLabel  = labelPrefix + "domain."
 	secretLabel  = labelPrefix + "secret."
@@ -54,8 +55,8 @@ type facts struct {
 // box is a sandbox as its labels have it, which is without its Status.
 type box struct {
 	Sandbox
-	phase string
-	ended time.Time
+	phase         string
+	ended, wakeAt time.Time
 	// user is the image's, and origin is the first of the sandbox's ancestors, or itself.
 	user, origin string
 }
@@ -101,6 +102,7 @@ func readLabels(id string, created time.Time, labels map[string]string) (b *box,
 		return nil, fmt.Errorf("the labels of %s are damaged: %w", id, err)
 	}
 	b.ended, _ = time.Parse(time.RFC3339Nano, labels[endedLabel]) // Only an expired one has it.
+	b.wakeAt, _ = time.Parse(time.RFC3339Nano, labels[wakeLabel])
 	return b, nil
 }
 
@@ -117,5 +119,5 @@ func numbered(labels map[string]string, prefix string) (values []string) {
 func (b *box) isHidden() bool { return b.phase == creating || b.phase == deleting }
 
 func (b *box) isOverdue() bool {
-	return b.ExpiresAfter > 0 && time.Since(b.LastActive) > b.ExpiresAfter
+	return b.ExpiresAfter > 0 && min(time.Since(b.LastActive), time.Since(b.wakeAt)) > b.ExpiresAfter
 }

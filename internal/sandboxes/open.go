@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"sync"
 	"syscall"
 	"time"
 
@@ -34,6 +35,8 @@ type service struct {
 	subnet    netip.Prefix
 	resolvers []netip.Addr
 	client    *containerd.Client
+	// collecting has the ID of each sandbox whose leftover execs are being ended.
+	collecting sync.Map
 }
 
 // Open connects to containerd.

@@ -38,7 +38,7 @@ type Ref struct{ Owner, ID string }
 
 // Service is what Open returns, and what a test may fake. It is safe for concurrent use.
 //
-// Get, List, Suspend, Delete and Expire leave a suspended sandbox asleep. All else wakes it, and counts as
+// Get, List, Suspend, Detain, Delete and Expire leave a suspended sandbox asleep. All else wakes it, and counts as
 // activity for as long as it lasts.
 type Service interface {
 	// Create returns once the sandbox runs.
@@ -50,8 +50,10 @@ type Service interface {
 	// Expire discards the data of sandboxes that are past their expiry or have ended, forgets those that did so
 	// Config.KeepExpired ago, and collects what a killed process left half made. Call it every few seconds.
 	Expire(ctx context.Context) error
-	// Suspend puts the VM on disk until something needs it, or until a time that is not zero.
+	// Suspend puts the VM on disk until something needs it, or until a time that is not zero. Its expiry counts from then.
 	Suspend(ctx context.Context, ref Ref, until time.Time) (Sandbox, error)
+	// Detain is a Suspend that nothing from the network ends, and no time that was set before.
+	Detain(ctx context.Context, ref Ref) error
 	Resume(ctx context.Context, ref Ref) (Sandbox, error)
 	// Fork makes a sandbox with a copy of another's files, processes, settings and secrets.
 	Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, error)

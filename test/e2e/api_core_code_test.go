@@ -66,6 +66,11 @@ func TestCoreCodeIsStoppedAndRestarted(t *testing.T) {
 	r.check(r.Interrupt(r.ctx, box)) // With no code, it does nothing.
 	r.equal("the variable", r.cell(box, "time.sleep(0.5); x", sandboxes.Completed).Value, "2")
 
+	const deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); x = 3\nwhile not os.path.exists('go'): time.sleep(0.2)"
+	result, err = r.RunCode(r.ctx, box, sandboxes.Code{Source: "import os; " + deaf, Timeout: time.Second})
+	r.check(errors.Join(err, coreError(r.WriteFile(r.ctx, box, "go", strings.NewReader("")))))
+	r.equal("code that is slow to stop", fmt.Sprint(result.Outcome, " ", r.cell(box, "x", sandboxes.Completed).Value), "timed_out 3")
+
 	result = r.cell(box, "b'x' * (170 << 20)", sandboxes.Failed)
 	r.equal("running out of memory", fmt.Sprint(result.Error.Name, " ", result.Restarted), "KernelDied true")
 	result = r.cell(box, "'x' in dir()", sandboxes.Completed)

@@ -138,6 +138,12 @@ func (f *Fake) Suspend(_ context.Context, ref sandboxes.Ref, _ time.Time) (sandb
 	return f.with(ref, sandboxes.Suspended, nil)
 }
 
+// Detain implements the Service.
+func (f *Fake) Detain(ctx context.Context, ref sandboxes.Ref) error {
+	_, err := f.Suspend(ctx, ref, time.Time{})
+	return err
+}
+
 // Resume implements the Service.
 func (f *Fake) Resume(_ context.Context, ref sandboxes.Ref) (sandboxes.Sandbox, error) {
 	return f.with(ref, sandboxes.Running, nil)

@@ -141,7 +141,7 @@ func (g *Gate) enforceHolds(ctx context.Context) error {
 				continue
 			}
 			a.cancelCalls(held)
-			if _, failure := g.service.Suspend(ctx, a.ref(box.ID), time.Time{}); !errors.Is(failure, sandboxes.ErrNotFound) {
+			if failure := g.service.Detain(ctx, a.ref(box.ID)); !errors.Is(failure, sandboxes.ErrNotFound) {
 				err = errors.Join(err, failure)
 			}
 		}

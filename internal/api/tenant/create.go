@@ -50,8 +50,7 @@ func (a *Account) Fork(ctx context.Context, id, name string) (sandboxes.Sandbox,
 		err = checkName(cmp.Or(name, parent.Name))
 	}
 	if err == nil {
-		// A fork gets the credentials of its parent's policy, which the operator may have withdrawn since.
-		err = a.mayUsePolicy(parent.Network.Policy)
+		err = a.mayFork(parent)
 	}
 	if err != nil {
 		return sandboxes.Sandbox{}, err
@@ -59,6 +58,16 @@ func (a *Account) Fork(ctx context.Context, id, name string) (sandboxes.Sandbox,
 	return a.add(ctx, sandboxes.Sandbox{Spec: parent.Spec, Parent: id}, func(ctx context.Context) (sandboxes.Sandbox, error) {
 		return a.gate.service.Fork(ctx, a.ref(id), sandboxes.ForkSpec{Name: name})
 	})
+}
+
+// mayFork refuses a copy of what the operator has withdrawn since the parent was made.
+func (a *Account) mayFork(parent sandboxes.Sandbox) error {
+	s := a.gate.Settings
+	if !parent.Network.Disabled && parent.Network.Widest != s.WidestPolicy || parent.Memory > int64(s.Limits.Memory) ||
+		parent.Template != "" && !slices.Contains(a.grant.Templates, parent.Template) {
+		return fmt.Errorf("%w: the server's widest policy, templates or limit on memory have changed since this sandbox was made", sandboxes.ErrForbidden)
+	}
+	return a.mayUsePolicy(parent.Network.Policy)
 }
 
 // Named returns the newest sandbox of a name that has not expired, and makes one if there is none.

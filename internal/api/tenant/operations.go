@@ -122,6 +122,10 @@ func (a *Account) RunCode(ctx context.Context, id, source string, timeoutSeconds
 		return sandboxes.CodeResult{}, err
 	}
 	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.CodeResult, error) {
+		// The sandbox keeps the timeout, unless its code has tampered with that. The run may wait behind another.
+		limit := timeout + time.Duration(a.gate.Settings.Limits.Timeout) + time.Minute
+		ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w: it did not answer within %s", sandboxes.ErrSandbox, limit))
+		defer cancel()
 		return a.gate.service.RunCode(ctx, a.ref(id), sandboxes.Code{Source: source, Timeout: timeout})
 	})
 }

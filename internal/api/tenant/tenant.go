@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/billing"
@@ -78,6 +79,7 @@ type Account struct {
 
 	mu    sync.Mutex
 	calls map[context.Context]context.CancelCauseFunc
+	open  atomic.Int64
 
 	// asking keeps billing's verdicts in order.
 	asking  sync.Mutex
@@ -92,6 +94,16 @@ func (g *Gate) Account(token string) *Account {
 		g.accounts[token] = &Account{Token: token, gate: g, grant: g.Settings.Grant(token), calls: map[context.Context]context.CancelCauseFunc{}}
 	}
 	return g.accounts[token]
+}
+
+// Admit counts a request of any kind, until leave is called. There is room beside the quota for those that wake nothing.
+func (a *Account) Admit() (leave func(), err error) {
+	const spare = 64
+	if a.open.Add(1) > int64(a.grant.Requests+spare) {
+		a.open.Add(-1)
+		return nil, fmt.Errorf("%w: this token has too many requests under way", sandboxes.ErrQuota)
+	}
+	return func() { a.open.Add(-1) }, nil
 }
 
 func (a *Account) ref(id string) sandboxes.Ref { return sandboxes.Ref{Owner: a.Token, ID: id} }

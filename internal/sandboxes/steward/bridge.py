@@ -118,6 +118,8 @@ class Kernel:
         from jupyter_client.manager import KernelManager  # The image may lack it.
 
         self.env, self.origin = env, request["Origin"]
+        # The ID of a run that is past its timeout and has not stopped, as in a long call into C.
+        self.overdue = ""
         here = os.getcwd()
         self.manager = KernelManager(transport="ipc", ip=f"{here}/ipc", connection_file=f"{here}/kernel.json")
         self.manager.start_kernel(
@@ -133,6 +135,16 @@ class Kernel:
     def stop(self) -> None:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+    def settle(self, seconds: float) -> bool:
+        """Waits for an overdue run, and returns whether the kernel is free."""
+        deadline = time.monotonic() + seconds
+        while self.overdue and time.monotonic() < deadline and self.manager.is_alive():
+            with contextlib.suppress(queue.Empty):
+                message = self.client.iopub_channel.get_msg(timeout=POLL_SECONDS)
+                if message["parent_header"].get("msg_id") == self.overdue and message["content"].get("execution_state") == "idle":
+                    self.overdue = ""
+        return not self.overdue and self.manager.is_alive()
 
     def catch_up(self, origin: str, env: dict[str, str]) -> None:
         names = {
@@ -172,8 +184,9 @@ class Kernel:
                     result.take(kind, content)
             now = time.monotonic()
             if now > deadline + grace:
-                result.fail("KernelDied", "the code did not stop when it was interrupted, so the kernel was killed", [])
-                return False
+                result.fail("KeyboardInterrupt", "the code has not stopped yet; the next run waits for it", [])
+                self.overdue = sent
+                return True
             if now >= signal_at:
                 result.stopped, signal_at = "timed_out", now + grace / 3
                 self.manager.signal_kernel(signal.SIGINT)
@@ -223,14 +236,14 @@ class Bridge:
     def work(self) -> None:
         while True:
             connection, request = self.waiting.get()
-            reply = self.run(request)
+            reply = {} if has_hung_up(connection) else self.run(request)
             self.waiting.task_done()
             self.interrupt.clear()
             answer(connection, reply)
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         env = dict(pair.partition("=")[::2] for pair in request["Env"])
-        if self.kernel and not self.kernel.manager.is_alive():
+        if self.kernel and not self.kernel.settle(max(request["TimeoutSeconds"], request["GraceSeconds"])):
             self.kernel.stop()
             self.kernel = None
         restarted = self.kernel is None and USED.exists()
@@ -249,6 +262,15 @@ class Bridge:
             self.kernel, restarted = None, True
             USED.unlink(missing_ok=True)
         return {**result.reply(), "Restarted": restarted, "Began": began}
+
+
+def has_hung_up(connection: socket.socket) -> bool:
+    try:
+        return connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b""
+    except BlockingIOError:
+        return False
+    except OSError:
+        return True
 
 
 def answer(connection: socket.socket, reply: dict[str, Any]) -> None:

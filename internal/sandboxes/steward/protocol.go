@@ -104,7 +104,7 @@ const (
 // The bounds on the images of one run of code.
 const (
 	MaxImages     = 32
-	MaxImageBytes = 16 << 20
+	MaxImageBytes = 8 << 20 // In base64 and with the text, that fits a message of an MCP client.
 )
 
 // File is a regular one.
