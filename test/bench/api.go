@@ -19,9 +19,8 @@ import (
 )
 
 const (
-	interpreter = "agentvm.test/interpreter:latest"
-	apiSocket   = "/run/agentvm-bench.sock"
-	apiTarget   = 2
+	apiSocket = "/run/agentvm-bench.sock"
+	apiTarget = 2
 )
 
 // timeAPI compares the way from a create to the first pandas result, through the API and a template, with a warm
@@ -37,7 +36,7 @@ func timeAPI() (err error) {
 	}
 	var plain, creates, results samples
 	// The two take turns, as in timeStarts. Round 0 fills the caches.
-	for round := range *rounds + 1 {
+	for round := range fewRounds() + 1 {
 		began := time.Now()
 		if _, err := output("nerdctl", "run", "--rm", "--runtime", runtime, interpreter, "python3", "-c", "pass"); err != nil {
 			return err
@@ -51,11 +50,11 @@ func timeAPI() (err error) {
 			plain, creates, results = append(plain, took), append(creates, created), append(results, answered)
 		}
 	}
-	fmt.Printf("\n%s: from create to the first pandas result, %d rounds\n%-24s %8s %8s\n", os.Getenv("AGENTVM_VMM"), *rounds, "", "median", "p95")
+	heading("from create to the first pandas result", fewRounds())
 	plain.print("nerdctl, python3 -c pass")
 	results.print("API and template")
 	creates.print("  of which the create")
-	ratio, verdict := results.percentile(50).Seconds()/plain.percentile(50).Seconds(), "met"
+	ratio, verdict := results.over(plain), "met"
 	if ratio > apiTarget {
 		verdict = "MISSED"
 	}

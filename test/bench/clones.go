@@ -53,7 +53,7 @@ func (c conversation) ask() error {
 	return errors.Join(err, c.await(answer))
 }
 
-func firstResult(flag string) (time.Duration, error) {
+func timeAnswer(flag string) (time.Duration, error) {
 	began := time.Now()
 	c, err := converse("bench", flag)
 	if err != nil {
@@ -72,19 +72,21 @@ func timeClones() error {
 	if err != nil {
 		return err
 	}
-	_, err = output("agentvm", "template", "save", "original", "pandas")
+	_, err = output("agentvm", "template", "save", "original", "analyst")
 	if err := errors.Join(err, original.ask(), original.cmd.Wait()); err != nil {
 		return err
 	}
-	const fromTemplate = "--annotation=io.agentvm.template=pandas"
+	const fromTemplate = "--annotation=io.agentvm.template=analyst"
 	var fresh, clone samples
-	for range fewRounds() {
-		a, freshErr := firstResult(blockRoot)
-		b, cloneErr := firstResult(fromTemplate)
+	for round := range fewRounds() + 1 {
+		a, freshErr := timeAnswer(blockRoot)
+		b, cloneErr := timeAnswer(fromTemplate)
 		if err := errors.Join(freshErr, cloneErr); err != nil {
 			return err
 		}
-		fresh, clone = append(fresh, a), append(clone, b)
+		if round > 0 {
+			fresh, clone = append(fresh, a), append(clone, b)
+		}
 	}
 	heading("from `ctr run` to the first pandas result", fewRounds())
 	fresh.print("fresh")
@@ -107,6 +109,10 @@ func weighClones(fromTemplate string) error {
 	records, err := listSandboxes()
 	if err != nil {
 		return err
+	}
+	fmt.Println("phases of a clone's start, in the shim")
+	for _, phase := range records[count-1].Phases {
+		samples{phase.Took}.print(phase.Name)
 	}
 	var all, vmms int
 	for _, r := range records {

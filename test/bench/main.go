@@ -36,6 +36,8 @@ func run() (err error) {
 			err = timeSuspends()
 		case "unpack":
 			err = timeUnpacking()
+		case "api":
+			err = timeAPI()
 		default:
 			err = fmt.Errorf("there is no benchmark %q", part)
 		}
