@@ -56,6 +56,7 @@ type Service interface {
 	Detain(ctx context.Context, ref Ref) error
 	Resume(ctx context.Context, ref Ref) (Sandbox, error)
 	// Fork makes a sandbox with a copy of another's files, processes, settings and secrets.
+	// Its parent's terminals and connections are hung up in it.
 	Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, error)
 
 	// WriteFile replaces a file in one step, and makes its directories. If content fails, nothing is written, and
@@ -87,6 +88,7 @@ type Service interface {
 	KillCommand(ctx context.Context, ref Ref, id string) (CommandResult, error)
 
 	// OpenTerminal starts a program on a terminal, which lasts until ctx ends or it is closed.
+	// One that cannot be started says why on the screen, and exits with 127.
 	OpenTerminal(ctx context.Context, ref Ref, spec TerminalSpec) (Terminal, error)
 	// DialPort connects to a TCP port on the sandbox's loopback or its own address. ctx bounds only the dial.
 	// It costs an exec, so keep connections for reuse; but an open one keeps the sandbox from idling and expiring.
