@@ -29,7 +29,8 @@ assert [each.id for each in client.containers.list(name="python")] == [box.id]
 
 upload = client.containers.files.create(box.id, file=("año 1.csv", b"n\n20\n22\n"))
 assert (upload.path, upload.bytes, upload.source) == ("/mnt/data/año 1.csv", 8, "user"), upload
-assert client.containers.files.retrieve(upload.id, container_id=box.id) == upload
+again = client.containers.files.retrieve(upload.id, container_id=box.id)
+assert again.to_dict() == upload.to_dict(), (again, upload)
 
 call = run(box.id, "total = sum(map(int, open('año 1.csv').read().split()[1:])); print('read'); total")
 assert (call.status, extra(call, "stdout"), extra(call, "result")) == ("completed", "read\n", "42"), call

@@ -82,8 +82,11 @@ func (g *Gate) Maintain(ctx context.Context) {
 	var loops sync.WaitGroup
 	every := func(interval time.Duration, doing string, do func(context.Context) error) {
 		loops.Go(func() {
-			for ctx.Err() == nil {
-				g.report(ctx, doing, do(ctx))
+			for last := ""; ctx.Err() == nil; {
+				if err := do(ctx); fmt.Sprint(err) != last { // A lasting failure is logged once.
+					last = fmt.Sprint(err)
+					g.report(ctx, doing, err)
+				}
 				select {
 				case <-time.After(interval):
 				case <-ctx.Done():

@@ -72,7 +72,7 @@ func (a *Account) mayFork(parent sandboxes.Sandbox) error {
 
 // Named returns the newest sandbox of a name that has not expired, and makes one if there is none.
 func (a *Account) Named(ctx context.Context, name string) (box sandboxes.Sandbox, made bool, err error) {
-	unlock, err := a.lock(ctx, "named")
+	unlock, err := a.turn(ctx, a.naming, "named")
 	if err != nil {
 		return box, false, err
 	}

@@ -28,6 +28,25 @@ type load struct {
 
 func (g *Gate) lockDir() string { return filepath.Join(g.node.RunDir, "api-locks") }
 
+// turn is lock for a name that callers wait for. They queue in the process first, since each wait for a file takes
+// a thread.
+func (a *Account) turn(ctx context.Context, queue chan struct{}, name string) (unlock func(), err error) {
+	select {
+	case queue <- struct{}{}:
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+	release, err := a.lock(context.WithoutCancel(ctx), name)
+	if err != nil {
+		<-queue
+		return nil, err
+	}
+	return func() {
+		release()
+		<-queue
+	}, nil
+}
+
 // lock takes one of the token's locks, which all processes share.
 func (a *Account) lock(ctx context.Context, name string) (unlock func(), err error) {
 	if err := errors.Join(os.MkdirAll(a.gate.node.RunDir, 0o711), os.MkdirAll(a.gate.lockDir(), 0o700)); err != nil {
@@ -46,7 +65,7 @@ func (a *Account) lock(ctx context.Context, name string) (unlock func(), err err
 
 // reserve claims room for one more sandbox.
 func (a *Account) reserve(ctx context.Context, memory int64) (release func(), err error) {
-	unlock, err := a.lock(ctx, "quota")
+	unlock, err := a.turn(ctx, a.reserving, "quota")
 	if err != nil {
 		return nil, err
 	}

@@ -76,6 +76,8 @@ type Account struct {
 	Token string
 	gate  *Gate
 	grant config.Grant
+	// reserving and naming are the queues for turn.
+	reserving, naming chan struct{}
 
 	mu    sync.Mutex
 	calls map[context.Context]context.CancelCauseFunc
@@ -91,7 +93,10 @@ func (g *Gate) Account(token string) *Account {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.accounts[token] == nil {
-		g.accounts[token] = &Account{Token: token, gate: g, grant: g.Settings.Grant(token), calls: map[context.Context]context.CancelCauseFunc{}}
+		g.accounts[token] = &Account{
+			Token: token, gate: g, grant: g.Settings.Grant(token), calls: map[context.Context]context.CancelCauseFunc{},
+			reserving: make(chan struct{}, 1), naming: make(chan struct{}, 1),
+		}
 	}
 	return g.accounts[token]
 }
