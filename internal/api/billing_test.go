@@ -92,10 +92,17 @@ func TestSpentBalanceKeepsSandboxesAsleep(t *testing.T) {
 	asleep := func() bool { return r.box(container).Status == sandboxes.Suspended }
 	terminal := s.alice.Socket(container + "/terminal")
 	r.exchange(terminal, "")
+	sleeper := s.alice.Create()
+	s.alice.Want(200, "POST "+sleeper+"/suspend", "")
 
 	h.set(spent)
 	r.equal("an open terminal", r.exchange(terminal, ""), "StatusPolicyViolation")
 	r.eventually("it is suspended", asleep)
+	r.eventually("one that was asleep is detained too", func() bool {
+		_, detained := r.fake.Detained.Load(alices(sleeper))
+		return detained
+	})
+	s.alice.Want(200, "DELETE "+sleeper, "")
 	s.stop()
 
 	h.set("fail")
@@ -110,7 +117,7 @@ func TestSpentBalanceKeepsSandboxesAsleep(t *testing.T) {
 	r.equal("after all that", s.alice.Want(200, "GET "+container, "").Get("status"), "suspended")
 	r.equal("another token's", s.bob.Want(200, "GET "+bobs, "").Get("status"), "running")
 
-	r.fake.Set(alices(container), sandboxes.Running) // As an alarm would.
+	r.fake.Set(alices(container), sandboxes.Running) // As the operator might.
 	r.eventually("it is suspended again", asleep)
 	s.alice.Want(200, "DELETE "+container, "")
 

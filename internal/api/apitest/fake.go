@@ -25,6 +25,8 @@ type Fake struct {
 	Terminal func(sandboxes.TerminalSpec) sandboxes.Terminal
 	// Web is the address that stands for port 80 of every sandbox.
 	Web string
+	// Detained gets the Ref of each sandbox that Detain is called on.
+	Detained sync.Map
 
 	mu    sync.Mutex
 	boxes []*fakeBox
@@ -141,6 +143,7 @@ func (f *Fake) Suspend(_ context.Context, ref sandboxes.Ref, _ time.Time) (sandb
 // Detain implements the Service.
 func (f *Fake) Detain(ctx context.Context, ref sandboxes.Ref) error {
 	_, err := f.Suspend(ctx, ref, time.Time{})
+	f.Detained.Store(ref, true)
 	return err
 }
 

@@ -135,16 +135,20 @@ func (g *Gate) checkBalances(ctx context.Context) error {
 
 func (g *Gate) enforceHolds(ctx context.Context) error {
 	return g.forEachOwner(ctx, func(a *Account, boxes []sandboxes.Sandbox) (err error) {
+		before := a.detained
+		a.detained = map[string]bool{}
 		for _, box := range boxes {
 			held := refusal(g.holds.Get(a.Token))
 			if held == nil {
 				break
 			}
-			if box.Status != sandboxes.Running {
+			// One that was asleep before the hold may have an alarm, so it is detained too.
+			if a.detained[box.ID] = box.Status == sandboxes.Suspended && before[box.ID]; a.detained[box.ID] {
 				continue
 			}
 			a.cancelCalls(held)
-			if failure := g.service.Detain(ctx, a.ref(box.ID)); !errors.Is(failure, sandboxes.ErrNotFound) {
+			failure := g.service.Detain(ctx, a.ref(box.ID))
+			if a.detained[box.ID] = failure == nil; !errors.Is(failure, sandboxes.ErrNotFound) {
 				err = errors.Join(err, failure)
 			}
 		}

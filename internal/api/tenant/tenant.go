@@ -86,6 +86,8 @@ type Account struct {
 	// asking keeps billing's verdicts in order.
 	asking  sync.Mutex
 	askedAt time.Time
+	// detained has the sandboxes that the last sweep found or left detained. Only the sweep uses it.
+	detained map[string]bool
 }
 
 // Account returns that of a token, whose holder the caller has identified.
