@@ -70,6 +70,9 @@ func TestFullDiskDuringASuspendOrSaveLosesNothing(t *testing.T) {
 		if i == 2 { // These pages are new, so the disk fills as the VMM itself writes.
 			r.ctrExec(id, "yes | head -c 30000000 >/dev/filler")
 		}
+		if i == 3 { // A template keeps the memory of before on the disk, so the copy of the root is what does not fit.
+			r.must(agentvm("template", "save", id, "other")...)
+		}
 		r.ctrExec(id, fmt.Sprint("echo ", i, " >/dev/shm/count"))
 		r.leaveFree(dir, step.free)
 		r.fails(step.command, "no space left")
