@@ -17,25 +17,17 @@ parser.add_argument("other", help="a URL on another host")
 args = parser.parse_args()
 host = urlsplit(args.allowed).hostname or parser.error("the allowed URL needs a scheme and a host")
 
-# There is no --no-sandbox here: the image runs Chromium as an ordinary user.
-CHROMIUM = "chromium --headless --disable-background-networking"
-
 container = client.containers.create(
     name="browser",
-    memory_limit="1g",
     network_policy={"type": "allowlist", "allowed_domains": [host]},
     extra_body={"image": "browser"},
 )
 with Sandbox(container.id) as box:
-    status = box.shell(f"{CHROMIUM} --allow-chrome-scheme-url --dump-dom chrome://sandbox")
-    if "You are adequately sandboxed" not in status:
-        sys.exit(f"Chromium's own sandbox is off:\n{status}")
-    print("Chromium's own sandbox is on")
-
-    box.shell(f'{CHROMIUM} --window-size=800,600 --screenshot=screenshot.png "$URL"', env={"URL": args.allowed})
+    # There is no --no-sandbox here: the image runs Chromium as an ordinary user.
+    box.shell('chromium --window-size=800,600 --screenshot=screenshot.png "$URL"', env={"URL": args.allowed})
     Path("screenshot.png").write_bytes(box.download("screenshot.png"))
     print(f"{args.allowed}: saved screenshot.png")
 
-    run = box.call("POST", "commands", command=f'{CHROMIUM} --dump-dom "$URL"', env={"URL": args.other})
+    run = box.call("POST", "commands", command='chromium --dump-dom "$URL"', env={"URL": args.other})
     error = re.search(r"ERR_[A-Z_]+", run["stderr"] + run["stdout"]) or sys.exit(f"{args.other} was not refused")
     print(f"{args.other}: {error[0]}")

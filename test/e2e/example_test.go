@@ -9,6 +9,7 @@ import (
 	"math"
 	"net/http"
 	"os"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -62,12 +63,25 @@ func TestExampleBrowser(t *testing.T) {
 	e.world.Mux.HandleFunc("site.test/{$}", func(out http.ResponseWriter, _ *http.Request) {
 		_, _ = fmt.Fprint(out, `<!doctype html><body style="font-family: sans-serif; margin: 40px"><h1>An allowed site</h1>
 			<p>A script draws the box below.</p><canvas id="box" width="400" height="100"></canvas>
-			<script>const pen = box.getContext("2d"); pen.fillStyle = "#1a7f5a"; pen.fillRect(0, 0, 400, 100)</script>`)
+			<script>const pen = box.getContext("2d"); pen.fillStyle = "#1a7f5a"; pen.fillRect(0, 0, 400, 100)</script>
+			<script src="wait.js"></script>`)
+	})
+	// The page is not loaded until this is answered, so its renderer is running.
+	renderers := make(chan string, 1)
+	e.world.Mux.HandleFunc("site.test/wait.js", func(http.ResponseWriter, *http.Request) {
+		renderers <- e.ctrExec(e.onlySandbox().ID, `for p in $(grep -l 'type=[r]enderer' /proc/[0-9]*/cmdline); do cat ${p%/*}/status; done`)
 	})
 	saved := e.picture("screenshot.png")
-	e.contains("the output", e.run("browser", "http://site.test/", "http://other.test/"),
-		"Chromium's own sandbox is on", "http://other.test/: ERR_NAME_NOT_RESOLVED")
+	e.contains("the output", e.run("browser", "http://site.test/", "http://other.test/"), "http://other.test/: ERR_NAME_NOT_RESOLVED")
 	e.equal("the pixels of the box", pixelsOf(saved(), 0x1a7f5a), 400*100)
+
+	if len(renderers) == 0 {
+		t.Fatal("the page's script was not fetched")
+	}
+	// Our containers have no seccomp filter and one PID namespace, so these come from Chromium's own sandbox.
+	status := <-renderers
+	e.contains("the renderer's status", status, "Uid:\t1000\t", "Seccomp:\t2")
+	e.equal("whether it has a PID namespace of its own", regexp.MustCompile(`NSpid:\t\d+\t\d+`).MatchString(status), true)
 
 	arrivals := e.world.Arrivals()
 	e.contains("what arrived", arrivals, "GET http://site.test/")
