@@ -63,7 +63,7 @@ func TestExampleCodingImageHasItsToolchains(t *testing.T) {
 	r.equal("what the programs print", r.must("ctr", "run", "--rm", image, newID(), "sh", "-ec", `cd /tmp
 		python3 -m venv --without-pip venv; venv/bin/python -c 'print("Python")'
 		node -p '"Node"'
-		echo 'package main; import "os"; func main() { os.Stdout.WriteString("Go\n") }' >a.go; go run a.go
+		printf %s 'package main; import "os"; func main() { os.Stdout.WriteString("Go\n") }' >a.go; go run a.go
 		mkdir -p crate/src; cd crate; printf '[package]\nname = "a"\nedition = "2021"\n' >Cargo.toml
 		echo 'fn main() { println!("Rust") }' >src/main.rs; cargo run --quiet --offline
 		echo 'class A { public static void main(String[] a) { System.out.println("Java"); } }' >A.java; javac A.java; java A
