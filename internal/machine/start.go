@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/containerd/log"
@@ -141,6 +142,11 @@ func (o Options) greet(m *Machine, ctx context.Context) error { //nolint:revive 
 
 func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context) error) (*Machine, error) {
 	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
+	// Under emulation a boot panics now and then, in an interrupt. The guest has nothing of the container's yet.
+	if err != nil && o.Driver.Info().Emulated && strings.Contains(err.Error(), "Fatal exception in interrupt") {
+		log.G(ctx).WithError(err).Warn("the emulated guest boots once more")
+		m, err = o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
+	}
 	if err != nil {
 		return nil, bootError{fmt.Errorf("the guest did not boot: %w; `agentvm doctor` checks this node", err)}
 	}
