@@ -154,7 +154,7 @@ func TestDiskTooSmallForATemplateMeansAColdBoot(t *testing.T) {
 	r := onAgentvm(t)
 	dir := r.smallDisk("50m")
 	r.equal("the output", r.must(r.ctrRun([]string{"--runtime-config-path", r.settings(fmt.Sprintf("state_dir = %q", dir))}, "echo", "ran")...), "ran")
-	r.equal("the KiB left in use", strings.Fields(r.must("du", "-s", dir))[0], "0")
+	r.equal("the KiB left in use beside the usage records", strings.Fields(r.must("du", "-s", "--exclude="+dir+"/usage", dir))[0], "0")
 }
 
 func TestFullShareGivesTheGuestENOSPC(t *testing.T) {
