@@ -71,7 +71,7 @@ func ExplainFullDisk(dir string, err error) error {
 
 func (o Options) start(ctx context.Context) (*Machine, error) {
 	if o.From != "" {
-		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), o.greet)
+		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), (*Machine).greet)
 	}
 	if o.Node.Templates {
 		m, err := o.fromTemplate(ctx)
@@ -86,7 +86,7 @@ func (o Options) start(ctx context.Context) (*Machine, error) {
 			return nil, err
 		}
 	}
-	return o.boot(ctx, o.greet)
+	return o.boot(ctx, (*Machine).greet)
 }
 
 func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
@@ -136,9 +136,7 @@ func (o Options) save(ctx context.Context, snapshot string) error {
 	return m.vm.Save(ctx, snapshot)
 }
 
-func (o Options) greet(m *Machine, ctx context.Context) error { //nolint:revive // It stands in for a method.
-	return m.initialize(ctx, o.Purpose)
-}
+func (m *Machine) greet(ctx context.Context) error { return m.initialize(ctx, m.options.Purpose) }
 
 func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context) error) (*Machine, error) {
 	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
@@ -154,7 +152,7 @@ func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context)
 }
 
 func (o Options) restore(ctx context.Context, t template.Template) (*Machine, error) {
-	return o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), o.greet)
+	return o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), (*Machine).greet)
 }
 
 // starter starts a VMM.
