@@ -18,6 +18,28 @@ func (d daemon) Forward(_ context.Context, r *api.ForwardRequest) (*emptypb.Empt
 	return &emptypb.Empty{}, nil
 }
 
+// mortal is a listener whose connections end with it, as those of a process do. A closed ttrpc server would serve them a
+// little longer.
+type mortal struct {
+	net.Listener
+	accepted chan net.Conn
+}
+
+func (m mortal) Accept() (net.Conn, error) {
+	conn, err := m.Listener.Accept()
+	if err == nil {
+		m.accepted <- conn
+	}
+	return conn, err
+}
+
+func (m mortal) Close() error {
+	for len(m.accepted) > 0 {
+		_ = (<-m.accepted).Close()
+	}
+	return m.Listener.Close()
+}
+
 func TestEventsWaitInOrderWhileContainerdIsAway(t *testing.T) {
 	address := t.TempDir() + "/socket"
 	p := New(address, "ns")
@@ -35,8 +57,11 @@ func TestEventsWaitInOrderWhileContainerdIsAway(t *testing.T) {
 		server, _ := ttrpc.NewServer()
 		got := make(daemon, 2000)
 		api.RegisterTTRPCEventsService(server, got)
-		go func() { _ = server.Serve(t.Context(), listener) }()
+		go func() { _ = server.Serve(t.Context(), mortal{listener, make(chan net.Conn, 10)}) }()
 		p.Flush(t.Context())
+		if len(got) != 3 {
+			t.Fatalf("%d events arrived, want 3", len(got))
+		}
 		for _, want := range []string{"start containerd.events.TaskStart", "oom containerd.events.TaskOOM", "exit containerd.events.TaskExit"} {
 			if event := <-got; event != "ns/tasks/"+want {
 				t.Errorf("got %s, want %s", event, want)
