@@ -18,8 +18,9 @@ const (
 
 // KernelArgs are the arguments that every driver passes. They end up in templates, so none is about a container.
 //
-// The sysctl caps each CPU's list of free pages. Left to grow, it holds tens of MiB, which the balloon cannot report.
-const KernelArgs = "loglevel=1 panic=-1 nomodule swiotlb=noforce rcupdate.rcu_expedited=1" +
+// On a tmpfs root, crun would take its read-only program for one that it has to copy, and start three times for each
+// call. The sysctl caps each CPU's list of free pages. Left to grow, it holds tens of MiB, which the balloon cannot report.
+const KernelArgs = "loglevel=1 panic=-1 nomodule rootfstype=ramfs swiotlb=noforce rcupdate.rcu_expedited=1" +
 	" sysctl.vm.percpu_pagelist_high_fraction=1024"
 
 // Driver starts VMs. The context of a call bounds that call, and not the life of the VM.
