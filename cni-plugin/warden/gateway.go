@@ -16,6 +16,7 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/calls"
+	"github.com/agentvm/agentvm/internal/lean"
 	"github.com/agentvm/agentvm/internal/tail"
 )
 
@@ -49,7 +50,7 @@ func (w *Warden) startGateway(decrypts bool) (err error) {
 	root := filepath.Join(w.host.Dir, "gateway")
 	output := tail.New()
 	cmd := exec.Command(w.host.Gateway, strconv.Itoa(w.host.UID), root, strconv.FormatBool(decrypts))
-	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = output, output, "/", []string{}
+	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = output, output, "/", lean.Env(4)
 	for _, name := range []string{"SSL_CERT_FILE", "SSL_CERT_DIR"} {
 		cmd.Env = append(cmd.Env, name+"="+os.Getenv(name))
 	}

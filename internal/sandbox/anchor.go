@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/agentvm/agentvm/internal/lean"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/tail"
 )
@@ -28,7 +29,7 @@ func (s *Sandbox) StartAnchor(root string) (*Anchor, error) {
 	}
 	complaint := tail.New()
 	cmd := exec.Command(settings.LibFile("agentvm-anchor"), root, strconv.Itoa(anchorUsers+os.Getpid()))
-	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = far, complaint, "/", []string{"GOMAXPROCS=1"}
+	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = far, complaint, "/", lean.Env(1)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	// Its input closes when this process ends, however that happens.
 	if _, err = cmd.StdinPipe(); err == nil {

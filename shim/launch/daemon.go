@@ -24,6 +24,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/agentvm/agentvm/internal/lean"
 	"github.com/agentvm/agentvm/shim"
 	"github.com/agentvm/agentvm/shim/events"
 	"github.com/agentvm/agentvm/shim/ocispec"
@@ -71,6 +72,7 @@ func (in invocation) spawn(path string) error {
 		return err
 	}
 	cmd := exec.Command(self, "-namespace", in.namespace, "-id", in.id, fmt.Sprint("-debug=", in.debug), "serve")
+	cmd.Env = append(os.Environ(), lean.Env(4)...)
 	cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{socket}, &syscall.SysProcAttr{Setsid: true}
 	// Being a reader too keeps the FIFO writable while containerd restarts.
 	if logs, err := os.OpenFile(logFIFO, os.O_RDWR, 0); err == nil {
@@ -115,6 +117,7 @@ func removeSocket(bundle string) {
 
 // serve answers containerd until it is told to shut down.
 func (in invocation) serve() error {
+	lean.Forget()
 	log.L = log.L.WithFields(log.Fields{"runtime": Runtime, "namespace": in.namespace, "id": in.id})
 	log.L.Logger.SetFormatter(&logrus.TextFormatter{TimestampFormat: log.RFC3339NanoFixed, FullTimestamp: true})
 	if in.debug {
