@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -52,6 +53,7 @@ type container struct {
 	shares     []string // the root first
 	boundFiles map[string]fileStamp
 	first      *process
+	execCount  atomic.Uint64
 	sample     atomic.Pointer[wire.StatsResponse] // the last
 
 	// transition is held through each change of the container's status together with its event, which keeps events
@@ -68,6 +70,8 @@ type container struct {
 
 // process is the container's first process, or an exec. What changes is under the container's mu.
 type process struct {
+	// exec is the client's ID for it, or empty. The guest's is never used twice, since it forgets an exec in its own time.
+	exec string
 	ref  *wire.ProcessRef
 	io   *stdio.IO
 	spec *specs.Process // of an exec
@@ -89,7 +93,10 @@ type process struct {
 func (c *container) isPause() bool { return c.founder && c.kubernetes }
 
 func (c *container) newProcess(exec string, io *stdio.IO) *process {
-	p := &process{ref: &wire.ProcessRef{Container: c.guestID, Exec: exec}, io: io, status: created, dead: make(chan struct{}), exited: make(chan struct{})}
+	p := &process{exec: exec, ref: &wire.ProcessRef{Container: c.guestID}, io: io, status: created, dead: make(chan struct{}), exited: make(chan struct{})}
+	if exec != "" {
+		p.ref.Exec = strconv.FormatUint(c.execCount.Add(1), 10)
+	}
 	p.patient, p.giveUp = context.WithCancel(context.Background())
 	return p
 }
@@ -119,10 +126,10 @@ func (c *container) state(p *process) *task.StateResponse {
 	}
 	id := c.id
 	if p != c.first {
-		id = p.ref.Exec
+		id = p.exec
 	}
 	return &task.StateResponse{
-		ID: id, ExecID: p.ref.Exec, Bundle: c.bundle, Pid: c.pid, Status: status,
+		ID: id, ExecID: p.exec, Bundle: c.bundle, Pid: c.pid, Status: status,
 		Stdin: p.io.Stdin, Stdout: p.io.Stdout, Stderr: p.io.Stderr, Terminal: p.io.Terminal,
 		ExitStatus: p.exitStatus, ExitedAt: p.exitedAt,
 	}

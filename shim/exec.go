@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/shim/ocispec"
 	"github.com/agentvm/agentvm/shim/stdio"
@@ -79,7 +80,7 @@ func (c *container) startExec(ctx context.Context, p *process) error {
 		return c.explain(err)
 	}
 	c.setStatus(p, running)
-	c.events.Publish("/tasks/exec-started", &eventtypes.TaskExecStarted{ContainerID: c.id, ExecID: p.ref.Exec, Pid: c.pid})
+	c.events.Publish("/tasks/exec-started", &eventtypes.TaskExecStarted{ContainerID: c.id, ExecID: p.exec, Pid: c.pid})
 	go c.follow(p)
 	return nil
 }
@@ -102,13 +103,13 @@ func (c *container) deleteExec(ctx context.Context, p *process) error {
 		c.abandon(p)
 	}
 	c.mu.Lock()
-	if c.execs[p.ref.Exec] == p {
-		delete(c.execs, p.ref.Exec)
+	if c.execs[p.exec] == p {
+		delete(c.execs, p.exec)
 	}
 	c.mu.Unlock()
 	if p.spec != nil {
 		// A guest that has gone has forgotten it too.
-		_, _ = c.agent.Delete(ctx, p.ref)
+		go func() { _, _ = c.agent.Delete(machine.Aside(ctx), p.ref) }()
 	}
 	p.io.Close()
 	p.giveUp()

@@ -56,7 +56,7 @@ func (c *container) follow(p *process) {
 	}
 	exitedAt := c.setExited(p, min(exit.Status, 255))
 	c.events.Publish("/tasks/exit", &eventtypes.TaskExit{
-		ContainerID: c.id, ID: cmp.Or(p.ref.Exec, c.id), Pid: c.pid, ExitStatus: min(exit.Status, 255), ExitedAt: exitedAt,
+		ContainerID: c.id, ID: cmp.Or(p.exec, c.id), Pid: c.pid, ExitStatus: min(exit.Status, 255), ExitedAt: exitedAt,
 	})
 	if p == c.first {
 		c.anchor.Close()

@@ -43,6 +43,12 @@ func (p *pod) commands() calls.Handlers {
 		return none, err
 	})
 	control.SaveTemplate.Handle(handlers, func(to control.Template) (control.Nothing, error) { return control.Nothing{}, p.saveTemplate(to) })
+	control.RoundTrips.Handle(handlers, func(control.Nothing) (int, error) {
+		if err := p.requireStarted("ask about"); err != nil {
+			return 0, err
+		}
+		return p.sandbox.Machine.RoundTrips(), nil
+	})
 	return handlers
 }
 

@@ -25,6 +25,8 @@ const (
 	Detain       calls.Method[Nothing, Nothing]  = "Detain"
 	Resume       calls.Method[Nothing, Nothing]  = "Resume"
 	SaveTemplate calls.Method[Template, Nothing] = "SaveTemplate"
+	// RoundTrips counts the exchanges with the guest that have had to wait for one another.
+	RoundTrips calls.Method[Nothing, int] = "RoundTrips"
 )
 
 // Template is where a container is to be saved.

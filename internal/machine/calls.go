@@ -9,6 +9,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/containerd/log"
 	"github.com/containerd/ttrpc"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -22,6 +23,7 @@ var ErrSuspended = errors.New("the VM is suspended")
 
 func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, response *ttrpc.Response, _ *ttrpc.UnaryClientInfo, invoke ttrpc.Invoker) error {
 	call := func(ctx context.Context) error {
+		defer m.trips.begin(ctx)()
 		m.control.owed.Add(1)
 		return explainCall(ctx, invoke(ctx, request, response), response)
 	}
@@ -87,8 +89,13 @@ func (m *Machine) wait(ctx context.Context, call func(context.Context) error) er
 	}
 }
 
-func (m *Machine) ping(ctx context.Context) error {
-	_, err := m.Agent.Ping(ctx, &emptypb.Empty{})
+// rehearse fails only if the guest does not answer. A template is of use without it.
+func (m *Machine) rehearse(ctx context.Context) error {
+	_, err := m.Agent.Rehearse(ctx, &emptypb.Empty{})
+	if err != nil && err != ErrLost && ctx.Err() == nil {
+		log.G(ctx).WithError(err).Warn("the guest's rehearsal failed, so containers start more slowly")
+		return nil
+	}
 	return err
 }
 

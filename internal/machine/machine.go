@@ -50,6 +50,7 @@ type Machine struct {
 	// uses counts calls and the traffic of streams, and watching is the time that Stats calls have taken.
 	uses     atomic.Uint64
 	watching atomic.Int64
+	trips    trips
 
 	mu          sync.Mutex
 	vm          vmm.VM // the last, while it is suspended
@@ -57,6 +58,7 @@ type Machine struct {
 	streams     map[uint32]*stream.Stream
 	channels    uint32
 	attachFiles func(*net.UnixConn) error
+	spare       *net.UnixConn // made beside the first call, for the file server
 	halted      bool
 	holds       int
 	stopped     bool // whether the VMM has been sent SIGSTOP
@@ -119,6 +121,9 @@ func (m *Machine) PID() int {
 	return 0
 }
 
+// CPUTime is that of the last VMM, once it has exited.
+func (m *Machine) CPUTime() time.Duration { return m.current().Process().CPUTime() }
+
 // Lost is closed when the agent can no longer be reached.
 func (m *Machine) Lost() <-chan struct{} { return m.lost }
 
@@ -144,6 +149,9 @@ func (m *Machine) fail(reason error) {
 	m.end(reason)
 	if vm := m.current(); vm != nil {
 		vm.Process().Kill()
+	}
+	if spare := m.takeSpare(); spare != nil {
+		_ = spare.Close()
 	}
 	_ = m.client.Close() // Nothing is buffered.
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/containerd/log"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/settings"
@@ -121,11 +122,11 @@ func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
 	return o.restore(ctx, t)
 }
 
-// save boots a VM that never learns anything about the container, and snapshots it. The template's key covers the VMM,
+// save boots a VM that never learns anything about the container, has it rehearse, and snapshots it. The template's key covers the VMM,
 // so that need not be kept.
 func (o Options) save(ctx context.Context, snapshot string) error {
 	o.Config.Programs = ""
-	m, err := o.boot(ctx, (*Machine).ping)
+	m, err := o.boot(ctx, (*Machine).rehearse)
 	if err != nil {
 		return err
 	}
@@ -136,7 +137,22 @@ func (o Options) save(ctx context.Context, snapshot string) error {
 	return m.vm.Save(ctx, snapshot)
 }
 
-func (m *Machine) greet(ctx context.Context) error { return m.initialize(ctx, m.options.Purpose) }
+// greet also makes the file server's connection, which saves a round trip. That names its channel only later, when the
+// guest has left any former host.
+func (m *Machine) greet(ctx context.Context) error {
+	both, ctx := errgroup.WithContext(ctx)
+	end := m.trips.begin(ctx)
+	both.Go(func() error {
+		defer end()
+		conn, err := m.current().Dial(ctx)
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		m.spare = conn
+		return err
+	})
+	both.Go(func() error { return m.initialize(ctx, m.options.Purpose) })
+	return both.Wait()
+}
 
 func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context) error) (*Machine, error) {
 	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)

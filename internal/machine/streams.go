@@ -12,9 +12,7 @@ import (
 
 // dial returns a connection for a channel. The caller holds the gate.
 func (m *Machine) dial(ctx context.Context, channel uint32) (*net.UnixConn, error) {
-	ctx, cancel := context.WithTimeout(ctx, m.callDeadline)
-	defer cancel()
-	conn, err := m.current().Dial(ctx)
+	conn, err := m.open(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -22,6 +20,23 @@ func (m *Machine) dial(ctx context.Context, channel uint32) (*net.UnixConn, erro
 		return nil, errors.Join(err, conn.Close())
 	}
 	return conn, nil
+}
+
+func (m *Machine) open(ctx context.Context) (*net.UnixConn, error) {
+	if spare := m.takeSpare(); spare != nil {
+		return spare, nil
+	}
+	defer m.trips.begin(ctx)()
+	ctx, cancel := context.WithTimeout(ctx, m.callDeadline)
+	defer cancel()
+	return m.current().Dial(ctx)
+}
+
+func (m *Machine) takeSpare() (spare *net.UnixConn) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	spare, m.spare = m.spare, nil
+	return spare
 }
 
 // ConnectFiles gives attach a connection to wire.FilesChannel, now and after each wake.
@@ -77,7 +92,7 @@ func (m *Machine) connectStream(s *stream.Stream, channel uint32) error {
 	}
 	defer done()
 	defer m.hold()()
-	conn, err := m.dial(context.Background(), channel)
+	conn, err := m.dial(Aside(context.Background()), channel)
 	if err != nil {
 		return err
 	}

@@ -49,6 +49,8 @@ type Record struct {
 	TaskPID int       `json:"task_pid"`
 	Created time.Time `json:"created"`
 	Phases  []Phase   `json:"phases"`
+	// VMMTime is the CPU time of a stopped sandbox's last VMM, with its guest.
+	VMMTime time.Duration `json:"vmm_cpu_nanos,omitempty"`
 	// Path is where it was read from.
 	Path string `json:"-"`
 }
@@ -75,7 +77,7 @@ func (s *Sandbox) Publish(r Record) error {
 	r.Version, r.VMM, r.Emulated, r.VCPUs, r.Memory = recordVersion, driver.Name, driver.Emulated, s.Shape.VCPUs, s.Shape.Memory
 	r.VMMPID, r.ShimPID = s.Machine.PID(), os.Getpid()
 	if r.Status == "stopped" {
-		r.VMMPID, r.TaskPID = 0, 0
+		r.VMMPID, r.TaskPID, r.VMMTime = 0, 0, s.Machine.CPUTime()
 	}
 	if r.Boot = cmp.Or(r.Boot, "cold"); s.Machine.Warm {
 		r.Boot = "warm"

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/agentvm/agentvm/internal/tail"
 )
@@ -50,6 +51,14 @@ func (p *Process) Exited() bool {
 	default:
 		return false
 	}
+}
+
+// CPUTime is what the VMM and its guest have used. It is 0 until Done is closed.
+func (p *Process) CPUTime() time.Duration {
+	if !p.Exited() {
+		return 0
+	}
+	return p.cmd.ProcessState.UserTime() + p.cmd.ProcessState.SystemTime()
 }
 
 // Done is closed when the VMM has exited.

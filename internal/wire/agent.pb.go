@@ -1948,9 +1948,10 @@ const file_agent_proto_rawDesc = "" +
 	"\aSUSPEND\x10\x00\x12\x0e\n" +
 	"\n" +
 	"CHECKPOINT\x10\x01\x12\f\n" +
-	"\bTEMPLATE\x10\x022\xef\b\n" +
+	"\bTEMPLATE\x10\x022\xab\t\n" +
 	"\x05Agent\x128\n" +
-	"\x04Ping\x12\x16.google.protobuf.Empty\x1a\x18.agentvm.v1.PingResponse\x127\n" +
+	"\x04Ping\x12\x16.google.protobuf.Empty\x1a\x18.agentvm.v1.PingResponse\x12:\n" +
+	"\bRehearse\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x127\n" +
 	"\x04Init\x12\x17.agentvm.v1.InitRequest\x1a\x16.google.protobuf.Empty\x12=\n" +
 	"\aQuiesce\x12\x1a.agentvm.v1.QuiesceRequest\x1a\x16.google.protobuf.Empty\x12;\n" +
 	"\x06Create\x12\x19.agentvm.v1.CreateRequest\x1a\x16.google.protobuf.Empty\x127\n" +
@@ -2040,45 +2041,47 @@ var file_agent_proto_depIdxs = []int32{
 	28, // 19: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
 	27, // 20: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
 	29, // 21: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	2,  // 22: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	3,  // 23: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
-	10, // 24: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	6,  // 25: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
-	12, // 26: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	18, // 27: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	8,  // 28: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	20, // 29: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	21, // 30: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	8,  // 31: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	22, // 32: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	23, // 33: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	8,  // 34: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	25, // 35: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	13, // 36: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
-	14, // 37: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
-	15, // 38: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
-	17, // 39: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
-	1,  // 40: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	29, // 41: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	29, // 42: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
-	29, // 43: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	25, // 44: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
-	29, // 45: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	29, // 46: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	19, // 47: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	29, // 48: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	29, // 49: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	29, // 50: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	29, // 51: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	29, // 52: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	24, // 53: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	25, // 54: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	29, // 55: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
-	29, // 56: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
-	29, // 57: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
-	29, // 58: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
-	40, // [40:59] is the sub-list for method output_type
-	21, // [21:40] is the sub-list for method input_type
+	29, // 22: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
+	2,  // 23: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	3,  // 24: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
+	10, // 25: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	6,  // 26: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
+	12, // 27: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	18, // 28: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	8,  // 29: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	20, // 30: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	21, // 31: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	8,  // 32: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	22, // 33: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	23, // 34: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	8,  // 35: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	25, // 36: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	13, // 37: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	14, // 38: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	15, // 39: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	17, // 40: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	1,  // 41: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	29, // 42: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
+	29, // 43: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	29, // 44: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
+	29, // 45: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	25, // 46: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
+	29, // 47: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	29, // 48: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	19, // 49: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	29, // 50: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	29, // 51: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	29, // 52: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	29, // 53: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	29, // 54: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	24, // 55: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	25, // 56: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	29, // 57: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	29, // 58: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	29, // 59: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	29, // 60: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	41, // [41:61] is the sub-list for method output_type
+	21, // [21:41] is the sub-list for method input_type
 	21, // [21:21] is the sub-list for extension type_name
 	21, // [21:21] is the sub-list for extension extendee
 	0,  // [0:21] is the sub-list for field type_name

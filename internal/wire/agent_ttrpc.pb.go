@@ -10,6 +10,7 @@ import (
 
 type AgentService interface {
 	Ping(context.Context, *emptypb.Empty) (*PingResponse, error)
+	Rehearse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	Init(context.Context, *InitRequest) (*emptypb.Empty, error)
 	Quiesce(context.Context, *QuiesceRequest) (*emptypb.Empty, error)
 	Create(context.Context, *CreateRequest) (*emptypb.Empty, error)
@@ -39,6 +40,13 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Ping(ctx, &req)
+			},
+			"Rehearse": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req emptypb.Empty
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Rehearse(ctx, &req)
 			},
 			"Init": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req InitRequest
@@ -183,6 +191,14 @@ func NewAgentClient(client *ttrpc.Client) AgentService {
 func (c *agentClient) Ping(ctx context.Context, req *emptypb.Empty) (*PingResponse, error) {
 	var resp PingResponse
 	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Ping", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Rehearse(ctx context.Context, req *emptypb.Empty) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Rehearse", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -1,0 +1,58 @@
+package agent
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+//go:embed rehearsal.json
+var rehearsalSpec string
+
+// Rehearse leaves the kernel's caches filled, the agent's lazy tables built and its heap collected.
+func (s *service) Rehearse(ctx context.Context, _ *empty) (*empty, error) {
+	protoregistry.GlobalTypes.RangeMessages(func(kind protoreflect.MessageType) bool {
+		_ = proto.Unmarshal(nil, kind.New().Interface()) // The first use builds a type's tables.
+		return true
+	})
+	err := s.runRehearsal(ctx)
+	runtime.GC()
+	// See guest/kernel/report-now.c. Another kernel reports in its own time.
+	_ = os.WriteFile("/sys/module/page_reporting/parameters/now", []byte("1"), 0)
+	return &empty{}, err
+}
+
+// runRehearsal runs a container of the guest's own files, and removes it.
+func (s *service) runRehearsal(ctx context.Context) (err error) {
+	const id, root = "rehearsal", "/run/rehearsal"
+	loader, _ := filepath.Glob("/lib*") // The pattern is valid.
+	if len(loader) == 0 {
+		return errors.New("the guest has no loader")
+	}
+	if err := os.Mkdir(root, 0o755); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, s.deleteContainer(id), os.RemoveAll(root)) }()
+	if _, err := s.Create(ctx, &wire.CreateRequest{Container: id, Spec: []byte(strings.ReplaceAll(rehearsalSpec, "LOADER", loader[0]))}); err != nil {
+		return err
+	}
+	if _, err := s.Start(ctx, &wire.StartRequest{Container: id}); err != nil {
+		return err
+	}
+	exit, err := s.Wait(ctx, &wire.ProcessRef{Container: id})
+	if exit.GetStatus() != 0 {
+		return fmt.Errorf("its container exited with status %d", exit.GetStatus())
+	}
+	return err
+}
