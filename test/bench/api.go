@@ -18,10 +18,7 @@ import (
 	"time"
 )
 
-const (
-	apiSocket = "/run/agentvm-bench.sock"
-	apiTarget = 2
-)
+const apiSocket = "/run/agentvm-bench.sock"
 
 // timeAPI compares the way from a create to the first pandas result, through the API and a template, with a warm
 // start of the same image under nerdctl. It needs `test/with-env --image interpreter`.
@@ -35,7 +32,7 @@ func timeAPI() (err error) {
 		return err
 	}
 	var plain, creates, results samples
-	// The two take turns, as in timeStarts. Round 0 fills the caches.
+	// The two take turns, as in inTurns. Round 0 fills the caches.
 	for round := range fewRounds() + 1 {
 		began := time.Now()
 		if _, err := output("nerdctl", "run", "--rm", "--runtime", runtime, interpreter, "python3", "-c", "pass"); err != nil {
@@ -50,15 +47,10 @@ func timeAPI() (err error) {
 			plain, creates, results = append(plain, took), append(creates, created), append(results, answered)
 		}
 	}
-	heading("from create to the first pandas result", fewRounds())
-	plain.print("nerdctl, python3 -c pass")
-	results.print("API and template")
-	creates.print("  of which the create")
-	ratio, verdict := results.over(plain), "met"
-	if ratio > apiTarget {
-		verdict = "MISSED"
-	}
-	fmt.Printf("API / nerdctl = %.2f; the target of at most %d is %s\n", ratio, apiTarget, verdict)
+	clones.time("A warm `nerdctl run --rm … python3 -c pass`", plain)
+	clones.time("Through the API and a template", results)
+	clones.time("The create in that", creates)
+	clones.add(row{Name: "API ÷ nerdctl", Value: results.over(plain), Goal: atMost(2)})
 	return nil
 }
 

@@ -9,13 +9,13 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 )
 
 const (
+	clones topic = "The first pandas result"
+
 	interpreter = "agentvm.test/interpreter:latest"
 	// analyst answers one line of input, once it has said that it is ready.
 	analyst  = "import pandas; print('ready', flush=True); print(eval(input()), flush=True)"
@@ -88,56 +88,28 @@ func timeClones() error {
 			fresh, clone = append(fresh, a), append(clone, b)
 		}
 	}
-	heading("from `ctr run` to the first pandas result", fewRounds())
-	fresh.print("fresh")
-	clone.print("clone")
-	fmt.Printf("fresh / clone = %.1f (target: 5 or more)\n", fresh.over(clone))
+	clones.time("A fresh container on a block root", fresh)
+	clones.time("A clone", clone)
+	clones.add(row{Name: "Fresh ÷ clone", Value: fresh.over(clone), Goal: atLeast(5)})
 	return weighClones(fromTemplate)
 }
 
-// weighClones counts all of a sandbox's processes: the shim, and those that it has started.
+// weighClones counts all of a sandbox's processes.
 func weighClones(fromTemplate string) error {
 	const count = 5
+	others := processes()
 	for i := range count {
 		id := fmt.Sprint("clone-", i)
 		defer remove(id)
-		if err := detach(id, fromTemplate, interpreter); err != nil {
+		if err := ours.detach(id, fromTemplate, interpreter); err != nil {
 			return err
 		}
 	}
-	time.Sleep(10 * time.Second)
-	records, err := listSandboxes()
-	if err != nil {
-		return err
+	time.Sleep(settling)
+	var private float64
+	for _, pid := range processes(others...) {
+		private += rollupMiB(pid, "Private_Clean") + rollupMiB(pid, "Private_Dirty")
 	}
-	fmt.Println("phases of a clone's start, in the shim")
-	for _, phase := range records[count-1].Phases {
-		samples{phase.Took}.print(phase.Name)
-	}
-	var all, vmms int
-	for _, r := range records {
-		vmms, all = vmms+privateKiB(fmt.Sprint(r.VMMPID)), all+privateKiB(fmt.Sprint(r.ShimPID))
-		lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", r.ShimPID))
-		for _, list := range lists {
-			children, _ := os.ReadFile(list)
-			for child := range strings.FieldsSeq(string(children)) {
-				all += privateKiB(child)
-			}
-		}
-	}
-	fmt.Printf("private memory of each of %d idle clones = %.1f MiB, of which the VMM and guest have %.1f (target on Firecracker: 40 or less)\n",
-		count, float64(all)/1024/count, float64(vmms)/1024/count)
+	clones.add(row{Name: "Private memory of each of 5 idle clones", Unit: "MiB", Value: private / count, Goal: atMost(40).onFirecracker()})
 	return nil
-}
-
-func privateKiB(pid string) (total int) {
-	rollup, _ := os.ReadFile("/proc/" + pid + "/smaps_rollup")
-	for line := range strings.Lines(string(rollup)) {
-		var name string
-		var size int
-		if _, err := fmt.Sscan(line, &name, &size); err == nil && strings.HasPrefix(name, "Private_") {
-			total += size
-		}
-	}
-	return total
 }

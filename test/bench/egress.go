@@ -24,6 +24,8 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
+const egress topic = "Egress, with no VM in the path"
+
 const streamSize = 256 << 20
 
 // timeGateway downloads over TLS from two addresses of one server. The first is allowed by address, and passes
@@ -56,9 +58,9 @@ func timeGateway() (err error) {
 			}
 		}
 	}
-	rate := func(i int) float64 { return streamSize / 1e6 / times[i].percentile(50).Seconds() }
-	fmt.Printf("\na TLS download of %d MiB between namespaces, median of %d\ndirect %.0f MB/s, through the gateway %.0f MB/s\ngateway / direct = %.2f\n",
-		streamSize>>20, *rounds, rate(0), rate(1), rate(1)/rate(0))
+	rate := func(i int) float64 { return streamSize / 1e6 / times[i].median().Seconds() }
+	egress.add(row{Name: fmt.Sprintf("A TLS download of %d MiB, direct", streamSize>>20), Unit: "MB/s", Value: rate(0)})
+	egress.add(row{Name: "Through the gateway ÷ direct", Value: rate(1) / rate(0)})
 	return nil
 }
 
@@ -164,7 +166,7 @@ func timeDecisions() error {
 	if allowed[0] == 0 || allowed[1] <= allowed[0] {
 		return fmt.Errorf("the policies allowed %d and %d targets", allowed[0], allowed[1])
 	}
-	small, large := times[0].percentile(50), times[1].percentile(50)
-	fmt.Printf("\na decision, over %d targets\n10 rules %s, 10,000 rules %s\n10,000 / 10 = %.2f\n", len(targets), small, large, large.Seconds()/small.Seconds())
+	egress.add(row{Name: "A decision among 10 rules", Unit: "ns", Value: float64(times[0].median())})
+	egress.add(row{Name: "Among 10,000 ÷ among 10", Value: times[1].over(times[0])})
 	return nil
 }

@@ -1,6 +1,9 @@
 //go:build e2e
 
-// Command bench measures ratios within one run: `bench [-rounds N] PART...`, under test/with-env.
+// Command bench measures ratios within one run, and reports them: see docs/performance.md.
+//
+//	bench [-rounds N] [-out FILE] PART...    under test/with-env; adds its rows to FILE
+//	bench -render FILE                       writes report.md and chart.svg beside FILE
 package main
 
 import (
@@ -10,7 +13,24 @@ import (
 	"os"
 )
 
-var rounds = flag.Int("rounds", 20, "how often each thing is timed")
+var (
+	rounds = flag.Int("rounds", 11, "how often each thing is timed")
+	out    = flag.String("out", "", "a file to add the rows to")
+	source = flag.String("render", "", "a file of rows to make the report from")
+)
+
+var parts = map[string]func() error{
+	"start":   timeStarts,
+	"host":    timeHost,
+	"idle":    weighIdle,
+	"return":  timeReturn,
+	"growth":  timeGrowth,
+	"clones":  timeClones,
+	"api":     timeAPI,
+	"suspend": timeSuspends,
+	"unpack":  timeUnpacking,
+	"egress":  func() error { return errors.Join(timeGateway(), timeDecisions()) },
+}
 
 func main() {
 	flag.Parse()
@@ -21,29 +41,26 @@ func main() {
 }
 
 func run() (err error) {
+	if *source != "" {
+		return render(*source)
+	}
 	if os.Getenv("AGENTVM_ENV_DIR") == "" || *rounds < 1 || flag.NArg() == 0 {
 		return errors.New("run `make bench`, with at least one round")
 	}
-	for _, part := range flag.Args() {
-		switch part {
-		case "start":
-			err = timeStarts()
-		case "egress":
-			err = errors.Join(timeGateway(), timeDecisions())
-		case "clones":
-			err = timeClones()
-		case "suspend":
-			err = timeSuspends()
-		case "unpack":
-			err = timeUnpacking()
-		case "api":
-			err = timeAPI()
-		default:
-			err = fmt.Errorf("there is no benchmark %q", part)
+	for _, name := range flag.Args() {
+		if parts[name] == nil {
+			return fmt.Errorf("there is no benchmark %q", name)
 		}
-		if err != nil {
+	}
+	if *out != "" {
+		if rows, err = os.OpenFile(*out, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644); err != nil {
 			return err
 		}
 	}
-	return nil
+	for _, name := range flag.Args() {
+		if failure := parts[name](); failure != nil {
+			err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
+		}
+	}
+	return err
 }

@@ -3,79 +3,113 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"slices"
 	"time"
 
+	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// timeStarts compares the start of a container under runc and agentvm.
-func timeStarts() error {
-	node, err := os.ReadFile(settings.DefaultPath)
-	if err != nil {
-		return err
-	}
-	const coldSettings = "/etc/agentvm/cold.toml"
-	if err := os.WriteFile(coldSettings, append(node, "templates = false\n"...), 0o600); err != nil {
-		return err
-	}
-	kinds := []struct {
-		name  string
-		flags []string
-		times samples
-	}{
-		{name: "runc"},
-		{name: "cold", flags: []string{"--runtime", runtime, "--runtime-config-path", coldSettings}},
-		{name: "warm", flags: []string{"--runtime", runtime}},
-	}
-	// The kinds take turns, so that a change in the machine's load affects them alike. Round 0 fills the caches.
-	for round := range *rounds + 1 {
-		for i := range kinds {
-			began := time.Now()
-			if _, err := output(slices.Concat([]string{"ctr", "run", "--rm"}, kinds[i].flags, []string{image, "bench", "true"})...); err != nil {
-				return err
-			}
-			if round > 0 {
-				kinds[i].times = append(kinds[i].times, time.Since(began))
-			}
-		}
-	}
-	last, phases, err := warmPhases()
-	if err != nil {
-		return err
-	}
+const starts topic = "Start"
 
-	heading("`ctr run --rm … true`", *rounds)
-	for _, kind := range kinds {
-		kind.times.print(kind.name)
+func timeStart(client string) func(contender) (time.Duration, error) {
+	return func(c contender) (time.Duration, error) {
+		return timed(func() error { return c.once(client, "bench") })
 	}
-	fmt.Printf("warm / cold = %.2f, warm / runc = %.2f\n\nphases of a warm start, in the shim\n", kinds[2].times.over(kinds[1].times), kinds[2].times.over(kinds[0].times))
-	for _, phase := range last.Phases {
-		phases[phase.Name].print(phase.Name)
-	}
-	return nil
 }
 
-// warmPhases starts containers that stay, so that their records can be read.
-func warmPhases() (last sandbox.Record, phases map[string]samples, err error) {
-	phases = map[string]samples{}
-	for range *rounds {
-		err := detach("bench", image)
-		records, listErr := listSandboxes()
-		if remove("bench"); err != nil || listErr != nil {
-			return last, nil, errors.Join(err, listErr)
+func timeStarts() error {
+	warm, err := starts.compare(row{Name: "`ctr run --rm … true`", Goal: timesRunc(1.5).onFirecracker(), Charted: true}, timeStart("ctr"))
+	if err != nil {
+		return err
+	}
+	starts.add(row{Name: fmt.Sprint("The slowest of those ", len(warm)), Unit: "ms", Value: slices.Max(warm).Seconds() * 1000})
+	_, err = starts.compare(row{Name: "`nerdctl run --rm … true`, with a network", Goal: timesRunc(1.3).onFirecracker(), Charted: true}, timeStart("nerdctl"))
+	if err != nil {
+		return err
+	}
+	return errors.Join(timeColdStarts(), timePhases(), timeExecs())
+}
+
+func timeColdStarts() error {
+	const coldSettings = "/etc/agentvm/cold.toml"
+	node, err := os.ReadFile(settings.DefaultPath)
+	if err == nil {
+		err = os.WriteFile(coldSettings, append(node, "templates = false\n"...), 0o600)
+	}
+	if err != nil {
+		return err
+	}
+	times, err := inTurns([]contender{{flags: append(ours.flags, "--runtime-config-path", coldSettings)}}, fewRounds(), timeStart("ctr"))
+	if err == nil {
+		starts.time("`ctr run` with `templates = false`", times[0])
+	}
+	return err
+}
+
+// timePhases starts containers that stay, so that their records can be read.
+func timePhases() error {
+	var last sandbox.Record
+	phases := map[string]samples{}
+	for range fewRounds() {
+		err := ours.detach("bench", image)
+		if err == nil {
+			last, err = theSandbox()
 		}
-		if len(records) != 1 || records[0].Boot != "warm" {
-			return last, nil, fmt.Errorf("want one warm sandbox, got %v", records)
+		if remove("bench"); err != nil {
+			return err
 		}
-		last = records[0]
+		if last.Boot != "warm" {
+			return fmt.Errorf("the start was %s", last.Boot)
+		}
 		for _, phase := range last.Phases {
 			phases[phase.Name] = append(phases[phase.Name], phase.Took)
 		}
 	}
-	return last, phases, nil
+	for _, phase := range last.Phases {
+		starts.time("Phase: "+phase.Name, phases[phase.Name])
+	}
+	return nil
+}
+
+func roundTrips() (int, error) {
+	record, err := theSandbox()
+	if err != nil {
+		return 0, err
+	}
+	return control.Call(context.Background(), sandbox.ControlSocket(record.Path), control.RoundTrips, control.Nothing{})
+}
+
+func timeExecs() error {
+	idOf := func(c contender) string { return fmt.Sprint("bench-", slices.IndexFunc(contenders(), c.is)) }
+	for _, c := range contenders() {
+		defer remove(idOf(c))
+		if err := c.detach(idOf(c), image); err != nil {
+			return err
+		}
+	}
+	toStart, err := roundTrips()
+	if err != nil {
+		return err
+	}
+	starts.add(row{Name: "Serial round trips to the agent before the workload runs", Value: float64(toStart), Goal: atMost(4)})
+	execs, err := starts.compare(row{Name: "`ctr task exec … true`", Charted: true}, func(c contender) (time.Duration, error) {
+		return timed(func() error {
+			_, err := output("ctr", "task", "exec", "--exec-id", "bench", idOf(c), "true")
+			return err
+		})
+	})
+	if err != nil {
+		return err
+	}
+	total, err := roundTrips()
+	if err == nil {
+		starts.add(row{Name: "Serial round trips of an exec, to its exit", Value: float64(total-toStart) / float64(len(execs)+1), Goal: atMost(2)})
+	}
+	return err
 }

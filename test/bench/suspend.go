@@ -12,7 +12,6 @@ import (
 
 // timeSuspends varies the VM's size and the memory in use, one at a time.
 func timeSuspends() error {
-	fmt.Printf("\n%s: `agentvm suspend` and `resume`, medians of %d\n%-10s %-14s %10s %10s %10s\n", where(), fewRounds(), "VM", "workload holds", "suspend", "resume", "file")
 	for _, c := range []struct{ vm, held int }{{512, 0}, {4096, 0}, {512, 256}, {4096, 256}} {
 		if err := timeSuspend(c.vm, c.held); err != nil {
 			return err
@@ -23,7 +22,7 @@ func timeSuspends() error {
 
 func timeSuspend(vmMiB, heldMiB int) error {
 	defer remove("bench")
-	if err := detach("bench", "--memory-limit", fmt.Sprint(vmMiB<<20*3/4), "--mount", "type=tmpfs,src=tmpfs,dst=/held,options=size=1g", image); err != nil {
+	if err := ours.detach("bench", "--memory-limit", fmt.Sprint(vmMiB<<20*3/4), "--mount", "type=tmpfs,src=tmpfs,dst=/held,options=size=1g", image); err != nil {
 		return err
 	}
 	if _, err := inContainer("bench", fmt.Sprintf(`yes | head -c 1048576 >/held/one; for i in $(seq %d); do cat /held/one; done >/held/all`, heldMiB)); err != nil {
@@ -44,6 +43,10 @@ func timeSuspend(vmMiB, heldMiB int) error {
 		}
 		up = append(up, time.Since(began))
 	}
-	fmt.Printf("%6d MiB %10d MiB %7d ms %7d ms %6d MiB\n", vmMiB, heldMiB, down.percentile(50).Milliseconds(), up.percentile(50).Milliseconds(), size>>20)
+	const suspends topic = "Suspend"
+	which := fmt.Sprintf("A VM of %d MiB that holds %d: ", vmMiB, heldMiB)
+	suspends.time(which+"suspend", down)
+	suspends.time(which+"resume", up)
+	suspends.add(row{Name: which + "file", Unit: "MiB", Value: float64(size >> 20)})
 	return nil
 }

@@ -3,15 +3,16 @@
 package main
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/vmm"
 )
 
@@ -27,24 +28,20 @@ var inLab = os.Getenv("AGENTVM_LAB") == "1"
 func fewRounds() int { return min(*rounds, 3) }
 
 func where() string {
-	driver := os.Getenv("AGENTVM_VMM")
+	driver := map[string]string{"firecracker": "Firecracker", "qemu": "QEMU"}[os.Getenv("AGENTVM_VMM")]
 	switch {
 	case inLab:
-		return driver + " in the lab, under emulation"
+		return driver + " in the lab, with everything emulated"
 	case vmm.CheckKVM() != nil:
-		return driver + " under emulation"
+		return driver + " emulating the guest, with the rest native"
 	}
 	return driver + " on hardware"
 }
 
-func heading(what string, rounds int) {
-	fmt.Printf("\n%s: %s, %d rounds\n%-24s %8s %8s\n", where(), what, rounds, "", "median", "p95")
-}
-
-// detach starts a container that sleeps. The flags end with the image.
-func detach(id string, flags ...string) error {
-	_, err := output(slices.Concat([]string{"ctr", "run", "-d", "--null-io", "--runtime", runtime}, flags, []string{id, "sleep", "100000"})...)
-	return err
+// patience stretches a wait as the environment does its deadlines.
+func patience(onHardware time.Duration) time.Duration {
+	factor, _ := strconv.Atoi(os.Getenv("AGENTVM_DEADLINE_FACTOR"))
+	return onHardware * time.Duration(max(factor, 1))
 }
 
 func inContainer(id, script string) ([]byte, error) {
@@ -52,17 +49,25 @@ func inContainer(id, script string) ([]byte, error) {
 }
 
 // remove leaves a failure to be found by the next use of the ID.
-func remove(id string) {
-	_, _ = output("ctr", "task", "rm", "-f", id)
-	_, _ = output("ctr", "container", "rm", id)
+func remove(ids ...string) {
+	_, _ = output(append([]string{"ctr", "task", "rm", "-f"}, ids...)...)
+	_, _ = output(append([]string{"ctr", "container", "rm"}, ids...)...)
 }
 
-func listSandboxes() (records []sandbox.Record, err error) {
-	listing, err := output("agentvm", "ls", "--json")
-	if err == nil {
-		err = json.Unmarshal(listing, &records)
+func listSandboxes() ([]sandbox.Record, error) {
+	node, err := settings.Load("")
+	if err != nil {
+		return nil, err
 	}
-	return records, err
+	return sandbox.List(node)
+}
+
+func theSandbox() (sandbox.Record, error) {
+	records, err := listSandboxes()
+	if err != nil || len(records) != 1 {
+		return sandbox.Record{}, errors.Join(fmt.Errorf("want one sandbox, got %d", len(records)), err)
+	}
+	return records[0], nil
 }
 
 func output(args ...string) ([]byte, error) {
@@ -75,16 +80,9 @@ func output(args ...string) ([]byte, error) {
 
 type samples []time.Duration
 
-// percentile uses the nearest rank.
-func (s samples) percentile(p int) time.Duration {
-	return slices.Sorted(slices.Values(s))[(len(s)*p+99)/100-1]
-}
+func (s samples) median() time.Duration { return slices.Sorted(slices.Values(s))[(len(s)-1)/2] }
 
-func (s samples) print(name string) {
-	fmt.Printf("%-24s %5d ms %5d ms\n", name, s.percentile(50).Milliseconds(), s.percentile(95).Milliseconds())
-}
+func (s samples) millis() float64 { return s.median().Seconds() * 1000 }
 
 // over is the ratio of two medians.
-func (s samples) over(other samples) float64 {
-	return s.percentile(50).Seconds() / other.percentile(50).Seconds()
-}
+func (s samples) over(other samples) float64 { return s.millis() / other.millis() }

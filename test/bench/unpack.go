@@ -30,16 +30,16 @@ func timeUnpacking() error {
 		}
 		times[i] = samples{took}
 	}
-	heading(fmt.Sprintf("unpacking %d files of 1 KiB, and a sync", count), 1)
-	times[0].print("shared root")
-	times[1].print("block root")
-	fmt.Printf("shared / block = %.1f (target: 3 or more)\n", times[0].over(times[1]))
+	unpacking := topic(fmt.Sprintf("Unpacking %d files of 1 KiB, and a sync", count))
+	unpacking.time("On a shared root", times[0])
+	unpacking.time("On a block root", times[1])
+	unpacking.add(row{Name: "Shared ÷ block", Value: times[0].over(times[1]), Goal: atLeast(3)})
 	return nil
 }
 
 func timeUnpack(root, archive string, count int) (time.Duration, error) {
 	defer remove("bench")
-	if err := detach("bench", root, "--mount", "type=bind,dst=/small.tar,options=rbind:ro,src="+archive, image); err != nil {
+	if err := ours.detach("bench", root, "--mount", "type=bind,dst=/small.tar,options=rbind:ro,src="+archive, image); err != nil {
 		return 0, err
 	}
 	if _, err := inContainer("bench", "cp /small.tar /dev/shm; mkdir /out"); err != nil {

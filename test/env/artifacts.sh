@@ -33,6 +33,19 @@ extract_old_containerd() {
 	rm -rf package
 }
 
+# env_gvisor holds Debian 13's runsc, which has no shim of its own.
+env_gvisor() { cached gvisor "" extract_gvisor; }
+
+extract_gvisor() {
+	debian_unpack "$host_arch" package download runsc
+	mv package/usr/bin/runsc runsc.real
+	# This release takes every network namespace of a recent kernel for the host's, so it runs without a network.
+	# shellcheck disable=SC2016 # for the script
+	printf '%s\n' '#!/bin/sh' 'exec "$0.real" --network=none "$@"' >runsc
+	chmod +x runsc
+	rm -rf package
+}
+
 # env_image busybox|python holds image.tar, which both containerd and Docker can load.
 env_image() { cached "image-$1" "$(declare -f "$1_layer" add_blob)" build_image "$1"; }
 

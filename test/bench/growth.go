@@ -1,0 +1,74 @@
+//go:build e2e
+
+package main
+
+import (
+	"flag"
+	"fmt"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const growth topic = "Growth"
+
+var neighbours = flag.Int("neighbours", 99, "how many sandboxes run beside the last timed start")
+
+// timeGrowth times runc's start too, as a control for the minutes that pass between the two readings.
+func timeGrowth() error {
+	if err := timeBurst(); err != nil {
+		return err
+	}
+	pair := []contender{runc, ours}
+	alone, err := inTurns(pair, *rounds, timeStart("ctr"))
+	if err != nil {
+		return err
+	}
+	ids, err := ours.crowd(*neighbours)
+	defer remove(ids...)
+	if err != nil {
+		return err
+	}
+	time.Sleep(settling)
+	among, err := inTurns(pair, *rounds, timeStart("ctr"))
+	if err != nil {
+		return err
+	}
+	growth.add(row{Name: "`ctr run --rm … true` on an empty node", Unit: "ms", Runc: alone[0].millis(), Value: alone[1].millis()})
+	growth.add(row{Name: fmt.Sprintf("The same beside %d sandboxes", *neighbours), Unit: "ms", Runc: among[0].millis(), Value: among[1].millis()})
+	growth.add(row{Name: "Beside them ÷ empty", Runc: among[0].over(alone[0]), Value: among[1].over(alone[1]), Goal: atMost(1.2)})
+	return nil
+}
+
+// timeBurst counts the client and containerd too, since a node has to run those.
+func timeBurst() error {
+	const together = 20
+	cpuEach := func(count int) func(contender) (time.Duration, error) {
+		return func(c contender) (time.Duration, error) {
+			before := environmentCPU()
+			var all errgroup.Group
+			for i := range count {
+				all.Go(func() error { return c.once("ctr", fmt.Sprint("bench-", i)) })
+			}
+			err := all.Wait()
+			return (environmentCPU() - before) / time.Duration(count), err
+		}
+	}
+	pair := []contender{runc, ours}
+	alone, err := inTurns(pair, *rounds, cpuEach(1))
+	if err != nil {
+		return err
+	}
+	var burst [2]samples
+	for i, c := range pair {
+		each, err := cpuEach(together)(c)
+		if err != nil {
+			return err
+		}
+		burst[i] = samples{each}
+	}
+	growth.add(row{Name: "CPU time of a start alone, with ctr and containerd", Unit: "ms", Runc: alone[0].millis(), Value: alone[1].millis()})
+	growth.add(row{Name: "That of each of 20 at once ÷ alone", Runc: burst[0].over(alone[0]), Value: burst[1].over(alone[1]), Goal: atMost(1.2)})
+	growth.add(row{Name: "So a core starts, each second", Runc: 1000 / burst[0].millis(), Value: 1000 / burst[1].millis()})
+	return nil
+}
