@@ -16,7 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
 // replyHeader is the size of fuse_out_header: a length, a status, and the request's number.
@@ -70,7 +70,7 @@ func Mount(dir string, server io.ReadWriter) (*Relay, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open /dev/fuse: %w", err)
 	}
-	options := fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d", fd, wire.MaxFileIO)
+	options := fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d", fd, fuselink.MaxIO)
 	var top unix.Statx_t
 	if err = unix.Mount("agentvm", dir, "fuse", 0, options); err == nil {
 		err = unix.Statx(unix.AT_FDCWD, dir, unix.AT_STATX_DONT_SYNC, 0, &top)
@@ -101,7 +101,7 @@ func (r *Relay) Unmount() error {
 }
 
 func (r *Relay) sendRequests() {
-	buf := make([]byte, wire.MaxFileMessage)
+	buf := make([]byte, fuselink.MaxMessage)
 	for {
 		n, err := r.device.Read(buf)
 		if err != nil {
@@ -124,9 +124,9 @@ func (r *Relay) deliver(server io.Reader) {
 		r.notifying.Add(-1)
 	}}
 	from := bufio.NewReader(server)
-	buf := make([]byte, wire.MaxFileMessage)
+	buf := make([]byte, fuselink.MaxMessage)
 	for {
-		message, err := wire.ReadFileMessage(from, buf, replyHeader)
+		message, err := fuselink.ReadMessage(from, buf, replyHeader)
 		switch {
 		case err != nil:
 			return

@@ -14,6 +14,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -95,12 +96,12 @@ func TestGuestThatNeverForgetsStaysWithinTheLimits(t *testing.T) {
 	}
 }
 
-func request(opcode uint32, node uint64, body []byte) []byte {
-	message, _ := binary.Append(nil, binary.NativeEndian, fuse.InHeader{Length: uint32(requestHeader + len(body)), Opcode: opcode, Unique: 1, NodeId: node})
+func request(opcode fuselink.Opcode, node uint64, body []byte) []byte {
+	message, _ := binary.Append(nil, binary.NativeEndian, fuse.InHeader{Length: uint32(fuselink.RequestHeader + len(body)), Opcode: uint32(opcode), Unique: 1, NodeId: node})
 	return append(message, body...)
 }
 
-var hello = request(opInit, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...))
+var hello = request(fuselink.Init, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...))
 
 // randomRequests favours small numbers and names that exist, so that most requests get past the first check.
 func randomRequests(random *rand.Rand) (all []byte) {
@@ -117,7 +118,7 @@ func randomRequests(random *rand.Rand) (all []byte) {
 		for range random.IntN(3) {
 			body = append(append(body, names[random.IntN(len(names))]...), 0)
 		}
-		if opcode := 1 + random.Uint32N(54); opcode != opInit {
+		if opcode := fuselink.Opcode(1 + random.Uint32N(54)); opcode != fuselink.Init {
 			all = append(all, request(opcode, 1+random.Uint64N(fuzzedNodes), body)...)
 		}
 	}
@@ -132,7 +133,7 @@ func wellFormedChange(random *rand.Rand, names []string) []byte {
 	node := func() uint64 { return 2 + random.Uint64N(fuzzedNodes) }
 	name := func() []byte { return append([]byte(names[random.IntN(len(names))]), 0) }
 	changes := []struct {
-		opcode uint32
+		opcode fuselink.Opcode
 		fixed  any
 		rest   []byte
 	}{
@@ -142,16 +143,16 @@ func wellFormedChange(random *rand.Rand, names []string) []byte {
 		{10, fuse.InHeader{}, name()}, // UNLINK
 		{11, fuse.InHeader{}, name()}, // RMDIR
 		{13, fuse.LinkIn{Oldnodeid: node()}, name()},
-		{opWrite, fuse.WriteIn{Size: 1}, []byte("x")},
+		{fuselink.Write, fuse.WriteIn{Size: 1}, []byte("x")},
 		{21, fuse.SetXAttrIn{Size: 1}, []byte("user.x\x00x")},
 		{35, fuse.CreateIn{Mode: 0o644}, name()},
-		{opFallocate, fuse.FallocateIn{Length: 100}, nil},
+		{fuselink.Fallocate, fuse.FallocateIn{Length: 100}, nil},
 		{45, fuse.RenameIn{Newdir: node(), Flags: random.Uint32N(3)}, slices.Concat(name(), name())},
-		{opCopyFileRange, fuse.CopyFileRangeIn{NodeIdOut: node(), Len: 3}, nil},
+		{fuselink.CopyFileRange, fuse.CopyFileRangeIn{NodeIdOut: node(), Len: 3}, nil},
 	}
 	change := changes[random.IntN(len(changes))]
 	fixed, _ := binary.Append(nil, binary.NativeEndian, change.fixed)
-	return request(change.opcode, node(), append(fixed[requestHeader:], change.rest...))
+	return request(change.opcode, node(), append(fixed[fuselink.RequestHeader:], change.rest...))
 }
 
 func FuzzRequests(f *testing.F) {

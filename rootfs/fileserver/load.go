@@ -1,7 +1,6 @@
 package fileserver
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"math"
@@ -12,7 +11,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
 // noticeBytes is a generous size for the notices about one name or node. It bounds the memory that a load takes.
@@ -68,8 +67,8 @@ func (fs *filesystem) load(from *os.File) (hello, outdated []byte, err error) {
 }
 
 func (l *loader) header() (hello []byte) {
-	hello = l.bytes(wire.MaxFileMessage)
-	l.require(len(hello) >= requestHeader && binary.NativeEndian.Uint32(hello[4:]) == opInit, "it has no INIT")
+	hello = l.bytes(fuselink.MaxMessage)
+	l.require(len(hello) >= fuselink.RequestHeader && fuselink.Request(hello).Opcode() == fuselink.Init, "it has no INIT")
 	l.require(copy(l.fs.seed[:], l.bytes(uint64(len(l.fs.seed)))) == len(l.fs.seed), "its seed is short")
 	l.fs.lastID = max(l.upTo(math.MaxInt64), fuse.FUSE_ROOT_ID)
 	l.fs.numbers = numbering{devices: map[uint64]uint64{}, earlier: l.upTo(math.MaxUint64 >> deviceShift), kept: map[inode]uint64{}}

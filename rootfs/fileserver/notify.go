@@ -9,6 +9,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 	"github.com/agentvm/agentvm/internal/wire/stream"
 )
 
@@ -45,7 +46,7 @@ type notices struct {
 func (b *notices) expireName(dir *node, name string) { b.name(dir.id, name, fuse.EXPIRE_ONLY) }
 
 func (b *notices) name(dir uint64, name string, flags uint32) {
-	b.names = appendHeader(b.names, 16+len(name)+1, -int32(fuse.NOTIFY_INVAL_ENTRY), 0)
+	b.names = fuselink.AppendHeader(b.names, 16+len(name)+1, -int32(fuse.NOTIFY_INVAL_ENTRY), 0)
 	b.names = binary.NativeEndian.AppendUint64(b.names, dir)
 	b.names = binary.NativeEndian.AppendUint32(b.names, uint32(len(name)))
 	b.names = binary.NativeEndian.AppendUint32(b.names, flags)
@@ -62,7 +63,7 @@ func (b *notices) encode() []byte {
 }
 
 func appendInodeNotice(buf []byte, id uint64) []byte {
-	buf = appendHeader(buf, 24, -int32(fuse.NOTIFY_INVAL_INODE), 0)
+	buf = fuselink.AppendHeader(buf, 24, -int32(fuse.NOTIFY_INVAL_INODE), 0)
 	buf = binary.NativeEndian.AppendUint64(buf, id)
 	return append(buf, make([]byte, 16)...) // all of its data
 }

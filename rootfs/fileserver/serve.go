@@ -2,37 +2,22 @@ package fileserver
 
 import (
 	"bufio"
-	"encoding/binary"
 	"errors"
 	"io"
 	"os"
 	"slices"
 	"sync"
-	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-const (
-	// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
-	maxInFlight = 16
-
-	requestHeader = int(unsafe.Sizeof(fuse.InHeader{}))
-
-	opRead          = 15
-	opWrite         = 16
-	opFsync         = 20
-	opInit          = 26
-	opFsyncDir      = 30
-	opInterrupt     = 36
-	opFallocate     = 43
-	opCopyFileRange = 47
-)
+// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
+const maxInFlight = 16
 
 // exchange is the memory for one request and its reply. Pages that no message has reached cost nothing.
-type exchange struct{ in, out [wire.MaxFileMessage]byte }
+type exchange struct{ in, out [fuselink.MaxMessage]byte }
 
 // connection is the guest's end of the filesystem.
 type connection struct {
@@ -48,7 +33,7 @@ type connection struct {
 // connect starts to report changes to a guest.
 func (fs *filesystem) connect(guest io.ReadWriter) *connection {
 	c := &connection{fs: fs, guest: guest, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
-		MaxWrite:             wire.MaxFileIO,
+		MaxWrite:             fuselink.MaxIO,
 		MaxBackground:        maxInFlight,
 		EnableSymlinkCaching: true,
 		ExtraCapabilities: fuse.CAP_READDIRPLUS_AUTO | fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_NO_OPENDIR_SUPPORT |
@@ -104,17 +89,17 @@ func (c *connection) serve() error {
 	from := bufio.NewReader(c.guest)
 	e := new(exchange)
 	for first := true; ; first = false {
-		request, err := wire.ReadFileMessage(from, e.in[:], requestHeader)
+		request, err := fuselink.ReadMessage(from, e.in[:], fuselink.RequestHeader)
 		if err != nil {
 			return err
 		}
-		opcode := binary.NativeEndian.Uint32(request[4:])
-		if (first && c.begin(request)) != (opcode == opInit) {
+		opcode := fuselink.Request(request).Opcode()
+		if (first && c.begin(request)) != (opcode == fuselink.Init) {
 			return errors.New("INIT must be the first request, and come only once")
 		}
 		switch opcode {
-		case opInterrupt: // No request waits for an event, so each is about to be answered anyway.
-		case opRead, opWrite, opFsync, opFsyncDir, opFallocate, opCopyFileRange:
+		case fuselink.Interrupt: // No request waits for an event, so each is about to be answered anyway.
+		case fuselink.Read, fuselink.Write, fuselink.Fsync, fuselink.FsyncDir, fuselink.Fallocate, fuselink.CopyFileRange:
 			// These wait for the disk without the filesystem's lock.
 			slots <- struct{}{}
 			own := e
@@ -133,7 +118,7 @@ func (c *connection) serve() error {
 func (c *connection) answer(request, buf []byte) {
 	n, status := c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
 	if !status.Ok() {
-		c.send(appendHeader(buf[:0], 0, -int32(status), binary.NativeEndian.Uint64(request[8:])))
+		c.send(fuselink.AppendHeader(buf[:0], 0, -int32(status), fuselink.Request(request).Unique()))
 	} else if n > 0 {
 		c.send(buf[:n])
 	}
@@ -143,11 +128,4 @@ func (c *connection) send(messages []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
-}
-
-// appendHeader starts a message to the guest, whose body will have size bytes.
-func appendHeader(buf []byte, size int, status int32, unique uint64) []byte {
-	buf = binary.NativeEndian.AppendUint32(buf, uint32(int(unsafe.Sizeof(fuse.OutHeader{}))+size))
-	buf = binary.NativeEndian.AppendUint32(buf, uint32(status))
-	return binary.NativeEndian.AppendUint64(buf, unique)
 }

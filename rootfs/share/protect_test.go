@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 	"github.com/agentvm/agentvm/internal/wire/stream"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
@@ -46,7 +46,7 @@ func newRig(t *testing.T) *rig {
 	device, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err == nil {
 		t.Cleanup(func() { _ = unix.Close(device) })
-		err = unix.Mount("agentvm", r.guest, "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,max_read=%d", device, wire.MaxFileIO))
+		err = unix.Mount("agentvm", r.guest, "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,max_read=%d", device, fuselink.MaxIO))
 	}
 	if err != nil {
 		t.Skipf("this needs FUSE and root, as `make test-unit` has: %v", err)
@@ -93,8 +93,8 @@ func (r *rig) attach() io.Closer {
 // relayReplies does the agent's work. Notices are set aside, as a kernel that waits for a reply may not take them.
 func (r *rig) relayReplies(server io.Reader) {
 	from := bufio.NewReader(server)
-	for buf := make([]byte, wire.MaxFileMessage); ; {
-		message, err := wire.ReadFileMessage(from, buf, 16)
+	for buf := make([]byte, fuselink.MaxMessage); ; {
+		message, err := fuselink.ReadMessage(from, buf, 16)
 		if err != nil {
 			return
 		}
@@ -109,7 +109,7 @@ func (r *rig) relayReplies(server io.Reader) {
 }
 
 func (r *rig) relayRequests() {
-	for buf := make([]byte, wire.MaxFileMessage); ; {
+	for buf := make([]byte, fuselink.MaxMessage); ; {
 		if n, err := unix.Read(r.device, buf); err == nil {
 			_, _ = r.stream.Load().Write(buf[:n])
 		} else if err != unix.EINTR {
