@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
+	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -160,7 +161,7 @@ func FuzzRequests(f *testing.F) {
 	for seed := range uint64(40) {
 		f.Add(randomRequests(rand.New(rand.NewPCG(seed, 0))))
 	}
-	f.Fuzz(func(t *testing.T, requests []byte) {
+	f.Fuzz(func(t *testing.T, input []byte) {
 		// A request may ask for any size of file.
 		base := t.TempDir()
 		if err := unix.Mount("tmpfs", base, "tmpfs", 0, "size=4m"); err != nil {
@@ -184,7 +185,7 @@ func FuzzRequests(f *testing.F) {
 		_ = g.fs.connect(struct {
 			io.Reader
 			io.Writer
-		}{bytes.NewReader(slices.Concat(hello, requests)), io.Discard}).serve()
+		}{bytes.NewReader(slices.Concat(hello, input)), io.Discard}, new(tally.Counter)).serve()
 		// Reading it would have changed its access time.
 		after, _ := statAt(unix.AT_FDCWD, g.canary)
 		if entries, _ := os.ReadDir(base); *after != *before || len(entries) != 2 {

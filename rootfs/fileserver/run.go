@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/wire/stream"
+	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -37,6 +38,10 @@ func Run(uid int, guestMemory int64) error {
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
 		return err
 	}
+	counter, err := tally.Publish()
+	if err != nil {
+		return fmt.Errorf("make the counter of requests: %w", err)
+	}
 	if err := confine(uid); err != nil {
 		return fmt.Errorf("confine the process: %w", err)
 	}
@@ -53,7 +58,7 @@ func Run(uid int, guestMemory int64) error {
 		}
 	}()
 	guest := stream.New()
-	c := fs.connect(guest)
+	c := fs.connect(guest, counter)
 	failed := make(chan error, 2)
 	go func() { failed <- fmt.Errorf("serve the guest: %w", c.serve()) }()
 	go func() { failed <- obey(c, guest) }()

@@ -11,6 +11,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
+	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 )
 
 // maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
@@ -23,6 +24,7 @@ type exchange struct{ in, out [fuselink.MaxMessage]byte }
 type connection struct {
 	fs       *filesystem
 	protocol *fuse.ProtocolServer
+	counter  *tally.Counter
 	// catchUp returns once a restored guest has been sent what to distrust. The filesystem's lock guards the field.
 	catchUp func()
 
@@ -31,8 +33,8 @@ type connection struct {
 }
 
 // connect starts to report changes to a guest.
-func (fs *filesystem) connect(guest io.ReadWriter) *connection {
-	c := &connection{fs: fs, guest: guest, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
+func (fs *filesystem) connect(guest io.ReadWriter, counter *tally.Counter) *connection {
+	c := &connection{fs: fs, guest: guest, counter: counter, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
 		MaxWrite:             fuselink.MaxIO,
 		MaxBackground:        maxInFlight,
 		EnableSymlinkCaching: true,
@@ -94,6 +96,7 @@ func (c *connection) serve() error {
 			return err
 		}
 		opcode := fuselink.Request(request).Opcode()
+		c.counter.Add(opcode)
 		if (first && c.begin(request)) != (opcode == fuselink.Init) {
 			return errors.New("INIT must be the first request, and come only once")
 		}
