@@ -1,17 +1,19 @@
 // Package fuserelay mounts a FUSE filesystem in the guest whose server is at the other end of a stream.
 //
-// The relay owns /dev/fuse, so the mount lives through anything that the stream lives through.
+// The relay owns /dev/fuse, so the mount lives through anything that the stream lives through. It answers
+// the kernel by itself where the server has sent the answer in advance.
 package fuserelay
 
 import (
 	"bufio"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"os"
-	"sync"
+	"slices"
+	"strconv"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -19,8 +21,8 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// replyHeader is the size of fuse_out_header: a length, a status, and the request's number.
-const replyHeader = 16
+// readAhead is also how much the kernel reads around a page fault. Its default is half of what one request can carry.
+const readAhead = fuselink.MaxIO
 
 // ControlDir is where fusectl must be mounted.
 const ControlDir = "/sys/fs/fuse/connections"
@@ -32,7 +34,8 @@ type Relay struct {
 
 	dir    string
 	device *os.File
-	server atomic.Pointer[io.ReadWriter]
+	raw    syscall.RawConn
+	server atomic.Pointer[server]
 	// notifying counts the notifications that have come and have not been handled.
 	notifying atomic.Int64
 }
@@ -65,7 +68,7 @@ func poll(done func() bool) {
 }
 
 // Mount returns at once. The kernel's first request waits in the stream until a server reads it.
-func Mount(dir string, server io.ReadWriter) (*Relay, error) {
+func Mount(dir string, stream io.ReadWriter) (*Relay, error) {
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("open /dev/fuse: %w", err)
@@ -80,16 +83,24 @@ func Mount(dir string, server io.ReadWriter) (*Relay, error) {
 		return nil, err
 	}
 	r := &Relay{Device: unix.Mkdev(top.Dev_major, top.Dev_minor), dir: dir, device: os.NewFile(uintptr(fd), "/dev/fuse")}
-	r.Continue(server)
+	if r.raw, err = r.device.SyscallConn(); err != nil {
+		return nil, errors.Join(err, r.device.Close())
+	}
+	// Without it, programs take more requests to load.
+	_ = os.WriteFile(fmt.Sprintf("/sys/class/bdi/%d:%d/read_ahead_kb", top.Dev_major, top.Dev_minor), []byte(strconv.Itoa(readAhead>>10)), 0)
+	r.Continue(stream)
 	go r.sendRequests()
 	return r, nil
 }
 
 // Continue moves to another stream, whose server knows all that the last one did. No request may be unanswered.
-func (r *Relay) Continue(server io.ReadWriter) {
-	r.server.Store(&server)
+func (r *Relay) Continue(stream io.ReadWriter) {
+	next := newServer(stream, func(node, references uint64) { r.server.Load().forgets.add(forgotten{node, references}) })
+	if last := r.server.Swap(next); last != nil {
+		last.answers.clear()
+	}
 	go func() {
-		if r.deliver(server); r.server.Load() == &server {
+		if r.deliver(next); r.server.Load() == next {
 			_ = r.device.Close() // This fails every request, which would otherwise wait for ever.
 		}
 	}()
@@ -100,6 +111,12 @@ func (r *Relay) Unmount() error {
 	return errors.Join(os.WriteFile(r.controlFile("abort"), []byte("1"), 0), unix.Unmount(r.dir, unix.MNT_DETACH))
 }
 
+// write goes to the descriptor directly, because an os.File would make a reply wait for a notification. The kernel refuses
+// a message about something that it no longer waits for or caches, which is no fault.
+func (r *Relay) write(message []byte) {
+	_ = r.raw.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), message) })
+}
+
 func (r *Relay) sendRequests() {
 	buf := make([]byte, fuselink.MaxMessage)
 	for {
@@ -107,69 +124,44 @@ func (r *Relay) sendRequests() {
 		if err != nil {
 			return
 		}
-		_, _ = (*r.server.Load()).Write(buf[:n]) // deliver sees the same failure.
+		request, to := fuselink.Request(buf[:n]), r.server.Load()
+		if request.Opcode() == fuselink.Init {
+			request.AskForAdvances()
+			order.PutUint32(request.Body()[8:], readAhead) // The kernel keeps the lesser of its setting and the reply.
+		}
+		if !to.answers.answer(request, r.write) {
+			to.send(request)
+		}
 	}
 }
 
-// deliver writes to the descriptor directly, because an os.File would make a reply wait for a notification.
-func (r *Relay) deliver(server io.Reader) {
-	raw, err := r.device.SyscallConn()
-	if err != nil {
-		return
-	}
-	// The kernel refuses a message about something that it no longer waits for or caches, which is no fault.
-	write := func(message []byte) { _ = raw.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), message) }) }
-	notifications := backlog{handle: func(message []byte) {
-		write(message)
-		r.notifying.Add(-1)
+func (r *Relay) deliver(s *server) {
+	// A notification takes locks in the kernel that a process may hold until its reply comes, so replies must be able to
+	// overtake it.
+	notifications := backlog[[]byte]{handle: func(messages [][]byte) {
+		for _, message := range messages {
+			r.write(message)
+			r.notifying.Add(-1)
+		}
 	}}
-	from := bufio.NewReader(server)
+	from := bufio.NewReader(s.stream)
 	buf := make([]byte, fuselink.MaxMessage)
 	for {
-		message, err := fuselink.ReadMessage(from, buf, replyHeader)
-		switch {
-		case err != nil:
+		message, err := fuselink.ReadMessage(from, buf, fuselink.ReplyHeader)
+		if err != nil {
 			return
-		case binary.NativeEndian.Uint64(message[8:]) == 0:
+		}
+		switch kind, node, rest, ok := fuselink.ParseAdvance(message); {
+		case ok:
+			s.answers.take(kind, node, rest)
+		case order.Uint64(message[8:]) == 0:
 			r.notifying.Add(1)
-			notifications.add(append([]byte(nil), message...))
+			notifications.add(slices.Clone(message))
+		case int32(order.Uint32(message[4:])) == -int32(unix.ESTALE):
+			s.answers.clear() // The kernel looks the whole path up again, and must hear of a change whose notice is yet to come.
+			fallthrough
 		default:
-			write(message)
-		}
-	}
-}
-
-// backlog handles messages in order and in the background. A notification takes locks in the kernel that a
-// process may hold until its reply comes, so replies must be able to overtake it.
-type backlog struct {
-	handle func([]byte)
-
-	mu      sync.Mutex
-	waiting [][]byte
-	running bool
-}
-
-func (b *backlog) add(message []byte) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.waiting = append(b.waiting, message)
-	if !b.running {
-		b.running = true
-		go b.run()
-	}
-}
-
-func (b *backlog) run() {
-	for {
-		b.mu.Lock()
-		batch := b.waiting
-		b.waiting, b.running = nil, len(batch) > 0
-		b.mu.Unlock()
-		if len(batch) == 0 {
-			return
-		}
-		for _, message := range batch {
-			b.handle(message)
+			r.write(message)
 		}
 	}
 }

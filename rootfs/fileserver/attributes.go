@@ -18,6 +18,7 @@ func (fs *filesystem) stat(n *node, fd int) (*unix.Statx_t, error) {
 
 // changed notes a change that the guest made, so that its echo from inotify is not taken for news.
 func (fs *filesystem) changed(n *node, fd int) (*unix.Statx_t, error) {
+	fs.revoke(n)
 	st, err := fs.stat(n, fd)
 	if err == nil {
 		n.ours = stampOf(st)
@@ -68,6 +69,12 @@ func (fs *filesystem) describe(n *node, st *unix.Statx_t, out *fuse.AttrOut) {
 	out.SetTimeout(fs.attrTimeout(n, st))
 }
 
+// describeTop describes the directory that lists the shares.
+func describeTop(out *fuse.AttrOut) {
+	out.Attr = fuse.Attr{Ino: fuse.FUSE_ROOT_ID, Mode: unix.S_IFDIR | 0o111, Nlink: 2}
+	out.SetTimeout(longTimeout)
+}
+
 // introduce gives the guest one more reference to n.
 func (fs *filesystem) introduce(n *node, st *unix.Statx_t, nameTimeout time.Duration, out *fuse.EntryOut) {
 	n.lookups++
@@ -78,8 +85,7 @@ func (fs *filesystem) introduce(n *node, st *unix.Statx_t, nameTimeout time.Dura
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	if in.NodeId == fuse.FUSE_ROOT_ID {
-		out.Attr = fuse.Attr{Ino: fuse.FUSE_ROOT_ID, Mode: unix.S_IFDIR | 0o111, Nlink: 2}
-		out.SetTimeout(longTimeout)
+		describeTop(out)
 		return fuse.OK
 	}
 	return fs.withFD(in.NodeId, func(n *node, fd int) error {

@@ -74,7 +74,7 @@ func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) fuse.Status {
 	var n *node
 	var fd int
-	writing := access != unix.O_RDONLY
+	writing := access&unix.O_ACCMODE != unix.O_RDONLY
 	if status := fs.with(id, func(found *node) (err error) {
 		if n = found; n.key.kind != unix.S_IFREG {
 			return unix.EINVAL

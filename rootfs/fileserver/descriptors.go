@@ -116,13 +116,17 @@ func (fs *filesystem) closeDescriptor(n *node) {
 
 // trimDescriptors runs as a request ends, so none is closed while in use.
 func (fs *filesystem) trimDescriptors() {
+	fs.returnBorrowed()
+	for fs.cached.Len() > fs.limits.descriptors {
+		fs.closeDescriptor(fs.cached.Front().Value.(*node))
+	}
+}
+
+func (fs *filesystem) returnBorrowed() {
 	for _, fd := range fs.borrowed {
 		closeFD(fd)
 	}
 	fs.borrowed = fs.borrowed[:0]
-	for fs.cached.Len() > fs.limits.descriptors {
-		fs.closeDescriptor(fs.cached.Front().Value.(*node))
-	}
 }
 
 // reopen opens the file of an O_PATH descriptor. The caller has checked that it is a regular file or a directory.

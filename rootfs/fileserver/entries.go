@@ -68,6 +68,7 @@ func (fs *filesystem) addIn(
 	if err := dir.key.share.checkMode(mode); err != nil {
 		return err
 	}
+	fs.revokeName(dir, name)
 	if err := createAs(caller, mode, func() error { return create(dirFD) }); err != nil {
 		return err
 	}
@@ -150,6 +151,7 @@ func (fs *filesystem) remove(operation string, id uint64, name string, flags int
 		if err := fs.mayName(dir, dirFD, naming{operation: operation, name: name, leaves: true}); err != nil {
 			return err
 		}
+		fs.revokeName(dir, name)
 		n := fs.keepEntry(dir, name)
 		if err := unix.Unlinkat(dirFD, name, flags); err != nil {
 			return err
@@ -200,6 +202,8 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		if err := fs.mayRename(end{from, fromFD, oldName}, end{to, toFD, newName}, exchange); err != nil {
 			return err
 		}
+		fs.revokeName(from, oldName)
+		fs.revokeName(to, newName)
 		moved, replaced := fs.keepEntry(from, oldName), fs.keepEntry(to, newName)
 		// An ID-mapped mount takes a new name only from a user that it maps.
 		err = createAs(in.Owner, 0, func() error { return unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags)) })

@@ -51,6 +51,7 @@ type filesystem struct {
 	watcher  watcher
 	expired  recentNames
 	tell     func([]byte) // sends notices, and may wait for the guest
+	outbox   []byte       // see post
 
 	exports []*exported       // in the order of their mounts
 	policy  *guard            // nil while nothing is protected

@@ -26,6 +26,8 @@ type node struct {
 	writing int       // writes in progress
 	ours    stamp     // its state after the guest's last change
 	dir     *contents // nil unless it is a directory
+
+	advanced advanced
 }
 
 // link is one name of a node.
@@ -38,6 +40,8 @@ type link struct {
 type contents struct {
 	entries map[string]*node
 	changed time.Time // when the host last changed something here
+
+	prefetch prefetch
 }
 
 // identity tells one inode from another, also from a later one with the same number.
@@ -183,7 +187,9 @@ func (fs *filesystem) collect(n *node) {
 			fs.dropEntry(n, name)
 		}
 		fs.dropListing(n)
+		fs.revokeNames(n)
 	}
+	fs.revoke(n)
 	fs.unwatch(n)
 	fs.closeDescriptor(n)
 	fs.retire(n)

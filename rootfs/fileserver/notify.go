@@ -135,9 +135,11 @@ func (fs *filesystem) checkInode(b *notices, n *node) {
 
 func (fs *filesystem) announce(b *notices, n *node) {
 	b.inodes[n] = true
+	fs.revoke(n)
 	if n.isDir() {
 		n.dir.changed = time.Now()
 		fs.dropListing(n)
+		fs.revokeNames(n)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
+	"math"
 	"slices"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -72,37 +73,51 @@ func (fs *filesystem) readDir(in *fuse.ReadIn, add func(dir *node, dirFD int, e 
 	})
 }
 
-func (fs *filesystem) list(dir *node, pathFD int) (entries []fuse.DirEntry, err error) {
+func (fs *filesystem) list(dir *node, pathFD int) ([]fuse.DirEntry, error) {
+	entries, err := fs.readNames(dir, pathFD, math.MaxInt)
+	fs.order(entries)
+	return entries, err
+}
+
+// readNames fails if there are more than most.
+func (fs *filesystem) readNames(dir *node, pathFD, most int) (entries []fuse.DirEntry, err error) {
 	fd, err := fs.reopen(pathFD, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
 	}
 	defer closeFD(fd)
-	buf := make([]byte, 16<<10)
-	for {
+	var space [8 << 10]byte
+	for buf := space[:]; len(entries) <= most; {
 		n, err := unix.Getdents(fd, buf)
 		if err != nil {
 			return nil, err
 		}
 		if n == 0 {
-			break
+			return entries, nil
 		}
 		// struct linux_dirent64: the inode, a position, the record's length, the type and the name.
 		for rest := buf[:n]; len(rest) > 0; rest = rest[binary.NativeEndian.Uint16(rest[16:]):] {
 			name, _, _ := bytes.Cut(rest[19:], []byte{0})
 			entries = append(entries, fuse.DirEntry{
-				Name: string(name), Mode: uint32(rest[18]) << 12, Off: fs.position(name),
+				Name: string(name), Mode: uint32(rest[18]) << 12,
 				Ino: fs.numbers.of(inode{dir.key.device, binary.NativeEndian.Uint64(rest)}),
 			})
 		}
 	}
+	return nil, unix.E2BIG
+}
+
+// order gives entries their positions, and sorts them.
+func (fs *filesystem) order(entries []fuse.DirEntry) {
+	for i := range entries {
+		entries[i].Off = fs.position(entries[i].Name)
+	}
 	slices.SortFunc(entries, func(a, b fuse.DirEntry) int { return cmp.Compare(a.Off, b.Off) })
-	return entries, nil
 }
 
 // position depends only on the seed, so it holds in a later server too.
-func (fs *filesystem) position(name []byte) uint64 {
-	if string(name) == "." || string(name) == ".." {
+func (fs *filesystem) position(name string) uint64 {
+	if name == "." || name == ".." {
 		return uint64(len(name))
 	}
 	var buf [len(fs.seed) + unix.NAME_MAX]byte

@@ -14,8 +14,11 @@ import (
 	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 )
 
-// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
-const maxInFlight = 16
+const (
+	// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
+	maxInFlight = 16
+	maxJoined   = 8 << 10
+)
 
 // exchange is the memory for one request and its reply. Pages that no message has reached cost nothing.
 type exchange struct{ in, out [fuselink.MaxMessage]byte }
@@ -27,6 +30,8 @@ type connection struct {
 	counter  *tally.Counter
 	// catchUp returns once a restored guest has been sent what to distrust. The filesystem's lock guards the field.
 	catchUp func()
+	// advancing is set with the first request, if the guest's relay takes answers in advance.
+	advancing bool
 
 	mu    sync.Mutex // held for a write
 	guest io.ReadWriter
@@ -75,6 +80,7 @@ func (c *connection) begin(request []byte) (fresh bool) {
 	if catchUp == nil {
 		c.fs.hello = slices.Clone(request)
 	}
+	c.advancing = fuselink.Request(c.fs.hello).AsksForAdvances()
 	c.fs.mu.Unlock()
 	if catchUp != nil {
 		catchUp()
@@ -123,6 +129,9 @@ func (c *connection) answer(request, buf []byte) {
 	if !status.Ok() {
 		c.send(fuselink.AppendHeader(buf[:0], 0, -int32(status), fuselink.Request(request).Unique()))
 	} else if n > 0 {
+		if c.advancing {
+			c.fs.anticipate(request, buf[:n])
+		}
 		c.send(buf[:n])
 	}
 }
@@ -130,5 +139,11 @@ func (c *connection) answer(request, buf []byte) {
 func (c *connection) send(messages []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	// A small message is joined to what is posted, so that they cross in one packet.
+	if posted := c.fs.takeOutbox(); len(posted) > 0 && len(messages) <= maxJoined {
+		messages = append(posted, messages...)
+	} else if len(posted) > 0 {
+		_, _ = c.guest.Write(posted)
+	}
 	_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
 }

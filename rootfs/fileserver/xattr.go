@@ -5,21 +5,20 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-const (
-	fileCapabilities = "security.capability"
-	maxXattrList     = 64 << 10 // the kernel's limit
-)
+const maxXattrList = 64 << 10 // the kernel's limit
 
 // visibleXattr hides the host's labels and access lists, which the guest would not enforce.
 func visibleXattr(name string) bool {
-	return strings.HasPrefix(name, "user.") || name == fileCapabilities
+	return strings.HasPrefix(name, "user.") || name == fuselink.CapabilityXattr
 }
 
 func (e *exported) checkXattr(name string) error {
 	switch {
-	case strings.HasPrefix(name, "user."), e.Root && name == fileCapabilities:
+	case strings.HasPrefix(name, "user."), e.Root && name == fuselink.CapabilityXattr:
 		return nil
 	case strings.HasPrefix(name, "security."), strings.HasPrefix(name, "trusted."):
 		return unix.EPERM
