@@ -19,7 +19,6 @@ require (
 	github.com/containernetworking/cni v1.3.1
 	github.com/cyphar/filepath-securejoin v0.7.0
 	github.com/docker/go-units v0.5.0
-	github.com/elastic/go-seccomp-bpf v1.6.0
 	github.com/florianl/go-nfqueue/v2 v2.0.3
 	github.com/getkin/kin-openapi v0.154.0
 	github.com/google/nftables v0.3.0

@@ -16,8 +16,9 @@ func confine(uid int, root string) error {
 	); err != nil {
 		return err
 	}
-	return syscalls.Allow([]string{
-		"accept4", "connect", "shutdown", "getsockopt", "setsockopt", "getsockname", "getpeername",
-		"recvfrom", "sendto", "recvmsg", "sendmsg", "writev", "pipe2", "splice",
+	return syscalls.Allow([]uint32{
+		unix.SYS_ACCEPT4, unix.SYS_CONNECT, unix.SYS_SHUTDOWN, unix.SYS_GETSOCKOPT, unix.SYS_SETSOCKOPT, unix.SYS_GETSOCKNAME,
+		unix.SYS_GETPEERNAME, unix.SYS_RECVFROM, unix.SYS_SENDTO, unix.SYS_RECVMSG, unix.SYS_SENDMSG, unix.SYS_WRITEV,
+		unix.SYS_PIPE2, unix.SYS_SPLICE,
 	}, unix.AF_INET, unix.AF_INET6)
 }

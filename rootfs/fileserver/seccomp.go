@@ -1,7 +1,7 @@
 package fileserver
 
 import (
-	"runtime"
+	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/syscalls"
 )
@@ -9,16 +9,13 @@ import (
 // filterSystemCalls refuses all but what serving files needs. So there are no new sockets, processes, mounts or
 // namespaces, and no open_by_handle_at.
 func filterSystemCalls() error {
-	stat := "newfstatat"
-	if runtime.GOARCH == "arm64" {
-		stat = "fstatat"
-	}
-	return syscalls.Allow([]string{
-		"statx", "fstat", stat, "fstatfs", "openat", "openat2", "pread64", "pwritev2", "lseek", "getdents64",
-		"readlinkat", "mkdirat", "mknodat", "symlinkat", "linkat", "unlinkat", "renameat2", "fchmodat", "fchownat",
-		"utimensat", "ftruncate", "fallocate", "copy_file_range", "fsync", "fdatasync",
-		"getxattr", "listxattr", "setxattr", "removexattr",
-		"inotify_init1", "inotify_add_watch", "inotify_rm_watch",
-		"setfsuid", "setfsgid", "capget", "capset", "recvmsg",
+	return syscalls.Allow([]uint32{
+		unix.SYS_STATX, unix.SYS_FSTAT, unix.SYS_NEWFSTATAT, unix.SYS_FSTATFS, unix.SYS_OPENAT, unix.SYS_OPENAT2,
+		unix.SYS_PREAD64, unix.SYS_PWRITEV2, unix.SYS_LSEEK, unix.SYS_GETDENTS64, unix.SYS_READLINKAT, unix.SYS_MKDIRAT,
+		unix.SYS_MKNODAT, unix.SYS_SYMLINKAT, unix.SYS_LINKAT, unix.SYS_UNLINKAT, unix.SYS_RENAMEAT2, unix.SYS_FCHMODAT,
+		unix.SYS_FCHOWNAT, unix.SYS_UTIMENSAT, unix.SYS_FTRUNCATE, unix.SYS_FALLOCATE, unix.SYS_COPY_FILE_RANGE,
+		unix.SYS_FSYNC, unix.SYS_FDATASYNC, unix.SYS_GETXATTR, unix.SYS_LISTXATTR, unix.SYS_SETXATTR, unix.SYS_REMOVEXATTR,
+		unix.SYS_INOTIFY_INIT1, unix.SYS_INOTIFY_ADD_WATCH, unix.SYS_INOTIFY_RM_WATCH, unix.SYS_SETFSUID, unix.SYS_SETFSGID,
+		unix.SYS_CAPGET, unix.SYS_CAPSET, unix.SYS_RECVMSG,
 	})
 }
