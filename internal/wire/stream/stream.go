@@ -111,6 +111,13 @@ func (s *Stream) Overdraw(n int) {
 	s.update(func() { s.outLimit += n })
 }
 
+// Trim lets go of the room that a burst has left in the queues.
+func (s *Stream) Trim() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.in, s.out = queue{buf: append([]byte(nil), s.in.bytes()...)}, queue{buf: append([]byte(nil), s.out.bytes()...)}
+}
+
 // CloseWrite sends EOF after what has been written.
 func (s *Stream) CloseWrite() {
 	s.update(func() {
