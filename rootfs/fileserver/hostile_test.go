@@ -102,7 +102,7 @@ func request(opcode fuselink.Opcode, node uint64, body []byte) []byte {
 	return append(message, body...)
 }
 
-var hello = request(fuselink.Init, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...))
+var hello = request(fuselink.Init, 0, append([]byte{7, 0, 0, 0, 41}, append(make([]byte, 58), 1)...)) // It asks for advances.
 
 // randomRequests favours small numbers and names that exist, so that most requests get past the first check.
 func randomRequests(random *rand.Rand) (all []byte) {
@@ -156,7 +156,12 @@ func wellFormedChange(random *rand.Rand, names []string) []byte {
 	return request(change.opcode, node(), append(fixed[fuselink.RequestHeader:], change.rest...))
 }
 
-func FuzzRequests(f *testing.F) {
+func FuzzRequests(f *testing.F) { fuzzRequests(f, false) }
+
+// The server sends more of a root in advance than of a bind.
+func FuzzRequestsInARoot(f *testing.F) { fuzzRequests(f, true) }
+
+func fuzzRequests(f *testing.F, root bool) {
 	log.SetOutput(io.Discard)
 	for seed := range uint64(40) {
 		f.Add(randomRequests(rand.New(rand.NewPCG(seed, 0))))
@@ -180,7 +185,12 @@ func FuzzRequests(f *testing.F) {
 			g.node(name)
 		}
 		g.protect("git", "/w/dir/kept", "/w/sealed", "/w/later/file")
-		defer g.unchanged("dir/kept", "sealed", "later/file", ".git/config", ".git/hooks", "dir/.git")()
+		kept := []string{"dir/kept", "sealed", "later/file"}
+		if !root { // The entry "git" is about binds.
+			kept = append(kept, ".git/config", ".git/hooks", "dir/.git")
+		}
+		defer g.unchanged(kept...)()
+		g.fs.exports[0].Root = root
 		before, _ := statAt(unix.AT_FDCWD, g.canary)
 		_ = g.fs.connect(struct {
 			io.Reader

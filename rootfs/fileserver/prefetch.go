@@ -113,7 +113,7 @@ func (fs *filesystem) noteRead(n *node, st *unix.Statx_t, got int) (wanted []*no
 	p.reads++
 	total := 0
 	for _, file := range p.files {
-		if sibling := fs.byID[file.id]; sibling != nil && !sibling.advanced.read {
+		if sibling := fs.byID[file.id]; sibling != nil && !sibling.advanced.read && sibling.advanced.version == 0 {
 			wanted, total = append(wanted, sibling), total+file.size
 		}
 	}
@@ -234,7 +234,7 @@ func (fs *filesystem) advanceData(n *node) {
 	var data []byte
 	var version uint32
 	fs.ahead(n.id, func(_ *node, _ int, st *unix.Statx_t) {
-		// A file that the guest has changed may have grown beyond what was reckoned with, and the guest has its data.
+		// The guest has the data that it wrote itself.
 		if st.Size <= maxSentFile && n.ours == (stamp{}) {
 			data, version = make([]byte, st.Size), n.advanced.version
 		}
