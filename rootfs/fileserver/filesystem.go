@@ -2,7 +2,6 @@ package fileserver
 
 import (
 	"container/list"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
@@ -35,6 +34,7 @@ type filesystem struct {
 
 	fdDir  string // where this process sees its descriptors
 	limits limits
+	stir   func() // hears of each piece of work
 
 	mu       sync.Mutex
 	hello    []byte           // the guest's INIT
@@ -85,8 +85,9 @@ func newFilesystem(fdDir string, l limits) *filesystem {
 		numbers:       numbering{devices: map[uint64]uint64{}},
 		watcher:       newWatcher(),
 		tell:          func([]byte) {},
+		stir:          func() {},
 	}
-	_, _ = rand.Read(fs.seed[:]) // It never fails.
+	fillRandom(fs.seed[:])
 	return fs
 }
 
@@ -208,6 +209,9 @@ func (fs *filesystem) unlock() {
 
 // path names the very file that fd refers to, even if that is a symbolic link.
 func (fs *filesystem) path(fd int) string { return fs.fdDir + strconv.Itoa(fd) }
+
+// fillRandom spares each start the initialization of crypto/rand. The call does not fail for so few bytes.
+func fillRandom(buf []byte) { _, _ = unix.Getrandom(buf, 0) }
 
 func validName(name string) bool {
 	return name != "" && name != "." && name != ".." && !strings.ContainsAny(name, "/\x00")

@@ -2,7 +2,6 @@ package fileserver
 
 import (
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -25,8 +24,6 @@ var (
 	gitCode = []string{"hooks", "config", "config.lock", "config.worktree", "config.worktree.lock", "commondir", "gitdir"}
 	// gitLayouts are the sets of names that make git take any directory for a repository.
 	gitLayouts = [][]string{{"HEAD", "objects", "refs"}, {"HEAD", "commondir"}}
-	// homeDir matches the usual homes. The host's git runs as a user whom the server does not know.
-	homeDir = regexp.MustCompile(`^(/root|(/var)?/home/[^/]+|/Users/[^/]+)/`)
 )
 
 // reading is a git directory, and the work tree that its relative paths are taken from, if there is one.
@@ -223,9 +220,24 @@ func (g *guard) settings(file spot, depth int) (all []setting) {
 	return all
 }
 
+// homeOf returns the usual home that a path is in, if any. The host's git runs as a user whom the server does not know.
+func homeOf(name string) string {
+	if strings.HasPrefix(name, "/root/") {
+		return "/root"
+	}
+	for _, homes := range []string{"/home/", "/var/home/", "/Users/"} {
+		if rest, ok := strings.CutPrefix(name, homes); ok {
+			if user, _, inside := strings.Cut(rest, "/"); inside && user != "" {
+				return homes + user
+			}
+		}
+	}
+	return ""
+}
+
 func expand(base spot, name string) spot {
 	if rest, ok := strings.CutPrefix(name, "~/"); ok {
-		return base.at(path.Join("/", homeDir.FindString(base.path))).join(rest)
+		return base.at(path.Join("/", homeOf(base.path))).join(rest)
 	}
 	return base.join(name)
 }

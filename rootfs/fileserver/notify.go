@@ -79,6 +79,7 @@ func (fs *filesystem) reportChanges(send func([]byte)) {
 		if err != nil {
 			return
 		}
+		fs.stir()
 		if messages := fs.digest(buf[:n]); len(messages) > 0 {
 			send(messages)
 		}
@@ -170,6 +171,7 @@ func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32)
 			b.expireName(dir, name)
 			fs.announce(b, told)
 			dir.dir.changed = time.Now()
+			fs.revokeNames(dir) // The name may be new, and have been listed before its event was read.
 		}
 	case told != nil && told.writing > 0 && mask&nameEvents == 0: // Its number changes as overlayfs copies it up.
 	default:

@@ -6,6 +6,7 @@
 package fileserver
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -13,6 +14,7 @@ import (
 	"os"
 	"runtime/debug"
 	"slices"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -52,25 +54,64 @@ func Run(uid int, guestMemory int64) error {
 		carried:     maxCarried,
 	})
 	fs.denials = make(chan share.Denial, maxUnsentDenials)
+	shim, err := openControl()
+	if err != nil {
+		return fmt.Errorf("open the shim's socket: %w", err)
+	}
 	go func() {
 		for denial := range fs.denials {
-			_ = share.Report{Denial: &denial}.Send(share.ControlFD) // obey notices if the shim has gone.
+			_ = shim.send(share.Report{Denial: &denial}) // obey notices if the shim has gone.
 		}
 	}()
 	guest := stream.New()
+	pace := new(pace)
+	fs.stir = pace.stir
 	c := fs.connect(guest, counter)
+	pace.release = func() {
+		c.spare.free()
+		guest.Trim()
+	}
 	failed := make(chan error, 2)
 	go func() { failed <- fmt.Errorf("serve the guest: %w", c.serve()) }()
-	go func() { failed <- obey(c, guest) }()
+	go func() { failed <- obey(shim, c, guest) }()
 	return <-failed
 }
 
+// control is the socket to the shim. It is polled, because a thread that waited in it would keep the runtime's only CPU
+// from the guest for some milliseconds.
+type control struct{ syscall.RawConn }
+
+func openControl() (control, error) {
+	if err := unix.SetNonblock(share.ControlFD, true); err != nil {
+		return control{}, err
+	}
+	raw, err := os.NewFile(share.ControlFD, "control").SyscallConn()
+	return control{raw}, err
+}
+
+func (c control) receive() (m share.Message, fd int, err error) {
+	waitErr := c.Read(func(socket uintptr) bool {
+		m, fd, err = share.Receive(int(socket))
+		return err != unix.EAGAIN
+	})
+	return m, fd, cmp.Or(waitErr, err)
+}
+
+func (c control) send(r share.Report) (err error) {
+	waitErr := c.Write(func(socket uintptr) bool {
+		err = r.Send(int(socket))
+		return err != unix.EAGAIN
+	})
+	return cmp.Or(waitErr, err)
+}
+
 // obey carries out the shim's messages.
-func obey(c *connection, guest *stream.Stream) error {
+func obey(shim control, c *connection, guest *stream.Stream) error {
 	fs := c.fs
 	var offers []offer
 	for {
-		m, fd, err := share.Receive(share.ControlFD)
+		m, fd, err := shim.receive()
+		fs.stir()
 		switch {
 		case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET): // The second, if it left a report unread.
 			return nil
@@ -80,18 +121,18 @@ func obey(c *connection, guest *stream.Stream) error {
 			if err := fs.configure(offers, *m.Protect); err != nil {
 				return err
 			}
-			offers, err = nil, share.Report{}.Send(share.ControlFD)
+			offers, err = nil, shim.send(share.Report{})
 		case m.Remove != "":
 			if i := slices.IndexFunc(offers, func(o offer) bool { return o.Name == m.Remove }); i >= 0 {
 				closeFD(offers[i].fd)
 				offers = slices.Delete(offers, i, i+1)
 			}
 			fs.withdraw(m.Remove)
-			err = share.Report{}.Send(share.ControlFD)
+			err = shim.send(share.Report{})
 		case m.Save:
-			err = useFile(fd, fs.save).Send(share.ControlFD)
+			err = shim.send(useFile(fd, fs.save))
 		case m.Load:
-			err = useFile(fd, c.resume).Send(share.ControlFD)
+			err = shim.send(useFile(fd, c.resume))
 		case m.Share == nil:
 			guest.Attach(os.NewFile(uintptr(fd), "guest"))
 		default:

@@ -20,14 +20,12 @@ const (
 	maxJoined   = 8 << 10
 )
 
-// exchange is the memory for one request and its reply. Pages that no message has reached cost nothing.
-type exchange struct{ in, out [fuselink.MaxMessage]byte }
-
 // connection is the guest's end of the filesystem.
 type connection struct {
 	fs       *filesystem
 	protocol *fuse.ProtocolServer
 	counter  *tally.Counter
+	spare    exchanges
 	// catchUp returns once a restored guest has been sent what to distrust. The filesystem's lock guards the field.
 	catchUp func()
 	// advancing is set with the first request, if the guest's relay takes answers in advance.
@@ -90,36 +88,45 @@ func (c *connection) begin(request []byte) (fresh bool) {
 
 // serve answers requests until the stream fails.
 func (c *connection) serve() error {
+	defer c.spare.free()
 	var background sync.WaitGroup
 	defer background.Wait()
 	slots := make(chan struct{}, maxInFlight)
-	spare := sync.Pool{New: func() any { return new(exchange) }}
 	from := bufio.NewReader(c.guest)
-	e := new(exchange)
 	for first := true; ; first = false {
-		request, err := fuselink.ReadMessage(from, e.in[:], fuselink.RequestHeader)
+		if _, err := from.Peek(1); err != nil { // The wait holds no exchange.
+			return err
+		}
+		c.fs.stir()
+		e, err := c.spare.get()
 		if err != nil {
+			return err
+		}
+		request, err := fuselink.ReadMessage(from, e.in(), fuselink.RequestHeader)
+		if err != nil {
+			c.spare.put(e)
 			return err
 		}
 		opcode := fuselink.Request(request).Opcode()
 		c.counter.Add(opcode)
 		if (first && c.begin(request)) != (opcode == fuselink.Init) {
+			c.spare.put(e)
 			return errors.New("INIT must be the first request, and come only once")
 		}
 		switch opcode {
 		case fuselink.Interrupt: // No request waits for an event, so each is about to be answered anyway.
+			c.spare.put(e)
 		case fuselink.Read, fuselink.Write, fuselink.Fsync, fuselink.FsyncDir, fuselink.Fallocate, fuselink.CopyFileRange:
 			// These wait for the disk without the filesystem's lock.
 			slots <- struct{}{}
-			own := e
-			e = spare.Get().(*exchange)
 			background.Go(func() {
-				c.answer(request, own.out[:])
-				spare.Put(own)
+				c.answer(request, e.out())
+				c.spare.put(e)
 				<-slots
 			})
 		default:
-			c.answer(request, e.out[:])
+			c.answer(request, e.out())
+			c.spare.put(e)
 		}
 	}
 }

@@ -1,7 +1,6 @@
 package fileserver
 
 import (
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"math"
@@ -131,7 +130,9 @@ func (fs *filesystem) makeUnnamed(own *exported, kind uint16, owner fuse.Owner) 
 		if err == nil {
 			break
 		}
-		name := ".agentvm-" + rand.Text()
+		var random [16]byte
+		fillRandom(random[:])
+		name := fmt.Sprintf(".agentvm-%x", random)
 		if err = fs.mayName(e.top, e.top.fd, creation(name, uint32(kind))); err == nil {
 			err = createAs(owner, 0, func() (err error) {
 				fd, err = makeAndRemove(e.top.fd, name, kind)

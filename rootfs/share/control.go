@@ -65,10 +65,14 @@ func send(socket int, m Message, rights []byte) error {
 
 // Receive waits for a message and its descriptor. It returns io.EOF once the shim has gone.
 func Receive(socket int) (m Message, fd int, err error) {
-	body, oob := make([]byte, maxMessage), make([]byte, unix.CmsgSpace(4))
+	body, oob := []byte{0}, make([]byte, unix.CmsgSpace(4))
 	var n, oobn int
 	for err = unix.EINTR; err == unix.EINTR; {
-		n, oobn, _, _, err = unix.Recvmsg(socket, body, oob, unix.MSG_CMSG_CLOEXEC)
+		// The size comes first, so that a wait holds no memory.
+		if n, _, _, _, err = unix.Recvmsg(socket, body, nil, unix.MSG_PEEK|unix.MSG_TRUNC); err == nil && n > 0 {
+			body = make([]byte, min(n, maxMessage))
+			n, oobn, _, _, err = unix.Recvmsg(socket, body, oob, unix.MSG_CMSG_CLOEXEC)
+		}
 	}
 	if err != nil {
 		return m, -1, err

@@ -84,7 +84,9 @@ func Start(o Options) (*Server, error) {
 	}
 	s.cmd = &exec.Cmd{
 		Path: o.Binary, Args: []string{o.Binary, strconv.Itoa(o.UID), strconv.FormatInt(o.GuestMemory, 10)},
-		Env: []string{"GOMAXPROCS=2"}, Dir: "/", Stdout: s.output, Stderr: s.output, ExtraFiles: []*os.File{far},
+		// It takes a second CPU when it is busy. A huge page would be more than all its memory.
+		Env: []string{"GOMAXPROCS=1", "GODEBUG=disablethp=1,decoratemappings=0"},
+		Dir: "/", Stdout: s.output, Stderr: s.output, ExtraFiles: []*os.File{far},
 		SysProcAttr: &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Setsid: true},
 	}
 	if err := o.Launch(s.cmd); err != nil {
