@@ -36,6 +36,8 @@ func run() (err error) {
 			err = timeSuspends()
 		case "unpack":
 			err = timeUnpacking()
+		case "files":
+			err = timeFiles()
 		case "api":
 			err = timeAPI()
 		default:

@@ -1,0 +1,168 @@
+//go:build e2e
+
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
+	"github.com/agentvm/agentvm/test/fileload"
+)
+
+const filesImage = "agentvm.test/python:latest"
+
+// fileFigures is all that the files part measures.
+type fileFigures struct {
+	// start is the requests of a container that runs `true`, from its creation to its end.
+	start  tally.Counts
+	counts []fileload.Result
+	// The imports' times. The first run from the block root reads the disk, and is not among the others.
+	firstFromBlock       time.Duration
+	fromBlock, fromTmpfs samples
+}
+
+func timeFiles() error {
+	figures, err := measureFiles()
+	if err == nil {
+		figures.print()
+	}
+	return err
+}
+
+func (f fileFigures) print() {
+	fmt.Printf("\n%s: FUSE requests\n%-24s %8s %8s %8s %8s\n", where(), "", "files", "requests", "each", "target")
+	for _, r := range f.counts {
+		total := r.Requests.Total()
+		fmt.Printf("%-24s %8d %8d %8.2f %8d  %s\n", r.Name, r.Files, total, float64(total)/float64(r.Files), r.Limit, r.Requests)
+	}
+	fmt.Printf("%-24s %8s %8d %8s %8s  %s\n", "a run of `true`", "", f.start.Total(), "", "", f.start)
+	heading("`python3 -c '"+fileload.Imports+"'`", len(f.fromBlock))
+	samples{f.firstFromBlock}.print("block root, first run")
+	f.fromBlock.print("block root")
+	f.fromTmpfs.print("tmpfs")
+	fmt.Printf("block root / tmpfs = %.2f (target: 1.2 or less)\n", f.fromBlock.over(f.fromTmpfs))
+}
+
+func measureFiles() (f fileFigures, err error) {
+	if f.start, err = countStartRequests(); err != nil {
+		return f, err
+	}
+	if f.counts, err = countFileRequests(); err != nil {
+		return f, err
+	}
+	return f, f.timeImports()
+}
+
+// openFileMeter finds the file server of the only sandbox.
+func openFileMeter() (*tally.Meter, error) {
+	programs, _ := filepath.Glob("/proc/[0-9]*/exe") // The pattern is valid.
+	for _, program := range programs {
+		if target, _ := os.Readlink(program); filepath.Base(target) == "agentvm-fs" {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(program)))
+			return tally.Open(pid)
+		}
+	}
+	return nil, errors.New("no file server is running")
+}
+
+// countStartRequests leaves the task undeleted, which keeps its file server.
+func countStartRequests() (tally.Counts, error) {
+	defer remove("bench")
+	if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, image, "bench", "true"); err != nil {
+		return nil, err
+	}
+	meter, err := openFileMeter()
+	if err != nil {
+		return nil, err
+	}
+	defer meter.Close() //nolint:errcheck // It is only read.
+	for end := time.Now().Add(time.Minute); time.Now().Before(end); time.Sleep(100 * time.Millisecond) {
+		if tasks, err := output("ctr", "task", "ls"); err != nil {
+			return nil, err
+		} else if strings.Contains(string(tasks), "STOPPED") {
+			return meter.Read()
+		}
+	}
+	return nil, errors.New("`true` has not ended")
+}
+
+func countFileRequests() ([]fileload.Result, error) {
+	files := 5000
+	if inLab {
+		files /= 20
+	}
+	dir, err := os.MkdirTemp("", "files")
+	if err != nil {
+		return nil, err
+	}
+	defer os.RemoveAll(dir) //nolint:errcheck // The environment's /tmp goes with it.
+	if err := errors.Join(fileload.MakeRepository(dir, files), fileload.MakeArchive(dir, files)); err != nil {
+		return nil, err
+	}
+	defer remove("bench")
+	if err := detach("bench", "--mount", "type=bind,dst=/w,options=rbind,src="+dir, filesImage); err != nil {
+		return nil, err
+	}
+	meter, err := openFileMeter()
+	if err != nil {
+		return nil, err
+	}
+	defer meter.Close() //nolint:errcheck // It is only read.
+	c := fileload.Container{Meter: meter, Host: dir, Bind: "/w", Run: func(args ...string) (string, error) {
+		printed, err := output(append([]string{"ctr", "task", "exec", "--exec-id", "bench", "bench"}, args...)...)
+		return string(printed), err
+	}}
+	first, second, importErr := c.Import()
+	status, gitErr := c.GitStatus(files)
+	unpacking, err := c.Unpack(files)
+	return []fileload.Result{first, second, status, unpacking}, errors.Join(importErr, gitErr, err)
+}
+
+// copyPython makes /copy a root with the interpreter, its modules and their libraries.
+const copyPython = `cd /
+libraries=$(ldd /usr/bin/python3 /usr/lib/python3*/lib-dynload/*.so | grep -o '[[:space:]]/[^ ]*' | sort -u)
+tar -c usr/bin/python3* usr/lib/python3* etc/python3* etc/ld.so.cache etc/ssl/openssl.cnf usr/lib/ssl usr/lib/locale | tar -xC /copy
+cp -L --parents $libraries /copy`
+
+// timeImports runs both under chroot, so that they differ only in the filesystem. The guest times them, which leaves
+// the exec out, and they take turns.
+func (f *fileFigures) timeImports() error {
+	defer remove("bench")
+	if err := detach("bench", blockRoot, "--mount", "type=tmpfs,src=tmpfs,dst=/copy,options=exec", filesImage); err != nil {
+		return err
+	}
+	timed := func(root string) (time.Duration, error) {
+		printed, err := inContainer("bench", fmt.Sprintf(
+			`began=$(date +%%s%%N); chroot %s /usr/bin/python3 -c '%s'; echo $(($(date +%%s%%N) - began))`, root, fileload.Imports))
+		if err != nil {
+			return 0, err
+		}
+		return time.ParseDuration(strings.TrimSpace(string(printed)) + "ns")
+	}
+	var err error
+	if f.firstFromBlock, err = timed("/"); err != nil {
+		return err
+	}
+	if _, err := inContainer("bench", copyPython); err != nil {
+		return err
+	}
+	count := min(*rounds, 9)
+	if inLab {
+		count = fewRounds()
+	}
+	for range count {
+		block, blockErr := timed("/")
+		tmpfs, err := timed("/copy")
+		if err := errors.Join(blockErr, err); err != nil {
+			return err
+		}
+		f.fromBlock, f.fromTmpfs = append(f.fromBlock, block), append(f.fromTmpfs, tmpfs)
+	}
+	return nil
+}
