@@ -2,53 +2,43 @@ package fileserver
 
 import (
 	"bufio"
-	"encoding/binary"
 	"errors"
 	"io"
 	"os"
 	"slices"
 	"sync"
-	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
+	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 )
 
 const (
 	// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
 	maxInFlight = 16
-
-	requestHeader = int(unsafe.Sizeof(fuse.InHeader{}))
-
-	opRead          = 15
-	opWrite         = 16
-	opFsync         = 20
-	opInit          = 26
-	opFsyncDir      = 30
-	opInterrupt     = 36
-	opFallocate     = 43
-	opCopyFileRange = 47
+	maxJoined   = 8 << 10
 )
-
-// exchange is the memory for one request and its reply. Pages that no message has reached cost nothing.
-type exchange struct{ in, out [wire.MaxFileMessage]byte }
 
 // connection is the guest's end of the filesystem.
 type connection struct {
 	fs       *filesystem
 	protocol *fuse.ProtocolServer
+	counter  *tally.Counter
+	spare    exchanges
 	// catchUp returns once a restored guest has been sent what to distrust. The filesystem's lock guards the field.
 	catchUp func()
+	// advancing is set with the first request, if the guest's relay takes answers in advance.
+	advancing bool
 
 	mu    sync.Mutex // held for a write
 	guest io.ReadWriter
 }
 
 // connect starts to report changes to a guest.
-func (fs *filesystem) connect(guest io.ReadWriter) *connection {
-	c := &connection{fs: fs, guest: guest, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
-		MaxWrite:             wire.MaxFileIO,
+func (fs *filesystem) connect(guest io.ReadWriter, counter *tally.Counter) *connection {
+	c := &connection{fs: fs, guest: guest, counter: counter, protocol: fuse.NewProtocolServer(fs, &fuse.MountOptions{
+		MaxWrite:             fuselink.MaxIO,
 		MaxBackground:        maxInFlight,
 		EnableSymlinkCaching: true,
 		ExtraCapabilities: fuse.CAP_READDIRPLUS_AUTO | fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_NO_OPENDIR_SUPPORT |
@@ -88,6 +78,7 @@ func (c *connection) begin(request []byte) (fresh bool) {
 	if catchUp == nil {
 		c.fs.hello = slices.Clone(request)
 	}
+	c.advancing = fuselink.Request(c.fs.hello).AsksForAdvances()
 	c.fs.mu.Unlock()
 	if catchUp != nil {
 		catchUp()
@@ -97,35 +88,45 @@ func (c *connection) begin(request []byte) (fresh bool) {
 
 // serve answers requests until the stream fails.
 func (c *connection) serve() error {
+	defer c.spare.free()
 	var background sync.WaitGroup
 	defer background.Wait()
 	slots := make(chan struct{}, maxInFlight)
-	spare := sync.Pool{New: func() any { return new(exchange) }}
 	from := bufio.NewReader(c.guest)
-	e := new(exchange)
 	for first := true; ; first = false {
-		request, err := wire.ReadFileMessage(from, e.in[:], requestHeader)
+		if _, err := from.Peek(1); err != nil { // The wait holds no exchange.
+			return err
+		}
+		c.fs.stir()
+		e, err := c.spare.get()
 		if err != nil {
 			return err
 		}
-		opcode := binary.NativeEndian.Uint32(request[4:])
-		if (first && c.begin(request)) != (opcode == opInit) {
+		request, err := fuselink.ReadMessage(from, e.in(), fuselink.RequestHeader)
+		if err != nil {
+			c.spare.put(e)
+			return err
+		}
+		opcode := fuselink.Request(request).Opcode()
+		c.counter.Add(opcode)
+		if (first && c.begin(request)) != (opcode == fuselink.Init) {
+			c.spare.put(e)
 			return errors.New("INIT must be the first request, and come only once")
 		}
 		switch opcode {
-		case opInterrupt: // No request waits for an event, so each is about to be answered anyway.
-		case opRead, opWrite, opFsync, opFsyncDir, opFallocate, opCopyFileRange:
+		case fuselink.Interrupt: // No request waits for an event, so each is about to be answered anyway.
+			c.spare.put(e)
+		case fuselink.Read, fuselink.Write, fuselink.Fsync, fuselink.FsyncDir, fuselink.Fallocate, fuselink.CopyFileRange:
 			// These wait for the disk without the filesystem's lock.
 			slots <- struct{}{}
-			own := e
-			e = spare.Get().(*exchange)
 			background.Go(func() {
-				c.answer(request, own.out[:])
-				spare.Put(own)
+				c.answer(request, e.out())
+				c.spare.put(e)
 				<-slots
 			})
 		default:
-			c.answer(request, e.out[:])
+			c.answer(request, e.out())
+			c.spare.put(e)
 		}
 	}
 }
@@ -133,8 +134,11 @@ func (c *connection) serve() error {
 func (c *connection) answer(request, buf []byte) {
 	n, status := c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
 	if !status.Ok() {
-		c.send(appendHeader(buf[:0], 0, -int32(status), binary.NativeEndian.Uint64(request[8:])))
+		c.send(fuselink.AppendHeader(buf[:0], 0, -int32(status), fuselink.Request(request).Unique()))
 	} else if n > 0 {
+		if c.advancing {
+			c.fs.anticipate(request, buf[:n])
+		}
 		c.send(buf[:n])
 	}
 }
@@ -142,12 +146,11 @@ func (c *connection) answer(request, buf []byte) {
 func (c *connection) send(messages []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	// A small message is joined to what is posted, so that they cross in one packet.
+	if posted := c.fs.takeOutbox(); len(posted) > 0 && len(messages) <= maxJoined {
+		messages = append(posted, messages...)
+	} else if len(posted) > 0 {
+		_, _ = c.guest.Write(posted)
+	}
 	_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
-}
-
-// appendHeader starts a message to the guest, whose body will have size bytes.
-func appendHeader(buf []byte, size int, status int32, unique uint64) []byte {
-	buf = binary.NativeEndian.AppendUint32(buf, uint32(int(unsafe.Sizeof(fuse.OutHeader{}))+size))
-	buf = binary.NativeEndian.AppendUint32(buf, uint32(status))
-	return binary.NativeEndian.AppendUint64(buf, unique)
 }

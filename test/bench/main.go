@@ -25,6 +25,7 @@ var parts = map[string]func() error{
 	"idle":    weighIdle,
 	"return":  timeReturn,
 	"growth":  timeGrowth,
+	"files":   timeFiles,
 	"clones":  timeClones,
 	"api":     timeAPI,
 	"suspend": timeSuspends,
