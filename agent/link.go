@@ -11,6 +11,7 @@ import (
 
 	"github.com/mdlayher/vsock"
 
+	"github.com/agentvm/agentvm/agent/quiet"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/internal/wire/mux"
 	"github.com/agentvm/agentvm/internal/wire/stream"
@@ -90,9 +91,21 @@ func (l *link) listen() error {
 		if err != nil {
 			return err
 		}
-		go l.sort(conn)
+		raw, err := conn.(*vsock.Conn).SyscallConn()
+		if err != nil {
+			return err
+		}
+		go l.sort(quietConn{conn, quiet.File{Raw: raw}})
 	}
 }
+
+type quietConn struct {
+	net.Conn
+	file quiet.File
+}
+
+func (c quietConn) Read(p []byte) (int, error)  { return c.file.Read(p) }
+func (c quietConn) Write(p []byte) (int, error) { return c.file.Write(p) }
 
 // The driver announces the port, and then the host's connection to it, some time after init has started.
 // Both waits are over before a template is saved.

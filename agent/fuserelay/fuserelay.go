@@ -18,6 +18,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/agent/quiet"
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
@@ -111,16 +112,21 @@ func (r *Relay) Unmount() error {
 	return errors.Join(os.WriteFile(r.controlFile("abort"), []byte("1"), 0), unix.Unmount(r.dir, unix.MNT_DETACH))
 }
 
-// write goes to the descriptor directly, because an os.File would make a reply wait for a notification. The kernel refuses
-// a message about something that it no longer waits for or caches, which is no fault.
-func (r *Relay) write(message []byte) {
+// write and notify go to the descriptor directly, because an os.File would make a reply wait for a notification. The kernel
+// refuses a message about something that it no longer waits for or caches, which is no fault.
+func (r *Relay) write(reply []byte) {
+	_ = r.raw.Control(func(fd uintptr) { _, _ = quiet.Write(fd, reply) })
+}
+
+// notify may block.
+func (r *Relay) notify(message []byte) {
 	_ = r.raw.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), message) })
 }
 
 func (r *Relay) sendRequests() {
 	buf := make([]byte, fuselink.MaxMessage)
 	for {
-		n, err := r.device.Read(buf)
+		n, err := quiet.File{Raw: r.raw}.Read(buf)
 		if err != nil {
 			return
 		}
@@ -140,7 +146,7 @@ func (r *Relay) deliver(s *server) {
 	// overtake it.
 	notifications := backlog[[]byte]{handle: func(messages [][]byte) {
 		for _, message := range messages {
-			r.write(message)
+			r.notify(message)
 			r.notifying.Add(-1)
 		}
 	}}
