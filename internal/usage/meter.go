@@ -65,7 +65,7 @@ type Meter struct {
 }
 
 // Start begins to meter, without touching the disk on the caller's time. read is called from another goroutine: about
-// once a second while running, rarely while suspended, once during Close, and never after that.
+// once a second while it works, rarely while idle or suspended, once during Close, and never after that.
 func Start(node settings.Node, subject Subject, read func() Counters) *Meter {
 	subject.Labels = maps.Clone(subject.Labels)
 	now, s := time.Now(), storeOf(node)
@@ -117,8 +117,7 @@ func (m *Meter) advance() {
 }
 
 func (m *Meter) run(logger *log.Entry) {
-	ticker := time.NewTicker(tick)
-	defer ticker.Stop()
+	var pace pace
 	var lastRead time.Time
 	// Recovery waits a tick, to stay out of the way of the container's start.
 	nextSync, nextRecovery := time.Now().Add(syncEvery), time.Now().Add(tick)
@@ -149,8 +148,9 @@ func (m *Meter) run(logger *log.Entry) {
 			}
 		}
 		select {
-		case <-ticker.C:
+		case <-time.After(min(pace.next(c.Total, time.Now()), max(time.Until(nextSync), tick))):
 		case <-m.changed:
+			pace.calm = 0
 		case <-m.stop:
 			return
 		}

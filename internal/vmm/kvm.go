@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -34,15 +35,15 @@ func CheckKVM() error {
 	return nil
 }
 
-// CPU returns what /proc/cpuinfo says of the first processor.
-func CPU() map[string]string {
+// CPU returns what /proc/cpuinfo says of the first processor. The caller may not change it.
+var CPU = sync.OnceValue(func() map[string]string {
 	f, err := os.Open("/proc/cpuinfo")
 	if err != nil {
 		return nil
 	}
 	defer f.Close() //nolint:errcheck // It is only read.
 	return parseCPU(f)
-}
+})
 
 func parseCPU(r io.Reader) map[string]string {
 	fields := map[string]string{}

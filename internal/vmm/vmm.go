@@ -19,9 +19,10 @@ const (
 // KernelArgs are the arguments that every driver passes. They end up in templates, so none is about a container.
 //
 // On a tmpfs root, crun would take its read-only program for one that it has to copy, and start three times for each
-// call. The sysctl caps each CPU's list of free pages. Left to grow, it holds tens of MiB, which the balloon cannot report.
+// call. The first sysctl caps each CPU's list of free pages. Left to grow, it holds tens of MiB, which the balloon cannot
+// report. The rest keep timers from waking an idle guest.
 const KernelArgs = "loglevel=1 panic=-1 nomodule rootfstype=ramfs swiotlb=noforce rcupdate.rcu_expedited=1" +
-	" sysctl.vm.percpu_pagelist_high_fraction=1024"
+	" sysctl.vm.percpu_pagelist_high_fraction=1024 sysctl.vm.stat_interval=10 tsc=nowatchdog"
 
 // Driver starts VMs. The context of a call bounds that call, and not the life of the VM.
 type Driver interface {

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"encoding/binary"
 	"io"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -141,6 +142,9 @@ func (s *Stream) receive(l *link) {
 		}
 		if !s.accept(l, header[0], binary.BigEndian.Uint64(header[1:]), payload) {
 			return
+		}
+		if size == maxPayload {
+			runtime.Gosched() // More is on its way. A reader that takes this first keeps the queue small.
 		}
 	}
 }
