@@ -24,6 +24,9 @@ func weighIdle() error {
 	node := row{Name: "The same, with what the kernel keeps for it", Unit: "MiB"}
 	idle := row{Name: "CPU, as a share of one core", Unit: "%", Goal: atMost(0.5).onFirecracker()}
 	for _, c := range contenders() {
+		if inLab && c.is(gVisor) {
+			continue // There, each takes an eighth of the only CPU when it is idle.
+		}
 		if err := c.once("ctr", "bench"); err != nil {
 			return err
 		}
