@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
@@ -26,11 +27,21 @@ func (s *service) Rehearse(ctx context.Context, _ *empty) (*empty, error) {
 		_ = proto.Unmarshal(nil, kind.New().Interface()) // The first use builds a type's tables.
 		return true
 	})
-	err := s.runRehearsal(ctx)
+	err := errors.Join(growPerCPUMemory(), s.runRehearsal(ctx))
 	runtime.GC()
+	time.Sleep(200 * time.Millisecond) // The kernel frees the container's remains in the background, and does not say when.
 	// See guest/kernel/report-now.c. Another kernel reports in its own time.
 	_ = os.WriteFile("/sys/module/page_reporting/parameters/now", []byte("1"), 0)
 	return &empty{}, err
+}
+
+// growPerCPUMemory uses up the kernel's first chunk, with cgroups that stay. Otherwise a container's cgroup may, and its clone
+// then has 2 MiB of its own for the next chunk's accounts.
+func growPerCPUMemory() (err error) {
+	for i := range 8 {
+		err = errors.Join(err, os.Mkdir(fmt.Sprint(cgroupRoot, "/ballast-", i), 0o755))
+	}
+	return err
 }
 
 // runRehearsal runs a container of the guest's own files, and removes it.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
@@ -104,7 +105,10 @@ func (p *pod) sampleAll(ctx context.Context) {
 func (p *pod) Suspending() error { return p.egress.Hold(p.rouse) }
 
 // Suspended implements machine.Observer.
-func (p *pod) Suspended() { p.setSuspended(true) }
+func (p *pod) Suspended() {
+	p.setSuspended(true)
+	go debug.FreeOSMemory() // The shim is now most of what the sandbox costs.
+}
 
 // Awake implements machine.Observer.
 func (p *pod) Awake() {

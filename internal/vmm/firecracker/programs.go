@@ -1,10 +1,10 @@
 package firecracker
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -18,7 +18,16 @@ import (
 
 func keptProgram(programs, hash string) string { return filepath.Join(programs, hash, "firecracker") }
 
-func hashOf(program []byte) string { return fmt.Sprintf("%x", sha256.Sum256(program)) }
+// hashOf does not hold the program in memory, which a suspended sandbox's shim would keep.
+func hashOf(program string) (string, error) {
+	f, err := os.Open(program)
+	if err != nil {
+		return "", err
+	}
+	sum := sha256.New()
+	_, err = io.Copy(sum, f)
+	return fmt.Sprintf("%x", sum.Sum(nil)), errors.Join(err, f.Close())
+}
 
 // keepProgram reads the running program, since the node's may have been replaced by now.
 func (v *vm) keepProgram(snapshot string) error {
@@ -27,29 +36,33 @@ func (v *vm) keepProgram(snapshot string) error {
 	}
 	hash := filepath.Base(filepath.Dir(v.program))
 	if v.program != keptProgram(v.config.Programs, hash) {
-		content, err := os.ReadFile(fmt.Sprintf("/proc/%d/exe", v.process.PID()))
+		running := fmt.Sprintf("/proc/%d/exe", v.process.PID())
+		var err error
+		if hash, err = hashOf(running); err == nil {
+			err = keep(keptProgram(v.config.Programs, hash), running)
+		}
 		if v.process.Exited() {
 			return v.process.Err()
 		}
 		if err != nil {
-			return err
-		}
-		hash = hashOf(content)
-		if err := keep(keptProgram(v.config.Programs, hash), content); err != nil {
 			return fmt.Errorf("keep a copy of Firecracker: %w", err)
 		}
 	}
 	return os.WriteFile(filepath.Join(snapshot, vmm.ProgramFile), []byte(hash), 0o400)
 }
 
-func keep(path string, content []byte) error {
+func keep(path, program string) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	return atomicfile.Write(path, bytes.NewReader(content), 0o755)
+	f, err := os.Open(program)
+	if err != nil {
+		return err
+	}
+	return errors.Join(atomicfile.Write(path, f, 0o755), f.Close())
 }
 
 // programOf returns the build that made a snapshot. installed is the node's own.
@@ -68,7 +81,7 @@ func programOf(snapshot, programs, installed string) (string, error) {
 	if _, err := os.Stat(kept); err == nil {
 		return kept, nil
 	}
-	if content, err := os.ReadFile(installed); err != nil || hashOf(content) == string(hash) {
+	if own, err := hashOf(installed); err != nil || own == string(hash) {
 		return installed, err
 	}
 	return "", fmt.Errorf("the snapshot was made by another build of Firecracker: copy %s from the node that made it", kept)
