@@ -32,8 +32,10 @@ const (
 	// CapabilityXattr is what the kernel asks for before an exec, a chown and a file's first write.
 	CapabilityXattr = "security.capability"
 
-	// EntrySize and DirentSize are those of fuse_entry_out, and of fuse_dirent without its name.
-	EntrySize, DirentSize = 128, 24
+	// EntrySize is that of fuse_entry_out.
+	EntrySize = 128
+	// DirentSize is that of fuse_dirent, without its name.
+	DirentSize = 24
 
 	// advanceFlag is the last byte of fuse_init_in, which the kernel leaves unused.
 	advanceFlag = RequestHeader + 63
