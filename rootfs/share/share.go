@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/lean"
 	"github.com/agentvm/agentvm/internal/tail"
 )
 
@@ -84,8 +85,7 @@ func Start(o Options) (*Server, error) {
 	}
 	s.cmd = &exec.Cmd{
 		Path: o.Binary, Args: []string{o.Binary, strconv.Itoa(o.UID), strconv.FormatInt(o.GuestMemory, 10)},
-		// It takes a second CPU when it is busy. A huge page would be more than all its memory.
-		Env: []string{"GOMAXPROCS=1", "GODEBUG=disablethp=1,decoratemappings=0"},
+		Env: lean.Env(1), // It takes a second CPU when it is busy.
 		Dir: "/", Stdout: s.output, Stderr: s.output, ExtraFiles: []*os.File{far},
 		SysProcAttr: &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Setsid: true},
 	}
