@@ -2,6 +2,9 @@
 //
 // The relay owns /dev/fuse, so the mount lives through anything that the stream lives through. It answers
 // the kernel by itself where the server has sent the answer in advance.
+//
+// The agent may not have a regular file of the mount as an os.File. Go would ask the kernel whether that can be polled, with a call
+// during which no goroutine runs, and the kernel would ask the relay.
 package fuserelay
 
 import (

@@ -113,7 +113,7 @@ func attach(tree int, target string) error {
 		if source.Mode&unix.S_IFMT == unix.S_IFDIR {
 			err = os.MkdirAll(target, 0o755)
 		} else {
-			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), os.WriteFile(target, nil, 0o644))
+			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), unix.Mknod(target, unix.S_IFREG|0o644, 0)) // See package fuserelay.
 		}
 	}
 	if err != nil {

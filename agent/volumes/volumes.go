@@ -55,19 +55,22 @@ func stage(s *wire.Subpath) error {
 	if err := makeMissing(root, s.GetPath()); err != nil {
 		return err
 	}
-	part, err := root.OpenFile(s.GetPath(), os.O_RDONLY|unix.O_NONBLOCK, 0)
-	if errors.Is(err, unix.ENXIO) { // A socket cannot be opened.
-		part, err = root.OpenFile(s.GetPath(), unix.O_PATH, 0)
-	}
+	top, err := root.Open(".")
 	if err != nil {
 		return err
 	}
-	defer part.Close() //nolint:errcheck // It is never read.
-	info, err := part.Stat()
-	err = errors.Join(err, os.MkdirAll(path.Dir(s.GetSource()), 0o711))
+	defer top.Close() //nolint:errcheck // It is only a directory.
+	// It is no os.File: see package fuserelay.
+	part, err := unix.Openat2(int(top.Fd()), s.GetPath(), &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH})
+	if err != nil {
+		return err
+	}
+	defer unix.Close(part) //nolint:errcheck // It is only a path.
+	var info unix.Stat_t
+	err = errors.Join(unix.Fstat(part, &info), os.MkdirAll(path.Dir(s.GetSource()), 0o711))
 	switch {
 	case err != nil:
-	case info.IsDir():
+	case info.Mode&unix.S_IFMT == unix.S_IFDIR:
 		err = os.Mkdir(s.GetSource(), 0o755)
 	default:
 		err = os.WriteFile(s.GetSource(), nil, 0o644)
@@ -75,7 +78,7 @@ func stage(s *wire.Subpath) error {
 	if err != nil {
 		return err
 	}
-	return unix.Mount(fmt.Sprintf("/proc/self/fd/%d", part.Fd()), s.GetSource(), "", unix.MS_BIND, "")
+	return unix.Mount(fmt.Sprintf("/proc/self/fd/%d", part), s.GetSource(), "", unix.MS_BIND, "")
 }
 
 // makeMissing gives new directories the volume's own mode, as kubelet does.

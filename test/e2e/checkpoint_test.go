@@ -18,7 +18,7 @@ func TestCheckpointWithNerdctlOutlastsContainerd(t *testing.T) {
 		t.Run(root, func(t *testing.T) {
 			r := onAgentvm(t)
 			dir := r.TempDir()
-			name := r.detach(annotation("rootfs", root), "-p", "8080:80", "-v", dir+":/shared", busybox, "sh", "-c",
+			name := r.detach(annotation("rootfs", root), namedHost, "-p", "8080:80", "-v", dir+":/shared", busybox, "sh", "-c",
 				"exec 3>>/shared/log 4>/deleted 5</deleted; rm /deleted; echo unnamed >&4; "+strings.Replace(counter, "echo asked $n", "echo $n >&3", 1))
 			secret := r.firstCount(8080)
 			r.must("nerdctl", "checkpoint", "create", name, name+"-first")

@@ -40,7 +40,7 @@ func TestDockerBlockRootVolumeAndClone(t *testing.T) {
 
 func TestDockerCheckpointOutlastsTheDaemons(t *testing.T) {
 	r := onAgentvm(needsDocker(t))
-	c := r.dockerDetach("--init", "-p", "8080:80", busybox, "sh", "-c", counter)
+	c := r.dockerDetach("--init", namedHost, "-p", "8080:80", busybox, "sh", "-c", counter)
 	secret := r.firstCount(8080)
 	r.docker("checkpoint", "create", c.name, "first")
 	r.docker("kill", c.name) // Docker asks only runc to exit after a checkpoint.

@@ -35,7 +35,7 @@ func TestDockerBridgeConnectsOutAtOnceAndPublishes(t *testing.T) {
 	likeRunc(needsDocker(t), func(r *rig) {
 		r.startWorld()
 		for _, page := range []string{"first", "second"} {
-			c := r.dockerDetach("--publish", "8080:80", "--dns", world.Resolver, busybox, "sh", "-ec",
+			c := r.dockerDetach(namedHost, "--publish", "8080:80", "--dns", world.Resolver, busybox, "sh", "-ec",
 				"wget -qO- http://"+world.Good+"/whoami; wget -qO- http://web.test/; hostname -i; cat /sys/class/net/eth0/address; "+servePage, page)
 			r.serves("http://127.0.0.1:8080/", page)
 			r.serves("http://"+world.Node+":8080/", page)

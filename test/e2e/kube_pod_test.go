@@ -31,8 +31,9 @@ func TestKubeContainersShareTheirPod(t *testing.T) {
 			- name: one
 			  volumeMounts: [` + parts + `, {name: host, mountPath: /host}]
 			- name: two
-			  volumeMounts: [` + parts + `, {name: host, mountPath: /host, readOnly: true}]`).ready()
+			  volumeMounts: [` + parts + `, {name: host, mountPath: /host, readOnly: true}, {name: disk, mountPath: /one-file, subPath: outside}]`).ready()
 
+		r.equal("a file as a subPath", p.sh("two", "stat -c %F /one-file"), "regular empty file")
 		r.equal("what the first sees", p.sh("one", `
 			echo one | tee -a /disk/log /memory/log /dev/shm/note /host/out >/dev/null
 			touch /dev/mqueue/queue /own

@@ -23,6 +23,9 @@ const (
 	runc    = "io.containerd.runc.v2"
 	busybox = "agentvm.test/busybox:latest"
 	python  = "agentvm.test/python:latest"
+
+	// namedHost is for a test of `hostname -i`. One default name in 300 has only digits, and the C library never looks that up.
+	namedHost = "--hostname=named"
 )
 
 var (
