@@ -2,9 +2,7 @@ package shim
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -13,6 +11,7 @@ import (
 	"github.com/containerd/log"
 
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/stored"
 	"github.com/agentvm/agentvm/shim/hooks"
 	"github.com/agentvm/agentvm/shim/ocispec"
 )
@@ -47,19 +46,11 @@ func settleDebts(ctx context.Context, bundle string, runner hooks.Runner, remova
 
 // Recover removes whatever the shim of a bundle left when it died. It can be repeated.
 func Recover(ctx context.Context, id, bundle string) error {
-	content, err := os.ReadFile(debtsPath(bundle))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
 	var owed debts
-	if err == nil {
-		err = json.Unmarshal(content, &owed)
-	}
-	if err == nil && owed.Version != debtsVersion {
-		err = fmt.Errorf("it has format version %d, and this release reads %d", owed.Version, debtsVersion)
-	}
-	if err != nil {
-		return fmt.Errorf("read %s: %w", debtsPath(bundle), err)
+	if err := stored.ReadJSON(debtsPath(bundle), debtsVersion, &owed); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
 	}
 	var removal error
 	if owed.Sandbox != nil {

@@ -41,15 +41,15 @@ func listCommand[T any](load loader, short string, printTable func(io.Writer, []
 	return cmd
 }
 
-// removeCommand goes on past a failure.
-func removeCommand(load loader, short string, remove func(settings.Node, stored.Ref) error) *cobra.Command {
-	cmd := &cobra.Command{Use: "rm [NAMESPACE/]NAME...", Aliases: []string{"remove"}, Short: short, Args: cobra.MinimumNArgs(1)}
+// refCommand makes cmd act on each of the names among its arguments, which start at first. It prints those that it has
+// acted on, as act has left them, and goes on past a failure.
+func refCommand(load loader, cmd *cobra.Command, first int, act func(settings.Node, *stored.Ref) error) *cobra.Command {
 	parse := namespaceFlag(cmd)
 	cmd.RunE = load.then(func(node settings.Node, args []string) (failures error) {
-		for _, arg := range args {
+		for _, arg := range args[first:] {
 			ref, err := parse(arg)
 			if err == nil {
-				err = remove(node, ref)
+				err = act(node, &ref)
 			}
 			if err == nil {
 				_, err = fmt.Fprintln(cmd.OutOrStdout(), ref)
@@ -59,4 +59,9 @@ func removeCommand(load loader, short string, remove func(settings.Node, stored.
 		return failures
 	})
 	return cmd
+}
+
+func removeCommand(load loader, short string, remove func(settings.Node, stored.Ref) error) *cobra.Command {
+	cmd := &cobra.Command{Use: "rm [NAMESPACE/]NAME...", Aliases: []string{"remove"}, Short: short, Args: cobra.MinimumNArgs(1)}
+	return refCommand(load, cmd, 0, func(node settings.Node, ref *stored.Ref) error { return remove(node, *ref) })
 }

@@ -27,27 +27,22 @@ func templateCommand(load loader) *cobra.Command {
 
 func templateSaveCommand(load loader) *cobra.Command {
 	cmd := &cobra.Command{Use: "save CONTAINER [NAMESPACE/]NAME", Short: "Save a running container that has a block root", Args: cobra.ExactArgs(2)}
-	parse := namespaceFlag(cmd)
-	cmd.Flags().Lookup("namespace").Usage = "the Kubernetes namespace whose pods may clone it (default the container's own, or none)"
 	force := cmd.Flags().BoolP("force", "f", false, "replace a template of that name")
-	cmd.RunE = load.then(func(node settings.Node, args []string) error {
-		ref, err := parse(args[1])
-		if err != nil {
-			return err
-		}
-		record, err := findSandbox(node, args[0])
+	refCommand(load, cmd, 1, func(node settings.Node, ref *stored.Ref) error {
+		container := cmd.Flags().Arg(0)
+		record, err := findSandbox(node, container)
 		if err != nil {
 			return err
 		}
 		if !cmd.Flags().Changed("namespace") {
 			ref.Namespace = cmp.Or(ref.Namespace, record.PodNamespace)
 		}
-		if _, err := control.Call(cmd.Context(), sandbox.ControlSocket(record.Path), control.SaveTemplate, control.Template{Ref: ref, Replace: *force}); err != nil {
-			return fmt.Errorf("%s: %w", args[0], err)
+		if _, err := control.Call(cmd.Context(), sandbox.ControlSocket(record.Path), control.SaveTemplate, control.Template{Ref: *ref, Replace: *force}); err != nil {
+			return fmt.Errorf("%s: %w", container, err)
 		}
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), ref)
-		return err
+		return nil
 	})
+	cmd.Flags().Lookup("namespace").Usage = "the Kubernetes namespace whose pods may clone it (default the container's own, or none)"
 	return cmd
 }
 

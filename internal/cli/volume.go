@@ -25,24 +25,14 @@ func volumeCommand(load loader) *cobra.Command {
 
 func volumeCreateCommand(load loader) *cobra.Command {
 	cmd := &cobra.Command{Use: "create [NAMESPACE/]NAME", Short: "Make an empty volume", Args: cobra.ExactArgs(1)}
-	parse := namespaceFlag(cmd)
 	sizeText := cmd.Flags().String("size", "10Gi", "how much it can hold; on the host it takes only what has been written")
-	cmd.RunE = load.then(func(node settings.Node, args []string) error {
-		ref, err := parse(args[0])
-		if err != nil {
-			return err
-		}
+	return refCommand(load, cmd, 0, func(node settings.Node, ref *stored.Ref) error {
 		var size settings.Size
 		if err := size.UnmarshalText([]byte(*sizeText)); err != nil {
 			return fmt.Errorf("--size: %w", err)
 		}
-		if err := disk.VolumesOf(node).Create(cmd.Context(), ref, int64(size)); err != nil {
-			return err
-		}
-		_, err = fmt.Fprintln(cmd.OutOrStdout(), ref)
-		return err
+		return disk.VolumesOf(node).Create(cmd.Context(), *ref, int64(size))
 	})
-	return cmd
 }
 
 func printVolumes(w io.Writer, volumes []disk.Volume) error {

@@ -8,6 +8,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 const (
@@ -33,19 +35,14 @@ func readReceipt(path string) (receipt, error) {
 	r := receipt{
 		Version: receiptVersion, Links: map[string]string{}, Programs: map[string]string{}, Edits: map[string]edit{}, Stale: map[string]string{},
 	}
-	content, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
+	switch err := stored.ReadJSON(path, receiptVersion, &r); {
+	case errors.Is(err, fs.ErrNotExist):
 		return r, nil
-	} else if err != nil {
+	case errors.Is(err, stored.ErrDamaged) || r.Links == nil || r.Programs == nil || r.Edits == nil || r.Stale == nil:
+		return r, fmt.Errorf("%s is damaged: remove it, and install again", path)
+	default:
 		return r, err
 	}
-	if err = json.Unmarshal(content, &r); r.Version != receiptVersion {
-		return r, fmt.Errorf("%s has format version %d, and this release reads %d", path, r.Version, receiptVersion)
-	}
-	if err != nil || r.Links == nil || r.Programs == nil || r.Edits == nil || r.Stale == nil {
-		return r, fmt.Errorf("%s is damaged: remove it, and install again", path)
-	}
-	return r, nil
 }
 
 // saveReceipt puts its step first, so that a run which is killed leaves nothing that an uninstall does not know of.

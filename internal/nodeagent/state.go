@@ -3,13 +3,12 @@ package nodeagent
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
-	"os"
 	"path/filepath"
 
 	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 const stateVersion = 1
@@ -17,9 +16,9 @@ const stateVersion = 1
 // stateFile is the path of something that the agent must know again after a restart.
 type stateFile string
 
-type stored struct {
-	Version int             `json:"version"`
-	State   json.RawMessage `json:"state"`
+type envelope struct {
+	Version int `json:"version"`
+	State   any `json:"state"`
 }
 
 func stateOf(node settings.Node, name string) stateFile {
@@ -28,27 +27,15 @@ func stateOf(node settings.Node, name string) stateFile {
 
 // load leaves state alone if none has been saved.
 func (f stateFile) load(state any) error {
-	content, err := os.ReadFile(string(f))
+	err := stored.ReadJSON(string(f), stateVersion, &envelope{State: state})
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
-		return err
 	}
-	var s stored
-	if err = json.Unmarshal(content, &s); err == nil && s.Version != stateVersion {
-		return fmt.Errorf("%s has format version %d, and this release reads %d", f, s.Version, stateVersion)
-	}
-	if err = errors.Join(err, json.Unmarshal(s.State, state)); err != nil {
-		return fmt.Errorf("%s is damaged: %w", f, err)
-	}
-	return nil
+	return err
 }
 
 func (f stateFile) save(state any) error {
-	content, err := json.Marshal(state)
-	if err == nil {
-		content, err = json.Marshal(stored{stateVersion, content})
-	}
+	content, err := json.Marshal(envelope{stateVersion, state})
 	if err != nil {
 		return err
 	}

@@ -120,9 +120,6 @@ func (p Part) changes() bool {
 
 // check refuses what no release has written.
 func (m *Manifest) check() error {
-	if m.Version != formatVersion {
-		return fmt.Errorf("it has format version %d, and this release reads %d", m.Version, formatVersion)
-	}
 	sizes, writable := map[string]int64{}, 0
 	for _, p := range m.Parts {
 		_, isDisk := p.slot()

@@ -109,9 +109,8 @@ func (t Templates) Open(ref stored.Ref) (*Saved, error) {
 }
 
 func (m *Manifest) read(content []byte) error {
-	// Another version may have other types.
-	if err := json.Unmarshal(content, m); err != nil && (m.Version == 0 || m.Version == formatVersion) {
-		return fmt.Errorf("it is damaged: %w", err)
+	if err := stored.Decode("it", content, formatVersion, m); err != nil {
+		return err
 	}
 	return m.check()
 }

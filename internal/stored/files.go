@@ -2,39 +2,13 @@ package stored
 
 import (
 	"crypto/rand"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
 )
-
-// ReadJSON reads a file that has a "version" field, and refuses damage or another version. A missing file matches
-// fs.ErrNotExist.
-func ReadJSON(path string, version int, into any) error {
-	content, err := os.ReadFile(path)
-	if err != nil {
-		return err
-	}
-	// The version comes first, because another's fields may have other types.
-	var head struct{ Version *int }
-	switch err = json.Unmarshal(content, &head); {
-	case err != nil:
-	case head.Version == nil:
-		err = errors.New("it has no version")
-	case *head.Version != version:
-		return fmt.Errorf("%s has format version %d, and this release reads %d", path, *head.Version, version)
-	default:
-		err = json.Unmarshal(content, into)
-	}
-	if err != nil {
-		return fmt.Errorf("%s is damaged: %w", path, err)
-	}
-	return nil
-}
 
 // Publish makes scratch durable and moves it to dir, whose parents it makes for root alone. It fails with fs.ErrExist
 // if dir exists, unless replace is set: then the two are swapped in one step, and the old one is deleted.

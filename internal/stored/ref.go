@@ -1,5 +1,5 @@
 // Package stored keeps what users name in the state directory, such as volumes and templates. Each is a directory that
-// appears and disappears in one step.
+// appears and disappears in one step. It also checks the version of whatever is read back.
 package stored
 
 import (

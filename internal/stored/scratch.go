@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"golang.org/x/sys/unix"
+	"github.com/agentvm/agentvm/internal/filelock"
 )
 
 const scratchPrefix, removedPrefix = ".scratch-", ".removed-"
@@ -20,7 +20,7 @@ func Scratch(top string) (dir string, done func(), err error) {
 	}
 	_ = Collect(top) // What cannot be deleted is no reason to refuse new work.
 	// Collect must not see the directory before it is locked.
-	unlockTop, err := lock(top, unix.LOCK_SH)
+	unlockTop, err := filelock.Existing(top, filelock.Shared)
 	if err != nil {
 		return "", nil, err
 	}
@@ -28,7 +28,7 @@ func Scratch(top string) (dir string, done func(), err error) {
 	if dir, err = os.MkdirTemp(top, scratchPrefix); err != nil {
 		return "", nil, err
 	}
-	unlock, err := lock(dir, unix.LOCK_EX)
+	unlock, err := filelock.Existing(dir, filelock.Exclusive)
 	if err != nil {
 		return "", nil, err
 	}
@@ -39,8 +39,11 @@ func Scratch(top string) (dir string, done func(), err error) {
 }
 
 // Collect deletes what an interrupted Scratch or Remove has left below top.
-func Collect(top string) error {
-	unlockTop, err := lock(top, unix.LOCK_EX)
+func Collect(top string) error { return Leftovers(top, os.RemoveAll) }
+
+// Leftovers visits what Collect deletes, at a time when nothing else uses it.
+func Leftovers(top string, visit func(path string) error) error {
+	unlockTop, err := filelock.Existing(top, filelock.Exclusive)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
@@ -51,8 +54,8 @@ func Collect(top string) error {
 	for _, name := range names {
 		dir := filepath.Join(top, name)
 		if strings.HasPrefix(name, scratchPrefix) {
-			if unlock, busy := lock(dir, unix.LOCK_EX|unix.LOCK_NB); busy == nil {
-				err = errors.Join(err, os.RemoveAll(dir))
+			if unlock, busy := filelock.Existing(dir, filelock.IfFree); busy == nil {
+				err = errors.Join(err, visit(dir))
 				unlock()
 			}
 			continue
@@ -61,22 +64,9 @@ func Collect(top string) error {
 		err = errors.Join(err, listErr)
 		for _, name := range inner {
 			if strings.HasPrefix(name, removedPrefix) {
-				err = errors.Join(err, os.RemoveAll(filepath.Join(dir, name)))
+				err = errors.Join(err, visit(filepath.Join(dir, name)))
 			}
 		}
 	}
 	return err
-}
-
-func lock(path string, how int) (unlock func(), err error) {
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	unlock = func() { _ = f.Close() } // Nothing was written.
-	if err := unix.Flock(int(f.Fd()), how); err != nil {
-		unlock()
-		return nil, &fs.PathError{Op: "lock", Path: path, Err: err}
-	}
-	return unlock, nil
 }

@@ -14,8 +14,7 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/stored"
 )
 
@@ -23,7 +22,7 @@ const (
 	// A file is named for the hour in which it is written, so one of a past hour no longer changes.
 	dayLayout, fileLayout = time.DateOnly, "15.jsonl"
 	// A writer that has been stopped must not hold up the exit of other containers.
-	lockPatience, lockRetry = 500 * time.Millisecond, time.Millisecond
+	lockPatience = 500 * time.Millisecond
 )
 
 // ledger is the finished records of all sandboxes. A whole line in it is never changed or taken back.
@@ -52,7 +51,7 @@ func (l *ledger) append(r Record) error {
 		return err
 	}
 	defer f.Close() //nolint:errcheck // sync reports what the write could not.
-	if err := lock(f); err != nil {
+	if err := filelock.Within(f, lockPatience); err != nil {
 		return err
 	}
 	end, err := dropTornLine(f)
@@ -64,16 +63,6 @@ func (l *ledger) append(r Record) error {
 	}
 	l.willSync(path)
 	return nil
-}
-
-func lock(f *os.File) error {
-	for deadline := time.Now().Add(lockPatience); ; time.Sleep(lockRetry) {
-		if err := unix.Flock(int(f.Fd()), unix.LOCK_EX|unix.LOCK_NB); err == nil {
-			return nil
-		} else if time.Now().After(deadline) {
-			return &fs.PathError{Op: "lock", Path: f.Name(), Err: err}
-		}
-	}
 }
 
 // dropTornLine cuts off what follows the last newline, and returns the size.
@@ -153,7 +142,7 @@ func readFile(path string, visit func(Record)) (damage, err error) {
 		var r Record
 		switch err := json.Unmarshal(line, &r); {
 		case r.Version != formatVersion && r.Version != 0:
-			damage = cmp.Or(damage, fmt.Errorf("line %d of %s has format version %d, and this release reads %d", number, path, r.Version, formatVersion))
+			damage = cmp.Or(damage, stored.CheckVersion(fmt.Sprintf("line %d of %s", number, path), r.Version, formatVersion))
 		case err != nil || r.Version == 0 || r.Run == "" || r.End.Before(r.Start):
 			damage = cmp.Or(damage, fmt.Errorf("line %d of %s is damaged, and is left out", number, path))
 		default:

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -26,7 +27,7 @@ func (s store) recover() error {
 		return err
 	}
 	// Two processes at once would both append the same record.
-	if lockErr := lock(locks); lockErr != nil {
+	if lockErr := filelock.Within(locks, lockPatience); lockErr != nil {
 		return errors.Join(err, lockErr)
 	}
 	var dead []string

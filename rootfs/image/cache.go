@@ -16,6 +16,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/filelock"
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 const (
@@ -49,17 +50,8 @@ func (r Root) key() string {
 }
 
 func (c Cache) record(key string) (r record, err error) {
-	content, err := os.ReadFile(filepath.Join(c.Dir, key, recordFile))
-	if err != nil {
-		return record{}, err
-	}
-	if err := json.Unmarshal(content, &r); err != nil {
-		return record{}, err
-	}
-	if r.Version != formatVersion {
-		return record{}, fmt.Errorf("the record of %s has version %d", key, r.Version)
-	}
-	return r, nil
+	err = stored.ReadJSON(filepath.Join(c.Dir, key, recordFile), formatVersion, &r)
+	return r, err
 }
 
 func (c Cache) saveRecord(key string, root Root, digest string) error {
@@ -124,11 +116,7 @@ func (c Cache) build(ctx context.Context, key string, root Root) error {
 	}); err != nil {
 		return err
 	}
-	f, err := os.Open(partial)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(f.Sync(), f.Close()); err != nil {
+	if err := stored.Sync(partial); err != nil {
 		return err
 	}
 	if err := c.saveRecord(key, root, digest(tree)); err != nil {
