@@ -20,6 +20,13 @@ type Footprint struct {
 	Record string `json:"record"`
 }
 
+func ownCgroup(name string) string { return "/agentvm-" + name }
+
+// footprintOf is all that follows from a sandbox's name.
+func footprintOf(node settings.Node, name string) Footprint {
+	return Footprint{Cgroup: ownCgroup(name), Dir: filepath.Join(jailsDir(node), name), Record: filepath.Join(recordsDir(node), name+".json")}
+}
+
 // Remove kills the sandbox's processes and removes the rest. It can be repeated, and goes on past a failure.
 func (f Footprint) Remove() error {
 	group, err := cgroup.Open(f.Cgroup)
@@ -34,6 +41,14 @@ func (f Footprint) Remove() error {
 	return errors.Join(err, f.removeFiles())
 }
 
-func (f Footprint) removeFiles() error {
-	return errors.Join(os.RemoveAll(f.Dir), os.RemoveAll(f.Record), os.RemoveAll(f.Record+partSuffix), os.RemoveAll(ControlSocket(f.Record)))
+// Files lists the paths that it can have, the directory first.
+func (f Footprint) Files() []string {
+	return []string{f.Dir, f.Record, f.Record + partSuffix, ControlSocket(f.Record)}
+}
+
+func (f Footprint) removeFiles() (err error) {
+	for _, path := range f.Files() {
+		err = errors.Join(err, os.RemoveAll(path))
+	}
+	return err
 }

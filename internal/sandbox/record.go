@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -16,11 +15,13 @@ import (
 
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 const (
 	recordVersion = 1
 	partSuffix    = ".part"
+	statusLost    = "lost"
 )
 
 // Record is what `agentvm ls` shows of a sandbox. It lasts no longer than the sandbox.
@@ -122,18 +123,11 @@ func List(node settings.Node) (records []Record, err error) {
 }
 
 func readRecord(path string) (r Record, err error) {
-	content, err := os.ReadFile(path)
-	if err != nil {
+	if err := stored.ReadJSON(path, recordVersion, &r); err != nil {
 		return r, err
 	}
-	if err := json.Unmarshal(content, &r); err != nil {
-		return r, fmt.Errorf("%s is damaged: %w", path, err)
-	}
-	if r.Version != recordVersion {
-		return r, fmt.Errorf("%s has format version %d, and this release reads %d", path, r.Version, recordVersion)
-	}
 	if r.Path = path; unix.Kill(r.ShimPID, 0) == unix.ESRCH {
-		r.Status = "lost"
+		r.Status = statusLost
 	}
 	return r, nil
 }

@@ -79,6 +79,7 @@ type Sandbox struct {
 	group     *cgroup.Group
 	maxMemory int64
 	vmmTotals vmmTotals
+	leaveJail func()
 
 	mu          sync.Mutex
 	killed      error
@@ -89,14 +90,10 @@ type Sandbox struct {
 func Plan(o Options) (s *Sandbox, err error) {
 	name := fmt.Sprintf("%.12s-%.6x", o.ID, sha256.Sum256([]byte(o.Key)))
 	if o.Cgroup == "" {
-		o.Cgroup = "/agentvm-" + name
+		o.Cgroup = ownCgroup(name)
 	}
-	s = &Sandbox{options: o, vmmOOMScore: o.OOMScoreAdj, Footprint: Footprint{
-		Cgroup: o.Cgroup,
-		Netns:  o.Netns,
-		Dir:    filepath.Join(o.Node.StateDir, "jails", name),
-		Record: filepath.Join(recordsDir(o.Node), name+".json"),
-	}}
+	s = &Sandbox{options: o, vmmOOMScore: o.OOMScoreAdj, Footprint: footprintOf(o.Node, name)}
+	s.Footprint.Cgroup, s.Footprint.Netns = o.Cgroup, o.Netns
 	if s.Driver, err = machine.NewDriver(o.Node); err != nil {
 		return nil, err
 	}
@@ -112,8 +109,11 @@ func Plan(o Options) (s *Sandbox, err error) {
 	return s, nil
 }
 
-// Open makes the cgroup and the network namespace, and starts the file server.
+// Open makes the directory, the cgroup and the network namespace, and starts the file server.
 func (s *Sandbox) Open() (err error) {
+	if s.leaveJail, err = claimJail(s.Footprint.Dir); err != nil {
+		return machine.ExplainFullDisk(s.options.Node.StateDir, err)
+	}
 	if s.options.Netns == "" {
 		s.Network, err = network.New()
 	} else {
@@ -258,6 +258,9 @@ func (s *Sandbox) Close() (err error) {
 	}
 	if s.Network != nil {
 		err = s.Network.Close()
+	}
+	if s.leaveJail != nil {
+		defer s.leaveJail()
 	}
 	return errors.Join(err, s.group.Remove(), s.Footprint.removeFiles())
 }

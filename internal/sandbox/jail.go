@@ -1,0 +1,116 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/agentvm/agentvm/internal/filelock"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// A sandbox's directory is its jail. Its owner keeps it locked, which tells it from one that a crash has left. The
+// directory of all jails is locked from the making of one until that has its own lock, and while they are examined.
+
+func jailsDir(node settings.Node) string { return filepath.Join(node.StateDir, "jails") }
+
+// claimJail makes dir, or empties it: after a power loss a container finds the jail of its last run.
+func claimJail(dir string) (release func(), err error) {
+	if err := os.MkdirAll(filepath.Dir(dir), 0o700); err != nil {
+		return nil, err
+	}
+	unlockAll, err := filelock.Existing(filepath.Dir(dir), filelock.Shared)
+	if err != nil {
+		return nil, err
+	}
+	defer unlockAll()
+	for {
+		made := os.Mkdir(dir, 0o700)
+		if made != nil && !errors.Is(made, fs.ErrExist) {
+			return nil, made
+		}
+		release, err := filelock.Existing(dir, filelock.Exclusive)
+		if errors.Is(err, fs.ErrNotExist) {
+			continue // It was being collected.
+		}
+		if err != nil || made == nil {
+			return release, err
+		}
+		err = os.RemoveAll(dir)
+		if release(); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// Abandoned visits each sandbox whose owner has died, at a time when no other can take its name. Its footprint has only
+// what follows from that name: the container's cgroup may be another's by now, and is containerd's to clean up.
+func Abandoned(node settings.Node, visit func(Footprint) error) error {
+	unlockAll, err := filelock.Existing(jailsDir(node), filelock.Exclusive)
+	if errors.Is(err, fs.ErrNotExist) {
+		unlockAll = func() {}
+	} else if err != nil {
+		return err
+	}
+	names, err := allNames(node)
+	var jailed []Footprint
+	for _, name := range names {
+		f := footprintOf(node, name)
+		record, unreadable := readRecord(f.Record)
+		if unreadable == nil && record.Status != statusLost {
+			continue // It may have another state directory.
+		}
+		switch unlock, lockErr := filelock.Existing(f.Dir, filelock.IfFree); {
+		case lockErr == nil:
+			defer unlock()
+			jailed = append(jailed, f)
+		case errors.Is(lockErr, fs.ErrNotExist) && unreadable == nil:
+			err = errors.Join(err, visit(f))
+		}
+	}
+	unlockAll() // No start waits for large files to be deleted.
+	for _, f := range jailed {
+		err = errors.Join(err, visit(f))
+	}
+	return err
+}
+
+// allNames lists the sandboxes that have a jail or a record, and nothing else that shares those directories.
+func allNames(node settings.Node) (names []string, err error) {
+	isName := regexp.MustCompile(`^.{1,12}-[0-9a-f]{12}$`).MatchString
+	for _, dir := range []string{jailsDir(node), recordsDir(node)} {
+		entries, listErr := os.ReadDir(dir)
+		if !errors.Is(listErr, fs.ErrNotExist) {
+			err = errors.Join(err, listErr)
+		}
+		for _, entry := range entries {
+			if name := strings.TrimSuffix(entry.Name(), ".json"); isName(name) && entry.Type()&fs.ModeSymlink == 0 {
+				names = append(names, name)
+			}
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names), err
+}
+
+// KillVMM ends the VMM of an abandoned sandbox, if that still runs. Its user tells it from a later process with its PID.
+func (f Footprint) KillVMM() {
+	r, err := readRecord(f.Record)
+	if err != nil || r.VMMPID <= 0 {
+		return
+	}
+	process, err := os.FindProcess(r.VMMPID)
+	if err != nil {
+		return
+	}
+	defer process.Release() //nolint:errcheck // It never fails.
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", r.VMMPID))
+	if strings.Contains(string(status), fmt.Sprintf("\nUid:\t%d\t", vmmUsers+r.ShimPID)) {
+		_ = process.Kill() // It may have exited.
+	}
+}
