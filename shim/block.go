@@ -107,9 +107,7 @@ func (c *container) checkDisks(t *ocispec.Translation) error {
 	return t.CheckVolumes(c.wishes.Volumes)
 }
 
-func (p *pod) imageCache() image.Cache {
-	return image.Cache{Dir: filepath.Join(p.node.StateDir, "images"), MaxBytes: int64(p.node.ImageCacheSize)}
-}
+func (p *pod) imageCache() image.Cache { return image.CacheOf(p.node) }
 
 func (c *container) layersDir() string { return filepath.Join(c.sandbox.Footprint.Dir, "layers", c.id) }
 

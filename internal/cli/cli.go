@@ -32,7 +32,7 @@ func Run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	config := root.PersistentFlags().String("config", "", "the node's settings (default "+settings.DefaultPath+")")
 	load := func() (settings.Node, error) { return settings.Load(*config) }
 	root.AddCommand(sandboxHookCommand())
-	root.AddCommand(doctorCommand(load), lsCommand(load), policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load))
+	root.AddCommand(doctorCommand(load), gcCommand(load), lsCommand(load), policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load))
 	root.AddCommand(suspendCommand(load), resumeCommand(load), templateCommand(load), volumeCommand(load), usageCommand(load), metricsCommand(load))
 	root.AddCommand(installCommand(config), uninstallCommand(config), nodeCommand(config))
 	root.AddCommand(serveCommand(config), mcpCommand(config), tokenCommand())

@@ -130,13 +130,19 @@ func (s store) load(run string) (latest Checkpoint, err error) {
 	return latest, err
 }
 
-// forget removes a run's checkpoints, the older first, so that an interruption cannot leave only that.
-func (s store) forget(run string) error {
+// filesOf lists the files that a run can have, the older first.
+func (s store) filesOf(run string) (paths []string) {
 	for _, dir := range []string{s.durable, s.recent} {
-		for _, suffix := range []string{partSuffix, checkpointSuffix} {
-			if err := unix.Unlink(filepath.Join(dir, run+suffix)); err != nil && err != unix.ENOENT {
-				return &fs.PathError{Op: "remove", Path: filepath.Join(dir, run+suffix), Err: err}
-			}
+		paths = append(paths, filepath.Join(dir, run+partSuffix), filepath.Join(dir, run+checkpointSuffix))
+	}
+	return paths
+}
+
+// forget removes a run's checkpoints in an order in which an interruption cannot leave only the older.
+func (s store) forget(run string) error {
+	for _, path := range s.filesOf(run) {
+		if err := unix.Unlink(path); err != nil && err != unix.ENOENT {
+			return &fs.PathError{Op: "remove", Path: path, Err: err}
 		}
 	}
 	return nil

@@ -2,8 +2,12 @@ package usage
 
 import (
 	"errors"
+	"io/fs"
+	"os"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
@@ -12,6 +16,26 @@ import (
 // Recover moves to the ledger what meters have left behind, because their shim died or the disk was full. Any process
 // may call it at any time. Each meter does, a second after its start and then hourly.
 func Recover(node settings.Node) error { return storeOf(node).recover() }
+
+// Unfinished returns a checkpoint's path for each run that Recover would finish.
+func Unfinished(node settings.Node) (paths []string, err error) {
+	s := storeOf(node)
+	runs, err := s.runs()
+	if locks, openErr := os.Open(s.recent); openErr == nil {
+		defer locks.Close() //nolint:errcheck // It is a directory.
+		runs = slices.DeleteFunc(runs, func(run string) bool { return isHeld(locks, run) })
+	} else if !errors.Is(openErr, fs.ErrNotExist) {
+		return nil, openErr
+	}
+	for _, run := range runs {
+		// A meter that has just ended has taken its files with it.
+		files := s.filesOf(run)
+		if i := slices.IndexFunc(files, func(path string) bool { return unix.Access(path, unix.F_OK) == nil }); i >= 0 {
+			paths = append(paths, files[i])
+		}
+	}
+	return paths, err
+}
 
 func (s store) recover() error {
 	runs, err := s.runs()

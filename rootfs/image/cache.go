@@ -16,6 +16,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/filelock"
+	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/stored"
 )
 
@@ -31,6 +32,11 @@ const (
 type Cache struct {
 	Dir      string // absolute
 	MaxBytes int64
+}
+
+// CacheOf returns the node's.
+func CacheOf(node settings.Node) Cache {
+	return Cache{Dir: filepath.Join(node.StateDir, "images"), MaxBytes: int64(node.ImageCacheSize)}
 }
 
 // record is what is known of a set of layers. It outlasts the eviction of their disk.
@@ -125,14 +131,48 @@ func (c Cache) build(ctx context.Context, key string, root Root) error {
 	return os.Rename(partial, filepath.Join(dir, imageFile))
 }
 
-// removeScraps removes what a build that failed or was killed has left.
-func removeScraps(dir string) {
+// scraps lists what a build that failed or was killed has left.
+func scraps(dir string) (paths []string) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
 		if name := entry.Name(); name != recordFile && name != imageFile {
-			_ = os.Remove(filepath.Join(dir, name))
+			paths = append(paths, filepath.Join(dir, name))
 		}
 	}
+	return paths
+}
+
+func removeScraps(dir string) {
+	for _, path := range scraps(dir) {
+		_ = os.Remove(path)
+	}
+}
+
+// Leftovers visits the scraps of builds, and the entries whose layers are gone, at a time when nothing else uses them.
+func (c Cache) Leftovers(visit func(path string) error) (err error) {
+	for _, key := range c.keys() {
+		c.ifIdle(key, func() {
+			dir := filepath.Join(c.Dir, key)
+			garbage := []string{dir}
+			if r, err := c.record(key); err == nil && !slices.ContainsFunc(r.Layers, origin.gone) {
+				garbage = scraps(dir)
+			}
+			for _, path := range garbage {
+				if !absent(path) {
+					err = errors.Join(err, visit(path))
+				}
+			}
+			if absent(dir) {
+				_ = os.Remove(dir + lockSuffix) // It is empty.
+			}
+		})
+	}
+	return err
+}
+
+func absent(path string) bool {
+	_, err := os.Lstat(path)
+	return errors.Is(err, fs.ErrNotExist)
 }
 
 // collect removes garbage, and then the least recently used disks until the cache fits its cap. The caller holds the
@@ -144,21 +184,11 @@ func (c Cache) collect(keep string) {
 	}
 	var others []candidate
 	for _, key := range c.keys() {
-		if key == keep {
-			continue
-		}
-		dir := filepath.Join(c.Dir, key)
-		if info, err := os.Stat(dir); err == nil {
+		if info, err := os.Stat(filepath.Join(c.Dir, key)); err == nil && key != keep {
 			others = append(others, candidate{key, info.ModTime()})
 		}
-		c.ifIdle(key, func() {
-			if r, err := c.record(key); err == nil && !slices.ContainsFunc(r.Layers, origin.gone) {
-				removeScraps(dir)
-			} else if os.RemoveAll(dir) == nil {
-				_ = os.Remove(dir + lockSuffix)
-			}
-		})
 	}
+	_ = c.Leftovers(os.RemoveAll)
 	slices.SortFunc(others, func(a, b candidate) int { return b.used.Compare(a.used) })
 	total := c.size(keep)
 	for _, other := range others {

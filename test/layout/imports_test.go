@@ -19,7 +19,7 @@ func TestImports(t *testing.T) {
 		{"cmd/agentvm-steward", `internal/(sandboxes/steward|tail)`, heavy},
 		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/(share|podvolumes|image)|internal/.*|cni-plugin/(protocol|rules|warden)`, heavy + `|github.com/hanwen/.*`},
 		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|calls|policy|redirect|settings|suggest|syscalls|tail)`, ``},
-		{"internal/...", `rootfs/share|internal/.*|cni-plugin/(protocol|rules|warden)`, ``},
+		{"internal/...", `rootfs/(share|image)|internal/.*|cni-plugin/(protocol|rules|warden)`, ``},
 	} {
 		output, err := exec.Command("go", "list", "-tags", "no_grpc", "-deps", "../../"+rule.from).Output()
 		if err != nil {
