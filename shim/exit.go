@@ -55,6 +55,9 @@ func (c *container) follow(p *process) {
 		}
 	}
 	exitedAt := c.setExited(p, min(exit.Status, 255))
+	if p == c.first {
+		c.keepExit(Exit{min(exit.Status, 255), exitedAt.AsTime()})
+	}
 	c.events.Publish("/tasks/exit", &eventtypes.TaskExit{
 		ContainerID: c.id, ID: cmp.Or(p.exec, c.id), Pid: c.pid, ExitStatus: min(exit.Status, 255), ExitedAt: exitedAt,
 	})

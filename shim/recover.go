@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/log"
@@ -24,12 +25,31 @@ type debts struct {
 	Version int `json:"version"`
 	// Sandbox is absent for a container that has joined a pod.
 	Sandbox *sandbox.Footprint `json:"sandbox,omitempty"`
+	// Exit is absent until the container has ended.
+	Exit *Exit `json:"exit,omitempty"`
+}
+
+// Exit is how a container ended.
+type Exit struct {
+	Status uint32    `json:"status"`
+	At     time.Time `json:"at"`
 }
 
 func debtsPath(bundle string) string { return filepath.Join(bundle, "agentvm.json") }
 
 func writeDebts(bundle string, footprint *sandbox.Footprint) error {
 	return sandbox.WriteJSON(debtsPath(bundle), debts{Version: debtsVersion, Sandbox: footprint})
+}
+
+// keepExit lets Recover report the status that clients have been told, if the shim dies before the delete.
+func (c *container) keepExit(exit Exit) {
+	owed := debts{Version: debtsVersion, Exit: &exit}
+	if c.founder {
+		owed.Sandbox = &c.sandbox.Footprint
+	}
+	if err := sandbox.WriteJSON(debtsPath(c.bundle), owed); err != nil {
+		log.L.WithError(err).Warn("the exit status would not outlast the shim")
+	}
 }
 
 // settleDebts does what is left once the sandbox has been removed, with the outcome removal.
@@ -44,13 +64,20 @@ func settleDebts(ctx context.Context, bundle string, runner hooks.Runner, remova
 	return os.RemoveAll(debtsPath(bundle))
 }
 
-// Recover removes whatever the shim of a bundle left when it died. It can be repeated.
-func Recover(ctx context.Context, id, bundle string) error {
+// Recover removes whatever the shim of a bundle left when it died, and returns the container's exit even if that fails. It
+// can be repeated.
+func Recover(ctx context.Context, id, bundle string) (Exit, error) {
+	exit := Exit{statusKilled, time.Now()}
 	var owed debts
 	if err := stored.ReadJSON(debtsPath(bundle), debtsVersion, &owed); errors.Is(err, fs.ErrNotExist) {
-		return nil
+		return exit, nil
 	} else if err != nil {
-		return err
+		return exit, err
+	}
+	if owed.Exit != nil {
+		exit = *owed.Exit
+	} else {
+		log.G(ctx).Errorf("the shim of %s has died, so the container is killed", id)
 	}
 	var removal error
 	if owed.Sandbox != nil {
@@ -58,7 +85,7 @@ func Recover(ctx context.Context, id, bundle string) error {
 	}
 	spec, err := ocispec.Load(bundle)
 	if err != nil {
-		return errors.Join(removal, err)
+		return exit, errors.Join(removal, err)
 	}
-	return settleDebts(ctx, bundle, hooks.New(id, bundle, spec), removal)
+	return exit, settleDebts(ctx, bundle, hooks.New(id, bundle, spec), removal)
 }

@@ -10,7 +10,6 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"syscall"
 
 	task "github.com/containerd/containerd/api/runtime/task/v2"
 	"github.com/containerd/log"
@@ -69,11 +68,12 @@ func (in invocation) delete() error {
 	if !ocispec.PodOfBundle(in.bundle).Joins {
 		removeSocket(in.bundle)
 	}
-	if err := shim.Recover(context.Background(), in.id, in.bundle); err != nil {
+	exit, err := shim.Recover(context.Background(), in.id, in.bundle)
+	if err != nil {
 		// Failing would only make containerd keep the bundle, and report a status that no process had.
 		log.L.WithError(err).Error("clean up after the shim")
 	}
-	return printMessage(&task.DeleteResponse{ExitStatus: 128 + uint32(syscall.SIGKILL), ExitedAt: timestamppb.Now()})
+	return printMessage(&task.DeleteResponse{ExitStatus: exit.Status, ExitedAt: timestamppb.New(exit.At)})
 }
 
 func printMessage(m proto.Message) error {
