@@ -12,6 +12,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 // A sandbox's directory is its jail. Its owner keeps it locked, which tells it from one that a crash has left. The
@@ -64,6 +65,10 @@ func Abandoned(node settings.Node, visit func(Footprint) error) error {
 		record, unreadable := readRecord(f.Record)
 		if unreadable == nil && record.Status != statusLost {
 			continue // It may have another state directory.
+		}
+		if errors.Is(unreadable, stored.ErrVersion) {
+			err = errors.Join(err, unreadable) // Its release may have other ways to hold a jail.
+			continue
 		}
 		switch unlock, lockErr := filelock.Existing(f.Dir, filelock.IfFree); {
 		case lockErr == nil:

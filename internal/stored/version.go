@@ -7,13 +7,16 @@ import (
 	"os"
 )
 
-// ErrDamaged is for content that no release has written.
-var ErrDamaged = errors.New("damaged")
+// ErrDamaged is for content that no release has written, and ErrVersion for another release's.
+var (
+	ErrDamaged = errors.New("damaged")
+	ErrVersion = errors.New("format version")
+)
 
 // CheckVersion refuses any version of a format but the one that this release reads. what names it in the message.
 func CheckVersion[V comparable](what string, found, reads V) error {
 	if found != reads {
-		return fmt.Errorf("%s has format version %#v, and this release reads %#v", what, found, reads)
+		return fmt.Errorf("%s has %w %#v, and this release reads %#v", what, ErrVersion, found, reads)
 	}
 	return nil
 }
