@@ -16,6 +16,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/nft"
 	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 const (
@@ -100,10 +101,7 @@ func readAttachment(t nft.Table, chain *nftables.Chain) (a Attachment, err error
 	}
 	record, err := base64.StdEncoding.DecodeString(text.String())
 	if err == nil {
-		err = json.Unmarshal(record, &a)
-	}
-	if err == nil && a.Version != attachmentVersion {
-		err = fmt.Errorf("it has format version %d, and this release reads %d", a.Version, attachmentVersion)
+		err = stored.Decode("it", record, attachmentVersion, &a)
 	}
 	return a, err
 }

@@ -6,6 +6,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 // A container's labels. None may have more than 4 KiB, so each domain and secret has its own.
@@ -82,8 +84,8 @@ func (b *box) labels() map[string]string {
 }
 
 func readLabels(id string, created time.Time, labels map[string]string) (b *box, err error) {
-	if labels[versionLabel] != labelVersion {
-		return nil, fmt.Errorf("the labels of %s have version %q, and this release reads %s", id, labels[versionLabel], labelVersion)
+	if err := stored.CheckVersion("the record of "+id, labels[versionLabel], labelVersion); err != nil {
+		return nil, err
 	}
 	var f facts
 	if err := json.Unmarshal([]byte(labels[factsLabel]), &f); err != nil {

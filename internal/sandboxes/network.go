@@ -22,6 +22,7 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/network"
 	"github.com/agentvm/agentvm/internal/nft"
+	"github.com/agentvm/agentvm/internal/stored"
 )
 
 // HookCommand is the subcommand of agentvm that must call Hook.
@@ -60,16 +61,19 @@ func (s *service) hooks(b *box) *specs.Hooks {
 	return &specs.Hooks{CreateRuntime: hook, Poststop: hook}
 }
 
+func readWiring(argument string) (w wiring, err error) {
+	err = stored.Decode("the hook's argument", []byte(argument), hookVersion, &w)
+	return w, err
+}
+
 // Hook is a sandbox's OCI hook. state is the container's, from the runtime.
 func Hook(ctx context.Context, argument string, state io.Reader) error {
-	var w wiring
+	w, err := readWiring(argument)
 	var container specs.State
-	if err := errors.Join(json.Unmarshal([]byte(argument), &w), json.NewDecoder(state).Decode(&container)); err != nil {
+	if err := errors.Join(err, json.NewDecoder(state).Decode(&container)); err != nil {
 		return fmt.Errorf("only the runtime calls this, as a hook: %w", err)
 	}
 	switch {
-	case w.Version != hookVersion:
-		return fmt.Errorf("the hook's argument has version %d, and this release reads %d", w.Version, hookVersion)
 	case container.Status == specs.StateStopped:
 		return w.down(ctx)
 	case container.Pid <= 0:
