@@ -23,6 +23,8 @@ const (
 	securebits = 0b1111
 )
 
+var allThreads = syscall.AllThreadsSyscall
+
 // confine leaves the process with a root that holds only its own descriptors, a user of its own, the capabilities
 // above, and the system calls in seccomp.go.
 func confine(uid int) error {
@@ -45,7 +47,7 @@ func confine(uid int) error {
 		{unix.SYS_SETFSUID},
 		{unix.SYS_CAPSET, uintptr(unsafe.Pointer(header)), uintptr(unsafe.Pointer(data))},
 	} {
-		if _, _, errno := syscall.AllThreadsSyscall(call[0], call[1], call[2], call[3]); errno != 0 {
+		if _, _, errno := allThreads(call[0], call[1], call[2], call[3]); errno != 0 {
 			return fmt.Errorf("drop privileges (system call %d): %w", call[0], errno)
 		}
 	}
