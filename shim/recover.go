@@ -41,6 +41,11 @@ func writeDebts(bundle string, footprint *sandbox.Footprint) error {
 	return sandbox.WriteJSON(debtsPath(bundle), debts{Version: debtsVersion, Sandbox: footprint})
 }
 
+func readDebts(bundle string) (owed debts, err error) {
+	err = stored.ReadJSON(debtsPath(bundle), debtsVersion, &owed)
+	return owed, err
+}
+
 // keepExit lets Recover report the status that clients have been told, if the shim dies before the delete.
 func (c *container) keepExit(exit Exit) {
 	owed := debts{Version: debtsVersion, Exit: &exit}
@@ -68,8 +73,8 @@ func settleDebts(ctx context.Context, bundle string, runner hooks.Runner, remova
 // can be repeated.
 func Recover(ctx context.Context, id, bundle string) (Exit, error) {
 	exit := Exit{statusKilled, time.Now()}
-	var owed debts
-	if err := stored.ReadJSON(debtsPath(bundle), debtsVersion, &owed); errors.Is(err, fs.ErrNotExist) {
+	owed, err := readDebts(bundle)
+	if errors.Is(err, fs.ErrNotExist) {
 		return exit, nil
 	} else if err != nil {
 		return exit, err
