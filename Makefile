@@ -1,5 +1,5 @@
 # The scripts do the work, and install or build whatever is missing. docs/testing.md explains the test targets.
-.PHONY: build setup install dist demo test test-unit test-qemu test-api test-firecracker test-docker test-kube test-long examples critest bench lint clean
+.PHONY: build setup install dist demo test test-unit test-qemu test-api test-firecracker test-docker test-kube test-long soak examples critest bench lint clean
 
 build: setup
 	@scripts/build $(if $(ARCH),--arch $(ARCH))
@@ -24,6 +24,9 @@ test-docker: setup
 
 test-unit test-qemu test-api test-firecracker test-kube test-long: setup
 	@scripts/test $(@:test-%=%)
+
+soak: setup
+	@scripts/soak $(SOAK_FLAGS)
 
 examples: setup
 	@scripts/test examples

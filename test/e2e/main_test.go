@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -114,12 +115,9 @@ func likeRunc(t *testing.T, test func(r *rig)) {
 	t.Run("agentvm", func(t *testing.T) { test(newRig(t, agentvm)) })
 }
 
-var lastID int
+var lastID atomic.Int64
 
-func newID() string {
-	lastID++
-	return fmt.Sprintf("e2e-%d", lastID)
-}
+func newID() string { return fmt.Sprintf("e2e-%d", lastID.Add(1)) }
 
 func (r *rig) check(err error) {
 	r.Helper()
