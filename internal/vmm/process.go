@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -19,6 +20,8 @@ type Process struct {
 	cmd    *exec.Cmd
 	output *tail.Buffer
 	done   chan struct{}
+	// killed is true once Kill has been called.
+	killed atomic.Bool
 }
 
 // Start launches a VMM in a PID namespace of its own, and keeps the end of its output and the guest's console.
@@ -100,6 +103,7 @@ func (p *Process) Signal(sig syscall.Signal) error {
 
 // Kill ends the VMM and waits for it. Anything gentler can deadlock Firecracker's logger.
 func (p *Process) Kill() {
+	p.killed.Store(true)
 	_ = p.Signal(syscall.SIGKILL) // Root can always signal its own child.
 	<-p.done
 }
@@ -120,9 +124,19 @@ func (p *Process) Watch(ctx context.Context) (context.Context, context.CancelFun
 // Abandon kills a VMM that failed to start, and returns the best account of why. A broken connection says less
 // than the exit that broke it.
 func (p *Process) Abandon(err error) error {
+	byAnother := !p.killed.Load() && p.isDying()
 	p.Kill()
-	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL {
+	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL || byAnother {
 		return p.Err()
 	}
 	return err
+}
+
+// isDying sees a SIGKILL at once, while the VMM's sockets close some time before it can be waited for.
+func (p *Process) isDying() bool {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
+	_, pending, _ := strings.Cut(string(status), "\nShdPnd:")
+	var signals uint64
+	_, _ = fmt.Sscanf(pending, "%x", &signals) // A process that has gone has none.
+	return err != nil || signals&(1<<(syscall.SIGKILL-1)) != 0 || p.Exited()
 }
