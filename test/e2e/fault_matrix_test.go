@@ -37,7 +37,7 @@ var faults = []struct {
 
 func TestFaultAtAStep(t *testing.T) {
 	chosen := []string{
-		"VMM/starting", "VMM/freezing", "file-server/creating", "file-server/suspended", "gateway/creating", "gateway/paused",
+		"VMM/starting", "VMM/suspending", "file-server/creating", "file-server/suspended", "gateway/creating", "gateway/paused",
 		"shim/waking", "shim/exited", "containerd/creating", "containerd/starting", "full-disk/freezing",
 	}
 	injectFaults(t, func(name string) bool { return slices.Contains(chosen, name) })
@@ -221,6 +221,9 @@ func (s *scene) loseContainerd(at step) {
 	if at.name == "deleting" {
 		s.within(10*time.Second, "the task is gone", func() bool { return !s.adopt() })
 		return
+	}
+	if at.exited && !s.adopt() {
+		return // When it starts, containerd deletes every task that has no process, under any runtime.
 	}
 	if s.task != nil && !s.adopt() {
 		s.Fatal("the task is lost")
