@@ -31,7 +31,9 @@ type gateway struct {
 	peer    *calls.Peer
 	process *os.Process
 	exited  chan struct{}
-	grace   time.Duration
+	// ended says why it has exited, once it has.
+	ended error
+	grace time.Duration
 }
 
 // needGateway starts the gateway at the first lookup or proxied connection, so that a sandbox that makes none does
@@ -93,7 +95,8 @@ func (w *Warden) startGateway(decrypts bool) (err error) {
 		if lines := output.Lines(); len(lines) > 0 {
 			reason = lines[0]
 		}
-		w.fail(fmt.Errorf("the egress gateway ended (%s)", reason))
+		g.ended = fmt.Errorf("the egress gateway ended (%s)", reason)
+		w.fail(g.ended)
 	}()
 	return nil
 }
@@ -127,9 +130,22 @@ func (w *Warden) configureGateway() error {
 	if _, err := protocol.Configure.Call(ctx, w.gateway.peer, protocol.Config{
 		Stack: w.stack, Addresses: w.addresses, Placeholders: w.inUse, Roots: w.roots, DeadlineFactor: w.node.DeadlineFactor,
 	}); err != nil {
-		return fmt.Errorf("configure the egress gateway: %w", err)
+		return fmt.Errorf("configure the egress gateway: %w", w.gateway.explain(err))
 	}
 	return nil
+}
+
+// explain replaces the failure of a call by the gateway's end, if that was its cause.
+func (g *gateway) explain(err error) error {
+	if !errors.Is(err, calls.ErrClosed) {
+		return err
+	}
+	select {
+	case <-g.exited:
+		return g.ended
+	case <-time.After(g.grace):
+		return err
+	}
 }
 
 func (g *gateway) stop(ctx context.Context) {

@@ -31,7 +31,7 @@ func (w *Warden) Lineage(ctx context.Context) (l Lineage, err error) {
 	ctx, cancel := context.WithTimeout(ctx, w.node.Deadline(gatewayDeadline))
 	defer cancel()
 	if l.Authority, err = protocol.ExportAuthority.Call(ctx, gateway.peer, protocol.Nothing{}); err != nil {
-		return l, fmt.Errorf("save the sandbox's CA: %w", err)
+		return l, fmt.Errorf("save the sandbox's CA: %w", gateway.explain(err))
 	}
 	return l, nil
 }
@@ -49,7 +49,7 @@ func (w *Warden) passOnAuthority() error {
 	ctx, cancel := context.WithTimeout(context.Background(), w.node.Deadline(gatewayDeadline))
 	defer cancel()
 	if _, err := protocol.ImportAuthority.Call(ctx, w.gateway.peer, w.inherited); err != nil {
-		return fmt.Errorf("take over the saved CA: %w", err)
+		return fmt.Errorf("take over the saved CA: %w", w.gateway.explain(err))
 	}
 	return nil
 }

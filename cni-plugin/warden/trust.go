@@ -59,7 +59,7 @@ func (w *Warden) Provide(ctx context.Context, c Container) (mounts map[string]st
 	defer cancel()
 	stores, err := protocol.Trust.Call(ctx, gateway.peer, imageRoots(c))
 	if err != nil {
-		return nil, fmt.Errorf("make the sandbox's CA: %w", err)
+		return nil, fmt.Errorf("make the sandbox's CA: %w", gateway.explain(err))
 	}
 	for name, content := range map[string][]byte{
 		"ca.pem": stores.CA, "ca-bundle.pem": stores.Bundle, "truststore.p12": stores.PKCS12, "chromium.json": stores.Chromium,
