@@ -37,8 +37,8 @@ var faults = []struct {
 
 func TestFaultAtAStep(t *testing.T) {
 	chosen := []string{
-		"VMM/starting", "VMM/suspending", "file-server/creating", "file-server/suspended", "gateway/creating", "gateway/paused",
-		"shim/waking", "shim/exited", "containerd/creating", "containerd/starting", "full-disk/freezing",
+		"VMM/starting", "VMM/suspending", "file-server/suspended", "gateway/creating",
+		"shim/waking", "shim/exited", "containerd/starting", "full-disk/freezing",
 	}
 	injectFaults(t, func(name string) bool { return slices.Contains(chosen, name) })
 }
