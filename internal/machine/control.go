@@ -10,12 +10,22 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/containerd/ttrpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 )
 
 const (
 	frameHeader = 10 // Its body's length comes first.
 	maxFrame    = 4 << 20
+	// maxAnswer is the most that is decoded, which can take 66 times its size. Only an honest error can be longer.
+	maxAnswer = 64 << 10
 )
+
+// tooLong is the body that stands in for an answer beyond maxAnswer.
+var tooLong, _ = proto.Marshal(&ttrpc.Response{Status: status.New(codes.Unknown, "the guest's answer is too long to read").Proto()})
 
 // controlConn is ttrpc's one connection to a guest, across the sessions that each snapshot ends.
 //
@@ -127,6 +137,11 @@ func (c *controlConn) readFrame(from io.Reader) error {
 		return errors.New("the guest sent an answer to no call")
 	case size > maxFrame:
 		return errors.New("the guest sent an answer that is too long")
+	case size > maxAnswer:
+		binary.BigEndian.PutUint32(c.unread.Bytes(), uint32(len(tooLong)))
+		c.unread.Write(tooLong)
+		_, err := io.CopyN(io.Discard, from, int64(size))
+		return err
 	}
 	_, err := io.CopyN(&c.unread, from, int64(size))
 	return err

@@ -32,6 +32,9 @@ func FuzzControl(f *testing.F) {
 		conn.replace(host)
 		conn.owed.Add(1)
 		got, _ := io.ReadAll(conn)
+		if len(frames) > maxAnswer && bytes.HasSuffix(got, tooLong) {
+			return
+		}
 		if !bytes.HasPrefix(frames, got) || len(got) > 0 && len(got) > frameHeader+int(binary.BigEndian.Uint32(got)) {
 			t.Errorf("%q came of %q", got, frames)
 		}
