@@ -12,6 +12,7 @@ import (
 	"io"
 	"net"
 	"sync"
+	"sync/atomic"
 )
 
 // A record is a kind (1 byte), a connection number (4), a payload length (4) and the payload.
@@ -36,6 +37,7 @@ type Session struct {
 
 	accept func(net.Conn) // nil on the host
 	resets chan struct{}
+	ended  atomic.Bool // set before the last connections are closed, and done after that
 	done   chan struct{}
 }
 
@@ -57,27 +59,32 @@ func newSession(port io.ReadWriter) *Session {
 	return &Session{port: port, conns: map[uint32]net.Conn{}, resets: make(chan struct{}, 1), done: make(chan struct{})}
 }
 
-// Open joins conn to a new connection in the guest. The session closes conn when either side ends.
+// Open joins conn to a new connection in the guest. The session closes conn when either side ends. Open does not wait for
+// the port, which a guest can leave unread.
 func (s *Session) Open(conn net.Conn) error {
 	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ended.Load() {
+		_ = conn.Close()
+		return net.ErrClosed
+	}
 	s.lastID++
 	id := s.lastID
 	s.conns[id] = conn
-	s.mu.Unlock()
-	if err := s.signal(kindOpen, id); err != nil {
-		s.drop(id, conn)
-		return err
-	}
-	go s.pump(id, conn)
+	go func() {
+		if s.send(kindOpen, id, conn, make([]byte, headerSize)) {
+			s.pump(id, conn)
+		} else {
+			s.drop(id, conn)
+		}
+	}()
 	return nil
 }
 
 // Reset closes every connection, and returns once the port is silent in both directions.
 func (s *Session) Reset(ctx context.Context) error {
 	s.dropAll()
-	if err := s.signal(kindReset, 0); err != nil {
-		return err
-	}
+	go s.signal(kindReset, 0) //nolint:errcheck // A port that fails ends the session.
 	select {
 	case <-s.resets:
 		return nil
@@ -91,6 +98,7 @@ func (s *Session) Reset(ctx context.Context) error {
 func (s *Session) run() error {
 	defer close(s.done)
 	defer s.dropAll()
+	defer s.ended.Store(true)
 	r := bufio.NewReaderSize(s.port, recordSize)
 	buf := make([]byte, recordSize)
 	for {
@@ -149,14 +157,18 @@ func (s *Session) pump(id uint32, conn net.Conn) {
 		if err != nil {
 			kind, n = kindClose, 0
 		}
-		s.writing.Lock()
-		// Checked under the lock, so that nothing follows a reset.
-		live := s.lookup(id) == conn && s.write(kind, id, buf[:headerSize+n]) == nil
-		s.writing.Unlock()
-		if !live || err != nil {
+		if !s.send(kind, id, conn, buf[:headerSize+n]) || err != nil {
 			return
 		}
 	}
+}
+
+// send writes a record, and reports whether its connection lives. That is checked under the lock, so that nothing follows a
+// reset.
+func (s *Session) send(kind byte, id uint32, conn net.Conn, record []byte) bool {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	return s.lookup(id) == conn && s.write(kind, id, record) == nil
 }
 
 func (s *Session) signal(kind byte, id uint32) error {

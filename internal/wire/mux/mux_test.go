@@ -2,9 +2,12 @@ package mux
 
 import (
 	"bytes"
+	"context"
 	"io"
 	"net"
 	"testing"
+	"testing/synctest"
+	"time"
 )
 
 func echoes(t *testing.T, host *Session, text []byte) net.Conn {
@@ -61,6 +64,31 @@ func TestOversizedRecordEndsTheSession(t *testing.T) {
 	}{bytes.NewReader([]byte{kindData, 0, 0, 0, 1, 0xff, 0xff, 0xff, 0xff}), io.Discard}
 	if err := newSession(port).run(); err == nil || err == io.EOF {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestGuestThatDoesNotReadHoldsUpNoCaller(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		port, guest := net.Pipe()
+		defer func() { _ = guest.Close() }()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		if err := NewHost(port).Reset(ctx); err != context.DeadlineExceeded {
+			t.Errorf("the reset gave %v", err)
+		}
+	})
+	port, guest := net.Pipe()
+	s := NewHost(port)
+	near, far := net.Pipe()
+	if err := s.Open(far); err != nil {
+		t.Fatal(err)
+	}
+	_ = guest.Close()
+	if _, err := near.Read(make([]byte, 1)); err != io.EOF {
+		t.Errorf("the connection outlasts the port: %v", err)
+	}
+	if <-s.done; s.Open(far) == nil {
+		t.Error("a connection was opened after the end")
 	}
 }
 
