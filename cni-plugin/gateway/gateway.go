@@ -33,8 +33,9 @@ const softMemoryLimit = 48 << 20
 type gateway struct {
 	report func(audit.Record)
 	fetch  func(ctx context.Context, id string) (protocol.Secret, error)
-	// resolverPort is 53, except in tests.
+	// resolverPort is 53 and connect a plain dial, except in tests.
 	resolverPort uint16
+	connect      func(ctx context.Context, network, address string) (net.Conn, error)
 	systemRoots  *x509.CertPool
 
 	config    atomic.Pointer[config]
@@ -57,7 +58,7 @@ type config struct {
 
 func newGateway(systemRoots *x509.CertPool) *gateway {
 	g := &gateway{resolverPort: 53, systemRoots: systemRoots, open: map[*upstream]bool{}, answered: map[netip.Addr]bool{}}
-	g.web = newWebServer()
+	g.web, g.connect = newWebServer(), new(net.Dialer).DialContext
 	return g
 }
 

@@ -246,7 +246,6 @@ func FuzzSwap(f *testing.F) {
 	f.Add("Bearer ", "a=1&key=")
 	f.Add("basic !!", "%zz;")
 	f.Fuzz(func(t *testing.T, header, query string) {
-		const placeholder = "agentvm_placeholder_x"
 		if strings.Contains(header+query, "agentvm") {
 			return
 		}

@@ -47,8 +47,9 @@ func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
 			continue
 		}
 		var conn net.Conn
-		dialer := net.Dialer{Timeout: s.deadline(dialTimeout)}
-		if conn, err = dialer.DialContext(ctx, "tcp", netip.AddrPortFrom(addr, s.destination.Port()).String()); err == nil {
+		inTime, cancel := context.WithTimeout(ctx, s.deadline(dialTimeout))
+		conn, err = s.connect(inTime, "tcp", netip.AddrPortFrom(addr, s.destination.Port()).String())
+		if cancel(); err == nil {
 			return s.adopt(conn, name, addr)
 		}
 		failed := s.record(name, addr, decision)

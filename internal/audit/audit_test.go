@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"unicode"
 
 	"github.com/agentvm/agentvm/internal/settings"
 )
@@ -84,4 +85,22 @@ func TestOldestEndedLogsGoFirst(t *testing.T) {
 	if err != nil || len(trails) > 5 || trails[0].Sandbox != "9" || trails[0].Name != "name" || trails[len(trails)-1].Sandbox != "0" {
 		t.Errorf("got %+v, %v", trails, err)
 	}
+}
+
+// A guest's text stays inside its own field of one record, of a bounded size.
+func FuzzRecord(f *testing.F) {
+	f.Add("a.test\"}\n{\"verdict\":\"allow", "\x1b[2J\xff")
+	f.Add(strings.Repeat("<", 5000), "\u2028")
+	f.Fuzz(func(t *testing.T, target, detail string) {
+		node, identity := smallNode(t), Identity{Sandbox: "id", Namespace: "ns"}
+		l, trail := New(node, identity), TrailOf(node, identity)
+		l.Add(Record{Event: Lookup, Verdict: Deny, Target: target, Detail: detail})
+		if err := l.Close(); err != nil {
+			t.Fatal(err)
+		}
+		all := read(t, trail, never)
+		if len(all) != 1 || all[0].Verdict != Deny || len(all[0].Target+all[0].Detail) > 3<<10 || strings.ContainsFunc(all[0].Target+all[0].Detail, unicode.IsControl) {
+			t.Errorf("the log has %+v", all)
+		}
+	})
 }
