@@ -1,5 +1,5 @@
 # The scripts do the work, and install or build whatever is missing. docs/testing.md explains the test targets.
-.PHONY: build setup install dist demo test test-unit test-qemu test-api test-firecracker test-docker test-kube test-long examples critest bench lint clean
+.PHONY: build setup install dist demo test test-unit test-qemu test-api test-firecracker test-docker test-kube test-long examples critest bench fuzz lint clean
 
 build: setup
 	@scripts/build $(if $(ARCH),--arch $(ARCH))
@@ -33,6 +33,9 @@ critest: setup
 
 bench: setup
 	@scripts/test bench
+
+fuzz: setup
+	@scripts/fuzz
 
 lint: setup
 	@scripts/lint
