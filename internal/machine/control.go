@@ -34,6 +34,8 @@ var tooLong, _ = proto.Marshal(&ttrpc.Response{Status: status.New(codes.Unknown,
 type controlConn struct {
 	net.Conn // Only Read, Write and Close are used.
 	patience time.Duration
+	// breached is told how the guest has broken the protocol, before a Read fails for that.
+	breached func(error)
 	// owed counts the calls that have not been answered.
 	owed   atomic.Int64
 	unread bytes.Buffer // of a whole frame
@@ -52,7 +54,7 @@ type session struct {
 }
 
 func newControlConn(patience time.Duration) *controlConn {
-	c := &controlConn{patience: patience}
+	c := &controlConn{patience: patience, breached: func(error) {}}
 	c.changed.L = &c.mu
 	return c
 }
@@ -134,9 +136,9 @@ func (c *controlConn) readFrame(from io.Reader) error {
 	size := binary.BigEndian.Uint32(c.unread.Bytes())
 	switch {
 	case c.owed.Add(-1) < 0:
-		return errors.New("the guest sent an answer to no call")
+		return c.breach("the guest sent an answer to no call")
 	case size > maxFrame:
-		return errors.New("the guest sent an answer that is too long")
+		return c.breach("the guest sent an answer that is too long")
 	case size > maxAnswer:
 		binary.BigEndian.PutUint32(c.unread.Bytes(), uint32(len(tooLong)))
 		c.unread.Write(tooLong)
@@ -144,5 +146,11 @@ func (c *controlConn) readFrame(from io.Reader) error {
 		return err
 	}
 	_, err := io.CopyN(&c.unread, from, int64(size))
+	return err
+}
+
+func (c *controlConn) breach(how string) error {
+	err := errors.New(how)
+	c.breached(err)
 	return err
 }

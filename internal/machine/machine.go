@@ -71,6 +71,7 @@ func newMachine(o Options) *Machine {
 	}
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.control = newControlConn(m.callDeadline)
+	m.control.breached = m.end
 	m.client = ttrpc.NewClient(m.control, ttrpc.WithUnaryClientInterceptor(m.intercept), ttrpc.WithOnClose(func() {
 		_ = m.control.Close() // It never fails.
 		close(m.lost)
