@@ -107,8 +107,13 @@ func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, 
 }
 
 func (c *container) enforceKill() {
+	var ended <-chan struct{} = c.first.dead
+	if c.founder {
+		// A guest could claim the exit, and hold up its report by leaving other calls unanswered.
+		ended = c.life.Done()
+	}
 	select {
-	case <-c.first.dead:
+	case <-ended:
 	case <-time.After(c.node.Deadline(killGrace) + c.sandbox.FlushTime()):
 		c.sandbox.Kill(errors.New("the guest ignored SIGKILL, so its VM was killed"))
 	}
