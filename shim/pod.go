@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	tasktypes "github.com/containerd/containerd/api/types/task"
@@ -34,8 +33,6 @@ type pod struct {
 	containers func() []*container
 	protection protection
 	alarm      alarm
-	// detained is true from control.Detain until the VM is awake.
-	detained atomic.Bool
 	// origin is nil for a VM that started afresh.
 	origin *origin
 	// podLifetime is a Kubernetes pod's max-lifetime. Its deadline is set when its first container starts.

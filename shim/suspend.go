@@ -33,8 +33,11 @@ func (p *pod) commands() calls.Handlers {
 		return none, err
 	})
 	control.Detain.Handle(handlers, func(none control.Nothing) (control.Nothing, error) {
-		p.detained.Store(true)
-		return none, p.suspend(nil)
+		if err := p.requireStarted("suspend"); err != nil {
+			return none, err
+		}
+		p.sampleAll(p.life)
+		return none, p.explain(p.sandbox.Machine.Detain())
 	})
 	control.Resume.Handle(handlers, func(none control.Nothing) (_ control.Nothing, err error) {
 		if err = p.requireStarted("resume"); err == nil {
@@ -71,15 +74,9 @@ func (p *pod) setAlarm(at time.Time) {
 	p.note(func(r *sandbox.Record) { r.WakeAt = at })
 	if !at.IsZero() {
 		p.alarm.timer = time.AfterFunc(time.Until(at), func() {
-			p.rouse()
+			p.sandbox.Machine.Rouse()
 			p.note(func(r *sandbox.Record) { r.WakeAt = time.Time{} })
 		})
-	}
-}
-
-func (p *pod) rouse() {
-	if !p.detained.Load() {
-		p.sandbox.Machine.Rouse()
 	}
 }
 
@@ -102,7 +99,7 @@ func (p *pod) sampleAll(ctx context.Context) {
 }
 
 // Suspending implements machine.Observer.
-func (p *pod) Suspending() error { return p.egress.Hold(p.rouse) }
+func (p *pod) Suspending() error { return p.egress.Hold(p.sandbox.Machine.Rouse) }
 
 // Suspended implements machine.Observer.
 func (p *pod) Suspended() {
@@ -112,7 +109,6 @@ func (p *pod) Suspended() {
 
 // Awake implements machine.Observer.
 func (p *pod) Awake() {
-	p.detained.Store(false)
 	p.egress.Release()
 	p.setSuspended(false)
 }

@@ -21,7 +21,7 @@ type Nothing struct{}
 const (
 	// Suspend takes the time to wake at, or zero for none.
 	Suspend calls.Method[time.Time, Nothing] = "Suspend"
-	// Detain is a suspend that no packet or set time ends, so that neither the guest nor its peers can.
+	// Detain is a suspend that the guest cannot refuse, and that neither it, a packet nor a set time ends.
 	Detain       calls.Method[Nothing, Nothing]  = "Detain"
 	Resume       calls.Method[Nothing, Nothing]  = "Resume"
 	SaveTemplate calls.Method[Template, Nothing] = "SaveTemplate"

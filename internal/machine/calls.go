@@ -36,7 +36,7 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 			return ErrSuspended
 		}
 		defer m.gate.RUnlock()
-		if m.snapshot != "" {
+		if m.asleep() {
 			return ErrSuspended
 		}
 		defer func(began time.Time) { m.watching.Add(int64(time.Since(began))) }(time.Now())

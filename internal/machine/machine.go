@@ -45,6 +45,10 @@ type Machine struct {
 	gate sync.RWMutex
 	// snapshot is where a suspended VM is. It is under gate.
 	snapshot string
+	// pinned is true while a VM that could not be saved is stopped in place. It changes under gate and mu together.
+	pinned bool
+	// detained is true from Detain until the machine is awake.
+	detained atomic.Bool
 	// resting is true from the start of a suspend to the end of the wake, and roused while a wake is on its way.
 	resting, roused atomic.Bool
 	// uses counts calls and the traffic of streams, and watching is the time that Stats calls have taken.
@@ -104,7 +108,7 @@ func (m *Machine) schedule(change func()) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	change()
-	if stop := m.halted && m.holds == 0; stop != m.stopped {
+	if stop := m.pinned || m.halted && m.holds == 0; stop != m.stopped {
 		m.stopped = stop
 		sig := syscall.SIGCONT
 		if stop {

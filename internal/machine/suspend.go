@@ -31,7 +31,7 @@ type Observer interface {
 // use wakes the machine, and keeps it awake until done is called.
 func (m *Machine) use() (done func(), err error) {
 	m.uses.Add(1)
-	for m.gate.RLock(); m.snapshot != ""; m.gate.RLock() {
+	for m.gate.RLock(); m.asleep(); m.gate.RLock() {
 		m.gate.RUnlock()
 		if err := m.Wake(); err != nil {
 			return nil, err
@@ -40,12 +40,16 @@ func (m *Machine) use() (done func(), err error) {
 	return m.gate.RUnlock, nil
 }
 
+// asleep is for a holder of the gate.
+func (m *Machine) asleep() bool { return m.snapshot != "" || m.pinned }
+
 // Resting reports whether the machine is suspended, or on its way there or back.
 func (m *Machine) Resting() bool { return m.resting.Load() }
 
-// Rouse is Wake in the background, until it succeeds. It costs nothing while the machine is awake.
+// Rouse is Wake in the background, until it succeeds. It costs nothing while the machine is awake, and does nothing
+// while it is detained.
 func (m *Machine) Rouse() {
-	if !m.resting.Load() || m.roused.Swap(true) {
+	if !m.resting.Load() || m.detained.Load() || m.roused.Swap(true) {
 		return
 	}
 	go func() {
@@ -59,8 +63,8 @@ func (m *Machine) Rouse() {
 func (m *Machine) wakeOnce() bool {
 	m.gate.Lock()
 	defer m.gate.Unlock()
-	if !m.roused.Load() {
-		return true // Something else has woken it.
+	if !m.roused.Load() || m.detained.Load() {
+		return true // Something else has woken it, or will have to.
 	}
 	if err := m.wake(); err != nil && m.life.Err() == nil {
 		log.L.WithError(err).Error("the container stays suspended, until a later try succeeds")
@@ -82,11 +86,33 @@ func (m *Machine) Wake() error {
 func (m *Machine) Suspend(idle func() bool) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
-	if m.snapshot != "" {
+	if m.asleep() {
 		return nil
 	}
 	if err := m.suspend(&wire.QuiesceRequest{}, idle); err != nil {
 		return err
+	}
+	m.options.Observer.Suspended()
+	return nil
+}
+
+// Detain is a Suspend that the guest can neither refuse nor end: only a call or Wake does. A VM that cannot be saved is
+// stopped in place, and keeps its memory.
+func (m *Machine) Detain() error {
+	m.gate.Lock()
+	defer m.gate.Unlock()
+	defer m.detained.Store(true) // A wake that has been asked for meanwhile is waiting for the gate.
+	if m.asleep() {
+		return nil
+	}
+	if err := m.suspend(&wire.QuiesceRequest{}, nil); err != nil {
+		if m.life.Err() != nil {
+			return err
+		}
+		log.L.WithError(err).Warn("the VM could not be suspended, and is stopped in place")
+		m.resting.Store(true)
+		_ = m.options.Observer.Suspending() // Without it, packets wait at the VMM.
+		m.schedule(func() { m.pinned = true })
 	}
 	m.options.Observer.Suspended()
 	return nil
@@ -97,7 +123,7 @@ func (m *Machine) Suspend(idle func() bool) error {
 func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot string, disks vmm.Disks) error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
-	wasSuspended := m.snapshot != ""
+	wasSuspended := m.asleep()
 	if err := m.wake(); err != nil {
 		return err
 	}
@@ -167,6 +193,10 @@ func (m *Machine) wake() error {
 	if m.life.Err() != nil {
 		return ErrLost
 	}
+	if m.pinned {
+		m.schedule(func() { m.pinned = false })
+		m.awake()
+	}
 	if m.snapshot == "" {
 		return nil
 	}
@@ -202,6 +232,7 @@ func (m *Machine) carryOn() error {
 func (m *Machine) awake() {
 	m.resting.Store(false)
 	m.roused.Store(false)
+	m.detained.Store(false)
 	m.forgetClosed()
 	m.options.Observer.Awake()
 }
