@@ -98,7 +98,10 @@ func (c *container) lost(p *process, err error) {
 		c.noteOOM(c.oomCount() + 1)
 	}
 	c.hurry(p)
-	p.io.End(p.patient, message)
+	// The patience of a process that was sent SIGKILL has run out by now, and the reason must still be written.
+	ctx, cancel := context.WithTimeout(context.Background(), c.node.Deadline(outputGrace))
+	defer cancel()
+	p.io.End(ctx, message)
 }
 
 // hurry stops a client that does not read from holding up an exit for long.
