@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"debug/elf"
 	"errors"
 	"fmt"
 	"os"
@@ -46,7 +47,7 @@ func greet(ctx context.Context, node settings.Node, s *sandbox.Sandbox) (Result,
 	}
 	detail := fmt.Sprintf("Linux %.64q answered in %s, from %s", reply.KernelRelease, time.Since(began).Round(time.Millisecond), how)
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.Machine.PID()))
-	if err == nil && !strings.Contains(string(status), "Seccomp:\t2") {
+	if err == nil && (!strings.Contains(string(status), "Seccomp:\t2") || node.VMM == settings.Firecracker && builtForGlibc(s.Machine.PID())) {
 		fix := "use a QEMU that was built with seccomp"
 		if node.VMM == settings.Firecracker {
 			fix = "install the official release: other builds have an empty filter"
@@ -54,4 +55,14 @@ func greet(ctx context.Context, node settings.Node, s *sandbox.Sandbox) (Result,
 		return warn(detail+", but the VMM has no seccomp filter", fix), nil
 	}
 	return ok(detail), err
+}
+
+// builtForGlibc tells a Firecracker whose filter allows everything, which /proc shows like any other. It has rules only for musl.
+func builtForGlibc(pid int) bool {
+	program, err := elf.Open(fmt.Sprintf("/proc/%d/exe", pid))
+	if err != nil {
+		return false
+	}
+	defer program.Close() //nolint:errcheck // It is only read.
+	return program.Section(".note.ABI-tag") != nil
 }
