@@ -37,8 +37,8 @@ var calls = []func(context.Context, wire.AgentService) (proto.Message, error){
 	},
 }
 
-// answerWith makes one call to a guest that sends these bytes, and then hangs up.
-func answerWith(call uint8, sent []byte) (proto.Message, error) {
+// answerWith makes one call to a guest that sends these bytes, and may then hang up, which can overtake them.
+func answerWith(call uint8, sent []byte, hangUp bool) (proto.Message, error) {
 	m := newMachine(Options{Node: settings.Default()})
 	defer m.Close()
 	host, guest := net.Pipe()
@@ -47,7 +47,9 @@ func answerWith(call uint8, sent []byte) (proto.Message, error) {
 		if _, err := guest.Read(make([]byte, 4096)); err == nil {
 			_, _ = guest.Write(sent)
 		}
-		_ = guest.Close()
+		if hangUp {
+			_ = guest.Close()
+		}
 	}()
 	return calls[int(call)%len(calls)](context.Background(), m.Agent)
 }
@@ -69,7 +71,7 @@ func FuzzAnswers(f *testing.F) {
 		&wire.StatsResponse{Files: map[string]string{"cpu.stat": "usage_usec 1"}}, &wire.Exit{Status: 3, StdoutBytes: 9}, &wire.OOMCount{Kills: 1},
 	} {
 		sent := firstAnswer(encoded(&ttrpc.Response{Payload: encoded(want)}))
-		if got, err := answerWith(uint8(call), sent); err != nil || !proto.Equal(got, want) {
+		if got, err := answerWith(uint8(call), sent, false); err != nil || !proto.Equal(got, want) {
 			f.Errorf("got %v, %v, want %v", got, err, want)
 		}
 		f.Add(uint8(call), sent)
@@ -77,7 +79,7 @@ func FuzzAnswers(f *testing.F) {
 		f.Add(uint8(call), firstAnswer(encoded(&ttrpc.Response{Status: status.New(codes.NotFound, "\x1b[2J\n: not found").Proto()})))
 	}
 	f.Fuzz(func(t *testing.T, call uint8, sent []byte) {
-		_, err := answerWith(call, sent)
+		_, err := answerWith(call, sent, true)
 		if err == nil {
 			return
 		}
@@ -98,7 +100,7 @@ func TestNoAnswerTakesMuchMemory(t *testing.T) {
 		sent := firstAnswer(append(binary.AppendUvarint([]byte{1<<3 | 2}, uint64(len(emptyDetails))), emptyDetails...))
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
-		_, err := answerWith(0, sent)
+		_, err := answerWith(0, sent, false)
 		runtime.ReadMemStats(&after)
 		if size > maxAnswer && size <= maxFrame && (err == nil || !strings.Contains(err.Error(), "too long to read")) {
 			t.Errorf("an answer of %d KiB gave %v", len(sent)>>10, err)
