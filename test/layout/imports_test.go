@@ -1,4 +1,4 @@
-// Package layout holds the direction of the project's imports.
+// Package layout holds the direction of the project's imports, and the manual to the tests that it names.
 package layout
 
 import (
