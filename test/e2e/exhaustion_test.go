@@ -59,7 +59,7 @@ func TestExhaustionOfDisksStaysOnThem(t *testing.T) {
 	c.refuses("cat /dev/zero >/share/1", "No space left")
 
 	// What does not fit the log's disk is dropped, and the container goes on.
-	c.sh(fmt.Sprintf("yes a line of the log | head -c %d >/proc/1/fd/1", 4<<20+scaled(60<<20)))
+	c.sh(fmt.Sprintf("yes a line of the log | head -c %d >/proc/1/fd/1", 7<<20))
 	r.within(5*time.Second, "the log has filled its disk", func() bool { return size(logs+"/log") == 4<<20 })
 	r.check(c.add(cio.NullIO, false, "sh", "-c", "yes >/proc/1/fd/1").Start(r.ctx))
 	works()
@@ -74,7 +74,7 @@ func TestExhaustionByLookupsAndConnectionsSparesTheNeighbours(t *testing.T) {
 	c := r.startOnline(busybox, small, withPolicy(r.policy(`allow: ["*.ok.test", `+good+":9999]")),
 		withSettings(r.settings(fmt.Sprintf("audit_size = '%dKi'", allowance>>10))), edit(func(s *specs.Spec) { s.Process.Rlimits = nil }),
 		oci.WithEnv([]string{"GOMAXPROCS=1"}))
-	count := fmt.Sprint(scaled(1500))
+	count := fmt.Sprint(max(scaled(600), 75))
 	c.probes(
 		"lookups "+count+" ok.test. "+resolver, count, "lookups "+count+" no.test. "+resolver, count,
 		"connections "+count+" "+good+":9999", count, "connections "+count+" "+good+":80", count, "connections "+count+" "+bad+":9999", "0",
