@@ -18,7 +18,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-//go:embed rehearsal.json
+//go:embed rehearsal.json.in
 var rehearsalSpec string
 
 // Rehearse leaves the kernel's caches filled, the agent's lazy tables built and its heap collected.
@@ -27,7 +27,7 @@ func (s *service) Rehearse(ctx context.Context, _ *empty) (*empty, error) {
 		_ = proto.Unmarshal(nil, kind.New().Interface()) // The first use builds a type's tables.
 		return true
 	})
-	err := errors.Join(growPerCPUMemory(), s.runRehearsal(ctx))
+	err := errors.Join(growPerCPUMemory(), s.withRehearsal(ctx, "null", func(id string) error { return s.runToEnd(ctx, id) }))
 	runtime.GC()
 	time.Sleep(200 * time.Millisecond) // The kernel frees the container's remains in the background, and does not say when.
 	// See guest/kernel/report-now.c. Another kernel reports in its own time.
@@ -44,8 +44,8 @@ func growPerCPUMemory() (err error) {
 	return err
 }
 
-// runRehearsal runs a container of the guest's own files, and removes it.
-func (s *service) runRehearsal(ctx context.Context) (err error) {
+// withRehearsal creates a container of the guest's own files, and removes it after use.
+func (s *service) withRehearsal(ctx context.Context, seccompJSON string, use func(id string) error) (err error) {
 	const id, root = "rehearsal", "/run/rehearsal"
 	loader, _ := filepath.Glob("/lib*") // The pattern is valid.
 	if len(loader) == 0 {
@@ -55,9 +55,14 @@ func (s *service) runRehearsal(ctx context.Context) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, s.deleteContainer(id), os.RemoveAll(root)) }()
-	if _, err := s.Create(ctx, &wire.CreateRequest{Container: id, Spec: []byte(strings.ReplaceAll(rehearsalSpec, "LOADER", loader[0]))}); err != nil {
+	spec := strings.NewReplacer("LOADER", loader[0], "SECCOMP", seccompJSON).Replace(rehearsalSpec)
+	if _, err := s.Create(ctx, &wire.CreateRequest{Container: id, Spec: []byte(spec)}); err != nil {
 		return err
 	}
+	return use(id)
+}
+
+func (s *service) runToEnd(ctx context.Context, id string) error {
 	if _, err := s.Start(ctx, &wire.StartRequest{Container: id}); err != nil {
 		return err
 	}

@@ -58,6 +58,9 @@ func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
 	if err := reseed(r.GetEntropy()); err != nil {
 		return nil, fmt.Errorf("seed the random number generator: %w", err)
 	}
+	if err := keepFilter(r.GetFilter()); err != nil {
+		return nil, fmt.Errorf("keep the seccomp filter: %w", err)
+	}
 	return &empty{}, s.carryOn(r.GetPurpose())
 }
 

@@ -111,6 +111,9 @@ func (c *container) planToFound(r *task.CreateTaskRequest, spec *specs.Spec, beg
 	if c.origin != nil {
 		options.Shape = c.origin.Shape
 	}
+	if profile := translation.Guest.Linux.Seccomp; profile != nil {
+		options.Seccomp, _ = json.Marshal(profile) // It came from JSON.
+	}
 	if spec.Process.OOMScoreAdj != nil {
 		options.OOMScoreAdj = *spec.Process.OOMScoreAdj
 	}

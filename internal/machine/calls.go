@@ -99,10 +99,10 @@ func (m *Machine) rehearse(ctx context.Context) error {
 	return err
 }
 
-func (m *Machine) initialize(ctx context.Context, purpose wire.Purpose) error {
+func (m *Machine) initialize(ctx context.Context, purpose wire.Purpose, filter *wire.Filter) error {
 	entropy := make([]byte, 64)
 	_, _ = rand.Read(entropy) // It never fails.
-	_, err := m.Agent.Init(ctx, &wire.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy, Purpose: purpose})
+	_, err := m.Agent.Init(ctx, &wire.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy, Purpose: purpose, Filter: filter})
 	return err
 }
 

@@ -40,6 +40,10 @@ type Options struct {
 	// From, unless it is empty, is a snapshot of a workload to go on with, and Purpose is what that was made for.
 	From    string
 	Purpose wire.Purpose
+	// Seccomp is the first container's profile as JSON, or nil.
+	Seccomp []byte
+
+	filter *wire.Filter
 }
 
 // bootError is the failure of a cold boot, after which there is nothing left to try.
@@ -141,16 +145,14 @@ func (o Options) save(ctx context.Context, snapshot string) error {
 // guest has left any former host.
 func (m *Machine) greet(ctx context.Context) error {
 	both, ctx := errgroup.WithContext(ctx)
-	end := m.trips.begin(ctx)
 	both.Go(func() error {
-		defer end()
 		conn, err := m.current().Dial(ctx)
 		m.mu.Lock()
 		defer m.mu.Unlock()
 		m.spare = conn
 		return err
 	})
-	both.Go(func() error { return m.initialize(ctx, m.options.Purpose) })
+	both.Go(func() error { return m.initialize(ctx, m.options.Purpose, m.options.filter) })
 	return both.Wait()
 }
 
@@ -168,7 +170,12 @@ func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context)
 }
 
 func (o Options) restore(ctx context.Context, t template.Template) (*Machine, error) {
-	return o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), (*Machine).greet)
+	o.filter = loadFilter(t, o.Seccomp)
+	m, err := o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), (*Machine).greet)
+	if err == nil && o.Seccomp != nil && o.filter == nil {
+		m.compileFilter(ctx, t)
+	}
+	return m, err
 }
 
 // starter starts a VMM.

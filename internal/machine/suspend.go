@@ -219,7 +219,7 @@ func (m *Machine) carryOn() error {
 	m.control.replace(nil)
 	err := m.connect(ctx)
 	if err == nil {
-		err = m.initialize(ctx, wire.Purpose_SUSPEND)
+		err = m.initialize(ctx, wire.Purpose_SUSPEND, nil)
 	}
 	if err != nil {
 		m.fail(fmt.Errorf("the guest did not go on after a snapshot: %w", m.current().Process().Abandon(err)))

@@ -14,7 +14,7 @@ type trips struct {
 
 type asideKey struct{}
 
-// Aside marks a call that nothing waits for.
+// Aside marks an exchange that nothing waits for, or that is made beside a call.
 func Aside(ctx context.Context) context.Context { return context.WithValue(ctx, asideKey{}, true) }
 
 func (t *trips) begin(ctx context.Context) (end func()) {

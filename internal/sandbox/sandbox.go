@@ -61,6 +61,8 @@ type Options struct {
 	Slots bool
 	// Shape, unless it is zero, is the size of a VM that will be restored.
 	Shape vmm.Shape
+	// Seccomp is the first container's profile as JSON, or nil.
+	Seccomp []byte
 	// Observer is needed if the VM is ever suspended.
 	Observer machine.Observer
 }
@@ -178,7 +180,7 @@ func (s *Sandbox) Start(ctx context.Context) error {
 func (s *Sandbox) Restore(ctx context.Context, snapshot string, purpose wire.Purpose, disks vmm.Disks) error {
 	m, err := machine.Start(ctx, machine.Options{
 		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step, Observer: countingObserver{s.options.Observer, s},
-		From: snapshot, Purpose: purpose,
+		From: snapshot, Purpose: purpose, Seccomp: s.options.Seccomp,
 		Config: vmm.Config{
 			Shape: s.Shape, Dir: filepath.Join(s.Footprint.Dir, "vm"), UID: vmmUsers + os.Getpid(),
 			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launchVMM,

@@ -124,7 +124,9 @@ type InitRequest struct {
 	UnixNanos int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
 	Entropy   []byte                 `protobuf:"bytes,2,opt,name=entropy,proto3" json:"entropy,omitempty"`
 	// As it was given to Quiesce, if the snapshot was of use for that.
-	Purpose       Purpose `protobuf:"varint,3,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
+	Purpose Purpose `protobuf:"varint,3,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
+	// One that another guest from this template has compiled, and that the first container will need.
+	Filter        *Filter `protobuf:"bytes,4,opt,name=filter,proto3" json:"filter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -180,6 +182,111 @@ func (x *InitRequest) GetPurpose() Purpose {
 	return Purpose_SUSPEND
 }
 
+func (x *InitRequest) GetFilter() *Filter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+type Profile struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The OCI seccomp section as JSON.
+	Json          []byte `protobuf:"bytes,1,opt,name=json,proto3" json:"json,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Profile) Reset() {
+	*x = Profile{}
+	mi := &file_agent_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Profile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Profile) ProtoMessage() {}
+
+func (x *Profile) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Profile.ProtoReflect.Descriptor instead.
+func (*Profile) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Profile) GetJson() []byte {
+	if x != nil {
+		return x.Json
+	}
+	return nil
+}
+
+// Filter is an entry of crun's cache.
+type Filter struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Program       []byte                 `protobuf:"bytes,2,opt,name=program,proto3" json:"program,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Filter) Reset() {
+	*x = Filter{}
+	mi := &file_agent_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Filter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Filter) ProtoMessage() {}
+
+func (x *Filter) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Filter.ProtoReflect.Descriptor instead.
+func (*Filter) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Filter) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Filter) GetProgram() []byte {
+	if x != nil {
+		return x.Program
+	}
+	return nil
+}
+
 type QuiesceRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Purpose Purpose                `protobuf:"varint,1,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
@@ -191,7 +298,7 @@ type QuiesceRequest struct {
 
 func (x *QuiesceRequest) Reset() {
 	*x = QuiesceRequest{}
-	mi := &file_agent_proto_msgTypes[2]
+	mi := &file_agent_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -203,7 +310,7 @@ func (x *QuiesceRequest) String() string {
 func (*QuiesceRequest) ProtoMessage() {}
 
 func (x *QuiesceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[2]
+	mi := &file_agent_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -216,7 +323,7 @@ func (x *QuiesceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuiesceRequest.ProtoReflect.Descriptor instead.
 func (*QuiesceRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{2}
+	return file_agent_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *QuiesceRequest) GetPurpose() Purpose {
@@ -244,7 +351,7 @@ type Disk struct {
 
 func (x *Disk) Reset() {
 	*x = Disk{}
-	mi := &file_agent_proto_msgTypes[3]
+	mi := &file_agent_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -256,7 +363,7 @@ func (x *Disk) String() string {
 func (*Disk) ProtoMessage() {}
 
 func (x *Disk) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[3]
+	mi := &file_agent_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -269,7 +376,7 @@ func (x *Disk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Disk.ProtoReflect.Descriptor instead.
 func (*Disk) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{3}
+	return file_agent_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Disk) GetSlot() uint32 {
@@ -301,7 +408,7 @@ type Disks struct {
 
 func (x *Disks) Reset() {
 	*x = Disks{}
-	mi := &file_agent_proto_msgTypes[4]
+	mi := &file_agent_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -313,7 +420,7 @@ func (x *Disks) String() string {
 func (*Disks) ProtoMessage() {}
 
 func (x *Disks) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[4]
+	mi := &file_agent_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -326,7 +433,7 @@ func (x *Disks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Disks.ProtoReflect.Descriptor instead.
 func (*Disks) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{4}
+	return file_agent_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Disks) GetRoot() []*Disk {
@@ -377,7 +484,7 @@ type AdoptRequest struct {
 
 func (x *AdoptRequest) Reset() {
 	*x = AdoptRequest{}
-	mi := &file_agent_proto_msgTypes[5]
+	mi := &file_agent_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +496,7 @@ func (x *AdoptRequest) String() string {
 func (*AdoptRequest) ProtoMessage() {}
 
 func (x *AdoptRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[5]
+	mi := &file_agent_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,7 +509,7 @@ func (x *AdoptRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptRequest.ProtoReflect.Descriptor instead.
 func (*AdoptRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{5}
+	return file_agent_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *AdoptRequest) GetContainer() string {
@@ -488,7 +595,7 @@ type Bind struct {
 
 func (x *Bind) Reset() {
 	*x = Bind{}
-	mi := &file_agent_proto_msgTypes[6]
+	mi := &file_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -500,7 +607,7 @@ func (x *Bind) String() string {
 func (*Bind) ProtoMessage() {}
 
 func (x *Bind) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[6]
+	mi := &file_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -513,7 +620,7 @@ func (x *Bind) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bind.ProtoReflect.Descriptor instead.
 func (*Bind) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{6}
+	return file_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Bind) GetSource() string {
@@ -548,7 +655,7 @@ type ProcessRef struct {
 
 func (x *ProcessRef) Reset() {
 	*x = ProcessRef{}
-	mi := &file_agent_proto_msgTypes[7]
+	mi := &file_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -560,7 +667,7 @@ func (x *ProcessRef) String() string {
 func (*ProcessRef) ProtoMessage() {}
 
 func (x *ProcessRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[7]
+	mi := &file_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -573,7 +680,7 @@ func (x *ProcessRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProcessRef.ProtoReflect.Descriptor instead.
 func (*ProcessRef) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{7}
+	return file_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ProcessRef) GetContainer() string {
@@ -604,7 +711,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agent_proto_msgTypes[8]
+	mi := &file_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -616,7 +723,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[8]
+	mi := &file_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -629,7 +736,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{8}
+	return file_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -680,7 +787,7 @@ type CreateRequest struct {
 
 func (x *CreateRequest) Reset() {
 	*x = CreateRequest{}
-	mi := &file_agent_proto_msgTypes[9]
+	mi := &file_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +799,7 @@ func (x *CreateRequest) String() string {
 func (*CreateRequest) ProtoMessage() {}
 
 func (x *CreateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[9]
+	mi := &file_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +812,7 @@ func (x *CreateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateRequest.ProtoReflect.Descriptor instead.
 func (*CreateRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{9}
+	return file_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CreateRequest) GetContainer() string {
@@ -778,7 +885,7 @@ type Subpath struct {
 
 func (x *Subpath) Reset() {
 	*x = Subpath{}
-	mi := &file_agent_proto_msgTypes[10]
+	mi := &file_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -790,7 +897,7 @@ func (x *Subpath) String() string {
 func (*Subpath) ProtoMessage() {}
 
 func (x *Subpath) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[10]
+	mi := &file_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -803,7 +910,7 @@ func (x *Subpath) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subpath.ProtoReflect.Descriptor instead.
 func (*Subpath) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{10}
+	return file_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Subpath) GetVolume() string {
@@ -840,7 +947,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_agent_proto_msgTypes[11]
+	mi := &file_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -852,7 +959,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[11]
+	mi := &file_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -865,7 +972,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{11}
+	return file_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StartRequest) GetContainer() string {
@@ -899,7 +1006,7 @@ type ConfigureRequest struct {
 
 func (x *ConfigureRequest) Reset() {
 	*x = ConfigureRequest{}
-	mi := &file_agent_proto_msgTypes[12]
+	mi := &file_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -911,7 +1018,7 @@ func (x *ConfigureRequest) String() string {
 func (*ConfigureRequest) ProtoMessage() {}
 
 func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[12]
+	mi := &file_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -924,7 +1031,7 @@ func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{12}
+	return file_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ConfigureRequest) GetNetwork() *Network {
@@ -944,7 +1051,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_agent_proto_msgTypes[13]
+	mi := &file_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -956,7 +1063,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[13]
+	mi := &file_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -969,7 +1076,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{13}
+	return file_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ForwardRequest) GetChannel() uint32 {
@@ -1000,7 +1107,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_agent_proto_msgTypes[14]
+	mi := &file_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1012,7 +1119,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[14]
+	mi := &file_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1025,7 +1132,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{14}
+	return file_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Volume) GetName() string {
@@ -1063,7 +1170,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_agent_proto_msgTypes[15]
+	mi := &file_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1075,7 +1182,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[15]
+	mi := &file_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1088,7 +1195,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{15}
+	return file_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *File) GetPath() string {
@@ -1140,7 +1247,7 @@ type MirrorRequest struct {
 
 func (x *MirrorRequest) Reset() {
 	*x = MirrorRequest{}
-	mi := &file_agent_proto_msgTypes[16]
+	mi := &file_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1152,7 +1259,7 @@ func (x *MirrorRequest) String() string {
 func (*MirrorRequest) ProtoMessage() {}
 
 func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[16]
+	mi := &file_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1165,7 +1272,7 @@ func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MirrorRequest.ProtoReflect.Descriptor instead.
 func (*MirrorRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{16}
+	return file_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *MirrorRequest) GetVolume() string {
@@ -1208,7 +1315,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agent_proto_msgTypes[17]
+	mi := &file_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1220,7 +1327,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[17]
+	mi := &file_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1233,7 +1340,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{17}
+	return file_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ExecRequest) GetProcess() *ProcessRef {
@@ -1271,7 +1378,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agent_proto_msgTypes[18]
+	mi := &file_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1283,7 +1390,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[18]
+	mi := &file_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1296,7 +1403,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{18}
+	return file_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Exit) GetStatus() uint32 {
@@ -1339,7 +1446,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agent_proto_msgTypes[19]
+	mi := &file_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1351,7 +1458,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[19]
+	mi := &file_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1364,7 +1471,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{19}
+	return file_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *SignalRequest) GetProcess() *ProcessRef {
@@ -1399,7 +1506,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agent_proto_msgTypes[20]
+	mi := &file_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1411,7 +1518,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[20]
+	mi := &file_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1424,7 +1531,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{20}
+	return file_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ResizeRequest) GetProcess() *ProcessRef {
@@ -1458,7 +1565,7 @@ type FreezeRequest struct {
 
 func (x *FreezeRequest) Reset() {
 	*x = FreezeRequest{}
-	mi := &file_agent_proto_msgTypes[21]
+	mi := &file_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1470,7 +1577,7 @@ func (x *FreezeRequest) String() string {
 func (*FreezeRequest) ProtoMessage() {}
 
 func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[21]
+	mi := &file_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1483,7 +1590,7 @@ func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeRequest.ProtoReflect.Descriptor instead.
 func (*FreezeRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{21}
+	return file_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *FreezeRequest) GetContainer() string {
@@ -1513,7 +1620,7 @@ type UpdateRequest struct {
 
 func (x *UpdateRequest) Reset() {
 	*x = UpdateRequest{}
-	mi := &file_agent_proto_msgTypes[22]
+	mi := &file_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1525,7 +1632,7 @@ func (x *UpdateRequest) String() string {
 func (*UpdateRequest) ProtoMessage() {}
 
 func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[22]
+	mi := &file_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1538,7 +1645,7 @@ func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
 func (*UpdateRequest) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{22}
+	return file_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *UpdateRequest) GetContainer() string {
@@ -1572,7 +1679,7 @@ type StatsResponse struct {
 
 func (x *StatsResponse) Reset() {
 	*x = StatsResponse{}
-	mi := &file_agent_proto_msgTypes[23]
+	mi := &file_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1584,7 +1691,7 @@ func (x *StatsResponse) String() string {
 func (*StatsResponse) ProtoMessage() {}
 
 func (x *StatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[23]
+	mi := &file_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1597,7 +1704,7 @@ func (x *StatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsResponse.ProtoReflect.Descriptor instead.
 func (*StatsResponse) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{23}
+	return file_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *StatsResponse) GetFiles() map[string]string {
@@ -1617,7 +1724,7 @@ type OOMCount struct {
 
 func (x *OOMCount) Reset() {
 	*x = OOMCount{}
-	mi := &file_agent_proto_msgTypes[24]
+	mi := &file_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1629,7 +1736,7 @@ func (x *OOMCount) String() string {
 func (*OOMCount) ProtoMessage() {}
 
 func (x *OOMCount) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[24]
+	mi := &file_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1642,7 +1749,7 @@ func (x *OOMCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OOMCount.ProtoReflect.Descriptor instead.
 func (*OOMCount) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{24}
+	return file_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *OOMCount) GetContainer() string {
@@ -1674,7 +1781,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agent_proto_msgTypes[25]
+	mi := &file_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1686,7 +1793,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[25]
+	mi := &file_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1699,7 +1806,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{25}
+	return file_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Network) GetName() string {
@@ -1752,7 +1859,7 @@ type Route struct {
 
 func (x *Route) Reset() {
 	*x = Route{}
-	mi := &file_agent_proto_msgTypes[26]
+	mi := &file_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1764,7 +1871,7 @@ func (x *Route) String() string {
 func (*Route) ProtoMessage() {}
 
 func (x *Route) ProtoReflect() protoreflect.Message {
-	mi := &file_agent_proto_msgTypes[26]
+	mi := &file_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1777,7 +1884,7 @@ func (x *Route) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Route.ProtoReflect.Descriptor instead.
 func (*Route) Descriptor() ([]byte, []int) {
-	return file_agent_proto_rawDescGZIP(), []int{26}
+	return file_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Route) GetDestination() string {
@@ -1815,12 +1922,18 @@ const file_agent_proto_rawDesc = "" +
 	"\vagent.proto\x12\n" +
 	"agentvm.v1\x1a\x1bgoogle/protobuf/empty.proto\"5\n" +
 	"\fPingResponse\x12%\n" +
-	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"u\n" +
+	"\x0ekernel_release\x18\x01 \x01(\tR\rkernelRelease\"\xa1\x01\n" +
 	"\vInitRequest\x12\x1d\n" +
 	"\n" +
 	"unix_nanos\x18\x01 \x01(\x03R\tunixNanos\x12\x18\n" +
 	"\aentropy\x18\x02 \x01(\fR\aentropy\x12-\n" +
-	"\apurpose\x18\x03 \x01(\x0e2\x13.agentvm.v1.PurposeR\apurpose\"]\n" +
+	"\apurpose\x18\x03 \x01(\x0e2\x13.agentvm.v1.PurposeR\apurpose\x12*\n" +
+	"\x06filter\x18\x04 \x01(\v2\x12.agentvm.v1.FilterR\x06filter\"\x1d\n" +
+	"\aProfile\x12\x12\n" +
+	"\x04json\x18\x01 \x01(\fR\x04json\"6\n" +
+	"\x06Filter\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
+	"\aprogram\x18\x02 \x01(\fR\aprogram\"]\n" +
 	"\x0eQuiesceRequest\x12-\n" +
 	"\apurpose\x18\x01 \x01(\x0e2\x13.agentvm.v1.PurposeR\apurpose\x12\x1c\n" +
 	"\tcontainer\x18\x02 \x01(\tR\tcontainer\".\n" +
@@ -1948,10 +2061,11 @@ const file_agent_proto_rawDesc = "" +
 	"\aSUSPEND\x10\x00\x12\x0e\n" +
 	"\n" +
 	"CHECKPOINT\x10\x01\x12\f\n" +
-	"\bTEMPLATE\x10\x022\xab\t\n" +
+	"\bTEMPLATE\x10\x022\xdf\t\n" +
 	"\x05Agent\x128\n" +
 	"\x04Ping\x12\x16.google.protobuf.Empty\x1a\x18.agentvm.v1.PingResponse\x12:\n" +
-	"\bRehearse\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x127\n" +
+	"\bRehearse\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\x122\n" +
+	"\aCompile\x12\x13.agentvm.v1.Profile\x1a\x12.agentvm.v1.Filter\x127\n" +
 	"\x04Init\x12\x17.agentvm.v1.InitRequest\x1a\x16.google.protobuf.Empty\x12=\n" +
 	"\aQuiesce\x12\x1a.agentvm.v1.QuiesceRequest\x1a\x16.google.protobuf.Empty\x12;\n" +
 	"\x06Create\x12\x19.agentvm.v1.CreateRequest\x1a\x16.google.protobuf.Empty\x127\n" +
@@ -1985,106 +2099,111 @@ func file_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_agent_proto_goTypes = []any{
 	(Purpose)(0),             // 0: agentvm.v1.Purpose
 	(*PingResponse)(nil),     // 1: agentvm.v1.PingResponse
 	(*InitRequest)(nil),      // 2: agentvm.v1.InitRequest
-	(*QuiesceRequest)(nil),   // 3: agentvm.v1.QuiesceRequest
-	(*Disk)(nil),             // 4: agentvm.v1.Disk
-	(*Disks)(nil),            // 5: agentvm.v1.Disks
-	(*AdoptRequest)(nil),     // 6: agentvm.v1.AdoptRequest
-	(*Bind)(nil),             // 7: agentvm.v1.Bind
-	(*ProcessRef)(nil),       // 8: agentvm.v1.ProcessRef
-	(*Stdio)(nil),            // 9: agentvm.v1.Stdio
-	(*CreateRequest)(nil),    // 10: agentvm.v1.CreateRequest
-	(*Subpath)(nil),          // 11: agentvm.v1.Subpath
-	(*StartRequest)(nil),     // 12: agentvm.v1.StartRequest
-	(*ConfigureRequest)(nil), // 13: agentvm.v1.ConfigureRequest
-	(*ForwardRequest)(nil),   // 14: agentvm.v1.ForwardRequest
-	(*Volume)(nil),           // 15: agentvm.v1.Volume
-	(*File)(nil),             // 16: agentvm.v1.File
-	(*MirrorRequest)(nil),    // 17: agentvm.v1.MirrorRequest
-	(*ExecRequest)(nil),      // 18: agentvm.v1.ExecRequest
-	(*Exit)(nil),             // 19: agentvm.v1.Exit
-	(*SignalRequest)(nil),    // 20: agentvm.v1.SignalRequest
-	(*ResizeRequest)(nil),    // 21: agentvm.v1.ResizeRequest
-	(*FreezeRequest)(nil),    // 22: agentvm.v1.FreezeRequest
-	(*UpdateRequest)(nil),    // 23: agentvm.v1.UpdateRequest
-	(*StatsResponse)(nil),    // 24: agentvm.v1.StatsResponse
-	(*OOMCount)(nil),         // 25: agentvm.v1.OOMCount
-	(*Network)(nil),          // 26: agentvm.v1.Network
-	(*Route)(nil),            // 27: agentvm.v1.Route
-	nil,                      // 28: agentvm.v1.StatsResponse.FilesEntry
-	(*emptypb.Empty)(nil),    // 29: google.protobuf.Empty
+	(*Profile)(nil),          // 3: agentvm.v1.Profile
+	(*Filter)(nil),           // 4: agentvm.v1.Filter
+	(*QuiesceRequest)(nil),   // 5: agentvm.v1.QuiesceRequest
+	(*Disk)(nil),             // 6: agentvm.v1.Disk
+	(*Disks)(nil),            // 7: agentvm.v1.Disks
+	(*AdoptRequest)(nil),     // 8: agentvm.v1.AdoptRequest
+	(*Bind)(nil),             // 9: agentvm.v1.Bind
+	(*ProcessRef)(nil),       // 10: agentvm.v1.ProcessRef
+	(*Stdio)(nil),            // 11: agentvm.v1.Stdio
+	(*CreateRequest)(nil),    // 12: agentvm.v1.CreateRequest
+	(*Subpath)(nil),          // 13: agentvm.v1.Subpath
+	(*StartRequest)(nil),     // 14: agentvm.v1.StartRequest
+	(*ConfigureRequest)(nil), // 15: agentvm.v1.ConfigureRequest
+	(*ForwardRequest)(nil),   // 16: agentvm.v1.ForwardRequest
+	(*Volume)(nil),           // 17: agentvm.v1.Volume
+	(*File)(nil),             // 18: agentvm.v1.File
+	(*MirrorRequest)(nil),    // 19: agentvm.v1.MirrorRequest
+	(*ExecRequest)(nil),      // 20: agentvm.v1.ExecRequest
+	(*Exit)(nil),             // 21: agentvm.v1.Exit
+	(*SignalRequest)(nil),    // 22: agentvm.v1.SignalRequest
+	(*ResizeRequest)(nil),    // 23: agentvm.v1.ResizeRequest
+	(*FreezeRequest)(nil),    // 24: agentvm.v1.FreezeRequest
+	(*UpdateRequest)(nil),    // 25: agentvm.v1.UpdateRequest
+	(*StatsResponse)(nil),    // 26: agentvm.v1.StatsResponse
+	(*OOMCount)(nil),         // 27: agentvm.v1.OOMCount
+	(*Network)(nil),          // 28: agentvm.v1.Network
+	(*Route)(nil),            // 29: agentvm.v1.Route
+	nil,                      // 30: agentvm.v1.StatsResponse.FilesEntry
+	(*emptypb.Empty)(nil),    // 31: google.protobuf.Empty
 }
 var file_agent_proto_depIdxs = []int32{
 	0,  // 0: agentvm.v1.InitRequest.purpose:type_name -> agentvm.v1.Purpose
-	0,  // 1: agentvm.v1.QuiesceRequest.purpose:type_name -> agentvm.v1.Purpose
-	4,  // 2: agentvm.v1.Disks.root:type_name -> agentvm.v1.Disk
-	4,  // 3: agentvm.v1.Disks.volumes:type_name -> agentvm.v1.Disk
-	9,  // 4: agentvm.v1.AdoptRequest.stdio:type_name -> agentvm.v1.Stdio
-	11, // 5: agentvm.v1.AdoptRequest.subpaths:type_name -> agentvm.v1.Subpath
-	5,  // 6: agentvm.v1.AdoptRequest.disks:type_name -> agentvm.v1.Disks
-	7,  // 7: agentvm.v1.AdoptRequest.binds:type_name -> agentvm.v1.Bind
-	9,  // 8: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
-	11, // 9: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
-	5,  // 10: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
-	26, // 11: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
-	26, // 12: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
-	16, // 13: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
-	16, // 14: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
-	8,  // 15: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
-	9,  // 16: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
-	8,  // 17: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
-	8,  // 18: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
-	28, // 19: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
-	27, // 20: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
-	29, // 21: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	29, // 22: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
-	2,  // 23: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	3,  // 24: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
-	10, // 25: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	6,  // 26: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
-	12, // 27: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	18, // 28: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	8,  // 29: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	20, // 30: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	21, // 31: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	8,  // 32: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	22, // 33: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	23, // 34: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	8,  // 35: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	25, // 36: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	13, // 37: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
-	14, // 38: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
-	15, // 39: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
-	17, // 40: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
-	1,  // 41: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	29, // 42: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
-	29, // 43: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	29, // 44: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
-	29, // 45: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	25, // 46: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
-	29, // 47: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	29, // 48: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	19, // 49: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	29, // 50: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	29, // 51: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	29, // 52: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	29, // 53: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	29, // 54: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	24, // 55: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	25, // 56: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	29, // 57: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
-	29, // 58: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
-	29, // 59: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
-	29, // 60: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
-	41, // [41:61] is the sub-list for method output_type
-	21, // [21:41] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	4,  // 1: agentvm.v1.InitRequest.filter:type_name -> agentvm.v1.Filter
+	0,  // 2: agentvm.v1.QuiesceRequest.purpose:type_name -> agentvm.v1.Purpose
+	6,  // 3: agentvm.v1.Disks.root:type_name -> agentvm.v1.Disk
+	6,  // 4: agentvm.v1.Disks.volumes:type_name -> agentvm.v1.Disk
+	11, // 5: agentvm.v1.AdoptRequest.stdio:type_name -> agentvm.v1.Stdio
+	13, // 6: agentvm.v1.AdoptRequest.subpaths:type_name -> agentvm.v1.Subpath
+	7,  // 7: agentvm.v1.AdoptRequest.disks:type_name -> agentvm.v1.Disks
+	9,  // 8: agentvm.v1.AdoptRequest.binds:type_name -> agentvm.v1.Bind
+	11, // 9: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
+	13, // 10: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
+	7,  // 11: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
+	28, // 12: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
+	28, // 13: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
+	18, // 14: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
+	18, // 15: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
+	10, // 16: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
+	11, // 17: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
+	10, // 18: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
+	10, // 19: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
+	30, // 20: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
+	29, // 21: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
+	31, // 22: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
+	31, // 23: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
+	3,  // 24: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
+	2,  // 25: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	5,  // 26: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
+	12, // 27: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	8,  // 28: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
+	14, // 29: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	20, // 30: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	10, // 31: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	22, // 32: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	23, // 33: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	10, // 34: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	24, // 35: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	25, // 36: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	10, // 37: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	27, // 38: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	15, // 39: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	16, // 40: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	17, // 41: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	19, // 42: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	1,  // 43: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	31, // 44: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
+	4,  // 45: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
+	31, // 46: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	31, // 47: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
+	31, // 48: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	27, // 49: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
+	31, // 50: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	31, // 51: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	21, // 52: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	31, // 53: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	31, // 54: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	31, // 55: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	31, // 56: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	31, // 57: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	26, // 58: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	27, // 59: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	31, // 60: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	31, // 61: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	31, // 62: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	31, // 63: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	43, // [43:64] is the sub-list for method output_type
+	22, // [22:43] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_agent_proto_init() }
@@ -2098,7 +2217,7 @@ func file_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_proto_rawDesc), len(file_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   28,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -11,6 +11,7 @@ import (
 type AgentService interface {
 	Ping(context.Context, *emptypb.Empty) (*PingResponse, error)
 	Rehearse(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
+	Compile(context.Context, *Profile) (*Filter, error)
 	Init(context.Context, *InitRequest) (*emptypb.Empty, error)
 	Quiesce(context.Context, *QuiesceRequest) (*emptypb.Empty, error)
 	Create(context.Context, *CreateRequest) (*emptypb.Empty, error)
@@ -47,6 +48,13 @@ func RegisterAgentService(srv *ttrpc.Server, svc AgentService) {
 					return nil, err
 				}
 				return svc.Rehearse(ctx, &req)
+			},
+			"Compile": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req Profile
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Compile(ctx, &req)
 			},
 			"Init": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
 				var req InitRequest
@@ -199,6 +207,14 @@ func (c *agentClient) Ping(ctx context.Context, req *emptypb.Empty) (*PingRespon
 func (c *agentClient) Rehearse(ctx context.Context, req *emptypb.Empty) (*emptypb.Empty, error) {
 	var resp emptypb.Empty
 	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Rehearse", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *agentClient) Compile(ctx context.Context, req *Profile) (*Filter, error) {
+	var resp Filter
+	if err := c.client.Call(ctx, "agentvm.v1.Agent", "Compile", req, &resp); err != nil {
 		return nil, err
 	}
 	return &resp, nil

@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/containerd/containerd/v2/pkg/cio"
@@ -16,6 +17,7 @@ import (
 
 func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	r := onAgentvm(t)
+	r.must(r.nerdctlRun(busybox, "true")...) // The first container with a seccomp profile has it compiled.
 	id := r.detach(busybox, "sleep", "100000")
 	node, err := settings.Load("")
 	r.check(err)
@@ -29,6 +31,20 @@ func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	r.equal("the round trips of a start", trips(), 4)
 	r.equal("the exec's output", r.in(id, "echo out"), "out")
 	r.equal("those and an exec's", trips(), 6)
+}
+
+// The two profiles differ only in what the name of crun's own cache leaves out.
+func TestCompiledSeccompFilterServesOnlyItsOwnProfile(t *testing.T) {
+	r := onAgentvm(t)
+	filters := func() int { return len(glob("/var/lib/agentvm/templates/*/seccomp-*")) }
+	before := filters()
+	for _, errno := range []syscall.Errno{syscall.EROFS, syscall.ENOSPC, syscall.EROFS, syscall.ENOSPC} {
+		profile := r.write(r.TempDir()+"/profile.json", fmt.Sprintf(
+			`{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["mkdir", "mkdirat"], "action": "SCMP_ACT_ERRNO", "errnoRet": %d}]}`, errno))
+		got := r.try(r.ctrRun([]string{"--seccomp", "--seccomp-profile", profile}, "mkdir", "/tmp/new")...)
+		r.contains("the refusal", strings.ToLower(got.stderr), errno.Error())
+	}
+	r.equal("the count of new filters", filters()-before, 2)
 }
 
 func TestExecIDCanBeUsedAgainAtOnce(t *testing.T) {
