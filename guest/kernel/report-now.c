@@ -13,8 +13,10 @@ static int report_now(const char *value, const struct kernel_param *param)
 
 	mutex_lock(&page_reporting_mutex);
 	device = rcu_dereference_protected(pr_dev_info, lockdep_is_held(&page_reporting_mutex));
-	while (device && passes-- && flush_delayed_work(&device->work))
+	while (device && passes-- && atomic_read(&device->state) != PAGE_REPORTING_IDLE) {
+		flush_delayed_work(&device->work);
 		cond_resched();
+	}
 	mutex_unlock(&page_reporting_mutex);
 	return 0;
 }

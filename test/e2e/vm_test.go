@@ -153,10 +153,13 @@ func TestFreedMemoryReturnsToTheHost(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.start()
 	pid := r.sandbox(c.ID()).VMMPID
-	// An emulator's translated code grows with each new program that the guest runs, and is not the guest's memory.
-	const withoutTranslatedCode = `/^[0-9a-f]+-/ { code = $2 == "rwxp" } $1 == "Rss:" && !code { kib += $2 } END { print kib }`
+	// Resident size would not do. It grows as the guest reads its table of pages, which the host holds either way.
 	resident := func() int {
-		return r.number(r.must("awk", withoutTranslatedCode, fmt.Sprintf("/proc/%d/smaps", pid))) >> 10
+		if vmm == "firecracker" {
+			return r.number(r.must("awk", `$1 == "RssAnon:" { print $2 }`, proc(pid, "status"))) >> 10
+		}
+		const guestsMemory = "fd/5"
+		return r.number(r.must("stat", "-Lc", "%b", proc(pid, guestsMemory))) >> 11
 	}
 	c.sh("dd if=/dev/zero of=/dev/shm/fill bs=1M count=60")
 	full := resident()
