@@ -3,7 +3,6 @@
 package main
 
 import (
-	"flag"
 	"fmt"
 	"time"
 
@@ -12,19 +11,18 @@ import (
 
 const growth topic = "Growth"
 
-var neighbours = flag.Int("neighbours", 99, "how many sandboxes run beside the last timed start")
-
 // timeGrowth times runc's start too, as a control for the minutes that pass between the two readings.
 func timeGrowth() error {
-	if err := timeBurst(); err != nil {
-		return err
+	neighbours := 99
+	if inLab {
+		neighbours = 39 // Its emulator has hung with about 60.
 	}
 	pair := []contender{runc, ours}
 	alone, err := inTurns(pair, *rounds, timeStart("ctr"))
 	if err != nil {
 		return err
 	}
-	ids, err := ours.crowd(*neighbours)
+	ids, err := ours.crowd(neighbours)
 	defer remove(ids...)
 	if err != nil {
 		return err
@@ -35,7 +33,7 @@ func timeGrowth() error {
 		return err
 	}
 	growth.add(row{Name: "`ctr run --rm … true` on an empty node", Unit: "ms", Runc: alone[0].millis(), Value: alone[1].millis()})
-	growth.add(row{Name: fmt.Sprintf("The same beside %d sandboxes", *neighbours), Unit: "ms", Runc: among[0].millis(), Value: among[1].millis()})
+	growth.add(row{Name: fmt.Sprintf("The same beside %d sandboxes", neighbours), Unit: "ms", Runc: among[0].millis(), Value: among[1].millis()})
 	growth.add(row{Name: "Beside them ÷ empty", Runc: among[0].over(alone[0]), Value: among[1].over(alone[1]), Goal: atMost(1.2)})
 	return nil
 }

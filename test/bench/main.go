@@ -24,6 +24,7 @@ var parts = map[string]func() error{
 	"host":    timeHost,
 	"idle":    weighIdle,
 	"return":  timeReturn,
+	"burst":   timeBurst,
 	"growth":  timeGrowth,
 	"files":   timeFiles,
 	"clones":  timeClones,
