@@ -15,7 +15,7 @@ const growth topic = "Growth"
 func timeGrowth() error {
 	neighbours := 99
 	if inLab {
-		neighbours = 39 // Its emulator has hung with about 60.
+		neighbours = 39 // Its emulator has hung with about 50.
 	}
 	pair := []contender{runc, ours}
 	alone, err := inTurns(pair, *rounds, timeStart("ctr"))
