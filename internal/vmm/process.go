@@ -78,21 +78,6 @@ func (p *Process) Err() error {
 	return fmt.Errorf("the VMM exited with status %d: %s", p.cmd.ProcessState.ExitCode(), lastWords(p.output.Lines()))
 }
 
-// lastWords picks the lines that most likely name the cause.
-func lastWords(lines []string) string {
-	for _, mark := range []string{"agent:", "Kernel panic", "rror"} {
-		for _, line := range lines {
-			if strings.Contains(line, mark) {
-				return line
-			}
-		}
-	}
-	if len(lines) == 0 {
-		return "it printed nothing"
-	}
-	return strings.Join(lines[max(0, len(lines)-2):], "; ")
-}
-
 // Signal sends sig to the VMM, unless it has exited.
 func (p *Process) Signal(sig syscall.Signal) error {
 	if err := p.cmd.Process.Signal(sig); !errors.Is(err, os.ErrProcessDone) {
