@@ -19,12 +19,13 @@ import (
 
 // Compiled seccomp filters are kept in the directory of a template, whose key covers the crun that made them.
 const (
-	filterPrefix = "seccomp-"
-	maxFilters   = 32
+	filterVersion = 1
+	filterPrefix  = "seccomp-"
+	maxFilters    = 32
 )
 
 func filterPath(t template.Template, profile []byte) string {
-	return filepath.Join(t.Dir, fmt.Sprintf("%s%x", filterPrefix, sha256.Sum256(profile)))
+	return filepath.Join(t.Dir, fmt.Sprintf("%s%d-%x", filterPrefix, filterVersion, sha256.Sum256(profile)))
 }
 
 // loadFilter returns nil unless the profile has been compiled, and its file is whole.
@@ -43,6 +44,16 @@ func loadFilter(t template.Template, profile []byte) *wire.Filter {
 	return &filter
 }
 
+// keepFilter writes a checksum and then the filter, unless that is empty.
+func keepFilter(t template.Template, profile []byte, filter *wire.Filter) error {
+	body, err := proto.Marshal(filter)
+	if len(body) == 0 {
+		return err
+	}
+	sum := sha256.Sum256(body)
+	return atomicfile.Write(filterPath(t, profile), bytes.NewReader(append(sum[:], body...)), 0o600)
+}
+
 // compileFilter may be called only on a VM that has just come from t. That has no share, disk or network yet, and is
 // therefore as trustworthy as the template. After a failure the container's own create compiles, or says what is wrong.
 func (m *Machine) compileFilter(ctx context.Context, t template.Template) {
@@ -50,12 +61,8 @@ func (m *Machine) compileFilter(ctx context.Context, t template.Template) {
 		return
 	}
 	filter, err := m.Agent.Compile(ctx, &wire.Profile{Json: m.options.Seccomp})
-	var body []byte
 	if err == nil {
-		body, err = proto.Marshal(filter)
-	}
-	if sum := sha256.Sum256(body); len(body) > 0 {
-		err = atomicfile.Write(filterPath(t, m.options.Seccomp), bytes.NewReader(append(sum[:], body...)), 0o600)
+		err = keepFilter(t, m.options.Seccomp, filter)
 	}
 	if err != nil {
 		log.G(ctx).WithError(err).Warn("the container's seccomp filter is not kept, so the next will compile it again")

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strings"
 	"time"
 
 	"github.com/containerd/log"
@@ -42,8 +41,6 @@ type Options struct {
 	Purpose wire.Purpose
 	// Seccomp is the first container's profile as JSON, or nil.
 	Seccomp []byte
-
-	filter *wire.Filter
 }
 
 // bootError is the failure of a cold boot, after which there is nothing left to try.
@@ -76,7 +73,7 @@ func ExplainFullDisk(dir string, err error) error {
 
 func (o Options) start(ctx context.Context) (*Machine, error) {
 	if o.From != "" {
-		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), (*Machine).greet)
+		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), greeting(nil))
 	}
 	if o.Node.Templates {
 		m, err := o.fromTemplate(ctx)
@@ -91,7 +88,7 @@ func (o Options) start(ctx context.Context) (*Machine, error) {
 			return nil, err
 		}
 	}
-	return o.boot(ctx, (*Machine).greet)
+	return o.boot(ctx, greeting(nil))
 }
 
 func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
@@ -141,28 +138,28 @@ func (o Options) save(ctx context.Context, snapshot string) error {
 	return m.vm.Save(ctx, snapshot)
 }
 
-// greet also makes the file server's connection, which saves a round trip. That names its channel only later, when the
+// greeter makes the first call to an agent.
+type greeter func(*Machine, context.Context) error
+
+// greeting also makes the file server's connection, which saves a round trip. That names its channel only later, when the
 // guest has left any former host.
-func (m *Machine) greet(ctx context.Context) error {
-	both, ctx := errgroup.WithContext(ctx)
-	both.Go(func() error {
-		conn, err := m.current().Dial(ctx)
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.spare = conn
-		return err
-	})
-	both.Go(func() error { return m.initialize(ctx, m.options.Purpose, m.options.filter) })
-	return both.Wait()
+func greeting(filter *wire.Filter) greeter {
+	return func(m *Machine, ctx context.Context) error {
+		both, ctx := errgroup.WithContext(ctx)
+		both.Go(func() error {
+			conn, err := m.current().Dial(ctx)
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			m.spare = conn
+			return err
+		})
+		both.Go(func() error { return m.initialize(ctx, m.options.Purpose, filter) })
+		return both.Wait()
+	}
 }
 
-func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context) error) (*Machine, error) {
+func (o Options) boot(ctx context.Context, greet greeter) (*Machine, error) {
 	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
-	// Under emulation a boot panics now and then, in an interrupt. The guest has nothing of the container's yet.
-	if err != nil && o.Driver.Info().Emulated && strings.Contains(err.Error(), "Fatal exception in interrupt") {
-		log.G(ctx).WithError(err).Warn("the emulated guest boots once more")
-		m, err = o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
-	}
 	if err != nil {
 		return nil, bootError{fmt.Errorf("the guest did not boot: %w; `agentvm doctor` checks this node", err)}
 	}
@@ -170,9 +167,9 @@ func (o Options) boot(ctx context.Context, greet func(*Machine, context.Context)
 }
 
 func (o Options) restore(ctx context.Context, t template.Template) (*Machine, error) {
-	o.filter = loadFilter(t, o.Seccomp)
-	m, err := o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), (*Machine).greet)
-	if err == nil && o.Seccomp != nil && o.filter == nil {
+	filter := loadFilter(t, o.Seccomp)
+	m, err := o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), greeting(filter))
+	if err == nil && o.Seccomp != nil && filter == nil {
 		m.compileFilter(ctx, t)
 	}
 	return m, err
@@ -188,7 +185,7 @@ func (o Options) restorer(snapshot string) starter {
 func (o Options) vmmDir() string { return filepath.Join(o.Config.Dir, "vmm") }
 
 // launch makes a machine, and waits until its agent has answered greet.
-func (o Options) launch(ctx context.Context, limit time.Duration, phase string, start starter, greet func(*Machine, context.Context) error) (*Machine, error) {
+func (o Options) launch(ctx context.Context, limit time.Duration, phase string, start starter, greet greeter) (*Machine, error) {
 	limit = o.Node.Deadline(limit)
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer from the agent within %s", limit))
 	defer cancel()

@@ -183,3 +183,10 @@ with open("/data/data", "rb") as f:
     while f.read(1 << 20): pass
 print("done")'`, scaled(900))), "done")
 }
+
+// An emulator can go on running code that another CPU has replaced, such as the breakpoint that a kernel sets meanwhile.
+func TestGuestSurvivesTheSwitchingOfKernelFeatures(t *testing.T) {
+	r := onAgentvm(t)
+	r.startWorld()
+	r.startOnline(busybox).probes(fmt.Sprint("switches ", scaled(1000)), fmt.Sprint(scaled(1000)))
+}

@@ -3,12 +3,14 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 )
 
 // flood makes attempts, many at a time, and returns how many succeeded.
@@ -48,4 +50,36 @@ func floodConnections(args []string) (string, error) {
 		open.Store(i, conn)
 		return err == nil
 	})
+}
+
+// switches COUNT. A kernel with jump labels rewrites its network code when the first socket asks for timestamps, and when the last one
+// is closed. Meanwhile another thread runs that code.
+func floodSwitches(args []string) (string, error) {
+	total, err := strconv.Atoi(args[0])
+	if err != nil {
+		return "", err
+	}
+	traffic, err := net.ListenPacket("udp", "127.0.0.1:0")
+	if err != nil {
+		return "", err
+	}
+	defer traffic.Close() //nolint:errcheck // It only ends the loop below.
+	go func() {
+		for err := error(nil); err == nil; {
+			_, err = traffic.WriteTo(nil, traffic.LocalAddr())
+		}
+	}()
+	for range total {
+		fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_DGRAM, 0)
+		if err != nil {
+			return "", err
+		}
+		err = syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_TIMESTAMP, 1)
+		time.Sleep(time.Microsecond) // A worker of the kernel's does the switching.
+		if err := errors.Join(err, syscall.Close(fd)); err != nil {
+			return "", err
+		}
+		time.Sleep(time.Microsecond)
+	}
+	return args[0], nil
 }

@@ -26,7 +26,7 @@ var second = time.Second
 var attempts = map[string]func(args []string) (string, error){
 	"lookup": lookup, "tcp": echo("tcp"), "udp": echo("udp"), "http": plainHTTP, "tls": withSNI, "fetch": fetch,
 	"grpc": chatByGRPC, "websocket": chatByWebSocket, "events": readEvents, "s3": putAndGet,
-	"lookups": floodLookups, "connections": floodConnections,
+	"lookups": floodLookups, "connections": floodConnections, "switches": floodSwitches,
 }
 
 func main() {
