@@ -16,12 +16,17 @@ type recent[K comparable, V any] struct {
 const maxRecent = 8 << 10
 
 func (r *recent[K, V]) age(lifetime time.Duration) {
-	if age := time.Since(r.since); age > lifetime || len(r.young) >= maxRecent {
-		if r.old = r.young; age > 2*lifetime {
-			r.old = nil
-		}
-		r.young, r.since = map[K]V{}, time.Now()
+	switch age := time.Since(r.since); {
+	case age > 2*lifetime:
+		r.old, r.since = nil, time.Now()
+	case age > lifetime: // The new generation began when this one ended, however late that is noticed.
+		r.old, r.since = r.young, r.since.Add(lifetime)
+	case len(r.young) >= maxRecent:
+		r.old, r.since = r.young, time.Now()
+	default:
+		return
 	}
+	r.young = map[K]V{}
 }
 
 func (r *recent[K, V]) get(key K) (V, bool) {

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -95,6 +96,22 @@ func TestNamesStayBounded(t *testing.T) {
 	}
 	if got := n.of(netip.IPv6Loopback()); len(n.byAddr.young)+len(n.byAddr.old) > 2*maxRecent || len(got) != namesPerAddress || got[0] != fmt.Sprint(5*maxRecent-1, ".test") {
 		t.Errorf("%d addresses, and one has %s", len(n.byAddr.young)+len(n.byAddr.old), got)
+	}
+}
+
+func TestNameLastsFromOneToTwoLifetimes(t *testing.T) {
+	for _, pauses := range [][]time.Duration{{59, 2, 60}, {115, 55}, {121}} {
+		synctest.Test(t, func(t *testing.T) {
+			var n names
+			addr, learnt := netip.MustParseAddr("198.51.100.1"), time.Now()
+			n.learn("a.test", []netip.Addr{addr})
+			for _, minutes := range pauses {
+				time.Sleep(minutes * time.Minute)
+				if age, known := time.Since(learnt), n.of(addr) != nil; known && age > 2*nameLifetime || !known && age < nameLifetime {
+					t.Errorf("after %s it is known: %t", age, known)
+				}
+			}
+		})
 	}
 }
 
