@@ -31,7 +31,7 @@ type Rotating struct {
 	hold    *os.File
 	rotated func()
 
-	file *os.File
+	file *os.File // nil from a rotation until the next part has been opened
 	size int64
 }
 
@@ -46,13 +46,16 @@ func (r *Rotating) open() (err error) {
 }
 
 func (r *Rotating) Write(p []byte) (int, error) {
-	if r.size+int64(len(p)) > r.limit {
-		_ = r.file.Close() // It may be closed already, by a rotation that failed.
+	if r.file != nil && r.size+int64(len(p)) > r.limit {
 		for age := parts - 1; age > 0; age-- {
 			if err := os.Rename(partPath(r.path, age-1), partPath(r.path, age)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 				return 0, err
 			}
 		}
+		_ = r.file.Close() // Each write has reported its own failure.
+		r.file = nil
+	}
+	if r.file == nil {
 		if err := r.open(); err != nil {
 			return 0, err
 		}
