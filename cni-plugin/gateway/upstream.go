@@ -98,7 +98,10 @@ func (s *session) adopt(conn net.Conn, name string, addr netip.Addr) (*upstream,
 	up := &upstream{Conn: conn, tcp: conn.(*net.TCPConn), session: s, target: s.target(name, addr)}
 	s.mu.Lock()
 	decision := s.config.Load().Stack.Decide(up.target)
-	if s.finished || len(s.open) >= maxUpstreams {
+	switch {
+	case s.finished:
+		decision = policy.Decision{Rule: "built in: the container has stopped"}
+	case len(s.open) >= maxUpstreams:
 		decision = policy.Decision{Rule: "built in: too many open connections"}
 	}
 	if up.opened = s.record(name, addr, decision); decision.Allow {
