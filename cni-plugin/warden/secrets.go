@@ -218,18 +218,3 @@ func Available(all []*policy.Credential) (available []*policy.Credential, err er
 	}
 	return available, nil
 }
-
-// ReadRoots joins the files of a policy's trust list.
-func ReadRoots(paths []string) (roots []byte, err error) {
-	for _, path := range paths {
-		content, err := os.ReadFile(path)
-		if err == nil && !bytes.Contains(content, []byte("-----BEGIN CERTIFICATE-----")) {
-			err = fmt.Errorf("%s has no certificate in PEM", path)
-		}
-		if err != nil {
-			return nil, fmt.Errorf("read the roots to trust: %w", err)
-		}
-		roots = append(append(roots, bytes.TrimPrefix(content, []byte("\ufeff"))...), '\n')
-	}
-	return roots, nil
-}

@@ -1,6 +1,7 @@
 package warden
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -172,4 +173,19 @@ func (w *Warden) Env(env []string) []string {
 		replaced[name(pair)] = true
 	}
 	return append(slices.DeleteFunc(slices.Clone(env), func(pair string) bool { return replaced[name(pair)] }), ours...)
+}
+
+// ReadRoots joins the files of a policy's trust list.
+func ReadRoots(paths []string) (roots []byte, err error) {
+	for _, path := range paths {
+		content, err := os.ReadFile(path)
+		if err == nil && !bytes.Contains(content, []byte("-----BEGIN CERTIFICATE-----")) {
+			err = fmt.Errorf("%s has no certificate in PEM", path)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("read the roots to trust: %w", err)
+		}
+		roots = append(append(roots, bytes.TrimPrefix(content, []byte("\ufeff"))...), '\n')
+	}
+	return roots, nil
 }

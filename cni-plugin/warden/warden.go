@@ -15,7 +15,9 @@ import (
 	"maps"
 	"net"
 	"net/netip"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -93,6 +95,50 @@ func New(node settings.Node, identity audit.Identity, choice policy.Choice) (*Wa
 	w := &Warden{node: node, log: audit.New(node, identity), library: policy.NewLibrary(node), choice: choice, placeholders: map[string]string{}}
 	_, _, err := w.library.Resolve(policy.Request{Choices: []policy.Choice{choice}})
 	return w, err
+}
+
+// Prepare resolves the policy and puts it in force for files. resolvConf is the host's file that the sandbox has at
+// /etc/resolv.conf, if any. Prepare returns a copy for the guest to have in its place: the gateway believes those
+// resolvers, so a guest must not be able to choose them.
+func (w *Warden) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.host, w.resolvConf = host, resolvConf
+	if _, err := os.Stat(host.Gateway); err != nil {
+		return "", fmt.Errorf("the egress gateway is not installed: %w", err)
+	}
+	if err := w.findResolvers(); err != nil {
+		return "", err
+	}
+	attachments, err := w.attachments()
+	if err != nil {
+		return "", err
+	}
+	r, err := w.resolve(w.library, "", attachments)
+	if err != nil {
+		return "", err
+	}
+	if w.trusted = len(r.credentials) > 0 || w.inherited != nil; w.trusted {
+		if err := w.startGateway(true); err != nil {
+			return "", err
+		}
+		if err := w.passOnAuthority(); err != nil {
+			return "", err
+		}
+	}
+	if _, err := w.adopt(r); err != nil {
+		return "", err
+	}
+	return filepath.Join(host.Dir, resolvConfCopy), w.listenForOperators()
+}
+
+// write makes a file that any of the container's users can read, whatever the shim's umask.
+func (w *Warden) write(name string, content []byte) (string, error) {
+	path := filepath.Join(w.host.Dir, name)
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, content, 0o644)); err != nil {
+		return "", err
+	}
+	return path, os.Chmod(path, 0o644)
 }
 
 // Record adds to the sandbox's audit log.

@@ -2,51 +2,13 @@ package warden
 
 import (
 	"bytes"
-	"errors"
-	"fmt"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 )
 
 const resolvConfCopy = "resolv.conf"
-
-// Prepare resolves the policy and puts it in force for files. resolvConf is the host's file that the sandbox has at
-// /etc/resolv.conf, if any. Prepare returns a copy for the guest to have in its place: the gateway believes those
-// resolvers, so a guest must not be able to choose them.
-func (w *Warden) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.host, w.resolvConf = host, resolvConf
-	if _, err := os.Stat(host.Gateway); err != nil {
-		return "", fmt.Errorf("the egress gateway is not installed: %w", err)
-	}
-	if err := w.findResolvers(); err != nil {
-		return "", err
-	}
-	attachments, err := w.attachments()
-	if err != nil {
-		return "", err
-	}
-	r, err := w.resolve(w.library, "", attachments)
-	if err != nil {
-		return "", err
-	}
-	if w.trusted = len(r.credentials) > 0 || w.inherited != nil; w.trusted {
-		if err := w.startGateway(true); err != nil {
-			return "", err
-		}
-		if err := w.passOnAuthority(); err != nil {
-			return "", err
-		}
-	}
-	if _, err := w.adopt(r); err != nil {
-		return "", err
-	}
-	return filepath.Join(host.Dir, resolvConfCopy), w.listenForOperators()
-}
 
 // findResolvers reads the sandbox's file, and renews the guest's copy if that has changed. The image's own resolvers
 // are not believed.
@@ -111,13 +73,4 @@ func nameservers(resolvConf []byte) (addrs []netip.Addr) {
 		}
 	}
 	return addrs
-}
-
-// write makes a file that any of the container's users can read, whatever the shim's umask.
-func (w *Warden) write(name string, content []byte) (string, error) {
-	path := filepath.Join(w.host.Dir, name)
-	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, content, 0o644)); err != nil {
-		return "", err
-	}
-	return path, os.Chmod(path, 0o644)
 }
