@@ -1,7 +1,6 @@
 package share
 
 import (
-	"encoding/json"
 	"fmt"
 	"path"
 	"strings"
@@ -9,9 +8,6 @@ import (
 
 // Git is the entry that stands for every file in a bind mount that makes the host's git run code.
 const Git = "git"
-
-// maxWaitingDenials bounds those that OnDenial has yet to hear of.
-const maxWaitingDenials = 256
 
 // Denial is a change that the server refused. The guest chooses the names in Path.
 type Denial struct {
@@ -57,39 +53,4 @@ func (s *Server) protect(entries []string) error {
 	}
 	s.protected = entries
 	return nil
-}
-
-// listen reads reports until the server has gone. It waits for nothing else, so no denial holds up an answer.
-func (s *Server) listen(onDenial func(Denial)) {
-	defer close(s.answers)
-	denials := make(chan Denial, maxWaitingDenials)
-	defer close(denials)
-	if onDenial != nil {
-		go func() {
-			for denial := range denials {
-				onDenial(denial)
-			}
-		}()
-	}
-	for body := make([]byte, maxMessage); ; {
-		n, err := s.control.Read(body)
-		if err != nil {
-			return
-		}
-		var r Report
-		switch {
-		case json.Unmarshal(body[:n], &r) != nil:
-		case r.Denial != nil:
-			offer(denials, *r.Denial)
-		default:
-			offer(s.answers, r)
-		}
-	}
-}
-
-func offer[T any](to chan<- T, value T) {
-	select {
-	case to <- value:
-	default:
-	}
 }

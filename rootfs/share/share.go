@@ -2,6 +2,7 @@
 package share
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -98,6 +99,44 @@ func Start(o Options) (*Server, error) {
 	}()
 	go s.listen(o.OnDenial)
 	return s, nil
+}
+
+// maxWaitingDenials bounds those that OnDenial has yet to hear of.
+const maxWaitingDenials = 256
+
+// listen reads reports until the server has gone. It waits for nothing else, so no denial holds up an answer.
+func (s *Server) listen(onDenial func(Denial)) {
+	defer close(s.answers)
+	denials := make(chan Denial, maxWaitingDenials)
+	defer close(denials)
+	if onDenial != nil {
+		go func() {
+			for denial := range denials {
+				onDenial(denial)
+			}
+		}()
+	}
+	for body := make([]byte, maxMessage); ; {
+		n, err := s.control.Read(body)
+		if err != nil {
+			return
+		}
+		var r Report
+		switch {
+		case json.Unmarshal(body[:n], &r) != nil:
+		case r.Denial != nil:
+			offer(denials, *r.Denial)
+		default:
+			offer(s.answers, r)
+		}
+	}
+}
+
+func offer[T any](to chan<- T, value T) {
+	select {
+	case to <- value:
+	default:
+	}
 }
 
 // Add gives the server a private copy of the mount at a share's source, to serve from the next Protect or Settle on.
