@@ -16,6 +16,9 @@ import (
 // maxHead bounds what is read in search of a name.
 const maxHead = 64 << 10
 
+// handshakeRecord is the type of the TLS records that carry a ClientHello.
+const handshakeRecord = 22
+
 type speech int
 
 const (
@@ -38,7 +41,6 @@ type greeting struct {
 
 // sniff reads the start of a connection. It returns errShort if it cannot tell yet.
 func sniff(head []byte) (greeting, error) {
-	const handshakeRecord = 22
 	if len(head) > 0 && head[0] == handshakeRecord {
 		host, err := serverName(head)
 		return greeting{speaksTLS, host}, err
@@ -82,7 +84,7 @@ func serverName(records []byte) (string, error) {
 			return "", errShort
 		}
 		end := recordHeader + int(binary.BigEndian.Uint16(records[3:]))
-		if records[0] != 22 || end == recordHeader {
+		if records[0] != handshakeRecord || end == recordHeader {
 			return "", errMalformed
 		}
 		if len(records) < end {

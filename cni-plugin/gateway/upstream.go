@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -150,13 +151,10 @@ func (u *upstream) abort() {
 	_, _ = u.tcp.SetLinger(0), u.tcp.Close() // It may be closed already.
 }
 
-func (g *gateway) allOpen() (all []*upstream) {
+func (g *gateway) allOpen() []*upstream {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for up := range g.open {
-		all = append(all, up)
-	}
-	return all
+	return slices.Collect(maps.Keys(g.open))
 }
 
 func (g *gateway) cutDenied() {

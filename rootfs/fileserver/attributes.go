@@ -167,11 +167,8 @@ func (fs *filesystem) setMetadata(n *node, fd int, in *fuse.SetAttrIn) error {
 
 func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) (target []byte, status fuse.Status) {
 	status = fs.withFD(in.NodeId, func(_ *node, fd int) error {
-		buf := make([]byte, unix.PathMax)
-		n, err := unix.Readlinkat(fd, "", buf)
-		if err == nil {
-			target = buf[:n]
-		}
+		text, err := readlink(fd, "")
+		target = []byte(text)
 		return err
 	})
 	return target, status

@@ -60,7 +60,7 @@ func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 		if err != nil {
 			return err
 		}
-		n := fs.newNode(from, from.identify(st))
+		n := fs.newNode(from.identify(st))
 		fs.cache(n, fd)
 		fs.orphan(n)
 		fs.introduce(n, st, 0, &out.EntryOut)

@@ -125,7 +125,7 @@ func (fs *filesystem) export(o offer) error {
 	from := &exported{
 		Share: o.Share, realSource: o.realSource, known: o.Name, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now(),
 	}
-	n := fs.newNode(from, from.identify(st))
+	n := fs.newNode(from.identify(st))
 	n.fd, n.hold = o.fd, forShare
 	fs.shares[o.Name], from.top = n, n
 	fs.mount(from)

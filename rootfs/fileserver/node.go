@@ -90,9 +90,8 @@ func (e *exported) mayPart(st *unix.Statx_t) bool {
 	return e.overlay && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Nlink > 1 && nanos(st.Ctime) < e.since.UnixNano()
 }
 
-func (fs *filesystem) newNode(from *exported, key identity) *node {
+func (fs *filesystem) newNode(key identity) *node {
 	fs.lastID++
-	key.share = from
 	return fs.addNode(fs.lastID, key)
 }
 
@@ -120,7 +119,7 @@ func (fs *filesystem) nodeAt(dir *node, name string, st *unix.Statx_t) (*node, e
 		if len(fs.byID) >= fs.limits.nodes {
 			return nil, unix.ENFILE
 		}
-		n = fs.newNode(from, key)
+		n = fs.newNode(key)
 	}
 	fs.setEntry(dir, name, n)
 	return n, nil

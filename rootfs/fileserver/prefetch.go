@@ -159,7 +159,7 @@ func (fs *filesystem) advanceNames(dir *node, budget int) {
 	message := make([]byte, 0, size)
 	for _, e := range entries {
 		var out fuse.EntryOut
-		message = binary.NativeEndian.AppendUint64(message, fs.offer(dir, dirFD, e.Name, &out))
+		message = binary.NativeEndian.AppendUint64(message, fs.lookupForRelay(dir, dirFD, e.Name, &out))
 		message = appendDirent(append(message, bytesOf(&out)...), e)
 	}
 	p.held = true
@@ -184,8 +184,8 @@ func ignoresCase(dirFD int, entries []fuse.DirEntry) bool {
 	return false
 }
 
-// offer looks a name up for the relay, and returns how many references that gets. It gets none to a node that the guest has.
-func (fs *filesystem) offer(dir *node, dirFD int, name string, out *fuse.EntryOut) (references uint64) {
+// lookupForRelay returns how many references the relay gets. It gets none to a node that the guest has.
+func (fs *filesystem) lookupForRelay(dir *node, dirFD int, name string, out *fuse.EntryOut) (references uint64) {
 	if !validName(name) || dir.dir.entries[name] != nil {
 		return 0
 	}
