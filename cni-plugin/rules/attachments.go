@@ -106,7 +106,7 @@ func readAttachment(t nft.Table, chain *nftables.Chain) (a Attachment, err error
 	return a, err
 }
 
-// Check reports whether the chains that hold traffic back are there and have rules.
+// Check fails unless the chains that hold traffic back are there and have rules.
 func Check() error {
 	return nft.With(tableName, func(t nft.Table) error {
 		for _, name := range []string{"ask", "to-gateway", "refuse"} {

@@ -57,7 +57,7 @@ type Credential struct {
 	File    string
 	Command []string
 	Refresh time.Duration
-	// Optional leaves the credential out if its file does not exist.
+	// Optional leaves the credential out if its file or program does not exist.
 	Optional bool
 
 	AWS      bool
