@@ -66,6 +66,9 @@ func unsupported(param, instead string) error {
 
 // explain logs a failure of the node, and tells the caller only where to find it.
 func (s *Server) explain(c call, err error) (int, errorObject) {
+	if isRevoked(c.r.Context()) {
+		err = errRevoked
+	}
 	for _, kind := range errorKinds {
 		if !errors.Is(err, kind.is) {
 			continue

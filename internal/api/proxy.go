@@ -1,6 +1,7 @@
 package api
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -70,21 +71,35 @@ func (s *Server) proxy(c call) (any, error) {
 			},
 			ErrorHandler: func(_ http.ResponseWriter, _ *http.Request, err error) { failure = portError(err) },
 		}
-		proxy.ServeHTTP(finalOnly{c.w}, c.r.WithContext(context.WithValue(ctx, dialerKey{}, dial)))
+		proxy.ServeHTTP(portWriter{c.w, ctx}, c.r.WithContext(context.WithValue(ctx, dialerKey{}, dial)))
 		return failure
 	})
 }
 
-// finalOnly drops interim answers, whose headers confine does not see.
-type finalOnly struct{ http.ResponseWriter }
+// portWriter carries a port's answer to the client.
+type portWriter struct {
+	http.ResponseWriter
+	ctx context.Context
+}
 
-func (w finalOnly) WriteHeader(status int) {
+// WriteHeader drops interim answers, whose headers confine does not see.
+func (w portWriter) WriteHeader(status int) {
 	if status >= http.StatusOK {
 		w.ResponseWriter.WriteHeader(status)
 	}
 }
 
-func (w finalOnly) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+// Hijack hangs up on the client when the request is cut short. ReverseProxy closes only the port's side, and would go
+// on waiting for a client that neither reads nor closes.
+func (w portWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
+	if err == nil {
+		context.AfterFunc(w.ctx, func() { _ = conn.Close() }) // It may be closed already.
+	}
+	return conn, buffered, err
+}
+
+func (w portWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func portError(err error) error {
 	if dial, ok := errors.AsType[dialError](err); ok {

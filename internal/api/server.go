@@ -8,17 +8,14 @@ import (
 	"context"
 	"crypto/rand"
 	_ "embed" // for the OpenAPI document
-	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/tenant"
-	"github.com/agentvm/agentvm/internal/api/tokens"
 	"github.com/agentvm/agentvm/internal/mcp"
 	"github.com/agentvm/agentvm/internal/sandboxes"
 )
@@ -116,7 +113,7 @@ func (s *Server) route(methods map[string]handler) http.HandlerFunc {
 }
 
 func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
-	token, err := s.identify(c.r)
+	token, ctx, err := s.identify(c.r)
 	if err != nil {
 		return nil, err
 	}
@@ -130,6 +127,7 @@ func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
 		return nil, err
 	}
 	context.AfterFunc(c.r.Context(), leave)
+	c.r = c.r.WithContext(ctx)
 	var allowed []string
 	for method, handle := range methods {
 		if method == c.r.Method || method == "" {
@@ -140,33 +138,6 @@ func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
 	slices.Sort(allowed)
 	c.w.Header().Set("Allow", strings.Join(allowed, ", "))
 	return nil, fmt.Errorf("%w: use %s", errMethod, strings.Join(allowed, " or "))
-}
-
-// identify returns the name of the caller's token.
-func (s *Server) identify(r *http.Request) (string, error) {
-	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if token = strings.TrimSpace(token); !strings.EqualFold(scheme, "Bearer") {
-		token = browserToken(r)
-	}
-	// Only root can open the socket. OpenAI's clients insist on a key, so there one that is not ours counts as none.
-	if _, unix := r.Context().Value(http.LocalAddrContextKey).(*net.UnixAddr); unix && !strings.HasPrefix(token, tokens.Prefix) {
-		return tokens.Local, nil
-	}
-	name, err := tokens.Store(s.gate.Settings.TokenDir).Check(token)
-	if errors.Is(err, tokens.ErrUnknown) {
-		err = fmt.Errorf("%w: send `Authorization: Bearer TOKEN`, with one from `agentvm token create`", err)
-	}
-	return name, err
-}
-
-// checkOrigin refuses what a browser sends for a page that the operator has not named. That includes a sandbox's
-// pages, whose origin is "null".
-func (s *Server) checkOrigin(r *http.Request) error {
-	origin := r.Header.Get("Origin")
-	if origin == "" || origin == "http://"+r.Host || origin == "https://"+r.Host || slices.Contains(s.gate.Settings.Origins, origin) {
-		return nil
-	}
-	return fmt.Errorf("%w: the origin %.200q is not in this server's settings", sandboxes.ErrForbidden, origin)
 }
 
 func getOpenAPI(c call) (any, error) {

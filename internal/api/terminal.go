@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"net/http"
 	"strings"
 	"time"
 
@@ -21,20 +20,6 @@ import (
 const terminalProtocol = "agentvm.terminal"
 
 var errTerminalMessage = errors.New(`a text message must be JSON of type "input", or "resize" with rows and columns`)
-
-// browserToken finds a token among the subprotocols, the only header that a page can set on a WebSocket. It counts
-// for the terminal alone, since a port would pass it on.
-func browserToken(r *http.Request) string {
-	if !strings.HasSuffix(r.Pattern, "/terminal") {
-		return ""
-	}
-	for protocol := range strings.SplitSeq(strings.Join(r.Header.Values("Sec-WebSocket-Protocol"), ","), ",") {
-		if token, ok := strings.CutPrefix(strings.TrimSpace(protocol), "bearer."); ok {
-			return token
-		}
-	}
-	return ""
-}
 
 func (s *Server) openTerminal(c call) (any, error) {
 	if !strings.EqualFold(c.r.Header.Get("Upgrade"), "websocket") {
@@ -85,6 +70,8 @@ func (t terminalSession) run(ctx context.Context) {
 	switch {
 	case errors.Is(context.Cause(ctx), tenant.ErrPayment):
 		status, reason = websocket.StatusPolicyViolation, tenant.ErrPayment.Error()
+	case isRevoked(ctx):
+		status, reason = websocket.StatusPolicyViolation, errRevoked.Error()
 	case ctx.Err() != nil:
 		status, reason = websocket.StatusGoingAway, "the server is stopping"
 	case err == nil:
