@@ -105,7 +105,7 @@ func (s *Server) Serve(ctx context.Context, listener net.Listener) error {
 	requests, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	server := &http.Server{
-		Handler: s, BaseContext: func(net.Listener) context.Context { return requests },
+		Handler: s, BaseContext: func(net.Listener) context.Context { return requests }, ConnContext: withConn, ConnState: s.conns.track,
 		ReadHeaderTimeout: min(10*time.Second, time.Duration(s.gate.Settings.Limits.Stall)), IdleTimeout: 2 * time.Minute,
 		MaxHeaderBytes: 32 << 10, ErrorLog: slog.NewLogLogger(s.gate.Log.Handler(), slog.LevelWarn),
 	}

@@ -10,6 +10,7 @@ import (
 	_ "embed" // for the OpenAPI document
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"slices"
 	"strings"
@@ -40,6 +41,7 @@ type Server struct {
 	mux     *http.ServeMux
 	ports   *http.Transport
 	cursors cursors
+	conns   connections
 }
 
 // call is a request whose caller is known.
@@ -81,6 +83,7 @@ func (s *Server) routes() map[string]map[string]handler {
 // New returns a server of all routes, or of only some.
 func New(gate *tenant.Gate, only ...string) *Server {
 	s := &Server{gate: gate, mux: http.NewServeMux(), ports: newPortTransport()}
+	s.conns = connections{limit: gate.Settings.Limits.Connections, open: map[net.Conn]*connection{}}
 	s.mux.Handle("/", s.route(map[string]handler{"": func(c call) (any, error) {
 		return nil, fmt.Errorf("%w: there is no route %.200q; all start with %s", sandboxes.ErrNotFound, c.r.URL.Path, Base)
 	}}))
@@ -127,6 +130,7 @@ func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
 		return nil, err
 	}
 	context.AfterFunc(c.r.Context(), leave)
+	defer s.conns.use(c.r)()
 	c.r = c.r.WithContext(ctx)
 	var allowed []string
 	for method, handle := range methods {

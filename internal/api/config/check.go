@@ -34,6 +34,9 @@ func (s *Settings) checkServer() error {
 	if !filepath.IsAbs(s.TokenDir) {
 		return fmt.Errorf("token_dir is %q, but must be an absolute path", s.TokenDir)
 	}
+	if s.Limits.Connections < 1 {
+		return errors.New("limits.connections must be 1 or more")
+	}
 	for _, origin := range s.Origins {
 		if u, err := url.Parse(origin); err != nil || u.Host == "" || origin != u.Scheme+"://"+u.Host {
 			return fmt.Errorf("origins has %q, but each must be like https://app.example, with no path", origin)

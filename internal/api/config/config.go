@@ -64,7 +64,7 @@ type Defaults struct {
 	Timeout      settings.Duration `toml:"timeout"`
 }
 
-// Limits bound one request, or one sandbox.
+// Limits bound one request, one sandbox, or the server.
 type Limits struct {
 	Body         settings.Size     `toml:"body"`
 	File         settings.Size     `toml:"file"`
@@ -75,6 +75,7 @@ type Limits struct {
 	ExpiresAfter settings.Duration `toml:"expires_after"`
 	Lifetime     settings.Duration `toml:"lifetime"`
 	Stall        settings.Duration `toml:"stall"`
+	Connections  int               `toml:"connections"`
 }
 
 // Quota bounds what one token has at a time.
@@ -121,7 +122,7 @@ func Default() Settings {
 		Defaults:     Defaults{Policy: policy.None, Memory: 1 << 30, ExpiresAfter: 20 * minute, Timeout: 5 * minute},
 		Limits: Limits{
 			Body: 4 << 20, File: 512 << 20, Output: 1 << 20, Memory: 16 << 30,
-			Timeout: hour, ExpiresAfter: 7 * 24 * hour, Stall: minute / 2,
+			Timeout: hour, ExpiresAfter: 7 * 24 * hour, Stall: minute / 2, Connections: 4096,
 		},
 		Quota:   Quota{Sandboxes: 20, Memory: 32 << 30, Requests: 64},
 		Rates:   Rates{Currency: "USD"},

@@ -61,6 +61,7 @@ func TestMistakesAreNamed(t *testing.T) {
 		"defaults.memory = '64g'":      "over the limit",
 		"limits.file = -1":             "at least",
 		"limits.body = 'lots'":         "line 1",
+		"limits.connections = 0":       "1 or more",
 		"quota.sandboxes = -1":         "0 or more",
 		"tokens.Bob.sandboxes = 1":     "cannot name a token",
 		"tokens.b.templates = ['t']":   "[templates.t]",
