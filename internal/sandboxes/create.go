@@ -27,8 +27,9 @@ import (
 
 const (
 	runtimeName = "io.containerd.agentvm.v2"
-	maxName     = 512
-	minMemory   = 32 << 20
+	// maxName is in characters. JSON spells none with more than six bytes, so a name fits in a label.
+	maxName   = 512
+	minMemory = 32 << 20
 )
 
 // plan is all that a sandbox is made from.
@@ -44,8 +45,8 @@ type plan struct {
 }
 
 func checkName(name string) error {
-	if len(name) > maxName || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
-		return fmt.Errorf("%w: a name has at most %d bytes of UTF-8, and no control character", ErrInvalid, maxName)
+	if utf8.RuneCountInString(name) > maxName || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
+		return fmt.Errorf("%w: a name has at most %d characters of UTF-8, and no control character", ErrInvalid, maxName)
 	}
 	return nil
 }

@@ -50,6 +50,15 @@ func TestLabelsKeepAllButTheValuesOfSecrets(t *testing.T) {
 	}
 }
 
+func TestNamesAreMeasuredInCharacters(t *testing.T) {
+	if err := checkName(strings.Repeat("箱", maxName)); err != nil {
+		t.Error(err)
+	}
+	if err := checkName(strings.Repeat("a", maxName+1)); !errors.Is(err, ErrInvalid) {
+		t.Errorf("a name over the limit: %v", err)
+	}
+}
+
 func offline(t *testing.T, policies map[string]string) *service {
 	dir := t.TempDir()
 	err := os.WriteFile(dir+"/config.toml", []byte("policy_dir = '"+dir+"'"), 0o600)
