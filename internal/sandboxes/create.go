@@ -148,7 +148,7 @@ func (s *service) Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, er
 	}
 	p.layers, p.env, p.secrets = layers.Parent, first.Env, secrets
 	return s.make(ctx, p, func(ctx context.Context) error {
-		return s.command(ctx, parent.ID, func(socket string) error {
+		return s.callShim(ctx, parent.ID, func(socket string) error {
 			_, err := control.Call(ctx, socket, control.SaveTemplate, control.Template{Ref: stored.Ref{Name: child.ID}})
 			if err != nil && strings.Contains(err.Error(), "a clone could not have it") {
 				return broken("%v", err)

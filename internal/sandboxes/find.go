@@ -3,40 +3,17 @@ package sandboxes
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 
-	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
 )
-
-// idKind is a prefix, and the number of random bytes that follow it in hex.
-type idKind struct {
-	prefix string
-	bytes  int
-}
-
-var sandboxID, commandID, execID = idKind{"cntr_", 16}, idKind{"cmd_", 12}, idKind{"exec-", 8}
-
-func (k idKind) new() string {
-	random := make([]byte, k.bytes)
-	rand.Read(random)
-	return k.prefix + hex.EncodeToString(random)
-}
-
-func (k idKind) matches(id string) bool {
-	digits, ok := strings.CutPrefix(id, k.prefix)
-	return ok && len(digits) == 2*k.bytes && strings.Trim(digits, "0123456789abcdef") == ""
-}
 
 func noSandbox(id string) error { return fmt.Errorf("sandbox %.80q: %w", id, ErrNotFound) }
 
@@ -190,22 +167,6 @@ func (s *service) List(ctx context.Context, owner string) (shown []Sandbox, err 
 	return shown, err
 }
 
-// command has do call the sandbox's shim.
-func (s *service) command(ctx context.Context, id string, do func(socket string) error) error {
-	vms, err := s.vms(ctx)
-	if err != nil {
-		return err
-	}
-	vm, ok := vms[id]
-	if !ok {
-		return hasExpired(id)
-	}
-	if err := do(sandbox.ControlSocket(vm.Path)); err != nil {
-		return s.explain(ctx, id, err)
-	}
-	return nil
-}
-
 // explain replaces a failure by its cause, if that is the caller's giving up or the sandbox's end.
 func (s *service) explain(ctx context.Context, id string, err error) error {
 	if ctx.Err() != nil {
@@ -219,51 +180,4 @@ func (s *service) explain(ctx context.Context, id string, err error) error {
 		return hasExpired(id)
 	}
 	return err
-}
-
-func (s *service) Suspend(ctx context.Context, ref Ref, until time.Time) (Sandbox, error) {
-	if !until.IsZero() && !until.After(time.Now()) {
-		return Sandbox{}, fmt.Errorf("%w: the time to wake at is not in the future", ErrInvalid)
-	}
-	b, _, err := s.findLive(ctx, ref)
-	if err == nil && (!until.IsZero() || !b.wakeAt.IsZero()) {
-		err = s.setLabels(ctx, b.ID, map[string]string{wakeLabel: timeLabel(until)})
-	}
-	if err == nil {
-		err = s.command(ctx, b.ID, func(socket string) error {
-			_, err := control.Call(ctx, socket, control.Suspend, until)
-			return err
-		})
-	}
-	if err != nil {
-		return Sandbox{}, err
-	}
-	return s.Get(ctx, ref)
-}
-
-func (s *service) Detain(ctx context.Context, ref Ref) error {
-	b, _, err := s.findLive(ctx, ref)
-	if err != nil {
-		return err
-	}
-	return s.command(ctx, b.ID, func(socket string) error {
-		_, err := control.Call(ctx, socket, control.Detain, control.Nothing{})
-		return err
-	})
-}
-
-func (s *service) Resume(ctx context.Context, ref Ref) (Sandbox, error) {
-	b, _, err := s.findLive(ctx, ref)
-	if err == nil {
-		stop := s.keepActive(ctx, b)
-		err = s.command(ctx, b.ID, func(socket string) error {
-			_, err := control.Call(ctx, socket, control.Resume, control.Nothing{})
-			return err
-		})
-		stop()
-	}
-	if err != nil {
-		return Sandbox{}, err
-	}
-	return s.Get(ctx, ref)
 }
