@@ -81,6 +81,20 @@ func group(name, short string, commands ...*cobra.Command) *cobra.Command {
 	return cmd
 }
 
+// listCommand prints the rows that list could read, and then fails for any that it could not.
+func listCommand[T any](load loader, short string, printTable func(io.Writer, []T) error, list func(settings.Node) ([]T, error)) *cobra.Command {
+	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: short, Args: cobra.NoArgs}
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
+		rows, err := list(node)
+		if *asJSON {
+			return errors.Join(printJSON(cmd.OutOrStdout(), rows), err)
+		}
+		return errors.Join(printTable(cmd.OutOrStdout(), rows), err)
+	})
+	return cmd
+}
+
 // printJSON prints a listing, which is an array even when it is empty.
 func printJSON[T any](w io.Writer, rows []T) error {
 	encoder := json.NewEncoder(w)

@@ -47,6 +47,15 @@ func pick(all []audit.Identity, asked string) (int, error) {
 	return -1, fmt.Errorf("%w: %q", errNoMatch, asked)
 }
 
+// shortID shortens an ID that is a hash, for a table.
+func shortID(id string) string {
+	const hashLength, shortLength = 64, 12
+	if len(id) == hashLength {
+		return id[:shortLength]
+	}
+	return id
+}
+
 // listNamed is sandbox.List, with the names that only a container's engine knows.
 func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 	records, err := sandbox.List(node)
@@ -56,8 +65,8 @@ func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 	return records, err
 }
 
-// sandboxes lists those that can be read. One that cannot is reported only if there are no others.
-func sandboxes(node settings.Node, nameOf namer) (records []sandbox.Record, identities []audit.Identity, err error) {
+// listReadable lists the sandboxes that can be read. One that cannot is reported only if there are no others.
+func listReadable(node settings.Node, nameOf namer) (records []sandbox.Record, identities []audit.Identity, err error) {
 	if records, err = listNamed(node, nameOf); len(records) > 0 {
 		err = nil
 	}
@@ -70,7 +79,7 @@ func sandboxes(node settings.Node, nameOf namer) (records []sandbox.Record, iden
 func isAlive(r sandbox.Record) bool { return r.Status != "stopped" && r.Status != "lost" }
 
 func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
-	records, identities, err := sandboxes(node, newNamer(node))
+	records, identities, err := listReadable(node, newNamer(node))
 	if err != nil {
 		return sandbox.Record{}, err
 	}
@@ -87,7 +96,7 @@ func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
 // findTrail also finds containers that are gone. alive says whether more records can come.
 func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func() bool, err error) {
 	nameOf := newNamer(node)
-	_, identities, err := sandboxes(node, nameOf)
+	_, identities, err := listReadable(node, nameOf)
 	trails, trailsErr := audit.List(node)
 	if err := errors.Join(err, trailsErr); err != nil {
 		return trail, nil, err

@@ -23,14 +23,10 @@ func printSandboxes(w io.Writer, records []sandbox.Record) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	_, _ = fmt.Fprintln(table, "ID\tNAME\tNAMESPACE\tSTATUS\tPOLICY\tVMM\tVCPUS\tMEMORY\tBOOT\tPID\tAGE") // Flush reports errors.
 	for _, r := range records {
-		const hashLength, shortLength = 64, 12
-		if len(r.ID) == hashLength {
-			r.ID = r.ID[:shortLength]
-		}
 		if r.Emulated {
 			r.VMM += " (emulated)"
 		}
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\t%d\t%s\n", r.ID, cmp.Or(tail.Printable(r.Name), "-"), r.Namespace,
+		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%d\t%s\t%s\t%d\t%s\n", shortID(r.ID), cmp.Or(tail.Printable(r.Name), "-"), r.Namespace,
 			r.Status, r.Policy, r.VMM, r.VCPUs, settings.Size(r.Memory), r.Boot, r.TaskPID, time.Since(r.Created).Round(time.Second))
 	}
 	return table.Flush()

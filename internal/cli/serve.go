@@ -17,7 +17,7 @@ import (
 	"github.com/agentvm/agentvm/internal/api/tenant"
 	"github.com/agentvm/agentvm/internal/api/tokens"
 	"github.com/agentvm/agentvm/internal/policy"
-	operations "github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/sandboxes"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -75,7 +75,7 @@ func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (e
 	if err != nil {
 		return err
 	}
-	service, err := operations.Open(cmd.Context(), operations.Config{
+	service, err := sandboxes.Open(cmd.Context(), sandboxes.Config{
 		Address: s.Node.Containerd, Namespace: s.Node.Namespace, Snapshotter: s.Node.Snapshotter, NodeSettings: *f.nodeSettings,
 		Subnet: s.Node.Subnet, CNIPath: s.Node.CNIPath, Resolvers: s.Node.Resolvers, MaxOutput: int(s.Limits.Output),
 	})

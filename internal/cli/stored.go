@@ -3,7 +3,6 @@ package cli
 import (
 	"errors"
 	"fmt"
-	"io"
 
 	"github.com/spf13/cobra"
 
@@ -25,20 +24,6 @@ func namespaceFlag(cmd *cobra.Command) func(string) (stored.Ref, error) {
 		ref.Namespace = *namespace
 		return ref, ref.Check()
 	}
-}
-
-// listCommand prints the rows that list could read, and then fails for any that it could not.
-func listCommand[T any](load loader, short string, printTable func(io.Writer, []T) error, list func(settings.Node) ([]T, error)) *cobra.Command {
-	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: short, Args: cobra.NoArgs}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
-		rows, err := list(node)
-		if *asJSON {
-			return errors.Join(printJSON(cmd.OutOrStdout(), rows), err)
-		}
-		return errors.Join(printTable(cmd.OutOrStdout(), rows), err)
-	})
-	return cmd
 }
 
 // refCommand makes cmd act on each of the names among its arguments, which start at first. It prints those that it has

@@ -131,10 +131,7 @@ func tableCell(value any) string {
 	case time.Time:
 		return v.Local().Format(time.DateTime)
 	case sandboxID:
-		const hashLength, shortLength = 64, 12
-		if len(v) == hashLength {
-			value = v[:shortLength]
-		}
+		value = shortID(string(v))
 	}
 	return cmp.Or(tail.Printable(fmt.Sprint(value)), "-")
 }
