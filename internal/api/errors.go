@@ -64,7 +64,7 @@ func unsupported(param, instead string) error {
 	return paramError{param, fmt.Errorf("%s is %w by this server: %s", param, errUnsupported, instead)}
 }
 
-// explain logs a failure of the node, and tells the caller only where to find it.
+// explain turns an error into an answer. A failure of the node is logged, and the caller is told only where to find it.
 func (s *Server) explain(c call, err error) (int, errorObject) {
 	if isRevoked(c.r.Context()) {
 		err = errRevoked

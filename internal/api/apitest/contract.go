@@ -1,5 +1,5 @@
-// Package apitest is for tests of the API: a check of all traffic against the OpenAPI document, and sandboxes that
-// live in memory.
+// Package apitest is for tests of the API: a client, a check of all its traffic against the OpenAPI document, and
+// sandboxes that live in memory.
 package apitest
 
 import (

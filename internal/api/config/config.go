@@ -163,7 +163,7 @@ func Parse(name string, content []byte) (Settings, error) {
 		return Settings{}, fmt.Errorf("%s, line %d: %s", name, line, strings.TrimPrefix(syntax.Error(), "toml: "))
 	}
 	if err == nil {
-		s.chooseDefault()
+		s.fitDefaults()
 		err = s.check()
 	}
 	if err != nil {
@@ -186,8 +186,8 @@ func keys(table reflect.Type, prefix string) (names []string) {
 	return names
 }
 
-// chooseDefault takes the only image, or else the only template, and lowers built-in defaults to the file's limits.
-func (s *Settings) chooseDefault() {
+// fitDefaults lowers built-in defaults to the file's limits, and takes the only image, or else the only template.
+func (s *Settings) fitDefaults() {
 	builtIn := Default().Defaults
 	lower(&s.Defaults.Memory, builtIn.Memory, s.Limits.Memory)
 	lower(&s.Defaults.Timeout, builtIn.Timeout, s.Limits.Timeout)
