@@ -74,7 +74,8 @@ func (a *Agent) Run(ctx context.Context) {
 	complain, complainOfCluster := a.reporter(), a.reporter()
 	for ; ctx.Err() == nil; pause(ctx, a.Every) {
 		wanted, settingsErr := a.wantedSettings()
-		if settingsErr == nil && !bytes.Equal(wanted, applied) {
+		// An install without settings has kept the node's, which may differ even from empty ones.
+		if settingsErr == nil && (applied == nil || !bytes.Equal(wanted, applied)) {
 			due = time.Time{}
 		}
 		var clusterErr error

@@ -207,6 +207,17 @@ func TestTheLabelFollowsDoctor(t *testing.T) {
 	r.await("label")
 }
 
+func TestSettingsGoWithAConfigMapThatWasBroken(t *testing.T) {
+	r := newRig(t)
+	r.agent.Every = 20 * time.Millisecond // The regular check then comes too late for the test.
+	r.set("settings", "from an earlier agent")
+	r.project("settings", settingsKey, "default_vcpu = 2")
+	r.start(r.agent.Run)
+	r.await("status", "default_vcpu")
+	r.project("settings")
+	r.await("settings")
+}
+
 func TestAServerWithoutServiceCIDRs(t *testing.T) {
 	r := newRig(t)
 	r.set("old server", "yes")
