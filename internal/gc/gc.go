@@ -111,7 +111,7 @@ func (c *collector) partialFiles() error {
 		return err
 	}
 	var err error
-	for _, dir := range []string{"vmms/*", "billing-holds", "node"} {
+	for _, dir := range []string{"templates/*", "vmms/*", "billing-holds", "node"} {
 		names, _ := fs.Glob(os.DirFS(c.node.StateDir), dir+"/.new-*") // The pattern is valid.
 		for _, name := range names {
 			path := filepath.Join(c.node.StateDir, name)

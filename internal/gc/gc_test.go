@@ -64,6 +64,7 @@ func TestOnlyLeftoversGo(t *testing.T) {
 		"run/sandboxes/killed-000000000006.sock": "", "run/sandboxes/no-jail-000000000007.json": record(1, noPID),
 		"state/saved/team/.removed-1/memory": "", "state/volumes/.scratch-1/disk.ext4": "", "state/vmms/1234/.new-old": "",
 		image("a") + "/partial": "", image("c") + "/record.json": `{"version":1,"layers":[{"path":"/no/such/layer"}]}`,
+		"state/templates/key/.new-old": "",
 	}
 	node, top := newNode(t, kept, garbage)
 	for _, busy := range []string{"state/jails/starting-000000000001", "state/jails/hidden-pid-000000000003", "state/volumes/.scratch-busy"} {
@@ -75,7 +76,7 @@ func TestOnlyLeftoversGo(t *testing.T) {
 	fixtures.Must(t, err)
 	defer unlock()
 	old := time.Now().Add(-2 * time.Hour)
-	fixtures.Must(t, os.Chtimes(top+"/state/vmms/1234/.new-old", old, old),
+	fixtures.Must(t, os.Chtimes(top+"/state/vmms/1234/.new-old", old, old), os.Chtimes(top+"/state/templates/key/.new-old", old, old),
 		os.Symlink(top+"/outside", top+"/state/jails/link-000000000008"), os.Symlink(top+"/outside", top+"/state/jails/killed-000000000006/link"))
 	kept["state/jails/link-000000000008"] = ""
 
@@ -87,7 +88,7 @@ func TestOnlyLeftoversGo(t *testing.T) {
 	fixtures.Must(t, err)
 	fixtures.Equal(t, "what was removed", removed, planned)
 	fixtures.Equal(t, "the files", filesIn(t, top), slices.Sorted(maps.Keys(kept)))
-	if len(removed) != 8 || !slices.Contains(removed, Leftover{Sandbox, top + "/state/jails/rebooted-000000000005", 1 << 16}) {
+	if len(removed) != 9 || !slices.Contains(removed, Leftover{Sandbox, top + "/state/jails/rebooted-000000000005", 1 << 16}) {
 		t.Errorf("it has removed %v", removed)
 	}
 	again, err := Run(node, false)
