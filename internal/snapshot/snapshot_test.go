@@ -77,6 +77,14 @@ func TestClonesShareAllButTheDisk(t *testing.T) {
 	place(t, s, "newer")
 }
 
+func TestRemovalChecksTheName(t *testing.T) {
+	templates, ref := Templates{t.TempDir()}, stored.Ref{Name: "base"}
+	check(t, os.MkdirAll(ref.Dir(templates.Dir), 0o700))
+	if templates.Remove(stored.Ref{}) == nil || templates.CheckFree(ref) == nil {
+		t.Error("an empty name has removed the namespace's templates")
+	}
+}
+
 func TestFailedCheckpointLeavesTheOneBefore(t *testing.T) {
 	dir, broken := t.TempDir(), workload(t, "second")
 	check(t, WriteCheckpoint(t.Context(), dir, workload(t, "first")), os.Remove(broken.Parts[3].path))

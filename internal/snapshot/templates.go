@@ -60,7 +60,7 @@ func Gather(ctx context.Context, scratch string, m *Manifest) (err error) {
 // CheckFree refuses a name that is taken.
 func (t Templates) CheckFree(ref stored.Ref) error {
 	if _, err := os.Lstat(ref.Dir(t.Dir)); err == nil {
-		return fmt.Errorf("the template %s exists: --force replaces it", ref)
+		return taken(ref)
 	}
 	return nil
 }
@@ -70,9 +70,13 @@ func (t Templates) Publish(scratch string, ref stored.Ref, replace bool) error {
 	_ = stored.Collect(t.Dir) // It is tried again at the next save.
 	err := stored.Publish(scratch, ref.Dir(t.Dir), replace)
 	if errors.Is(err, fs.ErrExist) {
-		return errors.Join(t.CheckFree(ref), os.RemoveAll(scratch))
+		return errors.Join(taken(ref), os.RemoveAll(scratch))
 	}
 	return err
+}
+
+func taken(ref stored.Ref) error {
+	return fmt.Errorf("the template %s exists: --force replaces it", ref)
 }
 
 func missing(ref stored.Ref) error {
@@ -151,6 +155,9 @@ func (t Templates) List() (all []Template, err error) {
 
 // Remove deletes a template, even a damaged one. Its clones go on.
 func (t Templates) Remove(ref stored.Ref) error {
+	if err := ref.Check(); err != nil {
+		return err
+	}
 	err := stored.Remove(ref.Dir(t.Dir))
 	if errors.Is(err, fs.ErrNotExist) {
 		return missing(ref)
