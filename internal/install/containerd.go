@@ -73,14 +73,6 @@ func (p *plan) loadContainerd(main string) (files []configFile, err error) {
 	return files, nil
 }
 
-func (p *plan) glob(pattern string) []string {
-	matches, _ := filepath.Glob(filepath.Join(p.Root, pattern)) // A bad pattern matches nothing.
-	for i, match := range matches {
-		matches[i] = filepath.Join("/", strings.TrimPrefix(match, p.Root))
-	}
-	return matches
-}
-
 // criPlugin returns the name that a configuration's own settings for CRI have, or would have.
 func criPlugin(config table) string {
 	switch version, _ := config["version"].(int64); {

@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	securejoin "github.com/cyphar/filepath-securejoin"
 	"golang.org/x/sys/unix"
@@ -111,6 +112,14 @@ func (p *plan) read(path string) (string, error) {
 		err = nil
 	}
 	return string(content), err
+}
+
+func (p *plan) glob(pattern string) []string {
+	matches, _ := filepath.Glob(filepath.Join(p.Root, pattern)) // A bad pattern matches nothing.
+	for i, match := range matches {
+		matches[i] = filepath.Join("/", strings.TrimPrefix(match, p.Root))
+	}
+	return matches
 }
 
 // findProgram looks on this PATH and on the usual one of a daemon. It returns nothing if the program is on neither.

@@ -112,13 +112,6 @@ func (t Templates) Open(ref stored.Ref) (*Saved, error) {
 	return s, nil
 }
 
-func (m *Manifest) read(content []byte) error {
-	if err := stored.Decode("it", content, formatVersion, m); err != nil {
-		return err
-	}
-	return m.check()
-}
-
 // Template is what `agentvm template ls` shows.
 type Template struct {
 	Name      string    `json:"name"`
