@@ -19,8 +19,8 @@ import (
 
 // The sizes that a disk can have.
 const (
-	MinSize = 16 << 20
-	MaxSize = 4 << 40
+	MinSize = int64(settings.SmallestDisk)
+	MaxSize = int64(settings.LargestDisk)
 )
 
 const (
@@ -46,7 +46,7 @@ func FindMkfs() (string, error) {
 // CheckSize refuses a size that Format would.
 func CheckSize(size int64) error {
 	if size < MinSize || size > MaxSize {
-		return fmt.Errorf("a disk's size must be from %s to %s, not %s", settings.Size(MinSize), settings.Size(MaxSize), settings.Size(size))
+		return fmt.Errorf("a disk's size must be from %s to %s, not %s", settings.SmallestDisk, settings.LargestDisk, settings.Size(size))
 	}
 	return nil
 }

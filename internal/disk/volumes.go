@@ -9,10 +9,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sparse"
 	"github.com/agentvm/agentvm/internal/stored"
 )
 
@@ -107,16 +107,15 @@ func (v Volumes) List() (volumes []Volume, err error) {
 func (v Volumes) read(ref stored.Ref) (Volume, error) {
 	var m manifest
 	err := stored.ReadJSON(filepath.Join(ref.Dir(v.Dir), manifestFile), formatVersion, &m)
+	path := filepath.Join(ref.Dir(v.Dir), diskFile)
 	var info fs.FileInfo
 	if err == nil {
-		info, err = os.Stat(filepath.Join(ref.Dir(v.Dir), diskFile))
+		info, err = os.Stat(path)
 	}
 	if err != nil {
 		return Volume{}, fmt.Errorf("the volume %s cannot be used: %w", ref, err)
 	}
-	const statBlock = 512
-	used := info.Sys().(*syscall.Stat_t).Blocks * statBlock
-	return Volume{Name: ref.Name, Namespace: ref.Namespace, Size: info.Size(), Used: used, Created: m.Created}, nil
+	return Volume{Name: ref.Name, Namespace: ref.Namespace, Size: info.Size(), Used: sparse.Used(path), Created: m.Created}, nil
 }
 
 // missing is read by a pod's author, who must not learn the names of other namespaces.

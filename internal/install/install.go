@@ -58,7 +58,7 @@ func Install(ctx context.Context, options Options, request Request) (command str
 	if err != nil {
 		return "", err
 	}
-	defer p.close()
+	defer p.unlock()
 	for _, other := range prefixes {
 		if p.exists(receiptPath(other)) && p.at(other) != p.at(p.Prefix) {
 			return "", fmt.Errorf("agentvm is installed under %s: uninstall that before you install it under %s", other, p.Prefix)

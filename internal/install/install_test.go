@@ -221,7 +221,7 @@ func TestRefusals(t *testing.T) {
 	held, err := newPlan(n.Options)
 	n.check(err)
 	n.refuses("another install")
-	held.close()
+	held.unlock()
 	n.write(receiptPath("/usr/local"), `{"version": 2}`)
 	n.refuses("format version 2")
 }

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/atomicfile"
+	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -27,7 +28,8 @@ type plan struct {
 	notes   []string
 	// undo takes back, last first, what the steps have done so far.
 	undo []func() error
-	lock *os.File
+	// unlock lets the next run in. A dry run takes no lock.
+	unlock func()
 	// reloadDocker is set if its file changes.
 	reloadDocker bool
 }
@@ -39,7 +41,7 @@ type step struct {
 }
 
 func newPlan(options Options) (p *plan, err error) {
-	p = &plan{Options: options}
+	p = &plan{Options: options, unlock: func() {}}
 	if p.Root, err = filepath.Abs(cmp.Or(p.Root, "/")); err == nil {
 		p.Root, err = filepath.EvalSymlinks(p.Root)
 	}
@@ -61,7 +63,7 @@ func newPlan(options Options) (p *plan, err error) {
 		}
 	}
 	if p.receipt, err = readReceipt(p.at(receiptPath(p.Prefix))); err != nil {
-		p.close()
+		p.unlock()
 		return nil, err
 	}
 	return p, nil
@@ -70,18 +72,15 @@ func newPlan(options Options) (p *plan, err error) {
 // takeLock keeps a second run out. The machine's own lock is a file that no other user can open and hold.
 func (p *plan) takeLock() (err error) {
 	if p.live() {
-		p.lock, err = os.OpenFile("/run/agentvm-install.lock", os.O_RDWR|os.O_CREATE, 0o600)
+		p.unlock, err = filelock.Try("/run/agentvm-install.lock")
 	} else {
-		p.lock, err = os.Open(p.Root)
+		p.unlock, err = filelock.Existing(p.Root, filelock.IfFree)
 	}
-	if err == nil && unix.Flock(int(p.lock.Fd()), unix.LOCK_EX|unix.LOCK_NB) != nil {
-		p.close()
+	if errors.Is(err, unix.EWOULDBLOCK) {
 		return errors.New("another install or uninstall is running")
 	}
 	return err
 }
-
-func (p *plan) close() { _ = p.lock.Close() } // It is only a lock, and a dry run has none.
 
 // live reports whether the tree is that of the running machine.
 func (p *plan) live() bool { return p.Root == "/" }

@@ -26,7 +26,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 	if err != nil {
 		return err
 	}
-	defer p.close()
+	defer p.unlock()
 	if !p.exists(receiptPath(p.Prefix)) {
 		p.say("agentvm is not installed under %s", p.Prefix)
 		return p.removeLibDir()

@@ -30,11 +30,13 @@ const (
 	BlockRoot  = "block"
 )
 
+// The sizes that any disk can have.
 const (
-	defaultDiskSize Size = 10 << 30
-	minDiskSize     Size = 16 << 20
-	maxDiskSize     Size = 4 << 40
+	SmallestDisk Size = 16 << 20
+	LargestDisk  Size = 4 << 40
 )
+
+const defaultDiskSize Size = 10 << 30
 
 // Wishes is what a container's annotations ask for, apart from its policy. Zero means that they do not say.
 type Wishes struct {
@@ -59,10 +61,10 @@ func (w *Wishes) readers() map[string]func(value string) error {
 			return checkRootfs(value)
 		},
 		DiskSizeAnnotation: func(value string) error {
-			if err := w.DiskSize.UnmarshalText([]byte(value)); err != nil || w.DiskSize >= minDiskSize {
+			if err := w.DiskSize.UnmarshalText([]byte(value)); err != nil || w.DiskSize >= SmallestDisk {
 				return err
 			}
-			return fmt.Errorf("a disk needs at least %s", minDiskSize)
+			return fmt.Errorf("a disk needs at least %s", SmallestDisk)
 		},
 		VolumesAnnotation: w.readVolumes,
 		TemplateAnnotation: func(value string) error {

@@ -167,8 +167,8 @@ func (n Node) validate() error {
 		return fmt.Errorf("audit_size is %s, but must be at least 1Mi", n.AuditSize)
 	case checkRootfs(n.Rootfs) != nil:
 		return fmt.Errorf("rootfs is %q, but %w", n.Rootfs, checkRootfs(n.Rootfs))
-	case n.MaxDiskSize < minDiskSize || n.MaxDiskSize > maxDiskSize:
-		return fmt.Errorf("max_disk_size is %s, but must be at least %s and at most %s", n.MaxDiskSize, minDiskSize, maxDiskSize)
+	case n.MaxDiskSize < SmallestDisk || n.MaxDiskSize > LargestDisk:
+		return fmt.Errorf("max_disk_size is %s, but must be at least %s and at most %s", n.MaxDiskSize, SmallestDisk, LargestDisk)
 	case n.ImageCacheSize <= 0:
 		return errors.New("image_cache_size must be above zero")
 	case n.DiskBandwidth < 0 || n.DiskIOPS < 0:

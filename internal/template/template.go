@@ -1,4 +1,5 @@
-// Package template is the node's cache of snapshots of freshly booted VMs.
+// Package template is the node's cache of snapshots of freshly booted VMs. The templates that users save are in package
+// snapshot.
 //
 // Each is a directory, named by a key that covers everything it depends on, so a stale one is never found and
 // ages out. The cache holds nothing that a cold boot cannot make again.
@@ -19,6 +20,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/filelock"
+	"github.com/agentvm/agentvm/internal/sparse"
+	"github.com/agentvm/agentvm/internal/stored"
 	"github.com/agentvm/agentvm/internal/vmm"
 )
 
@@ -144,11 +147,7 @@ func (c Cache) Build(ctx context.Context, key string, failed Template, scratch s
 // seal writes the manifest once the snapshot is on disk, so that no power loss leaves one that looks whole.
 func seal(dir string) error {
 	for _, name := range []string{vmm.StateFile, vmm.MemoryFile} {
-		f, err := os.Open(filepath.Join(dir, name))
-		if err != nil {
-			return err
-		}
-		if err := errors.Join(f.Sync(), f.Close()); err != nil {
+		if err := stored.Sync(filepath.Join(dir, name)); err != nil {
 			return err
 		}
 	}
@@ -191,12 +190,6 @@ func (c Cache) evict(keep string) {
 	}
 }
 
-func (c Cache) diskUse(key string) (bytes int64) {
-	for _, name := range []string{vmm.StateFile, vmm.MemoryFile} {
-		var stat unix.Stat_t
-		if unix.Stat(filepath.Join(c.Dir, key, name), &stat) == nil {
-			bytes += stat.Blocks * 512
-		}
-	}
-	return bytes
+func (c Cache) diskUse(key string) int64 {
+	return sparse.Used(filepath.Join(c.Dir, key, vmm.StateFile), filepath.Join(c.Dir, key, vmm.MemoryFile))
 }
