@@ -86,7 +86,9 @@ func (m *machine) qemuArgs() []string {
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none", "-serial", "stdio",
 		"-L", filepath.Join(m.hostDir, "usr/share/qemu"), "-L", filepath.Join(m.hostDir, "usr/share/seabios"),
 		// With two CPUs, QEMU's emulation of nested virtualisation crashes or hangs in many runs.
-		"-machine", "q35,memory-backend=ram,sata=off,smbus=off,i8042=off", "-accel", "tcg", "-cpu", "max", "-smp", "1",
+		"-machine", "q35,memory-backend=ram,sata=off,smbus=off,i8042=off", "-accel", "tcg", "-smp", "1",
+		// With these, kernels clear and copy pages by the byte, which hardware speeds up and the emulator takes literally.
+		"-cpu", "max,erms=off,fsrm=off",
 		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", m.memoryMiB),
 		"-kernel", filepath.Join(m.bootDir, "vmlinuz"), "-initrd", filepath.Join(m.bootDir, "initramfs.cpio"),
 		"-append", kernelArgs,

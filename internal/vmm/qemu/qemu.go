@@ -146,7 +146,8 @@ func (d Driver) start(c vmm.Config, savedMemory string, extra ...string) (_ *vm,
 
 func (d Driver) machineArgs(c vmm.Config) []string {
 	// QEMU 7.2 emulates AVX2 wrongly: with it, NumPy's argsort silently gives a wrong order.
-	machine, emulatedCPU := "microvm,x-option-roms=off", "max,avx2=off"
+	// With ERMS, the guest clears and copies pages by the byte, which takes the emulator several times as long.
+	machine, emulatedCPU := "microvm,x-option-roms=off", "max,avx2=off,erms=off"
 	if runtime.GOARCH == "arm64" {
 		machine, emulatedCPU = "virt,gic-version=max", "max"
 	}
