@@ -76,8 +76,6 @@ func listReadable(node settings.Node, nameOf namer) (records []sandbox.Record, i
 	return records, identities, err
 }
 
-func isAlive(r sandbox.Record) bool { return r.Status != "stopped" && r.Status != "lost" }
-
 func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
 	records, identities, err := listReadable(node, newNamer(node))
 	if err != nil {
@@ -87,7 +85,7 @@ func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
 	if err != nil {
 		return sandbox.Record{}, fmt.Errorf("%w; `agentvm ls` lists those that run", err)
 	}
-	if !isAlive(records[i]) {
+	if !records[i].Alive() {
 		return sandbox.Record{}, fmt.Errorf("the container %s is %s", asked, records[i].Status)
 	}
 	return records[i], nil
@@ -116,7 +114,7 @@ func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func(
 	return audit.TrailOf(node, found), func() bool {
 		records, _ := sandbox.List(node)
 		return slices.ContainsFunc(records, func(r sandbox.Record) bool {
-			return isAlive(r) && r.ID == found.Sandbox && r.Namespace == found.Namespace
+			return r.Alive() && r.ID == found.Sandbox && r.Namespace == found.Namespace
 		})
 	}, nil
 }

@@ -86,7 +86,7 @@ func (p *plan) checkIdle(force bool) (settings.Node, error) {
 	records, err := sandbox.List(rooted)
 	var running []string
 	for _, r := range records {
-		if r.Status != "lost" {
+		if r.Status != sandbox.Lost {
 			running = append(running, fmt.Sprintf("%s/%.12s", r.Namespace, r.ID))
 		}
 	}

@@ -21,7 +21,8 @@ import (
 const (
 	recordVersion = 1
 	partSuffix    = ".part"
-	statusLost    = "lost"
+	// Lost is the status of a sandbox whose shim has died.
+	Lost = "lost"
 )
 
 // Record is what `agentvm ls` shows of a sandbox. It lasts no longer than the sandbox.
@@ -55,6 +56,9 @@ type Record struct {
 	// Path is where it was read from.
 	Path string `json:"-"`
 }
+
+// Alive reports whether it has a VM, which may be suspended.
+func (r Record) Alive() bool { return r.Status != "stopped" && r.Status != Lost }
 
 // Identity is how the audit log names the sandbox.
 func (r Record) Identity() audit.Identity {
@@ -127,7 +131,7 @@ func readRecord(path string) (r Record, err error) {
 		return r, err
 	}
 	if r.Path = path; unix.Kill(r.ShimPID, 0) == unix.ESRCH {
-		r.Status = statusLost
+		r.Status = Lost
 	}
 	return r, nil
 }

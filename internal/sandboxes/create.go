@@ -61,8 +61,8 @@ func (spec Spec) check() error {
 		problem = "a sandbox needs an image or a template"
 	case spec.Memory != 0 && spec.Memory < minMemory:
 		problem = fmt.Sprintf("a sandbox needs at least %d MiB of memory", minMemory>>20)
-	case spec.Disk < 0 || spec.Quota < 0:
-		problem = "a size or quota is below zero"
+	case spec.Disk < 0:
+		problem = "a size is below zero"
 	case slices.ContainsFunc([]time.Duration{spec.ExpiresAfter, spec.IdleSuspend, spec.MaxLifetime}, isBrief):
 		problem = "the times to expire and to suspend after, and a lifetime, are a second or more"
 	default:
@@ -134,7 +134,7 @@ func (s *service) Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, er
 	}
 	defer s.keepActive(ctx, parent)()
 	child := *parent
-	child.ID, child.Parent, child.Name, child.Quota = sandboxID.new(), parent.ID, cmp.Or(fork.Name, parent.Name), fork.Quota
+	child.ID, child.Parent, child.Name = sandboxID.new(), parent.ID, cmp.Or(fork.Name, parent.Name)
 	if parent.MaxLifetime > 0 { // Otherwise a line of forks would live for ever.
 		child.MaxLifetime = max(time.Until(parent.Created.Add(parent.MaxLifetime)), time.Second).Round(time.Second)
 	}
@@ -201,35 +201,7 @@ func (s *service) record(ctx context.Context, p plan) error {
 			return err
 		}
 	}
-	if p.Quota > 0 {
-		unlock, err := s.lock(ctx, "quota")
-		if err != nil {
-			return err
-		}
-		defer unlock()
-		if err := s.checkQuota(ctx, p.Owner, p.Quota); err != nil {
-			return err
-		}
-	}
 	_, err = s.client.ContainerService().Create(ctx, c)
-	return err
-}
-
-func (s *service) checkQuota(ctx context.Context, owner string, quota int) error {
-	all, err := s.loadAll(ctx, owner)
-	if err != nil {
-		return err
-	}
-	vms, err := s.vms(ctx)
-	var count int
-	for _, b := range all {
-		if b.phase == creating || b.withStatus(vms).Status != Expired {
-			count++
-		}
-	}
-	if err == nil && count >= quota {
-		return fmt.Errorf("%w: %d sandboxes is the most that %s may have; delete one", ErrQuota, quota, owner)
-	}
 	return err
 }
 

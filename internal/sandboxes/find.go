@@ -124,7 +124,7 @@ func (s *service) vms(ctx context.Context) (map[string]sandbox.Record, error) {
 	}
 	live := map[string]sandbox.Record{}
 	for _, r := range records {
-		if r.Namespace == s.Namespace && r.Status != "stopped" && r.Status != "lost" {
+		if r.Namespace == s.Namespace && r.Alive() {
 			live[r.ID] = r
 		}
 	}

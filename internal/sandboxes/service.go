@@ -20,8 +20,8 @@ var (
 	ErrInvalid = errors.New("invalid request")
 	// ErrForbidden is for a domain that the widest policy does not allow.
 	ErrForbidden = errors.New("not allowed")
-	// ErrQuota says that the owner has as many sandboxes as Quota allows, or a sandbox too many background commands
-	// or open calls.
+	// ErrQuota says that an owner has as many sandboxes as it may, or a sandbox too many background commands or open
+	// calls.
 	ErrQuota = errors.New("quota reached")
 	// ErrExpired says that the sandbox has ended. Only Get, List and Delete work on it.
 	ErrExpired = errors.New("the sandbox has expired")

@@ -27,8 +27,6 @@ type Spec struct {
 	// ExpiresAfter counts from the last activity. For all three, zero is never.
 	ExpiresAfter, IdleSuspend, MaxLifetime time.Duration
 	Network                                Network
-	// Quota is how many sandboxes that have not expired the owner may have, with this one. Zero is any number.
-	Quota int
 }
 
 // Network is what a sandbox may reach: what Widest, Policy and AllowedDomains all allow, and never another sandbox
@@ -58,8 +56,6 @@ type Secret struct {
 type ForkSpec struct {
 	// Name is the parent's if empty.
 	Name string
-	// Quota is as in Spec.
-	Quota int
 }
 
 // Status is a sandbox's state.
@@ -76,7 +72,7 @@ const (
 type Sandbox struct {
 	// ID is "cntr_" and 32 hex digits, and is the container's ID in containerd and in the usage records.
 	ID string
-	// Spec is as it was given, without Quota and the values of secrets, and with a template's Image.
+	// Spec is as it was given, without the values of secrets, and with a template's Image.
 	Spec
 	Status              Status
 	Created, LastActive time.Time

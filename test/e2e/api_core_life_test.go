@@ -25,7 +25,6 @@ func TestCoreForkHasFilesAndBackgroundCommands(t *testing.T) {
 	terminal, err := r.OpenTerminal(r.ctx, parent, sandboxes.TerminalSpec{Argv: []string{"sleep", "100000"}})
 	r.check(err)
 	r.shell(parent, "echo before >file; until [ -e /tmp/go ] && pidof sleep; do usleep 100000; done")
-	r.refused("a fork over the quota", coreError(r.Fork(r.ctx, parent, sandboxes.ForkSpec{Quota: 1})), sandboxes.ErrQuota)
 	fork := r.forkBox(parent)
 	r.check(terminal.Close())
 	r.equal("the templates", len(listing[snapshot.Template](r.rig, "template", "ls")), 0)
