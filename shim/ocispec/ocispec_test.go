@@ -80,6 +80,9 @@ func TestLimits(t *testing.T) {
 		`{"cpu":{"cpus":"0-2,2,8"}}`:                 "4 7",
 		`{"cpu":{"cpus":"0-7","quota":100000}}`:      "1 7",
 		`{"unified":{"memory.max":"4096"}}`:          "7 4096",
+		`{"unified":{"memory.max":"max"}}`:           "7 0",
+		`{"unified":{"cpu.max":"30000 10000"}}`:      "3 7",
+		`{"unified":{"cpu.max":"max"}}`:              "0 7",
 	} {
 		var r specs.LinuxResources
 		if err := json.Unmarshal([]byte(resources), &r); err != nil {

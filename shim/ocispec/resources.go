@@ -31,7 +31,7 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 				return nil, err
 			}
 			// The host pins the VMM to those CPUs. The guest numbers its own from zero.
-			guest.CPU.Cpus = fmt.Sprintf("0-%d", min(count, cmp.Or(quotaCPUs(c), count), maxGuestCPUs)-1)
+			guest.CPU.Cpus = fmt.Sprintf("0-%d", min(count, cmp.Or(quotaCPUs(withUnifiedQuota(host)), count), maxGuestCPUs)-1)
 		}
 	}
 	for file, value := range host.Unified {
@@ -76,20 +76,44 @@ func Limits(r *specs.LinuxResources, before sandbox.Limits) sandbox.Limits {
 	if r == nil {
 		return l
 	}
-	l.CPU, l.BlockIO = r.CPU, r.BlockIO
+	l.CPU, l.BlockIO = withUnifiedQuota(r), r.BlockIO
 	if r.Memory != nil && unlessZero(r.Memory.Limit) != nil {
 		l.Memory = max(*r.Memory.Limit, 0)
 	}
-	if bytes, err := strconv.ParseInt(r.Unified["memory.max"], 10, 64); err == nil {
-		l.Memory = bytes
+	if bytes, set := unifiedLimit(r.Unified["memory.max"]); set {
+		l.Memory = max(bytes, 0)
 	}
-	if c := r.CPU; c != nil && (unlessZero(c.Quota) != nil || c.Cpus != "") {
+	if c := l.CPU; c != nil && (unlessZero(c.Quota) != nil || c.Cpus != "") {
 		l.CPUs = quotaCPUs(c)
 		if count, err := countCPUs(c.Cpus); err == nil {
 			l.CPUs = min(count, cmp.Or(l.CPUs, count))
 		}
 	}
 	return l
+}
+
+// unifiedLimit reads a limit as cgroup v2 writes it. None is -1.
+func unifiedLimit(text string) (limit int64, set bool) {
+	if text == "max" {
+		return -1, true
+	}
+	limit, err := strconv.ParseInt(text, 10, 64)
+	return limit, err == nil
+}
+
+// withUnifiedQuota returns r.CPU, in which cpu.max takes precedence, as it does in the guest.
+func withUnifiedQuota(r *specs.LinuxResources) *specs.LinuxCPU {
+	quotaText, periodText, _ := strings.Cut(strings.TrimSpace(r.Unified["cpu.max"]), " ")
+	quota, set := unifiedLimit(quotaText)
+	if !set {
+		return r.CPU
+	}
+	cpu := *cmp.Or(r.CPU, &specs.LinuxCPU{})
+	cpu.Quota = &quota
+	if period, err := strconv.ParseUint(periodText, 10, 64); err == nil {
+		cpu.Period = &period
+	}
+	return &cpu
 }
 
 // maxGuestCPUs is the most that any VM has.
