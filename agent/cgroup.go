@@ -40,7 +40,7 @@ func (c cgroup) write(file, value string) error {
 func (c cgroup) stats() (map[string]string, error) {
 	files := map[string]string{}
 	for _, name := range []string{
-		"cpu.stat", "io.stat", "memory.current", "memory.events", "memory.max", "memory.peak", "memory.stat",
+		"cpu.stat", "memory.current", "memory.events", "memory.max", "memory.peak", "memory.stat",
 		"pids.current", "pids.max",
 	} {
 		content, err := os.ReadFile(c.path(name))

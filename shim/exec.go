@@ -109,7 +109,7 @@ func (c *container) deleteExec(ctx context.Context, p *process) error {
 	c.mu.Unlock()
 	if p.spec != nil {
 		// A guest that has gone has forgotten it too.
-		go func() { _, _ = c.agent.Delete(machine.Aside(ctx), p.ref) }()
+		go func() { _, _ = c.agent.Delete(machine.Aside(c.life), p.ref) }()
 	}
 	p.io.Close()
 	p.giveUp()

@@ -54,12 +54,13 @@ func (c *container) follow(p *process) {
 			ended.io.End(p.patient, "")
 		}
 	}
-	exitedAt := c.setExited(p, min(exit.Status, 255))
+	status := min(exit.Status, 255)
+	exitedAt := c.setExited(p, status)
 	if p == c.first {
-		c.keepExit(Exit{min(exit.Status, 255), exitedAt.AsTime()})
+		c.keepExit(Exit{status, exitedAt.AsTime()})
 	}
 	c.events.Publish("/tasks/exit", &eventtypes.TaskExit{
-		ContainerID: c.id, ID: cmp.Or(p.exec, c.id), Pid: c.pid, ExitStatus: min(exit.Status, 255), ExitedAt: exitedAt,
+		ContainerID: c.id, ID: cmp.Or(p.exec, c.id), Pid: c.pid, ExitStatus: status, ExitedAt: exitedAt,
 	})
 	if p == c.first {
 		c.anchor.Close()
@@ -115,7 +116,7 @@ func (c *container) hurry(p *process) {
 // awaitExecs lets the execs, which die with the first process, be reported before it.
 func (c *container) awaitExecs() {
 	// The first process can be killed while the container is paused, or exit as it is being paused.
-	c.sandbox.Machine.Release()
+	c.sandbox.Machine.KeepRunning()
 	execs := slices.DeleteFunc(c.allExecs(), func(p *process) bool { return c.status(p) != running })
 	if len(execs) > 0 && !c.founder {
 		// Where the PID namespace is shared, one that was starting has missed the guest's own sweep.

@@ -87,7 +87,7 @@ func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, 
 	case sig == syscall.SIGKILL:
 		c.hurry(p)
 		if p == c.first {
-			c.sandbox.Machine.Release()
+			c.sandbox.Machine.KeepRunning()
 			if c.founder {
 				go c.enforceKill()
 			} else {

@@ -114,6 +114,7 @@ func (p *pod) step(name string) {
 // stop ends the VM and all that follows it, and completes the audit log. It can be repeated.
 func (p *pod) stop(ctx context.Context) {
 	p.end()
+	p.setAlarm(time.Time{})
 	if err := p.meter.Close(); err != nil {
 		log.G(ctx).WithError(err).Error("the last of the usage is not recorded")
 	}

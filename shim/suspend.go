@@ -70,6 +70,9 @@ func (p *pod) setAlarm(at time.Time) {
 	defer p.alarm.mu.Unlock()
 	if p.alarm.timer != nil {
 		p.alarm.timer.Stop()
+		p.alarm.timer = nil
+	} else if at.IsZero() {
+		return
 	}
 	p.note(func(r *sandbox.Record) { r.WakeAt = at })
 	if !at.IsZero() {

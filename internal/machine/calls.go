@@ -41,7 +41,11 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 		}
 		defer func(began time.Time) { m.watching.Add(int64(time.Since(began))) }(time.Now())
 	default:
-		done, err := m.use()
+		use := m.use
+		if isAside(ctx) {
+			use = m.useOnceAwake
+		}
+		done, err := use()
 		if err != nil {
 			return err
 		}

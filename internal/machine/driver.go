@@ -13,14 +13,6 @@ import (
 	"github.com/agentvm/agentvm/internal/vmm/qemu"
 )
 
-// Problem is something wrong with the node, and how to put it right.
-type Problem struct {
-	Cause string
-	Fix   string
-}
-
-func (p *Problem) Error() string { return p.Cause + ": " + p.Fix }
-
 // NewDriver returns the driver that the settings ask for, or a *Problem. It never falls back to another.
 func NewDriver(node settings.Node) (vmm.Driver, error) {
 	if err := CheckGuestFile("kernel", node.Kernel); err != nil {
@@ -58,7 +50,7 @@ func CheckGuestFile(setting, path string) error {
 	}
 	return &Problem{
 		Cause: fmt.Sprintf("the guest %s %s %s", setting, path, fault),
-		Fix:   fmt.Sprintf("build it with `make build`, or correct the `%s` setting", setting),
+		Fix:   fmt.Sprintf("install agentvm again, build it with `make build`, or correct the `%s` setting", setting),
 	}
 }
 

@@ -27,7 +27,7 @@ var ErrLost = errors.New("the connection to the guest is lost")
 // Machine is a VM with a connected agent.
 type Machine struct {
 	// Agent's calls have a deadline, apart from Wait and WaitOOM, and its errors are safe to show. Those two last through
-	// a suspend, Stats fails with ErrSuspended, and any other wakes the machine.
+	// a suspend, Stats fails with ErrSuspended, one that is Aside waits for a wake, and any other wakes the machine.
 	Agent wire.AgentService
 	// Warm is true if the VM came from a template that existed before.
 	Warm bool
@@ -47,6 +47,8 @@ type Machine struct {
 	snapshot string
 	// pinned is true while a VM that could not be saved is stopped in place. It changes under gate and mu together.
 	pinned bool
+	// woken is closed and replaced at each wake. It is under gate.
+	woken chan struct{}
 	// detained is true from Detain until the machine is awake.
 	detained atomic.Bool
 	// resting is true from the start of a suspend to the end of the wake, and roused while a wake is on its way.
@@ -71,7 +73,7 @@ type Machine struct {
 func newMachine(o Options) *Machine {
 	m := &Machine{
 		options: o, callDeadline: o.Node.Deadline(callDeadline), lost: make(chan struct{}),
-		disks: o.Config.Disks, streams: map[uint32]*stream.Stream{},
+		disks: o.Config.Disks, streams: map[uint32]*stream.Stream{}, woken: make(chan struct{}),
 	}
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.control = newControlConn(m.callDeadline)
@@ -96,8 +98,8 @@ func (m *Machine) Halt(halted bool) {
 	m.schedule(func() { m.halted = halted })
 }
 
-// Release lets the VM run from now on, whatever Halt is told, so that it can finish dying.
-func (m *Machine) Release() { m.hold() }
+// KeepRunning lets the VM run from now on, whatever Halt is told, so that it can finish dying.
+func (m *Machine) KeepRunning() { m.hold() }
 
 func (m *Machine) hold() (release func()) {
 	m.schedule(func() { m.holds++ })

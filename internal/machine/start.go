@@ -11,7 +11,6 @@ import (
 
 	"github.com/containerd/log"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/template"
@@ -59,16 +58,6 @@ func Start(ctx context.Context, o Options) (*Machine, error) {
 		return nil, ExplainFullDisk(o.Node.StateDir, err)
 	}
 	return m, nil
-}
-
-// ExplainFullDisk replaces err by a *Problem if the filesystem of dir is full. A VMM reports that in many ways.
-func ExplainFullDisk(dir string, err error) error {
-	const leastForAJail = 8 << 20
-	var disk unix.Statfs_t
-	if errors.Is(err, unix.ENOSPC) || unix.Statfs(dir, &disk) == nil && disk.Blocks > 0 && disk.Bfree*uint64(disk.Bsize) < leastForAJail {
-		return &Problem{Cause: "no space left on the disk that holds " + dir, Fix: "free some there, or move it with the node's settings"}
-	}
-	return err
 }
 
 func (o Options) start(ctx context.Context) (*Machine, error) {

@@ -40,6 +40,20 @@ func (m *Machine) use() (done func(), err error) {
 	return m.gate.RUnlock, nil
 }
 
+// useOnceAwake is use for a call that is not worth a wake, and can wait for one.
+func (m *Machine) useOnceAwake() (done func(), err error) {
+	for m.gate.RLock(); m.asleep(); m.gate.RLock() {
+		woken := m.woken
+		m.gate.RUnlock()
+		select {
+		case <-woken:
+		case <-m.life.Done():
+			return nil, ErrLost
+		}
+	}
+	return m.gate.RUnlock, nil
+}
+
 // asleep is for a holder of the gate.
 func (m *Machine) asleep() bool { return m.snapshot != "" || m.pinned }
 
@@ -101,6 +115,10 @@ func (m *Machine) Suspend(idle func() bool) error {
 func (m *Machine) Detain() error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
+	return m.detain()
+}
+
+func (m *Machine) detain() error {
 	defer m.detained.Store(true) // A wake that has been asked for meanwhile is waiting for the gate.
 	if m.asleep() {
 		return nil
@@ -118,16 +136,22 @@ func (m *Machine) Detain() error {
 	return nil
 }
 
-// Snapshot saves the VM for another host to go on with, and leaves it awake or suspended as it was. keep is given the
-// snapshot, while the disks are as it needs them. It may link to the files, and may not change them.
+// Snapshot saves the VM for another host to go on with, and leaves it awake, suspended or detained as it was. keep is
+// given the snapshot, while the disks are as it needs them. It may link to the files, and may not change them.
 func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot string, disks vmm.Disks) error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
 	wasSuspended := m.asleep()
+	if m.detained.Load() {
+		defer m.detain() //nolint:errcheck // It fails only if the machine is lost.
+	}
 	if err := m.wake(); err != nil {
 		return err
 	}
 	if err := m.suspend(request, nil); err != nil {
+		if wasSuspended && m.suspend(&wire.QuiesceRequest{}, nil) == nil {
+			m.options.Observer.Suspended()
+		}
 		return err
 	}
 	err := keep(m.snapshot, m.Disks())
@@ -233,6 +257,8 @@ func (m *Machine) awake() {
 	m.resting.Store(false)
 	m.roused.Store(false)
 	m.detained.Store(false)
+	close(m.woken)
+	m.woken = make(chan struct{})
 	m.forgetClosed()
 	m.options.Observer.Awake()
 }

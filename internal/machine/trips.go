@@ -17,8 +17,10 @@ type asideKey struct{}
 // Aside marks an exchange that nothing waits for, or that is made beside a call.
 func Aside(ctx context.Context) context.Context { return context.WithValue(ctx, asideKey{}, true) }
 
+func isAside(ctx context.Context) bool { return ctx.Value(asideKey{}) != nil }
+
 func (t *trips) begin(ctx context.Context) (end func()) {
-	if ctx.Value(asideKey{}) != nil {
+	if isAside(ctx) {
 		return func() {}
 	}
 	t.mu.Lock()

@@ -63,7 +63,7 @@ func Abandoned(node settings.Node, visit func(Footprint) error) error {
 	for _, name := range names {
 		f := footprintOf(node, name)
 		record, unreadable := readRecord(f.Record)
-		if unreadable == nil && record.Status != statusLost {
+		if unreadable == nil && record.Status != Lost {
 			continue // It may have another state directory.
 		}
 		if errors.Is(unreadable, stored.ErrVersion) {

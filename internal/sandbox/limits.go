@@ -43,6 +43,9 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 		if l.Memory > saved.Room() {
 			return saved, fmt.Errorf("a limit of %d MiB is more than the saved VM holds (%d MiB), and a VM cannot grow", l.Memory>>20, saved.Room()>>20)
 		}
+		if l.CPU != nil && l.CPU.Cpus != "" && l.CPUs > saved.VCPUs {
+			return saved, fmt.Errorf("a set of %d CPUs is more than the saved VM has (%d), and a VM cannot grow", l.CPUs, saved.VCPUs)
+		}
 		return saved, nil
 	}
 	unlimited := vmm.Shape{VCPUs: node.DefaultVCPUs, Memory: int64(node.DefaultMemory)}

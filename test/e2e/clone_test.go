@@ -156,6 +156,9 @@ func TestTemplateIsRefusedWithTheReason(t *testing.T) {
 	r.check(holder.Start(r.ctx))
 	c.sh("until [ -e /shared/held ]; do sleep 0.1; done")
 	r.fails(save(c), "/shared/held")
+	r.suspend(c.ID())
+	r.fails(save(c), "/shared/held")
+	r.equal("the status of one that was suspended", r.sandbox(c.ID()).Status, "suspended")
 	r.check(holder.Kill(r.ctx, 9))
 	r.wait(holder)
 	template, forPods := r.saveTemplate(c.ID()), r.saveTemplate(c.ID(), "--namespace", "agents")
@@ -165,6 +168,7 @@ func TestTemplateIsRefusedWithTheReason(t *testing.T) {
 	r.fails([]string{"ctr", "run", "--rm", "--runtime", agentvm, from, r.commit(r.detach("--runtime", runc, "--network=none", busybox, "sh", "-c", "touch /x; sleep 1000")), newID()}, "another image")
 	r.fails(r.ctrRun([]string{annotation("template", forPods)}), "outside Kubernetes")
 	r.fails(r.ctrRun([]string{from, "--memory-limit", fmt.Sprint(8 << 30)}), "cannot grow")
+	r.fails(r.ctrRun([]string{from, "--cpuset-cpus", "0-7"}), "a set of 8 CPUs", "cannot grow")
 	r.fails(r.ctrRun([]string{from, annotation("rootfs", "shared")}), "has a block root")
 
 	dir := "/var/lib/agentvm/saved/_/" + template

@@ -100,6 +100,10 @@ func TestSuspendKeepsEverythingAndIsWokenByUse(t *testing.T) {
 	r.check(server.Kill(r.ctx, syscall.SIGTERM))
 	r.equal("the exec's status", r.wait(server), 42)
 	r.suspend(c.ID())
+	_, err = server.Delete(r.ctx)
+	r.check(err)
+	time.Sleep(limit(200 * time.Millisecond))
+	r.equal("the status after an exec's delete", r.sandbox(c.ID()).Status, "suspended")
 	r.must("agentvm", "resume", c.ID())
 	r.equal("the status after resume", r.sandbox(c.ID()).Status, "running")
 
@@ -107,10 +111,11 @@ func TestSuspendKeepsEverythingAndIsWokenByUse(t *testing.T) {
 	r.suspend(c.ID())
 	r.equal("the status of a paused container", c.status(), containerd.Paused)
 	r.check(c.Resume(r.ctx))
-	r.suspend(c.ID())
+	r.suspend(c.ID(), "--until", "1h")
 	c.kill(syscall.SIGUSR1)
 	_, _ = fmt.Fprintln(stdin) // The shell runs its trap after the next line.
 	r.equal("the container's status", r.wait(c), 7)
+	r.equal("the time to wake one that has ended", r.sandbox(c.ID()).WakeAt, time.Time{})
 }
 
 func TestSuspendKeepsATerminal(t *testing.T) {
@@ -180,6 +185,7 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 
 	_, err = control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, control.Nothing{})
 	r.check(err)
+	r.must("ctr", "task", "checkpoint", "--image-path", r.TempDir(), r.sandbox(name).ID)
 	_, _ = conn.Write([]byte("unheard"))
 	time.Sleep(limit(500 * time.Millisecond))
 	r.equal("the status of one that is detained", r.sandbox(name).Status, "suspended") // It is removed asleep.
