@@ -93,7 +93,7 @@ func (c *container) abandon(p *process) {
 	close(p.exited)
 }
 
-func (c *container) deleteExec(ctx context.Context, p *process) error {
+func (c *container) deleteExec(p *process) error {
 	p.starting.Lock()
 	defer p.starting.Unlock()
 	if err := c.require(p, "delete", created, stopped); err != nil {

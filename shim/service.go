@@ -131,7 +131,7 @@ func (s *Service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.Dele
 		return nil, err
 	}
 	if ctx = context.WithoutCancel(ctx); p != c.first {
-		err = c.deleteExec(ctx, p)
+		err = c.deleteExec(p)
 	} else if err = c.delete(ctx); err == nil {
 		s.mu.Lock()
 		delete(s.containers, c.id)

@@ -13,10 +13,7 @@ const growth topic = "Growth"
 
 // timeGrowth times runc's start too, as a control for the minutes that pass between the two readings.
 func timeGrowth() error {
-	neighbours := 99
-	if inLab {
-		neighbours = 39 // Its emulator has hung with about 50.
-	}
+	const neighbours = 99
 	pair := []contender{runc, ours}
 	alone, err := inTurns(pair, *rounds, timeStart("ctr"))
 	if err != nil {

@@ -183,12 +183,26 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 	r.suspend(name, "--until", "3s")
 	r.awaitStatus(name, "running", 10*time.Second)
 
-	_, err = control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, control.Nothing{})
-	r.check(err)
-	r.must("ctr", "task", "checkpoint", "--image-path", r.TempDir(), r.sandbox(name).ID)
+	r.detainTheOnlySandbox()
 	_, _ = conn.Write([]byte("unheard"))
 	time.Sleep(limit(500 * time.Millisecond))
 	r.equal("the status of one that is detained", r.sandbox(name).Status, "suspended") // It is removed asleep.
+}
+
+func (r *rig) detainTheOnlySandbox() {
+	r.Helper()
+	_, err := control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, control.Nothing{})
+	r.check(err)
+}
+
+func TestDetainedSandboxStaysSoThroughASave(t *testing.T) {
+	r := onAgentvm(t)
+	c, stdin, _ := r.startInteractive(withBlockRoot)
+	r.detainTheOnlySandbox()
+	r.saveTemplate(c.ID())
+	_, _ = fmt.Fprintln(stdin, "echo unheard")
+	time.Sleep(limit(500 * time.Millisecond))
+	r.equal("the status", r.sandbox(c.ID()).Status, "suspended")
 }
 
 func TestSlowReaderWakesAWriterThatWaitsForIt(t *testing.T) {
