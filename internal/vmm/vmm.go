@@ -20,9 +20,10 @@ const (
 //
 // On a tmpfs root, crun would take its read-only program for one that it has to copy, and start three times for each
 // call. The first sysctl caps each CPU's list of free pages. Left to grow, it holds tens of MiB, which the balloon cannot
-// report. The rest keep timers from waking an idle guest.
+// report. The rest spare an idle guest its timers, and most of the table of connections that it would sweep each minute. That
+// still holds 65,536.
 const KernelArgs = "loglevel=1 panic=-1 nomodule rootfstype=ramfs swiotlb=noforce rcupdate.rcu_expedited=1" +
-	" sysctl.vm.percpu_pagelist_high_fraction=1024 sysctl.vm.stat_interval=10 tsc=nowatchdog"
+	" sysctl.vm.percpu_pagelist_high_fraction=1024 sysctl.vm.stat_interval=10 tsc=nowatchdog nf_conntrack.hashsize=8192"
 
 // Driver starts VMs. The context of a call bounds that call, and not the life of the VM.
 type Driver interface {

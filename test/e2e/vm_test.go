@@ -27,6 +27,7 @@ func TestContainerHasItsOwnKernelInAConfinedVMM(t *testing.T) {
 	}
 	r.contains("the guest's kernel", c.sh("cat /proc/filesystems; ls /proc/self/ns /proc/sysvipc /proc/sys/fs/inotify /proc/sys/net; grep Seccomp: /proc/1/status"),
 		"cgroup2", "overlay", "fuse", "erofs", "ext4", "user", "time", "shm", "max_user_watches", "ipv6", "netfilter", "Seccomp")
+	r.equal("the buckets and the limit of its connection table", c.sh("cd /proc/sys/net/netfilter; cat nf_conntrack_buckets nf_conntrack_max"), "8192\n65536")
 
 	s := r.sandbox(c.ID())
 	r.equal("the summary", fmt.Sprintln(s.Status, s.VMM, s.Boot, s.VCPUs, s.Memory>>20), "running "+vmm+" warm 2 2048\n")
