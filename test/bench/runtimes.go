@@ -52,7 +52,8 @@ func (c contender) detach(id string, flags ...string) error {
 // crowd starts so many containers that sleep. ids has them also after a failure.
 func (c contender) crowd(count int) (ids []string, err error) {
 	for len(ids) < count && err == nil {
-		ids = append(ids, fmt.Sprint("idle-", len(ids)))
+		// runsc cannot kill a container whose ID is the start of another's.
+		ids = append(ids, fmt.Sprintf("idle-%03d", len(ids)))
 		err = c.detach(ids[len(ids)-1], image)
 	}
 	return ids, err
