@@ -172,7 +172,7 @@ func checkState(_ context.Context, node settings.Node) Result {
 	for unix.Statfs(dir, &disk) != nil && dir != "/" {
 		dir = filepath.Dir(dir)
 	}
-	free := int64(disk.Bfree) * disk.Bsize
+	free := int64(disk.Bavail) * disk.Bsize
 	detail := fmt.Sprintf("%s has %s free", node.StateDir, settings.Size(free))
 	switch full := machine.ExplainFullDisk(dir, nil); {
 	case full != nil:
@@ -181,6 +181,8 @@ func checkState(_ context.Context, node settings.Node) Result {
 		return fail(node.StateDir+" is on a read-only filesystem", "set state_dir to a writable one")
 	case node.VMM == settings.Firecracker && disk.Flags&(unix.ST_NODEV|unix.ST_NOEXEC) != 0:
 		return fail(node.StateDir+" is mounted nodev or noexec, and a jail needs devices and a program", "set state_dir to a filesystem without those options")
+	case disk.Type == unix.TMPFS_MAGIC:
+		return warn(node.StateDir+" is on a tmpfs: a reboot loses what is stored, and Firecracker's guests stall while it is full", "set state_dir to a disk")
 	case free < comfortable:
 		return warn(detail+", and each template takes about 100Mi", "free some space, or set state_dir")
 	}

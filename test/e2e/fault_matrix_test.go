@@ -3,7 +3,7 @@
 package e2e
 
 import (
-	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -58,7 +58,7 @@ func injectFaults(t *testing.T, wanted func(name string) bool) {
 			t.Run(name, func(t *testing.T) {
 				r := onAgentvm(t)
 				if fault.name == "full-disk" {
-					r.moveState("-t", "tmpfs", "-o", "size=4g", "tmpfs")
+					r.moveState(r.ext4Image("4G"))
 				}
 				s := r.newScene(at.options...)
 				at.reach(s)
@@ -71,11 +71,10 @@ func injectFaults(t *testing.T, wanted func(name string) bool) {
 	}
 }
 
-// moveState mounts another filesystem as the state directory, with the boot templates of the default size.
-func (r *rig) moveState(mount ...string) {
+// moveState mounts an ext4Image as the state directory, with the boot templates of the default size.
+func (r *rig) moveState(image string) {
 	r.Helper()
-	dir := r.TempDir()
-	r.must(slices.Concat([]string{"mount"}, mount, []string{dir})...)
+	dir := r.mountImage(image)
 	defer r.must("umount", dir)
 	r.must("sh", "-ec", `mkdir -m 700 $0/templates; cp -a `+stateDir+`/templates/*-2048mib-* $0/templates; mount --bind $0 `+stateDir, dir)
 	r.Cleanup(func() {
@@ -234,20 +233,13 @@ func (s *scene) loseContainerd(at step) {
 
 // fillDisk costs at most the call that was under way.
 func (s *scene) fillDisk(at step) {
-	resize := func(bytes uint64) error {
-		return syscall.Mount("", stateDir, "", syscall.MS_REMOUNT, fmt.Sprint("size=", bytes))
-	}
-	s.within(5*time.Second, "the disk shrinks to what it holds", func() bool {
-		var disk syscall.Statfs_t
-		s.check(syscall.Statfs(stateDir, &disk))
-		return resize((disk.Blocks-disk.Bfree)*uint64(disk.Bsize)) == nil
-	})
+	s.leaveFree(stateDir, 0)
 	s.goOnOrName("no space left")
 	if at.name == "deleting" {
 		s.equal("whether the task is left", s.adopt(), false)
 		return
 	}
 	time.Sleep(limit(300 * time.Millisecond)) // The workload's denials are audited meanwhile.
-	s.check(resize(4 << 30))
+	s.check(os.Remove(stateDir + "/filler"))
 	s.runsToItsEnd()
 }

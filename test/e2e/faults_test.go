@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"fmt"
-	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -144,10 +143,19 @@ func (r *rig) smallDisk(size string) string {
 
 func TestFullStateDisk(t *testing.T) {
 	r := onAgentvm(t)
-	dir := r.smallDisk("1m")
-	r.check(os.WriteFile(dir+"/filler", make([]byte, 1<<20), 0o600))
-	r.refused(r.settings(fmt.Sprintf("state_dir = %q", dir)), "state", "no space left", dir)
-	r.equal("the number of jails", countEntries(dir+"/jails"), 0)
+	// A full ext4 of this size still has 16 MiB that it calls free, and gives to nobody.
+	for _, dir := range []string{r.smallDisk("1m"), r.stateDisk("1G")} {
+		r.leaveFree(dir, 0)
+		r.refused(r.settings(fmt.Sprintf("state_dir = %q", dir)), "state", "no space left", dir)
+		r.equal("the number of jails", countEntries(dir+"/jails"), 0)
+	}
+}
+
+func TestDoctorWarnsOfStateOnATmpfs(t *testing.T) {
+	r := onAgentvm(t)
+	results, _ := r.doctor("--config", r.settings(fmt.Sprintf("state_dir = %q", r.smallDisk("1g"))))
+	r.equal("the status", results["state"].Status, doctor.Warn)
+	r.contains("the reason", results["state"].Detail, "tmpfs")
 }
 
 func TestDiskTooSmallForATemplateMeansAColdBoot(t *testing.T) {

@@ -86,9 +86,8 @@ func TestLongPowerLossKeepsTheUsage(t *testing.T) {
 
 func (r *rig) losePower(before, after func()) {
 	r.start(withBlockRoot).end() // Its boot template is then among those that are moved.
-	image := r.TempDir() + "/state.ext4"
-	r.must("mkfs.ext4", "-q", "-E", "lazy_journal_init=1,nodiscard", image, "4G")
-	r.moveState("-o", "loop,noinit_itable", image)
+	image := r.ext4Image("4G")
+	r.moveState(image)
 
 	volume := r.volume("16Mi")
 	original := r.start(withBlockRoot)

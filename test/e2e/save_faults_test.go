@@ -11,10 +11,30 @@ import (
 	"time"
 )
 
+// ext4Image is for a state disk that fills under a running guest, which would stall on a tmpfs: see docs/settings.md.
+// It keeps no blocks for root.
+func (r *rig) ext4Image(size string) string {
+	image := r.TempDir() + "/state.ext4"
+	r.must("mkfs.ext4", "-q", "-m", "0", "-E", "lazy_journal_init=1,nodiscard", image, size)
+	return image
+}
+
+func (r *rig) mountImage(image string) (dir string) {
+	dir = r.TempDir()
+	r.must("mount", "-o", "loop,noinit_itable", image, dir)
+	return dir
+}
+
+func (r *rig) stateDisk(size string) (dir string) {
+	dir = r.mountImage(r.ext4Image(size))
+	r.Cleanup(func() { r.check(syscall.Unmount(dir, 0)) })
+	return dir
+}
+
 // onOwnDisk starts a container whose state directory is a disk that the test can fill. It returns agentvm's command line.
 func (r *rig) onOwnDisk(flags ...string) (id, dir string, agentvmCommand func(...string) []string) {
 	r.Helper()
-	dir = r.smallDisk("1g")
+	dir = r.stateDisk("1G")
 	settings := r.settings(fmt.Sprintf("state_dir = %q", dir))
 	id = r.ctrDetach(append(flags, "--runtime-config-path", settings, busybox), "sleep", "100000")
 	return id, dir, func(args ...string) []string { return append([]string{"agentvm", "--config", settings}, args...) }
@@ -31,14 +51,23 @@ func (r *rig) leaveFree(dir string, bytes int64) {
 	for filled, slack := int64(0), int64(1<<20); ; slack = 0 {
 		r.check(syscall.Statfs(dir, &disk))
 		size := int64(disk.Bavail)*disk.Bsize - bytes - slack
-		if size <= 0 {
+		if size <= 0 && slack == 0 {
 			return
 		}
+		size = max(size, disk.Bsize)
 		if err := syscall.Fallocate(int(filler.Fd()), 0, filled, size); err != syscall.ENOSPC {
 			r.check(err)
 			filled += size
 		}
 	}
+}
+
+func TestGuestTakesNewMemoryWhileTheStateDiskIsFull(t *testing.T) {
+	r := onAgentvm(t)
+	id, dir, _ := r.onOwnDisk()
+	r.leaveFree(dir, 0)
+	r.equal("the bytes that the guest holds", r.ctrExec(id, "yes | head -c 30000000 >/dev/shm/new; wc -c </dev/shm/new"), "30000000")
+	r.check(os.Remove(dir + "/filler"))
 }
 
 // Each amount of free space makes the disk fill at a later step.
