@@ -21,9 +21,11 @@ func (w *Warden) findResolvers() error {
 	if err != nil || w.resolvText != nil && bytes.Equal(content, w.resolvText) {
 		return err
 	}
+	if _, err := w.write(resolvConfCopy, content); err != nil {
+		return err
+	}
 	w.resolvText, w.stack.Place.Resolvers = content, w.believed(nameservers(content))
-	_, err = w.write(resolvConfCopy, content)
-	return err
+	return nil
 }
 
 // believed returns the resolvers to ask, of those that a sandbox names. A pod's author can name any, and one of their own

@@ -1,6 +1,7 @@
 package warden
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -151,6 +152,22 @@ func TestImagesLinksDoNotLeadToTheHost(t *testing.T) {
 		if got := readInRoot(root, path); got != nil {
 			t.Errorf("%s gave %q", path, got)
 		}
+	}
+}
+
+func TestResolversAreCopiedAfterAFailedWrite(t *testing.T) {
+	const content = "nameserver 198.51.100.53\n"
+	w := &Warden{resolvConf: t.TempDir() + "/resolv.conf", host: Host{Dir: t.TempDir()}}
+	guests := w.host.Dir + "/" + resolvConfCopy
+	if err := errors.Join(os.WriteFile(w.resolvConf, []byte(content), 0o644), os.Mkdir(guests, 0o700)); err != nil {
+		t.Fatal(err)
+	}
+	if w.RereadResolvers() == nil {
+		t.Fatal("a directory took the copy")
+	}
+	err := errors.Join(os.Remove(guests), w.RereadResolvers())
+	if got, _ := os.ReadFile(guests); err != nil || string(got) != content || len(w.Resolvers()) != 1 {
+		t.Errorf("the copy is %q, and the resolvers %v: %v", got, w.Resolvers(), err)
 	}
 }
 
