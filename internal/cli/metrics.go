@@ -10,10 +10,14 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/net/netutil"
 
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/usage/prometheus"
 )
+
+// maxScrapers is how many connections are served at once. More wait their turn.
+const maxScrapers = 64
 
 func metricsCommand(load loader) *cobra.Command {
 	cmd := &cobra.Command{Use: "metrics", Short: "Serve this node's sandboxes and their usage to Prometheus", Args: cobra.NoArgs}
@@ -34,7 +38,7 @@ func metricsCommand(load loader) *cobra.Command {
 			ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, IdleTimeout: 2 * time.Minute, MaxHeaderBytes: 16 << 10,
 		}
 		defer context.AfterFunc(cmd.Context(), func() { _ = server.Close() })()
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		if err := server.Serve(netutil.LimitListener(listener, maxScrapers)); !errors.Is(err, http.ErrServerClosed) {
 			return err
 		}
 		return nil

@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"strings"
 	"testing"
@@ -113,7 +114,21 @@ func TestMetricsServes(t *testing.T) {
 		_ = out.Close()
 	}()
 	url, _ := bufio.NewReader(printed).ReadString('\n')
-	response, err := http.Get(strings.TrimSpace(url))
+	url = strings.TrimSpace(url)
+	var idle []net.Conn
+	for range maxScrapers {
+		conn, err := net.Dial("tcp", strings.Split(url, "/")[2])
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer conn.Close() //nolint:errcheck // Nothing was sent.
+		idle = append(idle, conn)
+	}
+	if response, err := (&http.Client{Timeout: 100 * time.Millisecond}).Get(url); err == nil {
+		t.Error("a connection past the limit was served", response.Body.Close())
+	}
+	_ = idle[0].Close()
+	response, err := http.Get(url)
 	if err != nil {
 		t.Fatal(err)
 	}
