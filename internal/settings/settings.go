@@ -22,6 +22,9 @@ import (
 // DefaultPath is the node's settings file, which need not exist.
 const DefaultPath = "/etc/agentvm/config.toml"
 
+// MaxVCPUs is the most that any VM has, which is Firecracker's limit.
+const MaxVCPUs = 32
+
 // The values of Node.VMM.
 const (
 	Firecracker = "firecracker"
@@ -159,8 +162,8 @@ func (n Node) validate() error {
 		return fmt.Errorf("vmm is %q, but must be %q or %q", n.VMM, Firecracker, QEMU)
 	case n.DeadlineFactor < 1 || n.DeadlineFactor > 1000:
 		return fmt.Errorf("deadline_factor is %d, but must be from 1 to 1000", n.DeadlineFactor)
-	case n.DefaultVCPUs < 1 || n.DefaultVCPUs > 32:
-		return fmt.Errorf("default_vcpus is %d, but must be from 1 to 32", n.DefaultVCPUs)
+	case n.DefaultVCPUs < 1 || n.DefaultVCPUs > MaxVCPUs:
+		return fmt.Errorf("default_vcpus is %d, but must be from 1 to %d", n.DefaultVCPUs, MaxVCPUs)
 	case n.DefaultMemory < 256<<20 || n.DefaultMemory > 1<<40:
 		return fmt.Errorf("default_memory is %s, but must be at least 256Mi and at most 1Ti", n.DefaultMemory)
 	case n.AuditSize < 1<<20:

@@ -3,10 +3,11 @@ package vmm
 import (
 	"fmt"
 	"math/bits"
+
+	"github.com/agentvm/agentvm/internal/settings"
 )
 
 const (
-	maxVCPUs  = 32 // Firecracker's limit
 	minMemory = 256 << 20
 	maxMemory = 1 << 40
 )
@@ -26,7 +27,7 @@ func Fit(cpus int, memory int64, unlimited Shape) (Shape, error) {
 	s.Memory = s.Memory >> 21 << 21 // The VMMs want whole huge pages.
 	if cpus > 0 {
 		// A CPU limit is a ceiling, which a smaller VM also keeps.
-		s.VCPUs = min(1<<bits.Len(uint(cpus-1)), maxVCPUs)
+		s.VCPUs = min(1<<bits.Len(uint(cpus-1)), settings.MaxVCPUs)
 	}
 	if memory > 0 {
 		for s.Memory = minMemory; s.Room() < memory; s.Memory *= 2 {
@@ -52,7 +53,7 @@ func (s Shape) Room() int64 {
 // Holds reports why the VM is too small for the limits, if it is.
 func (s Shape) Holds(cpus int, memory int64) error {
 	switch {
-	case min(cpus, maxVCPUs) > s.VCPUs:
+	case min(cpus, settings.MaxVCPUs) > s.VCPUs:
 		return fmt.Errorf("%d CPUs is more than the container's VM has (%d); a VM cannot grow, so create the container again with that limit", cpus, s.VCPUs)
 	case memory > s.Room():
 		return fmt.Errorf("%d MiB is more than the container's VM holds (%d MiB); a VM cannot grow, so create the container again with that limit", memory>>20, s.Room()>>20)

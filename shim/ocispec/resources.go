@@ -9,6 +9,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
 )
 
 const defaultCPUPeriod = 100_000
@@ -31,7 +32,7 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 				return nil, err
 			}
 			// The host pins the VMM to those CPUs. The guest numbers its own from zero.
-			guest.CPU.Cpus = fmt.Sprintf("0-%d", min(count, cmp.Or(quotaCPUs(withUnifiedQuota(host)), count), maxGuestCPUs)-1)
+			guest.CPU.Cpus = fmt.Sprintf("0-%d", min(count, cmp.Or(quotaCPUs(withUnifiedQuota(host)), count), settings.MaxVCPUs)-1)
 		}
 	}
 	for file, value := range host.Unified {
@@ -116,9 +117,6 @@ func withUnifiedQuota(r *specs.LinuxResources) *specs.LinuxCPU {
 	return &cpu
 }
 
-// maxGuestCPUs is the most that any VM has.
-const maxGuestCPUs = 32
-
 // quotaCPUs is how many CPUs a quota can keep busy, or 0 without one.
 func quotaCPUs(c *specs.LinuxCPU) int {
 	if c.Quota == nil || *c.Quota <= 0 {
@@ -128,7 +126,7 @@ func quotaCPUs(c *specs.LinuxCPU) int {
 	if unlessZero(c.Period) != nil {
 		period = *c.Period
 	}
-	return int(min((uint64(*c.Quota)-1)/period+1, maxGuestCPUs))
+	return int(min((uint64(*c.Quota)-1)/period+1, settings.MaxVCPUs))
 }
 
 // countCPUs counts a list such as 0-3,8.
