@@ -63,7 +63,7 @@ build_image() {
 	cat >config <<-JSON
 		{"architecture":"$host_arch","os":"linux","created":"$(date -u +%FT%TZ)",
 		"config":{"Env":["PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"],"Cmd":["/bin/sh"]},
-		"history":[{"created_by":"test/with-env"}],"rootfs":{"type":"layers","diff_ids":["sha256:${layer##*:}]}}
+		"history":[{"created_by":"agentvm: images/build $1"}],"rootfs":{"type":"layers","diff_ids":["sha256:${layer##*:}]}}
 	JSON
 	config=$(add_blob config config.v1+json)
 	cat >manifest <<-JSON
