@@ -150,8 +150,13 @@ func TestLongInstallFromTheDeb(t *testing.T) {
 	r := onAgentvm(t)
 	r.bareNode()
 	config, deb := read(containerdConfig), r.dist("deb")
+	r.overlay("/var/cache")
+	r.overlay("/var/log")
+	// apt leaves this directory out of its scripts' PATH.
+	r.must("sh", "-ec", `ln -s "$(command -v $1 || command -v $1-system-$(uname -m))" /usr/local/bin/local-vmm
+		sed -i "1i $1 = 'local-vmm'" /etc/agentvm/config.toml`, "-", vmm)
 	r.undo("dpkg", "--purge", "agentvm")
-	r.contains("the install", r.must("dpkg", "--install", deb), "ok    boot")
+	r.contains("the install", r.must("apt", "install", "--yes", deb), "boot        Linux")
 	r.runsFrom("/usr")
 
 	name := r.detach("--network", "none", busybox, "sleep", "1000")
