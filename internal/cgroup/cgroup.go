@@ -35,6 +35,11 @@ type member struct {
 	dir string
 }
 
+// leaf is the child of a v2 group that holds its processes, so that the group
+// can hand its controllers down. No parent can then turn them off, which
+// systemd tries whenever a slice changes, and which would lift every limit.
+const leaf = "vm"
+
 // visiting is held while one of our threads is inside a group, so that nothing
 // here mistakes that group for this process's own.
 var visiting sync.Mutex
@@ -69,10 +74,12 @@ func Open(cgroupsPath string) (*Group, error) {
 	return g, nil
 }
 
-// InUse reports whether the group exists and has processes.
+// InUse reports whether there are processes in the group or below it.
 func (g *Group) InUse() bool {
-	procs, _ := read(g.members[0].dir, "cgroup.procs")
-	return procs != ""
+	return slices.ContainsFunc(subtree(g.members[0].dir), func(dir string) bool {
+		procs, _ := read(dir, "cgroup.procs")
+		return procs != ""
+	})
 }
 
 // Create makes the group and its parents. It can be repeated.
@@ -85,9 +92,17 @@ func (g *Group) Create() error {
 	return nil
 }
 
+// home is where the processes are.
+func (m member) home() string {
+	if m.unified {
+		return filepath.Join(m.dir, leaf)
+	}
+	return m.dir
+}
+
 func (m member) create() error {
 	parent := m.mount
-	for name := range strings.SplitSeq(strings.TrimPrefix(m.dir, m.mount+"/"), "/") {
+	for name := range strings.SplitSeq(strings.TrimPrefix(m.home(), m.mount+"/"), "/") {
 		dir := filepath.Join(parent, name)
 		if m.unified {
 			delegate(parent)
@@ -165,7 +180,7 @@ func (g *Group) Start(cmd *exec.Cmd) error {
 			legacy = append(legacy, m)
 			continue
 		}
-		fd, err := unix.Open(m.dir, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		fd, err := unix.Open(m.home(), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return fmt.Errorf("open cgroup %s: %w", m.dir, err)
 		}

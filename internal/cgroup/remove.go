@@ -26,6 +26,9 @@ func (g *Group) Remove() error {
 		var failed error
 		var busy []string
 		for _, m := range g.members {
+			if m.unified {
+				_ = unix.Rmdir(m.home()) // If it stays, the group is busy.
+			}
 			if err := unix.Rmdir(m.dir); err == unix.EBUSY {
 				busy = append(busy, subtree(m.dir)...)
 			} else if err != nil && err != unix.ENOENT {

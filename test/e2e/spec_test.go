@@ -107,6 +107,7 @@ func TestWhatAVMCannotGiveIsRefusedWithTheReason(t *testing.T) {
 		"/no/such/dir at /d":             bind("/no/such/dir", "/d"),
 		"cannot join the network":        oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.NetworkNamespace, Path: proc(int(other.Pid()), "ns/net")}),
 		"already has processes":          oci.WithCgroup("/default/" + other.ID()),
+		"/default already has processes": oci.WithCgroup("/default"),
 		`nearest is "io.agentvm.rootfs"`: oci.WithAnnotations(map[string]string{"io.agentvm.rotfs": "shared"}),
 		`io.agentvm.rootfs="shard"`:      oci.WithAnnotations(map[string]string{"io.agentvm.rootfs": "shard"}),
 	} {

@@ -63,6 +63,23 @@ func TestClonesOfATemplateHaveTheirOwnTimeAndEntropy(t *testing.T) {
 	r.equal("the number of different random values", len(seen), 6)
 }
 
+// When a slice's properties change, systemd turns off the controllers that none of its own units in that slice needs.
+func TestHostLimitsOutlastAChangeToTheirSlice(t *testing.T) {
+	const parent = "/sys/fs/cgroup/default/cgroup.subtree_control"
+	if read("/sys/fs/cgroup/cgroup.controllers") == "" {
+		t.Skip("only under cgroup v2 can a parent take a controller away")
+	}
+	r := onAgentvm(t)
+	c := r.start(oci.WithMemoryLimit(128<<20), oci.WithCPUCFS(90_000, 100_000))
+	for _, controller := range []string{"memory", "cpu", "pids"} {
+		limit := func() string { return read("/sys/fs/cgroup/default/" + c.ID() + "/" + controller + ".max") }
+		before := limit()
+		r.number(strings.Fields(before)[0])
+		_ = os.WriteFile(parent, []byte("-"+controller), 0) // systemd goes on after a refusal too.
+		r.equal("the host's limit on "+controller, limit(), before)
+	}
+}
+
 func TestLimitsSizeTheVMAndItsCgroup(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.start(withCgroupfs, oci.WithMemoryLimit(128<<20), oci.WithCPUCFS(90_000, 100_000), oci.WithPidsLimit(20))
