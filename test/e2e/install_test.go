@@ -21,6 +21,9 @@ import (
 
 const containerdConfig = "/etc/containerd/config.toml"
 
+// doctorBooted has no verdict, which is a warning for a Firecracker without a seccomp filter.
+const doctorBooted = `boot        Linux "`
+
 func inCheckout(path string) string { return filepath.Join(beside("../.."), path) }
 
 // overlay lets a test change a directory, and forgets the changes at its end.
@@ -109,7 +112,7 @@ func TestInstallFromTheTarball(t *testing.T) {
 	r.contains("a dry run", r.must(dir+"/bin/agentvm", "install", "--dry-run"), "would link /usr/local/bin/containerd-shim-agentvm-v2")
 	r.isUninstalled("/usr/local", config)
 
-	r.contains("the install", r.must("sh", "-c", "umask 077; "+dir+"/bin/agentvm install"), "ok    boot")
+	r.contains("the install", r.must("sh", "-c", "umask 077; "+dir+"/bin/agentvm install"), doctorBooted)
 	r.check(os.RemoveAll(dir))
 	r.runsFrom("/usr/local")
 	r.contains("a second install", r.must("agentvm", "install", "--no-doctor"), "no file needs a change")
@@ -156,7 +159,7 @@ func TestLongInstallFromTheDeb(t *testing.T) {
 	r.must("sh", "-ec", `ln -s "$(command -v $1 || command -v $1-system-$(uname -m))" /usr/local/bin/local-vmm
 		sed -i "1i $1 = 'local-vmm'" /etc/agentvm/config.toml`, "-", vmm)
 	r.undo("dpkg", "--purge", "agentvm")
-	r.contains("the install", r.must("apt", "install", "--yes", deb), "boot        Linux")
+	r.contains("the install", r.must("apt", "install", "--yes", deb), doctorBooted)
 	r.runsFrom("/usr")
 
 	name := r.detach("--network", "none", busybox, "sleep", "1000")
