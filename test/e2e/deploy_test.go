@@ -35,12 +35,9 @@ func TestKubeDeploy(t *testing.T) {
 	}
 	const label, status = `labels.io\.agentvm\.ready`, `annotations.io\.agentvm\.status`
 	logs := func() string {
-		return r.try("kubectl", "--namespace", "agentvm-system", "logs", "daemonset/agentvm").stdout
+		return r.try("kubectl", "--namespace", "agentvm-system", "logs", "--selector", "app.kubernetes.io/name=agentvm", "--tail=-1").stdout
 	}
-	store := func(kind, name string, data object) {
-		field := map[string]string{"ConfigMap": "data", "Secret": "stringData"}[kind]
-		kubectl("apply", "--validate=false", "--filename", r.jsonFile(object{"apiVersion": "v1", "kind": kind, "metadata": object{"name": name}, field: data}))
-	}
+	file := func(name, content string) string { return r.write(r.TempDir()+"/"+name, content) }
 
 	// A real node has a default route, by which its own connections reach the rules for Services.
 	r.must("ip", "route", "add", "10.96.0.1", "dev", "lo", "src", "10.250.0.1")
@@ -75,8 +72,8 @@ func TestKubeDeploy(t *testing.T) {
 		}
 	})
 	const policy = "version: 1\nallow: [a.test]\nnamespaces: [default]\n"
-	store("ConfigMap", "agentvm-policies", object{"team.yaml": policy})
-	store("Secret", "agentvm-secrets", object{"key": "real"})
+	kubectl("create", "configmap", "agentvm-policies", "--from-file", file("team.yaml", policy))
+	kubectl("create", "secret", "generic", "agentvm-secrets", "--from-file", file("key", "real"))
 	await("the RuntimeClass is in force", func() bool {
 		return strings.Contains(r.must("kubectl", "run", "trial", "--image", busybox, "--dry-run=server", "--output", "yaml",
 			"--overrides", `{"spec": {"runtimeClassName": "agentvm"}}`), "io.agentvm.ready")
@@ -86,6 +83,7 @@ func TestKubeDeploy(t *testing.T) {
 
 	restartWhenAsked()
 	await("the node is labelled", func() bool { return ofNode(label) == "true" })
+	r.contains("the list of nodes", kubectl("get", "nodes", "-L", "io.agentvm.ready"), " true")
 	r.contains("the settings", read("/etc/agentvm/config.toml"), "cluster_cidrs = ['10.96.0.0/16', '10.244.0.0/24']")
 	await("the files arrive", func() bool {
 		return read("/etc/agentvm/policies/team.yaml") == policy && read("/etc/agentvm/secrets/key") == "real"
@@ -96,7 +94,7 @@ func TestKubeDeploy(t *testing.T) {
 	p.sh("main", "nslookup -type=a denied.test. || true")
 	await("the denial is printed", func() bool { return strings.Contains(logs(), `"target":"denied.test","verdict":"deny"`) })
 
-	store("ConfigMap", "agentvm-policies", object{"team.yaml": "version: 1\nalow: []\n"})
+	kubectl("patch", "configmap", "agentvm-policies", "--patch", `{"data": {"team.yaml": "version: 1\nalow: []\n"}}`)
 	await("the bad policy is reported", func() bool { return strings.Contains(ofNode(status), "team.yaml") })
 	r.equal("the policy", read("/etc/agentvm/policies/team.yaml"), policy)
 
