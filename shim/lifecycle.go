@@ -226,7 +226,9 @@ func (c *container) delete(ctx context.Context) error {
 	c.transition.Lock()
 	defer c.transition.Unlock()
 	if c.deleted {
-		return fmt.Errorf("container %s: %w", c.id, errdefs.ErrNotFound)
+		// This call overlapped the one that did the work. containerd hangs up after whichever answer comes first, so each
+		// must have the exit status.
+		return nil
 	}
 	if err := c.release(ctx); err != nil {
 		return err

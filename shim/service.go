@@ -134,7 +134,9 @@ func (s *Service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.Dele
 		err = c.deleteExec(p)
 	} else if err = c.delete(ctx); err == nil {
 		s.mu.Lock()
-		delete(s.containers, c.id)
+		if s.containers[c.id] == c {
+			delete(s.containers, c.id)
+		}
 		s.mu.Unlock()
 	}
 	state := c.state(p)
