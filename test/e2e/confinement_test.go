@@ -61,7 +61,7 @@ func TestHostProcessesAreConfinedAsDocumented(t *testing.T) {
 		}},
 		"gateway": {pids["agentvm-gateway"], none, true, true, func(root string) bool { return exists(root+"/") && countEntries(root) == 0 }},
 		"anchor": {record.TaskPID, none, false, false, func(root string) bool {
-			return sameFile(root, "/run/containerd/io.containerd.runtime.v2.task/default/"+c.ID()+"/rootfs")
+			return sameFile(root, bundle(c.ID())+"/rootfs")
 		}},
 	}
 	r.equal(fmt.Sprint("the number of processes in ", pids), len(pids), len(confined)+1)

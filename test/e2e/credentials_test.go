@@ -111,7 +111,7 @@ func TestCredentialGoesOnlyWhereItMay(t *testing.T) {
 	r.equal("the request after a rotation", requests(w), "GET https://api.test/next rotated-value")
 	r.contains("the audit log", r.must("agentvm", "audit", c.ID()), "allow credential api.test:443  TOKEN for GET /bearer", "LIMITED for DELETE")
 	r.equal("the files that have the secret", r.try("grep", "-rlF", "-D", "skip", secret[6:], "/var/lib/agentvm/audit", "/run/agentvm", envDir+"/containerd.log",
-		"/run/containerd/io.containerd.runtime.v2.task/default/"+c.ID()+"/config.json").stdout, "")
+		bundle(c.ID())+"/config.json").stdout, "")
 }
 
 // residentMemory reads the pages that a process has in memory.

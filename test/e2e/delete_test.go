@@ -25,7 +25,7 @@ func TestDeletesThatOverlapEachGetTheExitStatus(t *testing.T) {
 		s.Hooks = &specs.Hooks{Poststop: []specs.Hook{{Path: "/bin/sh", Args: []string{"sh", "-c", "echo poststop >>$0; sleep 2", runs}}}}
 	}))
 	r.wait(c)
-	address := read("/run/containerd/io.containerd.runtime.v2.task/default/" + c.ID() + "/address")
+	address := read(bundle(c.ID()) + "/address")
 	conn, err := net.Dial("unix", strings.TrimPrefix(address, "unix://"))
 	r.check(err)
 	defer func() { _ = conn.Close() }()

@@ -53,7 +53,7 @@ func (r *rig) cutPower(image string) {
 		group, err := cgroup.Open("/default/" + record.ID)
 		r.check(err)
 		r.check(group.Remove())
-		r.must("sh", "-ec", `umount $0/rootfs; rm -r $0`, "/run/containerd/io.containerd.runtime.v2.task/default/"+record.ID)
+		r.must("sh", "-ec", `umount $0/rootfs; rm -r $0`, bundle(record.ID))
 	}
 	r.must("sh", "-ec", "rm -r /run/agentvm /run/containerd/s/*")
 	r.within(10*time.Second, "the disk is let go", func() bool { return unix.Unmount(stateDir, 0) == nil })

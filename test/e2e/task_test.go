@@ -24,6 +24,8 @@ type task struct {
 	spec *specs.Spec
 }
 
+func bundle(id string) string { return "/run/containerd/io.containerd.runtime.v2.task/default/" + id }
+
 func edit(change func(*specs.Spec)) oci.SpecOpts {
 	return func(_ context.Context, _ oci.Client, _ *containers.Container, s *specs.Spec) error {
 		change(s)
