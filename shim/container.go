@@ -63,9 +63,10 @@ type container struct {
 	resources  *specs.LinuxResources // in the guest, or nil once they have been updated
 	deleted    bool
 
-	mu       sync.Mutex
-	execs    map[string]*process
-	oomKills uint64
+	mu        sync.Mutex
+	execs     map[string]*process
+	oomKills  uint64
+	stopState stopState
 }
 
 // process is the container's first process, or an exec. What changes is under the container's mu.

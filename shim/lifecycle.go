@@ -79,6 +79,9 @@ func (c *container) kill(ctx context.Context, reason error) {
 }
 
 func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, all bool) error {
+	if p == c.first {
+		c.recordSignal(sig)
+	}
 	switch status := c.settledStatus(p); {
 	case status == stopped:
 		return errFinished

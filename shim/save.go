@@ -110,7 +110,7 @@ func (c *container) checkpoint(ctx context.Context, r *task.CheckpointTaskReques
 	if c.kubernetes {
 		return errPodCheckpoint
 	}
-	if err := c.save(ctx, wire.Purpose_CHECKPOINT, func(ctx context.Context, m *snapshot.Manifest) error {
+	err := c.save(ctx, wire.Purpose_CHECKPOINT, func(ctx context.Context, m *snapshot.Manifest) error {
 		state, err := os.Create(filepath.Join(c.sandbox.Footprint.Dir, snapshot.SharesFile))
 		if err != nil {
 			return err
@@ -119,14 +119,18 @@ func (c *container) checkpoint(ctx context.Context, r *task.CheckpointTaskReques
 		if err := errors.Join(c.sandbox.Files.Save(state), state.Close(), m.Add(snapshot.SharesFile, state.Name())); err != nil {
 			return err
 		}
-		return snapshot.WriteCheckpoint(ctx, r.Path, m)
-	}); err != nil {
-		return err
+		if err := snapshot.WriteCheckpoint(ctx, r.Path, m); err != nil {
+			return err
+		}
+		c.events.Publish("/tasks/checkpointed", &eventtypes.TaskCheckpointed{ContainerID: c.id, Checkpoint: r.Path})
+		if options.Exit {
+			// The VM is not woken to be killed: whatever it did now, a restore would do again. The guest has synced its files.
+			c.sandbox.Kill(errEnded)
+		}
+		return nil
+	})
+	if err == nil && options.Exit {
+		<-c.first.exited
 	}
-	c.events.Publish("/tasks/checkpointed", &eventtypes.TaskCheckpointed{ContainerID: c.id, Checkpoint: r.Path})
-	if options.Exit {
-		_ = c.signal(ctx, c.first, syscall.SIGKILL, false) // It fails only if the container has ended.
-		<-c.first.dead
-	}
-	return nil
+	return err
 }

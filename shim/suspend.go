@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,9 +14,11 @@ import (
 
 	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/control"
-	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/sandbox"
 )
+
+// errBusy means that a pod was used before it could be suspended for being idle.
+var errBusy = errors.New("the VM is in use")
 
 // alarm wakes a pod at a set time, also if it has been woken and has gone back to sleep before then.
 type alarm struct {
@@ -27,7 +30,7 @@ type alarm struct {
 func (p *pod) commands() calls.Handlers {
 	handlers := calls.Handlers{}
 	control.Suspend.Handle(handlers, func(until time.Time) (none control.Nothing, err error) {
-		if err = p.suspend(nil); err == nil {
+		if err = p.suspendOnRequest(); err == nil {
 			p.setAlarm(until)
 		}
 		return none, err
@@ -37,7 +40,7 @@ func (p *pod) commands() calls.Handlers {
 			return none, err
 		}
 		p.sampleAll(p.life)
-		return none, p.explain(p.sandbox.Machine.Detain())
+		return none, p.explain(p.sandbox.Machine.Detain(p.checkMayDetain))
 	})
 	control.Resume.Handle(handlers, func(none control.Nothing) (_ control.Nothing, err error) {
 		if err = p.requireStarted("resume"); err == nil {
@@ -83,13 +86,29 @@ func (p *pod) setAlarm(at time.Time) {
 	}
 }
 
-// suspend puts the VM to sleep. stillIdle is as for machine.Suspend.
+// suspendOnRequest waits to see whether an ambiguous signal was a stop.
+func (p *pod) suspendOnRequest() error {
+	for {
+		if err := p.suspend(nil); !errors.Is(err, errMaybeStopping) {
+			return err
+		}
+		time.Sleep(time.Second)
+	}
+}
+
+// suspend puts the VM to sleep, unless a container is stopping. stillIdle may be nil. Otherwise it is asked at the last
+// moment, and can call the suspend off.
 func (p *pod) suspend(stillIdle func() bool) error {
-	if err := p.requireStarted("suspend"); err != nil {
+	if err := cmp.Or(p.requireStarted("suspend"), p.checkNotStopping()); err != nil {
 		return err
 	}
 	p.sampleAll(p.life)
-	return p.explain(p.sandbox.Machine.Suspend(stillIdle))
+	return p.explain(p.sandbox.Machine.Suspend(func() error {
+		if stillIdle != nil && !stillIdle() {
+			return errBusy
+		}
+		return p.checkNotStopping()
+	}))
 }
 
 // sampleAll takes the statistics that clients are given while the guest cannot be asked.
@@ -137,7 +156,7 @@ func (p *pod) suspendWhenIdle(limit time.Duration) {
 			return
 		case <-ticker.C:
 		}
-		if p.sandbox.Machine.Resting() || !quiet() {
+		if p.sandbox.Machine.Resting() || !quiet() || p.checkNotStopping() != nil {
 			since = time.Now()
 		}
 		if time.Since(since) < limit {
@@ -146,7 +165,7 @@ func (p *pod) suspendWhenIdle(limit time.Duration) {
 		// A connection's end is traffic, so the time counts from then.
 		if waiting, err := p.egress.Waiting(); err == nil && !waiting {
 			err = p.suspend(quiet)
-			if err != nil && !errors.Is(err, machine.ErrBusy) && p.life.Err() == nil {
+			if err != nil && !errors.Is(err, errBusy) && p.checkNotStopping() == nil && p.life.Err() == nil {
 				log.L.WithError(err).Warn("the idle container stays awake")
 			}
 		}

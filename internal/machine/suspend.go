@@ -15,9 +15,6 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// ErrBusy means that a machine was used before it could be suspended for being idle.
-var ErrBusy = errors.New("the VM is in use")
-
 // Observer follows a machine's suspends. It is called under the machine's gate, so it may not need the guest.
 type Observer interface {
 	// Suspending comes before the workload is frozen. From then on, whatever is meant for it must call Rouse.
@@ -95,15 +92,15 @@ func (m *Machine) Wake() error {
 	return m.wake()
 }
 
-// Suspend saves the VM and ends its VMM. If that fails, the VM goes on. Unless idle is nil, it is asked once nothing else
-// can use the machine, and can call the suspend off.
-func (m *Machine) Suspend(idle func() bool) error {
+// Suspend saves the VM and ends its VMM. If that fails, the VM goes on. check is called once nothing else can use the
+// machine, and its error calls the suspend off.
+func (m *Machine) Suspend(check func() error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
 	if m.asleep() {
 		return nil
 	}
-	if err := m.suspend(&wire.QuiesceRequest{}, idle); err != nil {
+	if err := m.suspend(&wire.QuiesceRequest{}, check); err != nil {
 		return err
 	}
 	m.options.Observer.Suspended()
@@ -111,10 +108,13 @@ func (m *Machine) Suspend(idle func() bool) error {
 }
 
 // Detain is a Suspend that the guest can neither refuse nor end: only a call or Wake does. A VM that cannot be saved is
-// stopped in place, and keeps its memory.
-func (m *Machine) Detain() error {
+// stopped in place, and keeps its memory. check is as for Suspend.
+func (m *Machine) Detain(check func() error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
+	if err := check(); err != nil {
+		return err
+	}
 	return m.detain()
 }
 
@@ -137,7 +137,8 @@ func (m *Machine) detain() error {
 }
 
 // Snapshot saves the VM for another host to go on with, and leaves it awake, suspended or detained as it was. keep is
-// given the snapshot, while the disks are as it needs them. It may link to the files, and may not change them.
+// given the snapshot, while the disks are as it needs them. It may link to the files, and may not change them. If it
+// closes the machine, the guest never runs again.
 func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot string, disks vmm.Disks) error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
@@ -155,6 +156,9 @@ func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot stri
 		return err
 	}
 	err := keep(m.snapshot, m.Disks())
+	if m.life.Err() != nil {
+		return err
+	}
 	if !wasSuspended {
 		err = errors.Join(err, m.wake())
 		m.Rouse()
@@ -173,15 +177,15 @@ func (m *Machine) Stored() int64 {
 
 func (m *Machine) snapshotDir() string { return filepath.Join(m.options.Config.Dir, "suspended") }
 
-func (m *Machine) suspend(request *wire.QuiesceRequest, idle func() bool) error {
+func (m *Machine) suspend(request *wire.QuiesceRequest, check func() error) error {
 	if m.life.Err() != nil {
 		return ErrLost
 	}
 	defer m.hold()()
 	m.resting.Store(true)
 	err := m.options.Observer.Suspending()
-	if err == nil && idle != nil && !idle() {
-		err = ErrBusy
+	if err == nil && check != nil {
+		err = check()
 	}
 	if err != nil {
 		m.awake()
