@@ -15,11 +15,11 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/agentvm/agentvm/internal/hooks"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/shim/events"
-	"github.com/agentvm/agentvm/shim/hooks"
 	"github.com/agentvm/agentvm/shim/stdio"
 )
 
@@ -53,6 +53,7 @@ type container struct {
 	shares     []string // the root first
 	boundFiles map[string]fileStamp
 	first      *process
+	started    atomic.Bool
 	execCount  atomic.Uint64
 	sample     atomic.Pointer[wire.StatsResponse] // the last
 

@@ -17,12 +17,12 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
+	"github.com/agentvm/agentvm/internal/hooks"
 	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/podvolumes"
-	"github.com/agentvm/agentvm/shim/hooks"
 	"github.com/agentvm/agentvm/shim/ocispec"
 	"github.com/agentvm/agentvm/shim/stdio"
 )
@@ -54,6 +54,7 @@ func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (*conta
 	if err != nil {
 		return nil, err
 	}
+	c.hooks.Grace = c.node.Deadline(hookGrace)
 	if err := build(ctx, r, translation); err != nil {
 		if cleanupErr := c.release(context.WithoutCancel(ctx)); cleanupErr != nil {
 			log.G(ctx).WithError(cleanupErr).Error("clean up after a failed create")
@@ -188,6 +189,9 @@ func (c *container) found(ctx context.Context, r *task.CreateTaskRequest, t *oci
 	}
 	if err := c.sandbox.Open(); err != nil {
 		return err
+	}
+	if err := c.sandbox.Footprint.WriteTask(sandbox.Task{ID: c.id, Namespace: c.namespace, Bundle: c.bundle, Spec: c.hooks.Spec()}); err != nil {
+		return machine.ExplainFullDisk(c.node.StateDir, err)
 	}
 	c.step("prepare host")
 	// The hooks are left to finish if the VM fails: one that is killed may leave what its poststop cannot undo.

@@ -56,7 +56,7 @@ func (c *container) follow(p *process) {
 	}
 	status := min(exit.Status, 255)
 	exitedAt := c.setExited(p, status)
-	if p == c.first {
+	if p == c.first && !c.hooks.BundleIsGone() {
 		c.keepExit(Exit{status, exitedAt.AsTime()})
 	}
 	c.events.Publish("/tasks/exit", &eventtypes.TaskExit{
@@ -66,6 +66,10 @@ func (c *container) follow(p *process) {
 		c.anchor.Close()
 	}
 	close(p.exited)
+	if p != c.first {
+		// An exec whose client has gone is never deleted, and a VM has only so many connections.
+		p.io.DisconnectAtEOF(p.patient)
+	}
 }
 
 // deliver waits for the output of a process that has exited. It fails if the VM is lost meanwhile.

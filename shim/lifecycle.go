@@ -24,6 +24,8 @@ const (
 	// outputGrace is how long the exit of a killed process waits for a client that does not read.
 	outputGrace = time.Second
 	loggerGrace = 2 * time.Second
+	// hookGrace is how long a hook may go on after its create has been abandoned.
+	hookGrace = 30 * time.Second
 )
 
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
@@ -45,6 +47,7 @@ func (c *container) start(ctx context.Context) error {
 		c.kill(ctx, err)
 		return err
 	}
+	c.started.Store(true)
 	c.setStatus(c.first, running)
 	c.events.Publish("/tasks/start", &eventtypes.TaskStart{ContainerID: c.id, Pid: c.pid})
 	go c.followOOM()
@@ -248,18 +251,26 @@ func (c *container) release(ctx context.Context) error {
 		c.anchor.Close()
 	}
 	var err error
+	finish := func() {
+		for _, p := range append(c.allExecs(), c.first) {
+			if p != nil {
+				p.io.Close()
+			}
+		}
+		err = errors.Join(err, releaseBundle(ctx, c.bundle, c.hooks))
+	}
 	if c.founder {
 		c.stop(ctx)
 		c.members.Lock()
-		err = errors.Join(c.sandbox.Close(), c.origin.close())
+		closeErr := errors.Join(c.sandbox.CloseWith(finish), c.origin.close())
 		c.members.Unlock()
+		err = errors.Join(err, closeErr)
 	} else {
 		err = c.leave(ctx)
+		finish()
 	}
-	for _, p := range append(c.allExecs(), c.first) {
-		if p != nil {
-			p.io.Close()
-		}
+	if err != nil || c.hooks.BundleIsGone() {
+		return err
 	}
-	return settleDebts(ctx, c.bundle, c.hooks, err)
+	return clearDebts(c.bundle)
 }

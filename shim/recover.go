@@ -11,9 +11,9 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/log"
 
+	"github.com/agentvm/agentvm/internal/hooks"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/stored"
-	"github.com/agentvm/agentvm/shim/hooks"
 	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
@@ -57,16 +57,17 @@ func (c *container) keepExit(exit Exit) {
 	}
 }
 
-// settleDebts does what is left once the sandbox has been removed, with the outcome removal.
-func settleDebts(ctx context.Context, bundle string, runner hooks.Runner, removal error) error {
-	err := errors.Join(removal, mount.UnmountRecursive(rootMount(bundle), 0))
+func clearDebts(bundle string) error { return os.RemoveAll(debtsPath(bundle)) }
+
+// releaseBundle unmounts the root and runs the poststop hooks, once the container's processes are gone.
+func releaseBundle(ctx context.Context, bundle string, runner hooks.Runner) (err error) {
+	if !runner.BundleIsGone() { // Otherwise the path may be a newer task's.
+		err = mount.UnmountRecursive(rootMount(bundle), 0)
+	}
 	if hookErr := runner.Poststop(ctx); hookErr != nil {
 		log.G(ctx).WithError(hookErr).Warn("the container is removed all the same")
 	}
-	if err != nil {
-		return err
-	}
-	return os.RemoveAll(debtsPath(bundle))
+	return err
 }
 
 // Recover removes whatever the shim of a bundle left when it died, and returns the container's exit even if that fails. It
@@ -92,5 +93,8 @@ func Recover(ctx context.Context, id, bundle string) (Exit, error) {
 	if err != nil {
 		return exit, errors.Join(removal, err)
 	}
-	return exit, settleDebts(ctx, bundle, hooks.New(id, bundle, spec), removal)
+	if err := errors.Join(removal, releaseBundle(ctx, bundle, hooks.New(id, bundle, spec))); err != nil {
+		return exit, err
+	}
+	return exit, clearDebts(bundle)
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 
 	task "github.com/containerd/containerd/api/runtime/task/v2"
 	tasktypes "github.com/containerd/containerd/api/types/task"
@@ -28,14 +29,20 @@ type Service struct {
 	shutDown  func()
 
 	// creating is held through Create, so that Shutdown cannot end the process in the middle of it.
-	creating   sync.Mutex
+	creating sync.Mutex
+	closed   bool // guarded by creating
+
 	mu         sync.Mutex
 	containers map[string]*container
+	pending    map[string]*pendingCreate
 }
 
 // New returns a service that calls shutDown when containerd has no more use for it.
 func New(namespace string, publisher *events.Publisher, shutDown func()) *Service {
-	return &Service{namespace: namespace, events: publisher, shutDown: shutDown, containers: map[string]*container{}}
+	return &Service{
+		namespace: namespace, events: publisher, shutDown: shutDown,
+		containers: map[string]*container{}, pending: map[string]*pendingCreate{},
+	}
 }
 
 // container returns nil if there is none.
@@ -89,10 +96,15 @@ func (s *Service) act(id, exec string, do func(*container, *process) error) (*em
 
 // Create makes a container, and its VM unless it joins a pod. If it fails, nothing of them is left.
 func (s *Service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.CreateTaskResponse, error) {
+	ctx, finish, err := s.beginCreate(ctx, r.ID, r.Bundle)
+	if err != nil {
+		return nil, err
+	}
+	defer finish()
 	s.creating.Lock()
 	defer s.creating.Unlock()
-	if s.container(r.ID) != nil {
-		return nil, fmt.Errorf("container %s: %w", r.ID, errdefs.ErrAlreadyExists)
+	if s.closed || ctx.Err() != nil {
+		return nil, errCreateAbandoned
 	}
 	c, err := s.create(ctx, r)
 	if err != nil {
@@ -101,6 +113,7 @@ func (s *Service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.containers[c.id] = c
+	go s.deleteIfForgotten(c)
 	return &task.CreateTaskResponse{Pid: c.pid}, nil
 }
 
@@ -126,21 +139,32 @@ func (s *Service) Exec(ctx context.Context, r *task.ExecProcessRequest) (*empty,
 
 // Delete removes a process that is not running. For the first process, it removes the container, and a founder's VM.
 func (s *Service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.DeleteResponse, error) {
+	if r.ExecID == "" {
+		s.abortCreate(ctx, r.ID)
+	}
 	c, p, err := s.find(r.ID, r.ExecID)
 	if err != nil {
 		return nil, err
 	}
 	if ctx = context.WithoutCancel(ctx); p != c.first {
 		err = c.deleteExec(p)
-	} else if err = c.delete(ctx); err == nil {
-		s.mu.Lock()
-		if s.containers[c.id] == c {
-			delete(s.containers, c.id)
-		}
-		s.mu.Unlock()
+	} else {
+		err = s.deleteContainer(ctx, c)
 	}
 	state := c.state(p)
 	return &task.DeleteResponse{Pid: c.pid, ExitStatus: state.ExitStatus, ExitedAt: state.ExitedAt}, err
+}
+
+func (s *Service) deleteContainer(ctx context.Context, c *container) error {
+	if err := c.delete(ctx); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.containers[c.id] == c {
+		delete(s.containers, c.id)
+	}
+	return nil
 }
 
 // State describes a process, without asking the guest.
@@ -245,16 +269,29 @@ func (s *Service) Connect(_ context.Context, r *task.ConnectRequest) (*task.Conn
 }
 
 // Shutdown ends the shim, unless it still has a container.
-func (s *Service) Shutdown(ctx context.Context, _ *task.ShutdownRequest) (*empty, error) {
+func (s *Service) Shutdown(ctx context.Context, r *task.ShutdownRequest) (*empty, error) {
+	s.abortCreate(ctx, r.ID) // The Delete before this may have overtaken the Create.
+	s.shutDownIfEmpty(ctx)
+	return &empty{}, nil
+}
+
+// ShutDownIfEmpty is Shutdown for a shim that containerd has forgotten.
+func (s *Service) ShutDownIfEmpty() {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second) // Nobody waits for the events.
+	defer cancel()
+	s.shutDownIfEmpty(ctx)
+}
+
+func (s *Service) shutDownIfEmpty(ctx context.Context) {
 	// containerd asks after each container of a pod, and does not wait as long as another's Create may take.
 	if !s.isEmpty() {
-		return &empty{}, nil
+		return
 	}
 	s.creating.Lock()
 	defer s.creating.Unlock()
 	if s.isEmpty() {
+		s.closed = true
 		s.events.Flush(ctx)
 		s.shutDown()
 	}
-	return &empty{}, nil
 }

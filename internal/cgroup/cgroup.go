@@ -82,6 +82,9 @@ func (g *Group) InUse() bool {
 	})
 }
 
+// PIDs lists the processes in the group and below it that this PID namespace can see.
+func (g *Group) PIDs() []int { return pidsIn(subtree(g.members[0].dir)) }
+
 // Create makes the group and its parents. It can be repeated.
 func (g *Group) Create() error {
 	for _, m := range g.members {

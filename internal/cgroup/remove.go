@@ -63,24 +63,29 @@ func subtree(dir string) []string {
 	return dirs
 }
 
-func kill(dirs []string) error {
-	visiting.Lock()
-	defer visiting.Unlock()
-	pids := map[int]bool{}
+func pidsIn(dirs []string) (pids []int) {
 	for _, dir := range dirs {
 		procs, _ := read(dir, "cgroup.procs")
 		for field := range strings.FieldsSeq(procs) {
 			// A process outside our PID namespace is listed as 0.
 			if pid, _ := strconv.Atoi(field); pid > 0 {
-				pids[pid] = true
+				pids = append(pids, pid)
 			}
 		}
-		// A path such as /system.slice would take the node's daemons with it.
-		if pids[os.Getpid()] {
-			return fmt.Errorf("remove cgroup %s: it holds this process, so it is not a sandbox's own", dir)
-		}
 	}
-	for pid := range pids {
+	slices.Sort(pids)
+	return slices.Compact(pids)
+}
+
+func kill(dirs []string) error {
+	visiting.Lock()
+	defer visiting.Unlock()
+	pids := pidsIn(dirs)
+	// A path such as /system.slice would take the node's daemons with it.
+	if slices.Contains(pids, os.Getpid()) {
+		return fmt.Errorf("remove cgroup %s: it holds this process, so it is not a sandbox's own", dirs[0])
+	}
+	for _, pid := range pids {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
 	for _, dir := range dirs {

@@ -1,7 +1,7 @@
-// Package gc removes what a power loss, or a killed process, has left in a node's directories.
+// Package gc removes what a power loss, or a killed process, has left on a node.
 //
 // Each store knows its own leftovers, and tells them from work in progress by a lock. Nothing here reaches a volume, a
-// saved template, an audit log, a kept VMM, or the files of a sandbox that has a shim.
+// saved template, an audit log, a kept VMM, or the files of a sandbox that has both a shim and a container.
 package gc
 
 import (
@@ -29,6 +29,12 @@ const (
 	Usage = "usage"
 	// Sandbox is the jail and the record of one whose shim has died.
 	Sandbox = "sandbox"
+	// Shim is the process of one that has no container.
+	Shim = "shim"
+	// Link is the host's end of a veth that such a shim has kept alive.
+	Link = "link"
+	// Lease is an address that CNI has given to a task that is gone.
+	Lease = "lease"
 	// Image is an image's disk that is half built, or whose image is gone.
 	Image = "image"
 	// Partial is a file, volume or template that was being written or deleted.
@@ -44,16 +50,24 @@ type Leftover struct {
 }
 
 type collector struct {
-	node   settings.Node
-	dryRun bool
-	found  []Leftover
+	node      settings.Node
+	dryRun    bool
+	found     []Leftover
+	leasesDir string
+	// silent has the addresses at which a containerd has not answered in time. It is not asked again.
+	silent map[string]bool
 }
 
 // Run returns what it has removed, or with dryRun what it would. It goes on past a failure, and is safe at any time.
 func Run(node settings.Node, dryRun bool) ([]Leftover, error) {
-	c := &collector{node: node, dryRun: dryRun}
+	return (&collector{node: node, dryRun: dryRun, leasesDir: leasesDir, silent: map[string]bool{}}).run()
+}
+
+func (c *collector) run() ([]Leftover, error) {
+	node := c.node
+	shimsErr := c.orphanedShims()
 	unfinished, err := usage.Unfinished(node)
-	err = errors.Join(err,
+	err = errors.Join(err, shimsErr,
 		sandbox.Abandoned(node, c.sandbox),
 		image.CacheOf(node).Leftovers(c.remover(Image)),
 		stored.Leftovers(disk.VolumesOf(node).Dir, c.remover(Partial)),
@@ -79,17 +93,6 @@ func (c *collector) remover(kind string) func(path string) error {
 	return func(path string) error {
 		return c.take(Leftover{kind, path, unshared(path)}, func() error { return os.RemoveAll(path) })
 	}
-}
-
-func (c *collector) sandbox(f sandbox.Footprint) error {
-	l := Leftover{Sandbox, f.Dir, unshared(f.Files()...)}
-	if _, err := os.Lstat(f.Dir); err != nil {
-		l.Path = f.Record
-	}
-	return c.take(l, func() error {
-		f.KillVMM()
-		return f.Remove()
-	})
 }
 
 func (c *collector) finishUsage(checkpoints []string) (err error) {

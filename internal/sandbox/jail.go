@@ -2,7 +2,6 @@ package sandbox
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -105,17 +104,7 @@ func allNames(node settings.Node) (names []string, err error) {
 
 // KillVMM ends the VMM of an abandoned sandbox, if that still runs. Its user tells it from a later process with its PID.
 func (f Footprint) KillVMM() {
-	r, err := readRecord(f.Record)
-	if err != nil || r.VMMPID <= 0 {
-		return
-	}
-	process, err := os.FindProcess(r.VMMPID)
-	if err != nil {
-		return
-	}
-	defer process.Release() //nolint:errcheck // It never fails.
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", r.VMMPID))
-	if strings.Contains(string(status), fmt.Sprintf("\nUid:\t%d\t", vmmUsers+r.ShimPID)) {
-		_ = process.Kill() // It may have exited.
+	if r, err := readRecord(f.Record); err == nil && r.VMMPID > 0 {
+		killIf(r.VMMPID, func(uid int) bool { return uid == vmmUsers+r.ShimPID })
 	}
 }

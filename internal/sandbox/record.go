@@ -11,8 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/stored"
@@ -45,12 +43,14 @@ type Record struct {
 	// WakeAt is the time that `agentvm suspend --until` has set.
 	WakeAt time.Time `json:"wake_at,omitzero"`
 	// Boot is warm, cold, clone or restored.
-	Boot    string    `json:"boot"`
-	VMMPID  int       `json:"vmm_pid"`
-	ShimPID int       `json:"shim_pid"`
-	TaskPID int       `json:"task_pid"`
-	Created time.Time `json:"created"`
-	Phases  []Phase   `json:"phases"`
+	Boot    string `json:"boot"`
+	VMMPID  int    `json:"vmm_pid"`
+	ShimPID int    `json:"shim_pid"`
+	// ShimStart tells the shim from a later process with its PID.
+	ShimStart string    `json:"shim_start,omitempty"`
+	TaskPID   int       `json:"task_pid"`
+	Created   time.Time `json:"created"`
+	Phases    []Phase   `json:"phases"`
 	// VMMTime is the CPU time of a stopped sandbox's last VMM, with its guest.
 	VMMTime time.Duration `json:"vmm_cpu_nanos,omitempty"`
 	// Path is where it was read from.
@@ -80,7 +80,7 @@ func ControlSocket(record string) string { return strings.TrimSuffix(record, ".j
 func (s *Sandbox) Publish(r Record) error {
 	driver := s.Driver.Info()
 	r.Version, r.VMM, r.Emulated, r.VCPUs, r.Memory = recordVersion, driver.Name, driver.Emulated, s.Shape.VCPUs, s.Shape.Memory
-	r.VMMPID, r.ShimPID = s.Machine.PID(), os.Getpid()
+	r.VMMPID, r.ShimPID, r.ShimStart = s.Machine.PID(), os.Getpid(), ownStart()
 	if r.Status == "stopped" {
 		r.VMMPID, r.TaskPID, r.VMMTime = 0, 0, s.Machine.CPUTime()
 	}
@@ -130,7 +130,7 @@ func readRecord(path string) (r Record, err error) {
 	if err := stored.ReadJSON(path, recordVersion, &r); err != nil {
 		return r, err
 	}
-	if r.Path = path; unix.Kill(r.ShimPID, 0) == unix.ESRCH {
+	if r.Path = path; hasEnded(r.ShimPID, r.ShimStart) {
 		r.Status = Lost
 	}
 	return r, nil

@@ -250,7 +250,11 @@ func (s *Sandbox) reason() error {
 }
 
 // Close removes all that exists of the sandbox, and goes on past a failure.
-func (s *Sandbox) Close() (err error) {
+func (s *Sandbox) Close() error { return s.CloseWith(func() {}) }
+
+// CloseWith is Close, and calls poststop once the processes are gone. The jail is still locked then, so the container
+// cannot start again until its hooks have run.
+func (s *Sandbox) CloseWith(poststop func()) (err error) {
 	s.Kill(errors.New("the container was deleted"))
 	if s.Machine != nil {
 		s.Machine.Settle()
@@ -264,5 +268,7 @@ func (s *Sandbox) Close() (err error) {
 	if s.leaveJail != nil {
 		defer s.leaveJail()
 	}
-	return errors.Join(err, s.group.Remove(), s.Footprint.removeFiles())
+	err = errors.Join(err, s.group.Remove())
+	poststop()
+	return errors.Join(err, s.Footprint.removeFiles())
 }

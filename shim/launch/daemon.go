@@ -62,11 +62,15 @@ func (in invocation) start() error {
 	return err
 }
 
+// spawn starts the shim before it makes the socket's file. containerd kills this process if its client goes away, and
+// then only the shim can remove that file.
 func (in invocation) spawn(path string) error {
-	socket, err := listen(path)
+	fd, err := syscall.Socket(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	if err != nil {
-		return fmt.Errorf("listen for containerd: %w", err)
+		return err
 	}
+	socket := os.NewFile(uintptr(fd), "listener")
+	defer socket.Close() //nolint:errcheck // The shim has its own copy.
 	self, err := os.Executable()
 	if err != nil {
 		return err
@@ -78,10 +82,19 @@ func (in invocation) spawn(path string) error {
 	if logs, err := os.OpenFile(logFIFO, os.O_RDWR, 0); err == nil {
 		cmd.Stderr = logs
 	}
-	if err = cmd.Start(); err != nil {
-		removeSocket(".")
+	// The shim waits for the end of its input.
+	input, err := cmd.StdinPipe()
+	if err != nil {
+		return err
 	}
-	return err
+	defer input.Close() //nolint:errcheck // Nothing is written.
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	if err := listen(fd, path); err != nil {
+		return fmt.Errorf("listen for containerd: %w", err)
+	}
+	return nil
 }
 
 // socketDir is where containerd wants the socket. Before 2.3 its input is something else, and it has no say.
@@ -95,18 +108,17 @@ func (in invocation) socketDir() string {
 }
 
 // listen replaces any socket at path: containerd starts no second shim for a container that has one.
-func listen(path string) (*os.File, error) {
+func listen(socket int, path string) error {
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.RemoveAll(path)); err != nil {
-		return nil, err
+		return err
 	}
-	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: path})
-	if err != nil {
-		return nil, err
+	if err := syscall.Bind(socket, &syscall.SockaddrUnix{Name: path}); err != nil {
+		return err
 	}
 	if err := os.Chmod(path, 0o600); err != nil {
-		return nil, err
+		return err
 	}
-	return listener.File()
+	return syscall.Listen(socket, syscall.SOMAXCONN)
 }
 
 func removeSocket(bundle string) {
@@ -126,6 +138,8 @@ func (in invocation) serve() error {
 	// Like runc's shim, it outlasts a SIGTERM to all of containerd's processes. Children would inherit signal.Ignore.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
 
+	// If start was killed before it listened, the first Accept fails.
+	_, _ = io.Copy(io.Discard, os.Stdin)
 	socket := os.NewFile(listenerFD, "listener")
 	listener, err := net.FileListener(socket)
 	if err := errors.Join(err, socket.Close()); err != nil {
@@ -139,23 +153,27 @@ func (in invocation) serve() error {
 			_ = os.Remove(path)
 		}
 	}()
-	var called atomic.Bool
+	var created atomic.Bool
 	server, err := ttrpc.NewServer(ttrpc.WithServerHandshaker(ttrpc.UnixSocketRequireSameUser()), ttrpc.WithUnaryServerInterceptor(
 		func(ctx context.Context, unmarshal ttrpc.Unmarshaler, info *ttrpc.UnaryServerInfo, method ttrpc.Method) (any, error) {
-			called.Store(true)
-			return convertErrors(ctx, unmarshal, info, method)
+			response, err := convertErrors(ctx, unmarshal, info, method)
+			if err == nil && strings.HasSuffix(info.FullMethod, "/Create") {
+				created.Store(true)
+			}
+			return response, err
 		}))
 	if err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancelCause(context.Background())
-	task.RegisterTTRPCTaskService(server, shim.New(in.namespace, events.New(os.Getenv("TTRPC_ADDRESS"), in.namespace), func() { stop(nil) }))
+	service := shim.New(in.namespace, events.New(os.Getenv("TTRPC_ADDRESS"), in.namespace), func() { stop(nil) })
+	task.RegisterTTRPCTaskService(server, service)
 	go func() { stop(server.Serve(context.Background(), listener)) }()
-	// If its client goes away during start, containerd removes the bundle and never calls.
+	// If its client goes away during start, containerd removes the bundle and may never call.
 	go func() {
-		for ; !called.Load(); time.Sleep(time.Second) {
-			if _, err := os.Stat(addressFile); errors.Is(err, os.ErrNotExist) && !called.Load() {
-				stop(nil)
+		for ; !created.Load(); time.Sleep(time.Second) {
+			if _, err := os.Stat(addressFile); errors.Is(err, os.ErrNotExist) {
+				service.ShutDownIfEmpty()
 			}
 		}
 	}()

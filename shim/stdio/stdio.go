@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -165,6 +166,16 @@ func (s *IO) End(ctx context.Context, message string) {
 	s.closeStreams()
 	for _, o := range s.outputs {
 		o.finish(ctx)
+	}
+}
+
+// DisconnectAtEOF closes the streams of a process that has exited, once its outputs have ended, unless ctx ends first.
+func (s *IO) DisconnectAtEOF(ctx context.Context) {
+	for _, o := range s.outputs {
+		o.await(ctx, math.MaxUint64)
+	}
+	if ctx.Err() == nil {
+		s.closeStreams()
 	}
 }
 

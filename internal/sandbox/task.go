@@ -1,0 +1,73 @@
+package sandbox
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/agentvm/agentvm/cni-plugin/rules"
+	"github.com/agentvm/agentvm/internal/cgroup"
+	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/stored"
+)
+
+const (
+	taskVersion = 1
+	// exitPatience is how long killed processes get to leave their cgroup.
+	exitPatience = 3 * time.Second
+)
+
+// Task is the containerd task that a sandbox belongs to. It is stored in the jail, so that the task can be cleaned up
+// after its bundle has gone, as it has after a reboot.
+type Task struct {
+	Version   int    `json:"version"`
+	ID        string `json:"id"`
+	Namespace string `json:"namespace"`
+	Bundle    string `json:"bundle"`
+	// Spec is as much of the container's spec as its poststop hooks may need.
+	Spec    *specs.Spec `json:"spec"`
+	Cgroup  string      `json:"cgroup"`
+	Netns   string      `json:"netns,omitempty"`
+	ShimPID int         `json:"shim_pid"`
+}
+
+func (f Footprint) taskFile() string { return filepath.Join(f.Dir, "task.json") }
+
+// WriteTask stores a task, with this process as its shim. It comes before anything that the hooks may take.
+func (f Footprint) WriteTask(t Task) error {
+	t.Version, t.Cgroup, t.Netns, t.ShimPID = taskVersion, f.Cgroup, f.Netns, os.Getpid()
+	return WriteJSON(f.taskFile(), t)
+}
+
+// ReadTask returns what WriteTask has stored.
+func (f Footprint) ReadTask() (t Task, err error) {
+	err = stored.ReadJSON(f.taskFile(), taskVersion, &t)
+	return t, err
+}
+
+// Release kills the processes of a task whose shim is dead, and takes its tap out of a network namespace that outlives
+// it. The cgroup may be another container's by now, so it is removed only if nothing else is in it.
+func (t Task) Release() error {
+	group, err := cgroup.Open(t.Cgroup)
+	if err != nil {
+		return err
+	}
+	users := []int{vmmUsers, fileServerUsers, anchorUsers, gatewayUsers}
+	for _, pid := range group.PIDs() {
+		killIf(pid, func(uid int) bool { return slices.Contains(users, uid-t.ShimPID) })
+	}
+	for end := time.Now().Add(exitPatience); group.InUse() && time.Now().Before(end); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	if !group.InUse() {
+		err = group.Remove()
+	}
+	if t.Netns != "" {
+		err = errors.Join(err, network.Release(t.Netns, rules.Uninstall))
+	}
+	return err
+}

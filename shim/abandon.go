@@ -1,0 +1,83 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
+	"golang.org/x/sys/unix"
+)
+
+// When a client goes away during a create, containerd does not cancel its call to the shim. It stops waiting, calls Delete
+// and Shutdown for a few seconds each, and then removes the bundle and forgets the shim, whatever they have answered.
+// This file makes sure that nothing outlives that.
+
+// bundlePoll is how often a container that has not started checks that containerd still has its bundle.
+const bundlePoll = time.Second
+
+var errCreateAbandoned = fmt.Errorf("the container was deleted while it was being created: %w", errdefs.ErrAborted)
+
+// pendingCreate is a Create call that has not returned.
+type pendingCreate struct {
+	bundle string
+	cancel context.CancelCauseFunc
+	done   chan struct{}
+}
+
+// beginCreate reserves a container's ID until finish is called. abortCreate cancels the context that it returns.
+func (s *Service) beginCreate(ctx context.Context, id, bundle string) (_ context.Context, finish func(), err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.containers[id] != nil || s.pending[id] != nil {
+		return nil, nil, fmt.Errorf("container %s: %w", id, errdefs.ErrAlreadyExists)
+	}
+	pending := &pendingCreate{bundle: bundle, done: make(chan struct{})}
+	ctx, pending.cancel = context.WithCancelCause(ctx)
+	s.pending[id] = pending
+	return ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.pending, id)
+		pending.cancel(nil)
+		close(pending.done)
+	}, nil
+}
+
+// abortCreate cancels the container's create, if that is under way, and waits until it has been undone or has succeeded.
+func (s *Service) abortCreate(ctx context.Context, id string) {
+	s.mu.Lock()
+	pending := s.pending[id]
+	s.mu.Unlock()
+	if pending == nil {
+		return
+	}
+	pending.cancel(errCreateAbandoned)
+	select {
+	case <-pending.done:
+	case <-ctx.Done():
+		// containerd tries only once to remove the bundle, and gives up if the root is busy.
+		if err := mount.UnmountRecursive(rootMount(pending.bundle), unix.MNT_DETACH); err != nil {
+			log.G(ctx).WithError(err).Warn("detach the root of an abandoned container")
+		}
+		<-pending.done
+	}
+}
+
+// deleteIfForgotten deletes a container whose bundle containerd has removed before its start, since no call will come.
+func (s *Service) deleteIfForgotten(c *container) {
+	for ; !c.started.Load() && s.container(c.id) == c; time.Sleep(bundlePoll) {
+		if !c.hooks.BundleIsGone() {
+			continue
+		}
+		ctx := context.Background()
+		log.L.Warnf("containerd has given up on the container %s, so it is deleted", c.id)
+		if err := s.deleteContainer(ctx, c); err != nil {
+			log.L.WithError(err).Error("delete an abandoned container")
+		}
+		s.ShutDownIfEmpty()
+		return
+	}
+}
