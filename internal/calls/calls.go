@@ -46,8 +46,9 @@ type message struct {
 
 // Peer is one end.
 type Peer struct {
-	conn    io.ReadWriteCloser
-	writing sync.Mutex
+	conn io.ReadWriteCloser
+	// writing is a lock that a caller can give up waiting for.
+	writing chan struct{}
 	done    chan struct{}
 
 	mu      sync.Mutex
@@ -57,7 +58,7 @@ type Peer struct {
 
 // NewPeer returns a peer whose calls are answered once Serve runs.
 func NewPeer(conn io.ReadWriteCloser) *Peer {
-	return &Peer{conn: conn, done: make(chan struct{}), waiting: map[uint64]chan message{}}
+	return &Peer{conn: conn, writing: make(chan struct{}, 1), done: make(chan struct{}), waiting: map[uint64]chan message{}}
 }
 
 // Serve runs until the connection ends, and then closes it.
@@ -97,16 +98,31 @@ func (p *Peer) answer(call message, handle func(json.RawMessage) (any, error)) {
 	if err != nil {
 		reply.Error, out = err.Error(), nil
 	}
-	_ = p.send(reply, out) // Serve sees a broken connection too.
+	_ = p.send(context.Background(), reply, out) // Serve sees a broken connection too.
 }
 
-func (p *Peer) send(m message, body any) (err error) {
+// send returns when ctx ends, even if the other process has stopped reading. A write that has begun goes on in the
+// background, so that no line is cut short.
+func (p *Peer) send(ctx context.Context, m message, body any) (err error) {
 	if m.Body, err = json.Marshal(body); err != nil {
 		return err
 	}
-	p.writing.Lock()
-	defer p.writing.Unlock()
-	if json.NewEncoder(p.conn).Encode(m) != nil {
+	select {
+	case p.writing <- struct{}{}:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	written := make(chan error, 1)
+	go func() {
+		written <- json.NewEncoder(p.conn).Encode(m)
+		<-p.writing
+	}()
+	select {
+	case err = <-written:
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	if err != nil {
 		return ErrClosed
 	}
 	return nil
@@ -129,7 +145,7 @@ func (m Method[In, Out]) Call(ctx context.Context, p *Peer, in In) (out Out, err
 	p.waiting[id] = answer
 	p.mu.Unlock()
 	defer p.forget(id)
-	if err := p.send(message{ID: id, Method: string(m)}, in); err != nil {
+	if err := p.send(ctx, message{ID: id, Method: string(m)}, in); err != nil {
 		return out, err
 	}
 	var reply message

@@ -57,12 +57,21 @@ func Listen(socket string, handlers calls.Handlers) (net.Listener, error) {
 		return nil, err
 	}
 	listener.SetUnlinkOnClose(false)
-	go func() {
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			go calls.NewPeer(conn).Serve(handlers)
-		}
-	}()
+	go serve(listener, handlers)
 	return listener, os.Chmod(socket, 0o600)
+}
+
+func serve(listener net.Listener, handlers calls.Handlers) {
+	for {
+		switch conn, err := listener.Accept(); {
+		case err == nil:
+			go calls.NewPeer(conn).Serve(handlers)
+		case errors.Is(err, net.ErrClosed):
+			return
+		default:
+			time.Sleep(100 * time.Millisecond) // The process is short of descriptors or memory, which may pass.
+		}
+	}
 }
 
 // Call makes one call. The shim sees it through, even if the caller gives up.
