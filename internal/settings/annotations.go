@@ -102,7 +102,7 @@ func (w *Wishes) readVolumes(list string) error {
 	return nil
 }
 
-// CheckAnnotations refuses an unknown io.agentvm.* key or a bad value. Other keys are not ours.
+// CheckAnnotations refuses an unknown io.agentvm.* key, a near miss of a valid key, or a bad value. Other keys are not ours.
 func CheckAnnotations(all map[string]string) error {
 	_, err := readWishes(all)
 	return err
@@ -111,12 +111,12 @@ func CheckAnnotations(all map[string]string) error {
 func readWishes(all map[string]string) (w Wishes, err error) {
 	readers := w.readers()
 	for _, key := range slices.Sorted(maps.Keys(all)) {
-		if !strings.HasPrefix(strings.ToLower(strings.TrimSpace(key)), annotationPrefix) {
-			continue
-		}
 		read, ok := readers[key]
 		if !ok {
-			return w, fmt.Errorf("unknown annotation %q; the nearest is %q", key, suggest.Nearest(key, slices.Collect(maps.Keys(readers))))
+			if meant := meantAnnotation(key, slices.Collect(maps.Keys(readers))); meant != "" {
+				return w, fmt.Errorf("unknown annotation %q; the nearest is %q", key, meant)
+			}
+			continue
 		}
 		if err := read(all[key]); err != nil {
 			return w, BadAnnotation(all, key, err)

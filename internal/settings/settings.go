@@ -2,21 +2,14 @@
 package settings
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
 	"net/netip"
 	"os"
 	"path/filepath"
-	"reflect"
 	"runtime"
-	"strings"
 	"time"
-
-	"github.com/pelletier/go-toml/v2"
-
-	"github.com/agentvm/agentvm/internal/suggest"
 )
 
 // DefaultPath is the node's settings file, which need not exist.
@@ -124,36 +117,11 @@ func Load(path string) (Node, error) {
 
 // Parse reads settings from TOML. Errors call it name.
 func Parse(name string, content []byte) (Node, error) {
-	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
-		return Node{}, fmt.Errorf("%s is UTF-16: save it as UTF-8", name)
-	}
 	n := Default()
-	content = bytes.TrimPrefix(content, []byte("\xef\xbb\xbf"))
-	err := toml.NewDecoder(bytes.NewReader(content)).DisallowUnknownFields().Decode(&n)
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		first := unknown.Errors[0]
-		line, _ := first.Position()
-		key := strings.Join(first.Key(), ".")
-		return Node{}, fmt.Errorf("%s, line %d: unknown setting %q; the nearest is %q", name, line, key, suggest.Nearest(key, keys()))
-	}
-	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := syntax.Position()
-		return Node{}, fmt.Errorf("%s, line %d: %s", name, line, strings.TrimPrefix(syntax.Error(), "toml: "))
-	}
-	if err == nil {
-		err = n.validate()
-	}
-	if err != nil {
-		return Node{}, fmt.Errorf("%s: %w", name, err)
+	if err := DecodeTOML(name, content, &n, func() error { return n.validate() }); err != nil {
+		return Node{}, err
 	}
 	return n, nil
-}
-
-func keys() (names []string) {
-	for field := range reflect.TypeFor[Node]().Fields() {
-		names = append(names, field.Tag.Get("toml"))
-	}
-	return names
 }
 
 func (n Node) validate() error {

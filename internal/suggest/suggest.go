@@ -16,3 +16,8 @@ func Nearest(typed string, valid []string) string {
 		return cmp.Or(levenshtein.ComputeDistance(typed, a)-levenshtein.ComputeDistance(typed, b), strings.Compare(a, b))
 	})
 }
+
+// IsTypo reports whether typed is at most two edits away from valid, and has at least all but one of its length.
+func IsTypo(typed, valid string) bool {
+	return len(typed) >= len(valid)-1 && len(typed) <= len(valid)+2 && levenshtein.ComputeDistance(typed, valid) <= 2
+}

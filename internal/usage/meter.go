@@ -32,7 +32,7 @@ type Counters struct {
 }
 
 // LabelPrefix starts the key of an annotation that becomes one of a subject's labels.
-const LabelPrefix = "agentvm/usage."
+const LabelPrefix = settings.UsagePrefix
 
 // Subject is the sandbox that is metered.
 type Subject struct {

@@ -2,23 +2,17 @@
 package config
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
 	"os"
-	"reflect"
 	"slices"
-	"strings"
 	"time"
-
-	"github.com/pelletier/go-toml/v2"
 
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/suggest"
 )
 
 // DefaultPath is the settings file, which need not exist.
@@ -145,45 +139,14 @@ func Load(path string) (Settings, error) {
 
 // Parse reads settings from TOML. Errors call it name.
 func Parse(name string, content []byte) (Settings, error) {
-	if bytes.HasPrefix(content, []byte("\xff\xfe")) || bytes.HasPrefix(content, []byte("\xfe\xff")) {
-		return Settings{}, fmt.Errorf("%s is UTF-16: save it as UTF-8", name)
-	}
 	s := Default()
-	content = bytes.TrimPrefix(content, []byte("\xef\xbb\xbf"))
-	err := toml.NewDecoder(bytes.NewReader(content)).DisallowUnknownFields().Decode(&s)
-	if unknown, ok := errors.AsType[*toml.StrictMissingError](err); ok {
-		first := unknown.Errors[0]
-		line, _ := first.Position()
-		key := strings.Join(first.Key(), ".")
-		nearest := suggest.Nearest(key, keys(reflect.TypeFor[Settings](), ""))
-		return Settings{}, fmt.Errorf("%s, line %d: unknown setting %q; the nearest is %q", name, line, key, nearest)
-	}
-	if syntax, ok := errors.AsType[*toml.DecodeError](err); ok {
-		line, _ := syntax.Position()
-		return Settings{}, fmt.Errorf("%s, line %d: %s", name, line, strings.TrimPrefix(syntax.Error(), "toml: "))
-	}
-	if err == nil {
+	if err := settings.DecodeTOML(name, content, &s, func() error {
 		s.fitDefaults()
-		err = s.check()
-	}
-	if err != nil {
-		return Settings{}, fmt.Errorf("%s: %w", name, err)
+		return s.check()
+	}); err != nil {
+		return Settings{}, err
 	}
 	return s, nil
-}
-
-func keys(table reflect.Type, prefix string) (names []string) {
-	for field := range table.Fields() {
-		name := prefix + field.Tag.Get("toml")
-		names = append(names, name)
-		switch t := field.Type; {
-		case t.Kind() == reflect.Struct:
-			names = append(names, keys(t, name+".")...)
-		case t.Kind() == reflect.Map && t.Elem().Kind() == reflect.Struct:
-			names = append(names, keys(t.Elem(), name+".NAME.")...)
-		}
-	}
-	return names
 }
 
 // fitDefaults lowers built-in defaults to the file's limits, and takes the only image, or else the only template.

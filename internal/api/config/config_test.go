@@ -7,6 +7,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
@@ -23,7 +24,7 @@ func TestManualsExampleLoadsAndItNamesEveryKey(t *testing.T) {
 			t.Errorf("%s, %v", got, err)
 		}
 	}
-	for _, key := range keys(reflect.TypeFor[Settings](), "") {
+	for _, key := range settings.KeysOf(reflect.TypeFor[Settings](), "") {
 		if last := key[strings.LastIndex(key, ".")+1:]; !strings.Contains(string(manual), last+"`") && !strings.Contains(string(manual), "`"+last+".") {
 			t.Errorf("the manual lacks %s", key)
 		}
@@ -61,6 +62,8 @@ func TestMistakesAreNamed(t *testing.T) {
 		"defaults.memory = '64g'":      "over the limit",
 		"limits.file = -1":             "at least",
 		"limits.body = 'lots'":         "line 1",
+		"[quota]\nsandboxes = '5'":     `line 2: quota.sandboxes is the text "5", but must be a whole number`,
+		"[tokens.b]\npolicies = 'a'":   "line 2: tokens.b.policies is the text \"a\", but must be a list",
 		"limits.connections = 0":       "1 or more",
 		"quota.sandboxes = -1":         "0 or more",
 		"tokens.Bob.sandboxes = 1":     "cannot name a token",
