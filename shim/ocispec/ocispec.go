@@ -62,6 +62,9 @@ func Translate(id, bundle string, spec *specs.Spec, peers Peers) (*Translation, 
 	if err := settings.CheckAnnotations(spec.Annotations); err != nil {
 		return nil, err
 	}
+	if err := checkAppArmor(spec.Process.ApparmorProfile); err != nil {
+		return nil, err
+	}
 	host := spec.Linux
 	switch {
 	case host.Seccomp != nil && host.Seccomp.ListenerPath != "":

@@ -14,7 +14,7 @@ import (
 
 func baseSpec() *specs.Spec {
 	return &specs.Spec{
-		Root: &specs.Root{Path: "rootfs"}, Process: &specs.Process{Cwd: "/", ApparmorProfile: "host-profile"},
+		Root: &specs.Root{Path: "rootfs"}, Process: &specs.Process{Cwd: "/", ApparmorProfile: "docker-default"},
 		Linux: &specs.Linux{CgroupsPath: "/host/path", Namespaces: []specs.LinuxNamespace{{Type: "network"}, {Type: "pid"}, {Type: "ipc"}}},
 	}
 }
@@ -36,6 +36,9 @@ func TestGuestSpecNamesNothingOnTheHost(t *testing.T) {
 	}
 	if after, _ := json.Marshal(spec); string(after) != string(before) {
 		t.Error("the host's spec was changed")
+	}
+	if profile := got.Guest.Process.ApparmorProfile; profile != "" {
+		t.Errorf("the guest is given the AppArmor profile %s", profile)
 	}
 	got.Guest.Hostname = ""
 	if guest, _ := json.Marshal(got.Guest); strings.Contains(string(guest), "host") || strings.Contains(string(guest), bundle) {
@@ -59,6 +62,19 @@ func TestRefusals(t *testing.T) {
 		"io.max": func(s *specs.Spec) {
 			s.Linux.Resources = &specs.LinuxResources{Unified: map[string]string{"io.max": ""}}
 		},
+		`AppArmor profile "no-secrets"`: func(s *specs.Spec) { s.Process.ApparmorProfile = "no-secrets" },
+		"huge pages": func(s *specs.Spec) {
+			s.Linux.Resources = &specs.LinuxResources{HugepageLimits: []specs.LinuxHugepageLimit{{Pagesize: "1GB"}, {Pagesize: "2MB", Limit: 1 << 21}}}
+		},
+		"real-time": func(s *specs.Spec) {
+			s.Linux.Resources = &specs.LinuxResources{CPU: &specs.LinuxCPU{RealtimeRuntime: new(int64(1000))}}
+		},
+		"network class": func(s *specs.Spec) {
+			s.Linux.Resources = &specs.LinuxResources{Network: &specs.LinuxNetwork{ClassID: new(uint32(1))}}
+		},
+		"out-of-memory killer": func(s *specs.Spec) {
+			s.Linux.Resources = &specs.LinuxResources{Memory: &specs.LinuxMemory{DisableOOMKiller: new(true)}}
+		},
 		"not a list of CPUs": func(s *specs.Spec) { s.Linux.Resources = &specs.LinuxResources{CPU: &specs.LinuxCPU{Cpus: "3-1"}} },
 	} {
 		spec := baseSpec()
@@ -66,6 +82,17 @@ func TestRefusals(t *testing.T) {
 		if _, err := Translate("id", "/bundle", spec, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
+	}
+}
+
+func TestSettingsThatClientsSendUnaskedAreAccepted(t *testing.T) {
+	var r specs.LinuxResources
+	const unasked = `{"hugepageLimits":[{"pageSize":"2MB","limit":0}],"cpu":{"realtimeRuntime":0},"network":{"classID":0},"memory":{"swap":1,"disableOOMKiller":false}}`
+	if err := json.Unmarshal([]byte(unasked), &r); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := Resources(&r); err != nil {
+		t.Error(err)
 	}
 }
 

@@ -20,6 +20,9 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 	if host == nil {
 		return guest, nil
 	}
+	if err := checkResources(host); err != nil {
+		return nil, err
+	}
 	guest.Pids = host.Pids
 	if m := host.Memory; m != nil {
 		guest.Memory = &specs.LinuxMemory{Limit: unlessZero(m.Limit), Reservation: unlessZero(m.Reservation)}

@@ -1,0 +1,36 @@
+package ocispec
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// defaultAppArmorProfiles are those that clients apply unasked. They shield the host's kernel, as the VM does.
+var defaultAppArmorProfiles = []string{"", "unconfined", "docker-default", "nerdctl-default", "cri-containerd.apparmor.d", "default"}
+
+// checkAppArmor refuses a profile of the user's own, whose rules would silently not hold.
+func checkAppArmor(profile string) error {
+	if slices.Contains(defaultAppArmorProfiles, profile) {
+		return nil
+	}
+	return fmt.Errorf("the AppArmor profile %q cannot be applied in a VM, which has its own kernel: remove it, and restrict the container with a policy", profile)
+}
+
+// checkResources refuses the settings that neither the guest nor the host would apply. Limits on swap and RDMA hold
+// without that, since the guest has neither. kubelet gives every container a limit of zero huge pages.
+func checkResources(r *specs.LinuxResources) error {
+	switch {
+	case slices.ContainsFunc(r.HugepageLimits, func(l specs.LinuxHugepageLimit) bool { return l.Limit > 0 }):
+		return errors.New("huge pages cannot be reserved for a VM: remove the limit on them")
+	case r.CPU != nil && unlessZero(r.CPU.RealtimeRuntime) != nil:
+		return errors.New("a real-time CPU budget is not supported: the host schedules a VM as an ordinary process")
+	case r.Network != nil && (r.Network.ClassID != nil && *r.Network.ClassID != 0 || len(r.Network.Priorities) > 0):
+		return errors.New("a network class or priority is not supported: a VM's packets come from no socket of the host")
+	case r.Memory != nil && r.Memory.DisableOOMKiller != nil && *r.Memory.DisableOOMKiller:
+		return errors.New("the out-of-memory killer cannot be disabled: the guest has cgroup v2, which has no such setting")
+	}
+	return nil
+}
