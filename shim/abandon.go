@@ -9,14 +9,20 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
 )
 
 // When a client goes away during a create, containerd does not cancel its call to the shim. It stops waiting, calls Delete
 // and Shutdown for a few seconds each, and then removes the bundle and forgets the shim, whatever they have answered.
 // This file makes sure that nothing outlives that.
 
-// bundlePoll is how often a container that has not started checks that containerd still has its bundle.
-const bundlePoll = time.Second
+const (
+	// bundlePoll is how often a container that has not started checks that containerd still has its bundle.
+	bundlePoll = time.Second
+	// shutdownPatience is how long, on hardware, a shim waits for Shutdown after the delete of its last container.
+	shutdownPatience = 3 * time.Second
+)
 
 var errCreateAbandoned = fmt.Errorf("the container was deleted while it was being created: %w", errdefs.ErrAborted)
 
@@ -80,4 +86,20 @@ func (s *Service) deleteIfForgotten(c *container) {
 		s.ShutDownIfEmpty()
 		return
 	}
+}
+
+// shutDownUnasked ends a shim whose last container has been deleted. containerd sends no Shutdown if its client went away
+// during that delete. It then cleans up as after a dead shim, and reads the exit status from the bundle.
+func (s *Service) shutDownUnasked(last *container) {
+	if !s.isEmpty() {
+		return
+	}
+	if !last.hooks.BundleIsGone() {
+		state := last.state(last.first)
+		settled := debts{Version: debtsVersion, Exit: &Exit{state.ExitStatus, state.ExitedAt.AsTime()}, Deleted: true}
+		if err := sandbox.WriteJSON(debtsPath(last.bundle), settled); err != nil {
+			log.L.WithError(err).Warn("containerd will report a wrong exit status")
+		}
+	}
+	s.ShutDownIfEmpty()
 }

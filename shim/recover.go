@@ -27,6 +27,8 @@ type debts struct {
 	Sandbox *sandbox.Footprint `json:"sandbox,omitempty"`
 	// Exit is absent until the container has ended.
 	Exit *Exit `json:"exit,omitempty"`
+	// Deleted is true if nothing is left to undo, and the file only carries the exit.
+	Deleted bool `json:"deleted,omitempty"`
 }
 
 // Exit is how a container ended.
@@ -84,6 +86,9 @@ func Recover(ctx context.Context, id, bundle string) (Exit, error) {
 		exit = *owed.Exit
 	} else {
 		log.G(ctx).Errorf("the shim of %s has died, so the container is killed", id)
+	}
+	if owed.Deleted {
+		return exit, nil
 	}
 	var removal error
 	if owed.Sandbox != nil {

@@ -150,6 +150,7 @@ func (s *Service) Delete(ctx context.Context, r *task.DeleteRequest) (*task.Dele
 		err = c.deleteExec(p)
 	} else {
 		err = s.deleteContainer(ctx, c)
+		time.AfterFunc(c.node.Deadline(shutdownPatience), func() { s.shutDownUnasked(c) })
 	}
 	state := c.state(p)
 	return &task.DeleteResponse{Pid: c.pid, ExitStatus: state.ExitStatus, ExitedAt: state.ExitedAt}, err

@@ -31,7 +31,7 @@ func newNode(t *testing.T, files ...map[string]string) (settings.Node, string) {
 			fixtures.Write(t, filepath.Join(top, name), []byte(content))
 		}
 	}
-	return settings.Node{StateDir: top + "/state", RunDir: top + "/run"}, top
+	return settings.Node{DeadlineFactor: 1, StateDir: top + "/state", RunDir: top + "/run"}, top
 }
 
 func filesIn(t *testing.T, top string) (names []string) {

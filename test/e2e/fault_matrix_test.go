@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"context"
 	"os"
 	"slices"
 	"strings"
@@ -32,6 +33,7 @@ var faults = []struct {
 	}},
 	{"shim", (*scene).loseShim},
 	{"containerd", (*scene).loseContainerd},
+	{"client", (*scene).loseClient},
 	{"full-disk", (*scene).fillDisk},
 }
 
@@ -39,6 +41,7 @@ func TestFaultAtAStep(t *testing.T) {
 	chosen := []string{
 		"VMM/starting", "VMM/suspending", "file-server/suspended", "gateway/creating",
 		"shim/waking", "shim/exited", "containerd/starting", "full-disk/freezing",
+		"client/creating", "client/starting",
 	}
 	injectFaults(t, func(name string) bool { return slices.Contains(chosen, name) })
 }
@@ -61,6 +64,8 @@ func injectFaults(t *testing.T, wanted func(name string) bool) {
 					r.moveState(r.ext4Image("4G"))
 				}
 				s := r.newScene(at.options...)
+				s.testCtx = r.ctx
+				r.ctx, s.cancelCalls = context.WithCancel(r.ctx)
 				at.reach(s)
 				fault.run(s, at)
 				if arrivals := s.world.Arrivals(); strings.Contains(arrivals, world.Bad) {

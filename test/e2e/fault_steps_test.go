@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"context"
 	"errors"
 	"os"
 	"path/filepath"
@@ -38,6 +39,9 @@ type scene struct {
 	// release lets the step go on, and pending has the result of its call.
 	release func()
 	pending chan error
+	// cancelCalls ends the context of the calls that reach the step. testCtx outlasts that.
+	cancelCalls context.CancelFunc
+	testCtx     context.Context
 }
 
 func (r *rig) newScene(options ...oci.SpecOpts) *scene {
