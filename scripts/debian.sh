@@ -3,23 +3,31 @@
 
 debian_mirror() {
 	local mirror=${AGENTVM_DEBIAN_MIRROR:-}
-	# shellcheck disable=SC2016 # apt expands these
-	[ -n "$mirror" ] || mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |
-		awk '$1 ~ /^(bookworm|trixie|stable|oldstable)$/ && $2 == "main" { print $3 }' | preferred_mirror)
+	[ -n "$mirror" ] || mirror=$(mirror_among_sources)
 	# Ubuntu has no Debian mirror among its sources, so it gets the one that mmdebstrap would choose.
 	[ -n "$mirror" ] || mirror=$(grep -om1 'https\?://[a-z.]*/debian\b' "$(command -v mmdebstrap)") ||
 		die "found no Debian mirror in apt's sources: set AGENTVM_DEBIAN_MIRROR to one"
 	echo "$mirror"
 }
 
-# Other vendors name their suites after Debian's, so prefer a source whose signed index says that it is Debian.
-preferred_mirror() {
-	local candidates confirmed
-	candidates=$(cat)
-	# shellcheck disable=SC2016 # apt expands this
-	confirmed=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian')
-	grep -m1 -xF "$confirmed" <<<"$candidates" || head -n 1 <<<"$candidates"
-}
+# mirror_among_sources prints a source whose index says that it is Debian, or nothing. A suite's name proves nothing,
+# since other vendors have a "stable main" or a "bookworm main" too.
+# shellcheck disable=SC2016 # apt expands the formats
+mirror_among_sources() (
+	local known source scratch
+	known=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' 'Component: main')
+	[ -z "$known" ] || { head -n 1 <<<"$known"; return; }
+	# apt may have no indexes yet, so each source that could be Debian is asked.
+	scratch=$(mktemp -d)
+	trap 'rm -rf "$scratch"' EXIT
+	for source in $(apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |
+		awk '$1 ~ /^(bookworm|trixie|stable|oldstable)$/ && $2 == "main" && !seen[$3]++ { print $3 }'); do
+		rm -f "$scratch/index"
+		/usr/lib/apt/apt-helper -o APT::Sandbox::User="$(id -un)" download-file "${source%/}/dists/trixie/InRelease" "$scratch/index" \
+			>/dev/null 2>&1 || continue
+		! grep -qx 'Origin: Debian' "$scratch/index" || { echo "$source"; return; }
+	done
+)
 
 debian_source() {
 	local mirror

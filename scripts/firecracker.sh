@@ -27,7 +27,11 @@ get_firecracker() (
 	install -D -m 755 -t "$downloaded_firecracker" "$scratch"/{firecracker,jailer}
 )
 
-# want_firecracker downloads it on a machine that can run it natively and lacks it.
+have_pinned_firecracker() {
+	have_firecracker && [[ $(firecracker --version) == "Firecracker $firecracker_version"* && $(jailer --version) == "Jailer $firecracker_version"* ]]
+}
+
+# want_firecracker downloads it on a machine that can run it natively and lacks that version.
 want_firecracker() {
-	! hardware_kvm || have_firecracker || get_firecracker || say "going on without Firecracker"
+	! hardware_kvm || have_pinned_firecracker || get_firecracker || say "going on without Firecracker $firecracker_version"
 }

@@ -7,8 +7,8 @@ checkout=$(realpath "${BASH_SOURCE[0]%/*}/..")
 cache=$(realpath -m "${AGENTVM_CACHE:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/agentvm}")
 host_arch=$(dpkg --print-architecture)
 downloaded_firecracker=$cache/firecracker
-# An ordinary user's PATH lacks the sbin directories on Debian.
-PATH=$PATH:/usr/sbin:/sbin:$downloaded_firecracker
+# Our Firecracker comes before one of another version. An ordinary user's PATH lacks the sbin directories on Debian.
+PATH=$downloaded_firecracker:$PATH:/usr/sbin:/sbin
 
 say() { echo "agentvm: $*" >&2; }
 die() { say "$@"; exit 1; }

@@ -21,7 +21,7 @@ func installOptions(cmd *cobra.Command, config *string) func() install.Options {
 	cmd.Flags().StringVar(&o.Prefix, "prefix", "", "where bin and lib/agentvm are (default: as before, or /usr/local)")
 	cmd.Flags().StringVar(&o.Root, "root", "", "change the tree in this directory, and leave the machine alone")
 	cmd.Flags().BoolVar(&o.DryRun, "dry-run", false, "only say what would change")
-	cmd.Flags().BoolVar(&o.Restart, "restart", false, "restart containerd or k3s through systemd, if CRI's settings change")
+	cmd.Flags().BoolVar(&o.Restart, "restart", false, "restart containerd, k3s or RKE2 through systemd, if CRI's settings change")
 	return func() install.Options {
 		if self, err := os.Executable(); err == nil && o.Root == "" {
 			o.Prefix = cmp.Or(o.Prefix, install.PrefixOf(self))
@@ -44,7 +44,7 @@ func requestFlags(cmd *cobra.Command, r *install.Request) {
 }
 
 func installCommand(config *string) *cobra.Command {
-	cmd := &cobra.Command{Use: "install", Short: "Install or upgrade to this release, and register it with containerd, Docker and k3s", Args: cobra.NoArgs}
+	cmd := &cobra.Command{Use: "install", Short: "Install or upgrade to this release, and register it with containerd, Docker, k3s and RKE2", Args: cobra.NoArgs}
 	options, flags := installOptions(cmd, config), cmd.Flags()
 	var r install.Request
 	requestFlags(cmd, &r)

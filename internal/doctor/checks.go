@@ -27,13 +27,15 @@ import (
 const (
 	shimProgram = "containerd-shim-agentvm-v2"
 	reinstall   = "run `agentvm install` from a complete release, or `make install` in a clone"
+
+	// oldestFirecrackerMinor is 1.14, the first whose balloon reports free pages.
+	oldestFirecrackerMinor = 14
 )
 
 var checks = []struct {
 	name string
 	run  func(context.Context, settings.Node) Result
 }{
-	{"user", checkUser},
 	{"host", checkHostKernel},
 	{"kvm", checkKVM},
 	{"vmm", checkVMM},
@@ -45,11 +47,12 @@ var checks = []struct {
 	{"network", checkNetwork},
 	{"state", checkState},
 	{"policies", checkPolicies},
+	{HandlerCheck, checkHandler},
 }
 
-func checkUser(context.Context, settings.Node) Result {
+func checkUser() Result {
 	if os.Geteuid() != 0 {
-		return fail("this is not root, and rootless containerd is not supported", "run `sudo agentvm doctor`")
+		return fail("the checks need root, as containers do: rootless containerd is not supported", "run `sudo agentvm doctor`")
 	}
 	return ok("root")
 }
@@ -91,7 +94,12 @@ func checkVMM(ctx context.Context, node settings.Node) Result {
 	}
 	found := strings.Join(versions, ", ")
 	if node.VMM == settings.Firecracker && strings.Count(found+",", version.Firecracker+",") != len(programs) {
-		return warn(found+", which agentvm is not tested with", "install Firecracker and its jailer "+version.Firecracker)
+		fix := "run `agentvm install`, which gives agentvm its own Firecracker " + version.Firecracker + " unless the settings name another"
+		var minor int
+		if _, err := fmt.Sscanf(found, "Firecracker v1.%d", &minor); err == nil && minor < oldestFirecrackerMinor {
+			return fail(found+", which is too old to boot a guest", fix)
+		}
+		return warn(found+", which agentvm is not tested with", fix)
 	}
 	return ok(found)
 }

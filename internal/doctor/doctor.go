@@ -46,6 +46,10 @@ func Examine(ctx context.Context, load func() (settings.Node, error)) iter.Seq[R
 			r.Name, failed = name, failed || r.Status == Fail
 			return yield(r)
 		}
+		// For an ordinary user the other checks would fail too, each with advice that is wrong.
+		if !report("user", checkUser()) || failed {
+			return
+		}
 		node, err := load()
 		if err != nil {
 			report("settings", failure(err, "correct the file; docs/settings.md lists the settings"))

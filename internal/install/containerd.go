@@ -96,6 +96,7 @@ func (p *plan) registerContainerd(main string) error {
 	if main == "" && !p.exists(containerdConfig) && p.findProgram("containerd") == "" {
 		return nil
 	}
+	p.hasDaemon = true
 	main, err := filepath.Abs(cmp.Or(main, containerdConfig))
 	if err != nil {
 		return err

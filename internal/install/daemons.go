@@ -14,8 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// units names what to restart for each daemon that cannot reload. Running containers outlast both restarts.
-var units = map[string]string{forContainerd: "containerd.service", forK3s: "k3s*.service"}
+// units names what to restart for each daemon that cannot reload. Running containers outlast these restarts.
+var units = map[string]string{forContainerd: "containerd.service", forK3s: "k3s*.service", forRKE2: "rke2-*.service"}
+
+func restartCommand(daemon string) string { return "systemctl try-restart '" + units[daemon] + "'" }
 
 // process is a PID. What cannot be read of one is empty.
 type process int
@@ -67,18 +69,25 @@ func flagValues(args []string, name string) (values []string) {
 	return values
 }
 
+// owner names the daemon that a containerd belongs to.
+func (pid process) owner() string {
+	for _, k := range distributions {
+		if strings.Contains(pid.link("exe"), "/"+k.program) {
+			return k.name
+		}
+	}
+	if strings.Contains(pid.read("cmdline"), "/docker/containerd/") {
+		return forDocker
+	}
+	return forContainerd
+}
+
 // runOf identifies the containerd that reads a daemon's file, by its PID and the time of its start.
 func (p *plan) runOf(daemon string) string {
 	const startTime = 21
 	var runs []string
 	for _, pid := range p.daemons("containerd") {
-		owner := forContainerd
-		if strings.Contains(pid.link("exe"), "/k3s") {
-			owner = forK3s
-		} else if strings.Contains(pid.read("cmdline"), "/docker/containerd/") {
-			owner = forDocker
-		}
-		if stat := strings.Fields(pid.read("stat")); owner == daemon && len(stat) > startTime {
+		if stat := strings.Fields(pid.read("stat")); pid.owner() == daemon && len(stat) > startTime {
 			runs = append(runs, stat[0]+"@"+stat[startTime])
 		}
 	}
@@ -109,7 +118,7 @@ func (p *plan) reloadDaemons(ctx context.Context) (err error) {
 		case p.Restart:
 			err = errors.Join(err, p.do(step{"restart " + daemon, func() error { return p.restart(ctx, daemon) }}))
 		default:
-			p.say("note: Kubernetes sees the change once %s has restarted, which containers outlast: systemctl try-restart '%s'", daemon, units[daemon])
+			p.say("note: Kubernetes sees the change once %s has restarted, which containers outlast: %s", daemon, restartCommand(daemon))
 		}
 	}
 	return err

@@ -32,6 +32,7 @@ func (p *plan) registerDocker(ctx context.Context, path string) error {
 			return nil
 		}
 	}
+	p.hasDaemon = true
 	for _, daemon := range p.daemons("dockerd") {
 		if len(flagValues(daemon.args(), "add-runtime")) > 0 {
 			p.note("Docker is left alone, because it refuses runtimes both as a flag and in its file: use --runtime %s", runtimeType)

@@ -18,6 +18,7 @@ const (
 	forContainerd = "containerd"
 	forDocker     = "Docker"
 	forK3s        = "k3s"
+	forRKE2       = "RKE2"
 )
 
 const (

@@ -166,11 +166,13 @@ func TestK3s(t *testing.T) {
 		files        map[string]string
 		path, plugin string
 	}{
-		"never started":    {map[string]string{"/usr/local/bin/k3s": ""}, k3sTemplateV2, criV2},
-		"old":              {map[string]string{k3sRendered: ownV2}, k3sTemplateV2, criV2},
-		"new":              {map[string]string{k3sRendered: ownV3}, k3sTemplateV3, criV3},
-		"own old template": {map[string]string{k3sRendered: ownV3, k3sTemplateV2: ownTemplate}, k3sTemplateV2, criV2},
-		"own new template": {map[string]string{k3sTemplateV2: "unused", k3sTemplateV3: ownTemplate}, k3sTemplateV3, criV3},
+		"never started":     {map[string]string{"/usr/local/bin/k3s": ""}, k3s.templateV2(), criV2},
+		"old":               {map[string]string{k3s.rendered(): ownV2}, k3s.templateV2(), criV2},
+		"new":               {map[string]string{k3s.rendered(): ownV3}, k3s.templateV3(), criV3},
+		"own old template":  {map[string]string{k3s.rendered(): ownV3, k3s.templateV2(): ownTemplate}, k3s.templateV2(), criV2},
+		"RKE2":              {map[string]string{"/var/lib/rancher/rke2/agent/etc/containerd/config.toml": ownV3}, "/var/lib/rancher/rke2/agent/etc/containerd/config-v3.toml.tmpl", criV3},
+		"RKE2, not started": {map[string]string{"/usr/local/bin/rke2": ""}, rke2.templateV2(), criV2},
+		"own new template":  {map[string]string{k3s.templateV2(): "unused", k3s.templateV3(): ownTemplate}, k3s.templateV3(), criV3},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t, c.files)
@@ -194,7 +196,7 @@ func TestFilesThatCannotBeUsedStopEverything(t *testing.T) {
 		{dockerConfig, "[]", "JSON object"},
 		{dockerConfig, `{"runtimes": []}`, "must be an object"},
 		{dockerConfig, `{"runtimes": {"agentvm": {"path": "/other"}}}`, "another runtime"},
-		{k3sTemplateV2, "{{ if .A }}\n", "config.toml.tmpl:2"},
+		{k3s.templateV2(), "{{ if .A }}\n", "config.toml.tmpl:2"},
 		{settings.DefaultPath, "vmm = 'qemu'\nvmn = 1\n", `line 2: unknown setting "vmn"`},
 	} {
 		t.Run(c.want, func(t *testing.T) {
@@ -223,7 +225,7 @@ func TestChangesSinceTheInstallSurviveTheUninstall(t *testing.T) {
 		"CRI's default": {path: containerdConfig, own: ownV2, refusal: "default_runtime_name", change: func(s string) string {
 			return s + "[plugins.'" + criV2 + "'.containerd]\ndefault_runtime_name = 'agentvm'\n"
 		}},
-		"a template": {path: k3sTemplateV2, change: appendLater, want: k3sBase + later},
+		"a template": {path: k3s.templateV2(), change: appendLater, want: k3sBase + later},
 		"a number": {path: dockerConfig, own: ownDocker, want: strings.Replace(ownDocker, "1450", "9000", 1),
 			change: func(s string) string { return strings.Replace(s, "1450", "9000", 1) }},
 		"a space": {path: dockerConfig, own: `{"debug":true}`, want: `{"debug":true}`,

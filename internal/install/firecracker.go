@@ -11,7 +11,9 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"reflect"
 	"runtime"
 	"strings"
 	"time"
@@ -41,52 +43,89 @@ type Firecracker struct {
 	SHA256 string
 }
 
-func (p *plan) placeFirecracker(ctx context.Context, node settings.Node, from Firecracker) error {
-	if from.Skip || node.VMM != settings.Firecracker && from.Archive == "" {
-		return nil
-	}
+// chooseFirecracker returns the programs that the release gets, so that it depends on none that the node's PATH has.
+// A copy of the right version on the node saves the download.
+func (p *plan) chooseFirecracker(ctx context.Context, node settings.Node, from Firecracker) ([]releaseFile, error) {
 	if defaults := settings.Default(); node.Firecracker != defaults.Firecracker || node.Jailer != defaults.Jailer {
 		p.note("Firecracker is not installed, because the settings name its programs")
-		return nil
+		return nil, nil
 	}
-	bin := filepath.Join(p.Prefix, "bin")
-	var ours, others []string
-	for _, name := range firecrackerPrograms {
-		if path := filepath.Join(bin, name); p.isOurProgram(path) {
-			ours = append(ours, path)
-		} else if found := cmp.Or(p.findProgram(path), p.findProgram(name)); found != "" {
-			others = append(others, found)
+	if from.Archive == "" || from.Skip {
+		if installed := p.installedFirecracker(); installed != nil || from.Skip || node.VMM != settings.Firecracker {
+			return installed, nil
+		}
+		if found := p.findFirecracker(ctx); found != nil {
+			p.add("copy the node's firecracker and jailer "+version.Firecracker, func() error { return nil })
+			p.receipt.Firecracker = version.Firecracker
+			return found, nil
 		}
 	}
-	switch all := len(firecrackerPrograms); {
-	case len(ours) == all && p.receipt.Firecracker == version.Firecracker:
-		return nil
-	case len(others) == all:
-		p.note("Firecracker is not installed, because %s is there already", others[0])
-		return nil
-	case len(others) > 0:
-		return fmt.Errorf("the node has %s but not both of firecracker and jailer: add the other, or remove it", others[0])
-	}
-
 	source := cmp.Or(from.Archive, fmt.Sprintf("%s/%s/firecracker-%s.tgz",
 		strings.TrimRight(cmp.Or(from.Mirror, firecrackerReleases), "/"), version.Firecracker, firecrackerRelease))
-	words := fmt.Sprintf("put firecracker and jailer %s in %s, from %s", version.Firecracker, bin, source)
-	if p.DryRun && from.Archive == "" {
-		p.add(words, nil)
-		return nil
+	var files []releaseFile
+	if !p.DryRun || from.Archive != "" {
+		programs, err := from.get(ctx, source)
+		if err != nil {
+			return nil, fmt.Errorf("get Firecracker from %s: %w\n--firecracker-archive names a copy of that file, and --no-firecracker goes on without it", source, err)
+		}
+		for _, name := range firecrackerPrograms {
+			files = append(files, firecrackerFile(name, programs[name]))
+		}
 	}
-	programs, err := from.get(ctx, source)
-	if err != nil {
-		return fmt.Errorf("get Firecracker from %s: %w\n--firecracker-archive names a copy of that file, and --no-firecracker goes on without it", source, err)
+	if files == nil || !reflect.DeepEqual(files, p.installedFirecracker()) {
+		p.add(fmt.Sprintf("put firecracker and jailer %s in the release, from %s", version.Firecracker, source), func() error { return nil })
 	}
 	p.receipt.Firecracker = version.Firecracker
+	return files, nil
+}
+
+func firecrackerFile(name string, content []byte) releaseFile {
+	return releaseFile{name: libDir + "/" + name, content: content, mode: 0o755}
+}
+
+// installedFirecracker returns the programs of the current release, if they are of the right version.
+func (p *plan) installedFirecracker() []releaseFile {
+	return p.readFirecracker(func(name string) string {
+		if p.receipt.Firecracker != version.Firecracker {
+			return ""
+		}
+		// Earlier releases kept them on PATH.
+		if path := filepath.Join(p.Prefix, "bin", name); p.isOurProgram(path) && !p.exists(filepath.Join(p.Prefix, libDir, name)) {
+			return path
+		}
+		return filepath.Join(p.Prefix, currentLink, libDir, name)
+	})
+}
+
+// findFirecracker returns the programs on the node's PATH, if they say that they are of the right version.
+func (p *plan) findFirecracker(ctx context.Context) []releaseFile {
+	return p.readFirecracker(func(name string) string {
+		path := cmp.Or(p.findProgram(filepath.Join(p.Prefix, "bin", name)), p.findProgram(name))
+		if path == "" {
+			return ""
+		}
+		output, _ := exec.CommandContext(ctx, p.at(path), "--version").Output() // One that cannot say is of no use.
+		if first, _, _ := strings.Cut(string(output), "\n"); !strings.HasSuffix(first, " "+version.Firecracker) {
+			return ""
+		}
+		return path
+	})
+}
+
+// readFirecracker returns both programs or nothing. locate returns a program's path, or nothing.
+func (p *plan) readFirecracker(locate func(name string) string) (files []releaseFile) {
 	for _, name := range firecrackerPrograms {
-		path := filepath.Join(bin, name)
-		p.receipt.Programs[path] = checksum(programs[name])
-		p.add(words, func() error { return p.write(p.inside(path), programs[name], 0o755) })
-		words = ""
+		path := locate(name)
+		if path == "" {
+			return nil
+		}
+		content, err := os.ReadFile(p.at(path))
+		if err != nil {
+			return nil
+		}
+		files = append(files, firecrackerFile(name, content))
 	}
-	return nil
+	return files
 }
 
 // isOurProgram reports whether an install put that very content there.

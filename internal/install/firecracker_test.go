@@ -4,6 +4,7 @@ import (
 	"archive/tar"
 	"bytes"
 	"compress/gzip"
+	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -45,10 +46,17 @@ func TestFirecracker(t *testing.T) {
 		n.Firecracker = Firecracker{Mirror: server.URL + "/", SHA256: checksum(archive)}
 		return n
 	}
+	own := func(n *node) string {
+		return n.read("/usr/local/lib/agentvm/firecracker") + n.read("/usr/local/lib/agentvm/jailer")
+	}
 	placed := func(n *node) func() {
 		return func() {
-			n.contains(n.read("/usr/local/bin/firecracker")+n.read("/usr/local/bin/jailer"), "mock firecracker\nmock jailer\n")
+			n.contains(own(n), "mock firecracker\nmock jailer\n")
+			n.contains(n.read("/usr/local/bin/firecracker")+n.read("/usr/local/bin/jailer"), own(n))
 		}
+	}
+	onPath := func(dir, release string) map[string]string {
+		return map[string]string{dir + "/firecracker": "#!/bin/sh\necho Firecracker " + release, dir + "/jailer": "#!/bin/sh\necho Jailer " + release}
 	}
 
 	n := start(nil)
@@ -58,9 +66,21 @@ func TestFirecracker(t *testing.T) {
 	n.roundTrip(placed(n))
 	for _, files := range []map[string]string{
 		{settings.DefaultPath: "vmm = 'qemu'"}, {settings.DefaultPath: "firecracker = '/opt/fc'"},
-		{"/usr/bin/firecracker": "", "/usr/bin/jailer": ""}, {"/usr/local/bin/firecracker": "theirs", "/usr/local/bin/jailer": "theirs"},
 	} {
 		start(files).roundTrip(func() {})
+	}
+	n = start(onPath("/usr/bin", version.Firecracker))
+	n.roundTrip(func() { n.contains(own(n), "echo Firecracker", "echo Jailer") })
+
+	// An upgrade keeps it, also from where earlier releases had it.
+	n = start(map[string]string{"/usr/local/bin/firecracker": "earlier", "/usr/local/bin/jailer": "earlier"})
+	n.write(receiptPath("/usr/local"), fmt.Sprintf(`{"version": 1, "firecracker": %q, "programs": {"/usr/local/bin/firecracker": %q, "/usr/local/bin/jailer": %[2]q}}`,
+		version.Firecracker, checksum([]byte("earlier"))))
+	for _, skip := range []bool{false, true} {
+		n.put(n.Source+"/bin/agentvm", fmt.Sprint(skip))
+		n.Firecracker.Skip = skip
+		n.install()
+		n.contains(own(n), "earlierearlier")
 	}
 	if downloads.Load() != 1 {
 		t.Errorf("it was downloaded %d times", downloads.Load())
@@ -72,7 +92,17 @@ func TestFirecracker(t *testing.T) {
 	n.write(receiptPath("/usr/local"), strings.Replace(n.read(receiptPath("/usr/local")), version.Firecracker, "v1.0.0", 1))
 	n.contains(n.install(), "put firecracker and jailer")
 
-	start(map[string]string{"/usr/local/bin/firecracker": "theirs"}).refuses("not both")
+	// Another version stays where it is, and is not used.
+	for _, files := range []map[string]string{onPath("/usr/bin", "v1.13.1"), onPath("/usr/local/bin", "v1.16.10"), {"/usr/local/bin/firecracker": "theirs"}} {
+		n = start(files)
+		n.roundTrip(func() {
+			n.contains(own(n), "mock firecracker\nmock jailer\n")
+			for path, content := range files {
+				n.contains(n.read(path), content)
+			}
+		})
+	}
+
 	n = start(map[string]string{containerdConfig: ownV2})
 	n.Firecracker.SHA256 = ""
 	n.refuses("not " + version.FirecrackerSHA256[machineName])

@@ -66,14 +66,15 @@ func Install(ctx context.Context, options Options, request Request) (command str
 	}
 	node, err := p.editSettings(request)
 	if err == nil {
-		err = errors.Join(p.registerContainerd(request.ContainerdConfig), p.registerK3s(), p.registerDocker(ctx, request.DockerConfig))
+		err = p.register(ctx, request)
+	}
+	var firecracker []releaseFile
+	if err == nil {
+		firecracker, err = p.chooseFirecracker(ctx, node, request.Firecracker)
 	}
 	var release string
 	if err == nil {
-		release, err = p.placeRelease(request.Source, request.CNIDir)
-	}
-	if err == nil {
-		err = p.placeFirecracker(ctx, node, request.Firecracker)
+		release, err = p.placeRelease(request.Source, firecracker, request.CNIDir)
 	}
 	if err != nil {
 		return "", fmt.Errorf("%w\nnothing was changed", err)
@@ -89,6 +90,17 @@ func Install(ctx context.Context, options Options, request Request) (command str
 		return "", err
 	}
 	return p.inside(filepath.Join(p.Prefix, "bin/agentvm")), errors.Join(p.pruneReleases(release), p.reloadDaemons(ctx))
+}
+
+// register plans to add the runtime to each daemon that the node has, and fails if it has none.
+func (p *plan) register(ctx context.Context, r Request) error {
+	err := errors.Join(p.registerContainerd(r.ContainerdConfig), p.registerDistribution(k3s), p.registerDistribution(rke2),
+		p.registerDocker(ctx, r.DockerConfig))
+	if err == nil && !p.hasDaemon {
+		return fmt.Errorf("found no containerd, k3s, RKE2, or Docker %d or later to register the runtime with: "+
+			"install one first, or name its file with --containerd-config or --docker-config", oldestDocker)
+	}
+	return err
 }
 
 // PrefixOf returns the prefix that a program was installed under, or nothing if it was not installed.

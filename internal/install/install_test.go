@@ -8,6 +8,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -22,6 +24,9 @@ type node struct {
 	Request
 }
 
+var isOfADaemon = regexp.MustCompile(`containerd|docker|bin/(k3s|rke2)`).MatchString
+
+// newNode adds Docker to files that have no daemon.
 func newNode(t *testing.T, files map[string]string) *node {
 	n := &node{T: t, Options: Options{Root: t.TempDir()}, Request: Request{Source: t.TempDir(), Firecracker: Firecracker{Skip: true}}}
 	for _, name := range required {
@@ -29,6 +34,9 @@ func newNode(t *testing.T, files map[string]string) *node {
 	}
 	for path, content := range files {
 		n.write(path, content)
+	}
+	if !slices.ContainsFunc(slices.Collect(maps.Keys(files)), isOfADaemon) {
+		n.write("/usr/bin/dockerd", "")
 	}
 	return n
 }
@@ -151,8 +159,8 @@ func TestPlacesTheRelease(t *testing.T) {
 		}
 		n.contains(n.read("/usr/lib/cni/agentvm-egress"), "first bin/agentvm-egress")
 		for path := range n.tree() {
-			if strings.Contains(path, "unrelated") || strings.HasPrefix(path, "/etc/") && !strings.Contains(path, "mine") {
-				t.Errorf("a node without daemons got %s", path)
+			if strings.Contains(path, "unrelated") || strings.HasPrefix(path, "/etc/") && !strings.Contains(path, "mine") && path != dockerConfig {
+				t.Errorf("a node with only Docker got %s", path)
 			}
 		}
 		self, err := filepath.EvalSymlinks(n.Root + "/usr/local/bin/agentvm")
@@ -226,6 +234,14 @@ func TestRefusals(t *testing.T) {
 	n.refuses("format version 2")
 }
 
+func TestRefusesANodeWithNoDaemon(t *testing.T) {
+	n := newNode(t, nil)
+	n.check(os.Remove(n.Root + "/usr/bin/dockerd"))
+	n.refuses("found no containerd", "--containerd-config", "nothing was changed")
+	n.ContainerdConfig = "/etc/k0s/containerd.toml"
+	n.roundTrip(func() { n.contains(n.read(n.ContainerdConfig), runtimeType) })
+}
+
 func TestUninstallWaitsForSandboxes(t *testing.T) {
 	n := newNode(t, nil)
 	n.Prefix = "/usr"
@@ -249,7 +265,7 @@ func TestUninstallLeavesWhatOthersPutInOurPlace(t *testing.T) {
 	n.write("/opt/cni/bin/agentvm-egress", "theirs")
 	n.write("/usr/local/lib/agentvm/notes", "theirs")
 	n.uninstall()
-	if left := n.tree(); len(left) != 2 {
+	if left := n.tree(); len(left) != 3 { // The third is dockerd.
 		t.Errorf("left: %q", left)
 	}
 }

@@ -6,29 +6,40 @@ import (
 	"text/template/parse"
 )
 
-// k3s writes its containerd's configuration at each start, from the first of these templates that exists.
-const (
-	k3sDir        = "/var/lib/rancher/k3s/agent"
-	k3sRendered   = k3sDir + "/etc/containerd/config.toml"
-	k3sTemplateV3 = k3sDir + "/etc/containerd/config-v3.toml.tmpl"
-	k3sTemplateV2 = k3sDir + "/etc/containerd/config.toml.tmpl"
-	k3sBase       = "{{ template \"base\" . }}\n"
+// distribution is k3s or RKE2. Each has a containerd of its own, whose configuration it writes at every start from the
+// first of two templates that exists.
+type distribution struct{ name, program string }
+
+var (
+	k3s           = distribution{forK3s, "k3s"}
+	rke2          = distribution{forRKE2, "rke2"}
+	distributions = []distribution{k3s, rke2}
 )
 
-func (p *plan) hasK3s() bool { return p.exists(k3sDir) || p.findProgram("k3s") != "" }
+const k3sBase = "{{ template \"base\" . }}\n"
 
-func (p *plan) registerK3s() error {
-	if !p.hasK3s() {
+func (k distribution) dir() string        { return "/var/lib/rancher/" + k.program + "/agent" }
+func (k distribution) rendered() string   { return k.dir() + "/etc/containerd/config.toml" }
+func (k distribution) templateV3() string { return k.dir() + "/etc/containerd/config-v3.toml.tmpl" }
+func (k distribution) templateV2() string { return k.dir() + "/etc/containerd/config.toml.tmpl" }
+
+func (p *plan) hasDistribution(k distribution) bool {
+	return p.exists(k.dir()) || p.findProgram(k.program) != ""
+}
+
+func (p *plan) registerDistribution(k distribution) error {
+	if !p.hasDistribution(k) {
 		return nil
 	}
-	rendered, err := p.loadContainerd(k3sRendered)
+	p.hasDaemon = true
+	rendered, err := p.loadContainerd(k.rendered())
 	if err != nil {
 		return err
 	}
-	// Every k3s reads the older template, so that is also for one that has never started.
-	path, plugin := k3sTemplateV2, criV2
-	if p.exists(k3sTemplateV3) || !p.exists(k3sTemplateV2) && criPlugin(rendered[0].config) == criV3 {
-		path, plugin = k3sTemplateV3, criV3
+	// Every release reads the older template, so that is also for one that has never started.
+	path, plugin := k.templateV2(), criV2
+	if p.exists(k.templateV3()) || !p.exists(k.templateV2()) && criPlugin(rendered[0].config) == criV3 {
+		path, plugin = k.templateV3(), criV3
 	}
 	d, err := p.open(path)
 	if err != nil {
@@ -52,8 +63,8 @@ func (p *plan) registerK3s() error {
 	if strings.TrimSpace(text) == "" {
 		text = k3sBase
 	}
-	p.edit(forK3s, k3sRendered, d, d.appendBlock(text, runtimeHeader(plugin, handler)+handlerKeys), registering)
-	p.markStale(forK3s)
+	p.edit(k.name, k.rendered(), d, d.appendBlock(text, runtimeHeader(plugin, handler)+handlerKeys), registering)
+	p.markStale(k.name)
 	return nil
 }
 

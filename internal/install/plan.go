@@ -32,6 +32,8 @@ type plan struct {
 	unlock func()
 	// reloadDocker is set if its file changes.
 	reloadDocker bool
+	// hasDaemon is set once a daemon is found that can use the runtime.
+	hasDaemon bool
 }
 
 // step is a change. One with no words is a detail of the one before it.

@@ -20,7 +20,7 @@ const (
 // receipt is what the installs under one prefix have done, and so all that an uninstall may touch.
 type receipt struct {
 	Version int `json:"version"`
-	// Links maps each link to its target, and Programs each of Firecracker's to its checksum.
+	// Links maps each link to its target. Programs has the checksums of the Firecracker that earlier releases put on PATH.
 	Links       map[string]string `json:"links"`
 	Programs    map[string]string `json:"programs"`
 	Firecracker string            `json:"firecracker,omitempty"`

@@ -39,8 +39,8 @@ type releaseFile struct {
 	mode    fs.FileMode
 }
 
-// readRelease names a release by its version and its content.
-func readRelease(source string) (id string, files []releaseFile, err error) {
+// readRelease returns the files of a release, apart from Firecracker's.
+func readRelease(source string) (files []releaseFile, err error) {
 	names := slices.Clone(required)
 	entries, _ := os.ReadDir(filepath.Join(source, libDir)) // The required files are missed by name.
 	for _, entry := range entries {
@@ -48,8 +48,8 @@ func readRelease(source string) (id string, files []releaseFile, err error) {
 			names = append(names, libDir+"/"+name)
 		}
 	}
+	names = slices.DeleteFunc(names, func(name string) bool { return slices.Contains(firecrackerPrograms, filepath.Base(name)) })
 	slices.Sort(names)
-	sum := sha256.New()
 	for _, name := range slices.Compact(names) {
 		f, path := releaseFile{name: name, mode: 0o644}, filepath.Join(source, name)
 		info, err := os.Stat(path)
@@ -57,24 +57,34 @@ func readRelease(source string) (id string, files []releaseFile, err error) {
 			f.content, err = os.ReadFile(path)
 		}
 		if err != nil {
-			return "", nil, fmt.Errorf("the release is not complete: %w", err)
+			return nil, fmt.Errorf("the release is not complete: %w", err)
 		}
 		if info.Mode()&0o100 != 0 {
 			f.mode = 0o755
 		}
-		_, _ = fmt.Fprintln(sum, name, f.mode, checksum(f.content))
 		files = append(files, f)
 	}
-	return fmt.Sprintf("%s-%x", version.Version, sum.Sum(nil)[:6]), files, nil
+	return files, nil
+}
+
+// releaseID names a release by its version and its content.
+func releaseID(files []releaseFile) string {
+	sum := sha256.New()
+	for _, f := range files {
+		_, _ = fmt.Fprintln(sum, f.name, f.mode, checksum(f.content))
+	}
+	return fmt.Sprintf("%s-%x", version.Version, sum.Sum(nil)[:6])
 }
 
 func checksum(content []byte) string { return fmt.Sprintf("%x", sha256.Sum256(content)) }
 
-func (p *plan) placeRelease(source, cniDir string) (id string, err error) {
-	id, files, err := readRelease(source)
+func (p *plan) placeRelease(source string, firecracker []releaseFile, cniDir string) (id string, err error) {
+	files, err := readRelease(source)
 	if err != nil {
 		return "", err
 	}
+	files = append(files, firecracker...)
+	id = releaseID(files)
 	dir, current := filepath.Join(p.Prefix, releasesDir, id), filepath.Join(p.Prefix, currentLink)
 	words := "copy the programs and the guest to " + dir
 	links := map[string]string{}
@@ -85,6 +95,13 @@ func (p *plan) placeRelease(source, cniDir string) (id string, err error) {
 		if placed, err := os.ReadFile(path); err != nil || !bytes.Equal(placed, f.content) {
 			p.add(words, func() error { return p.write(path, f.content, f.mode) })
 			words = ""
+		}
+	}
+	// agentvm finds its Firecracker in the release. These links are for the operator, and hide no other Firecracker.
+	for _, f := range firecracker {
+		name := filepath.Base(f.name)
+		if path := filepath.Join(p.Prefix, "bin", name); !p.exists(path) && p.findProgram(name) == "" {
+			links[path] = f.name
 		}
 	}
 	p.link(current, p.at(dir), "make it the current release")

@@ -53,7 +53,7 @@ func (p *plan) editSettings(r Request) (node settings.Node, err error) {
 	} else if ours[cidrsKey] == nil && own[cidrsKey] == nil {
 		if found := tidy(append(p.detectCIDRs(), r.MoreCIDRs...)); len(found) > 0 {
 			ours[cidrsKey] = asList(found)
-		} else if p.hasK3s() || p.findProgram("kubelet") != "" {
+		} else if slices.ContainsFunc(distributions, p.hasDistribution) || p.findProgram("kubelet") != "" {
 			p.note("the cluster's ranges were not found, so pods reach no Services by default: give them with --cluster-cidrs")
 		}
 	}

@@ -16,7 +16,8 @@ import (
 
 // removers return a file's text without what an install added.
 var removers = map[string]func(document) (string, error){
-	forAgentvm: removeSettings, forContainerd: removeHandler, forDocker: removeDockerRuntime, forK3s: removeFromTemplate,
+	forAgentvm: removeSettings, forContainerd: removeHandler, forDocker: removeDockerRuntime,
+	forK3s: removeFromTemplate, forRKE2: removeFromTemplate,
 }
 
 // Uninstall takes back what the receipt lists, and nothing that users stored. Unless it is forced, it refuses while

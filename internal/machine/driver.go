@@ -77,6 +77,10 @@ func FindVMM(node settings.Node) (paths []string, err error) {
 	}
 	for _, w := range wanted {
 		setting, program := w[0], w[1]
+		// The release's own Firecracker comes before any on PATH, which may be of another version.
+		if _, err := os.Stat(settings.LibFile(setting)); err == nil && program == setting {
+			program = settings.LibFile(setting)
+		}
 		path, err := exec.LookPath(program)
 		if err == nil {
 			// The jailer names the jail after the file that a link leads to.

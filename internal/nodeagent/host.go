@@ -52,10 +52,10 @@ func (m *Machine) Doctor(ctx context.Context) (failures error) {
 		return fmt.Errorf("run doctor: %w", errors.Join(err, syntax))
 	}
 	for _, r := range results {
-		switch r.Status {
-		case doctor.Fail:
+		switch {
+		case r.Status == doctor.Fail, r.Status == doctor.Warn && r.Name == doctor.HandlerCheck: // No pod starts without the handler.
 			failures = errors.Join(failures, fmt.Errorf("%s: %s: %s", r.Name, r.Detail, r.Fix))
-		case doctor.Warn:
+		case r.Status == doctor.Warn:
 			_, _ = fmt.Fprintf(m.Options.Out, "warning: %s: %s\n", r.Detail, r.Fix)
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/pelletier/go-toml/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/version"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
@@ -260,6 +261,58 @@ func TestInstallKeepsContainerdsSettings(t *testing.T) {
 				r.equal(file, read(root+"/etc/containerd/"+file), content)
 			}
 		})
+	}
+}
+
+func TestInstallRegistersWithRKE2AndFailsWithNoDaemon(t *testing.T) {
+	const dir = "/var/lib/rancher/rke2/agent/etc/containerd"
+	r := onAgentvm(t)
+	root := r.TempDir()
+	install := []string{"agentvm", "install", "--root", root, "--no-firecracker"}
+	r.fails(install, "found no containerd", "nothing was changed")
+	r.write(root+dir+"/config.toml", "version = 3\n")
+	r.must(install...)
+	r.contains("RKE2's template", read(root+dir+"/config-v3.toml.tmpl"), `{{ template "base" . }}`, agentvm)
+}
+
+// Copies of the shell stand in for the kubelet and its containerd, which doctor finds by their names.
+func TestDoctorChecksTheHandlerOfTheKubeletsContainerd(t *testing.T) {
+	r := onAgentvm(t)
+	dir := r.TempDir()
+	config := r.write(dir+"/config.toml", "version = 3\n")
+	for _, name := range []string{"kubelet", "containerd"} {
+		r.must("cp", "/bin/sh", dir+"/"+name)
+		cmd := &exec.Cmd{Path: dir + "/" + name, Args: []string{name, "-s", "--", "--config", config}}
+		input, err := cmd.StdinPipe()
+		r.check(err)
+		r.check(cmd.Start())
+		r.Cleanup(func() { _, _ = input.Close(), cmd.Wait() })
+	}
+	results, status := r.doctor()
+	r.equal("the status", status, 1)
+	r.contains("the check", results["handler"].Status+results["handler"].Detail, "fail", config+", which lacks the runtime")
+
+	r.write(config, "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.agentvm]\nruntime_type = '"+agentvm+"'\n")
+	results, _ = r.doctor("--config", r.settings(`kernel = "/none"`)) // That spares it a boot.
+	r.equal(fmt.Sprint("the check ", results["handler"]), results["handler"].Status, "ok")
+}
+
+func TestInstalledReleaseUsesItsOwnFirecracker(t *testing.T) {
+	r := onAgentvm(t)
+	root, right, old := r.TempDir(), "/opt/right", r.TempDir()
+	for dir, release := range map[string]string{root + right: version.Firecracker, old: "v1.13.1"} {
+		r.check(os.Chmod(r.write(dir+"/firecracker", "#!/bin/sh\necho Firecracker "+release), 0o755))
+		r.check(os.Chmod(r.write(dir+"/jailer", "#!/bin/sh\necho Jailer "+release), 0o755))
+	}
+	r.write(root+containerdConfig, "")
+	program := inCheckout("build/bin/agentvm")
+	r.must("env", "PATH="+right, program, "install", "--root", root)
+	config := r.write(root+"/doctor.toml", `kernel = "/none"`)
+	for program, want := range map[string]string{
+		root + "/usr/local/bin/agentvm": "ok    vmm         Firecracker " + version.Firecracker,
+		program:                         "fail  vmm         Firecracker v1.13.1",
+	} {
+		r.contains(program, r.try("env", "PATH="+old, program, "doctor", "--config", config).stdout, want)
 	}
 }
 

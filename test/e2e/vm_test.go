@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -165,6 +166,19 @@ func TestDoctorBootsAGuest(t *testing.T) {
 	results, status := r.doctor()
 	r.equal(fmt.Sprint("the status of ", results), status, 0)
 	r.contains("the boot check", results["boot"].Detail, "-agentvm")
+}
+
+func TestDoctorTellsAnOrdinaryUserToUseSudo(t *testing.T) {
+	r := onAgentvm(t)
+	program, err := os.Open(inCheckout("build/bin/agentvm")) // The user may be unable to reach its directory.
+	r.check(err)
+	defer func() { _ = program.Close() }()
+	cmd := r.command("/proc/self/fd/3", "doctor")
+	cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{program}, &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	got := r.finish(cmd)
+	r.equal("the status", got.status, 1)
+	r.contains("the advice", got.stdout, "sudo agentvm doctor")
+	r.equal("the number of fixes in "+got.stdout, strings.Count(got.stdout, "fix:"), 1)
 }
 
 func TestFreedMemoryReturnsToTheHost(t *testing.T) {

@@ -83,3 +83,20 @@ func TestEnvironmentSaysWhyItHasNoFirecracker(t *testing.T) {
 		t.Errorf("got %v:\n%s", err, output)
 	}
 }
+
+func TestScriptsDownloadFirecrackerIfPathHasAnotherVersion(t *testing.T) {
+	for version, want := range map[string]string{"v1.13.1": "download\n", "v1.16.1": ""} {
+		dir := t.TempDir()
+		for program, name := range map[string]string{"firecracker": "Firecracker", "jailer": "Jailer"} {
+			if err := os.WriteFile(dir+"/"+program, []byte("#!/bin/sh\necho "+name+" "+version), 0o755); err != nil {
+				t.Fatal(err)
+			}
+		}
+		cmd := exec.Command("bash", "-c", `. ../../scripts/lib.sh; . ../../scripts/firecracker.sh
+			hardware_kvm() { true; }; get_firecracker() { echo download; }; want_firecracker`)
+		cmd.Env = []string{"PATH=" + dir + ":" + os.Getenv("PATH"), "AGENTVM_CACHE=" + t.TempDir()}
+		if got, err := cmd.CombinedOutput(); err != nil || string(got) != want {
+			t.Errorf("with %s: got %q and %v, want %q", version, got, err, want)
+		}
+	}
+}
