@@ -79,8 +79,7 @@ func (c *container) planToFound(r *task.CreateTaskRequest, spec *specs.Spec, beg
 	in := ocispec.PodOf(spec.Annotations)
 	c.pod = &pod{
 		kubernetes: in.ID != "", annotations: spec.Annotations, formerShares: map[string][]string{}, lastStep: began,
-		protection: protection{checks: map[string]func([]string) error{}},
-		record:     sandbox.Record{ID: c.id, Namespace: c.namespace, Name: ocispec.Name(c.id, spec), PodNamespace: in.Namespace, Created: began},
+		record: sandbox.Record{ID: c.id, Namespace: c.namespace, Name: ocispec.Name(c.id, spec), PodNamespace: in.Namespace, Created: began},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
 	if c.node, err = loadSettings(r.Options); err != nil {
@@ -223,7 +222,7 @@ func (c *container) found(ctx context.Context, r *task.CreateTaskRequest, t *oci
 		return err
 	}
 	c.agent = c.sandbox.Machine.Agent
-	c.volumes = podvolumes.New(c.life, c.agent, c.sandbox.Files.Add)
+	c.volumes = podvolumes.New(c.life, c.agent, c.sandbox.Files.Add, c.hidden)
 	c.step("attach files")
 	defer c.step("create")
 	return c.createInGuest(ctx, t)

@@ -56,5 +56,9 @@ func (c *container) provide(ctx context.Context, t *ocispec.Translation) error {
 }
 
 func (p *pod) recordDenial(d share.Denial) {
-	p.egress.Record(audit.Record{Event: audit.Protect, Target: d.Path, Verdict: audit.Deny, Rule: "protect " + d.Rule, Detail: d.Operation})
+	event := audit.Protect
+	if d.Hidden {
+		event = audit.Hide
+	}
+	p.egress.Record(audit.Record{Event: event, Target: d.Path, Verdict: audit.Deny, Rule: event + " " + d.Rule, Detail: d.Operation})
 }

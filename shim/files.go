@@ -47,6 +47,7 @@ func (c *container) shareFiles(ctx context.Context, t *ocispec.Translation) erro
 	if err := makeMountPoints(); err != nil {
 		return err
 	}
+	t.FindCovers(c.wishes.Volumes)
 	c.boundFiles = map[string]fileStamp{}
 	for _, s := range t.Shares {
 		if inGuest, err := c.placeVolume(ctx, t, s); err != nil {

@@ -46,8 +46,8 @@ type Host struct {
 	Gateway string
 	UID     int
 	Launch  func(*exec.Cmd) error
-	// Protect replaces the set of protected paths.
-	Protect func([]string) error
+	// Protect replaces the sets of protected and of hidden paths.
+	Protect func(protect, hide []string) error
 	// Changed is told the names of the chosen policies, whenever they change.
 	Changed func(policy string)
 	// Fail ends the sandbox, because its egress can no longer be controlled.
@@ -188,8 +188,9 @@ func (w *Warden) attachments() (found map[string]rules.Attachment, err error) {
 
 // adopt puts a resolution in force for files and new connections, and returns what the operator should know.
 func (w *Warden) adopt(r resolution) (notes []string, err error) {
-	if protect := r.stack.Protect(); w.stack.Layers == nil || !slices.Equal(protect, w.stack.Protect()) {
-		if err := w.host.Protect(protect); err != nil {
+	protect, hide := r.stack.Protect(), r.stack.Hide()
+	if w.stack.Layers == nil || !slices.Equal(protect, w.stack.Protect()) || !slices.Equal(hide, w.stack.Hide()) {
+		if err := w.host.Protect(protect, hide); err != nil {
 			return nil, fmt.Errorf("protect paths: %w", err)
 		}
 	}

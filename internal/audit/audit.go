@@ -24,6 +24,7 @@ const (
 	Close      = "close"
 	Credential = "credential"
 	Protect    = "protect"
+	Hide       = "hide"
 	Policy     = "policy"
 	Dropped    = "dropped"
 )

@@ -43,6 +43,7 @@ func Parse(name string, content []byte) (*Policy, error) {
 		"credentials": list(p.readCredential),
 		"trust":       allInto(&p.Trust, absolutePath),
 		"protect":     allInto(&p.Protect, protectEntry),
+		"hide":        allInto(&p.Hide, hideEntry),
 		"capture":     into(&p.Capture, parseBool),
 		"namespaces":  allInto(&p.Namespaces, lowered(matching(`\*|[a-z0-9-]{1,63}`, "a Kubernetes namespace"))),
 		"limits": func(n *yaml.Node) error {

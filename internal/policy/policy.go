@@ -31,6 +31,7 @@ type Policy struct {
 	Credentials []*Credential
 	Trust       []string
 	Protect     []string
+	Hide        []string
 	Capture     bool
 	Limits      Limits
 	Namespaces  []string

@@ -166,7 +166,10 @@ func (fs *filesystem) setMetadata(n *node, fd int, in *fuse.SetAttrIn) error {
 }
 
 func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) (target []byte, status fuse.Status) {
-	status = fs.withFD(in.NodeId, func(_ *node, fd int) error {
+	status = fs.withFD(in.NodeId, func(n *node, fd int) error {
+		if err := fs.mayUse("read", n, fd); err != nil {
+			return err
+		}
 		text, err := readlink(fd, "")
 		target = []byte(text)
 		return err

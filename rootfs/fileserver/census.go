@@ -23,7 +23,9 @@ type census struct {
 	// sought is a file that was looked for whatever its number of names.
 	sought inode
 	// partial is set if found had no room for some.
-	partial        bool
+	partial bool
+	// cutShort is set if the search for a pattern has left directories out.
+	cutShort       bool
 	began, expires time.Time
 }
 
@@ -44,10 +46,11 @@ func (g *guard) has(e *exported, t tree) bool {
 }
 
 // byOtherName returns the rule of a sealed directory that has a name for a file.
+// n is nil if the guest does not know the file.
 func (g *guard) byOtherName(n *node, st *unix.Statx_t) string {
 	c, file := &g.census, inodeOf(st)
 	// A new name changes a file's ctime, as the guest's own writes do.
-	linked := nanos(st.Ctime) >= c.began.Add(-clockTick).UnixNano() && stampOf(st) != n.ours && n.writing == 0
+	linked := nanos(st.Ctime) >= c.began.Add(-clockTick).UnixNano() && (n == nil || stampOf(st) != n.ours && n.writing == 0)
 	if time.Now().After(c.expires) || c.found[file] == "" && (linked || c.sought != file && (st.Nlink == 1 || c.partial)) {
 		g.takeCensus(file)
 	}
@@ -63,6 +66,9 @@ func (g *guard) takeCensus(sought inode) {
 	for _, t := range g.trees {
 		g.with(t.spot, func(fd int) error { return g.count(fd, t.rule, wanted, maxCensusDepth) })
 	}
+	if g.hiding != nil {
+		g.hiding.search(wanted)
+	}
 	g.census.expires = expiry(g.census.began)
 }
 
@@ -76,15 +82,7 @@ func (g *guard) count(dirFD int, rule string, wanted map[inode]bool, depth int) 
 		if g.note(err); err != nil {
 			continue
 		}
-		isDir := st.Mode&unix.S_IFMT == unix.S_IFDIR
-		switch file := inodeOf(st); {
-		case !wanted[file] && (isDir || st.Nlink == 1):
-		case wanted[file] || len(g.census.found) < maxCounted:
-			g.census.found[file] = rule
-		default:
-			g.census.partial = true
-		}
-		if isDir {
+		if g.record(st, rule, wanted); isFolder(st) {
 			fd, err := openAt(dirFD, e.Name, unix.O_PATH, 0)
 			if err == nil {
 				err = g.count(fd, rule, wanted, depth-1)
@@ -94,4 +92,15 @@ func (g *guard) count(dirFD int, rule string, wanted map[inode]bool, depth int) 
 		}
 	}
 	return err
+}
+
+// record notes a file in a sealed directory, if there may be another way to it.
+func (g *guard) record(st *unix.Statx_t, rule string, wanted map[inode]bool) {
+	switch file := inodeOf(st); {
+	case !wanted[file] && (isFolder(st) || st.Nlink == 1):
+	case wanted[file] || len(g.census.found) < maxCounted:
+		g.census.found[file] = rule
+	default:
+		g.census.partial = true
+	}
 }

@@ -82,10 +82,8 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 		if err := fs.keep(n); err != nil {
 			return err
 		}
-		if writing {
-			if err := fs.mayChange("write", n, n.fd); err != nil {
-				return err
-			}
+		if err := fs.mayAccess(n, writing); err != nil {
+			return err
 		}
 		if fd, err = unix.FcntlInt(uintptr(n.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil && writing {
 			n.writing++

@@ -13,6 +13,8 @@ const (
 	// asOrphan is for a file without a name, which the guest may still have open.
 	asOrphan
 	forShare
+	// forMount is for a covered name. It counts against the limit on orphans.
+	forMount
 )
 
 // maxDepth ends the search for a path among names that renames on the host have made into a loop.
@@ -105,7 +107,7 @@ func (fs *filesystem) closeDescriptor(n *node) {
 	if n.fd < 0 {
 		return
 	}
-	if n.hold == asOrphan {
+	if n.hold == asOrphan || n.hold == forMount {
 		fs.orphans--
 	} else {
 		fs.cached.Remove(n.place)

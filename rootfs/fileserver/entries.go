@@ -35,11 +35,7 @@ func (fs *filesystem) lookupShare(name string, out *fuse.EntryOut) error {
 
 func (fs *filesystem) lookup(dir *node, dirFD int, name string, out *fuse.EntryOut) (*node, error) {
 	fs.watch(dir) // Before the look, so that no change falls between the two.
-	st, err := statAt(dirFD, name)
-	if err != nil {
-		return nil, err
-	}
-	n, err := fs.nodeAt(dir, name, st)
+	n, st, err := fs.find(dir, dirFD, name)
 	if err != nil {
 		return nil, err
 	}

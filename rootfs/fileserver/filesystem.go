@@ -53,9 +53,11 @@ type filesystem struct {
 	tell     func([]byte) // sends notices, and may wait for the guest
 	outbox   []byte       // see post
 
-	exports []*exported       // in the order of their mounts
-	policy  *guard            // nil while nothing is protected
-	denials chan share.Denial // takes what it has room for
+	exports  []*exported // in the order of their mounts
+	policy   *guard      // nil while nothing is protected
+	hiding   *hiding     // nil while the policy hides nothing
+	releases releases
+	denials  chan share.Denial // takes what it has room for
 }
 
 // exported is what the nodes of one share have in common.
@@ -71,6 +73,7 @@ type exported struct {
 	overlay bool
 	since   time.Time
 	nested  *guard // for the read-only binds that show a part of this share, or nil
+	covers  covers
 }
 
 func newFilesystem(fdDir string, l limits) *filesystem {
@@ -84,6 +87,7 @@ func newFilesystem(fdDir string, l limits) *filesystem {
 		lastID:        fuse.FUSE_ROOT_ID,
 		numbers:       numbering{devices: map[uint64]uint64{}},
 		watcher:       newWatcher(),
+		releases:      releases{},
 		tell:          func([]byte) {},
 		stir:          func() {},
 	}
@@ -98,9 +102,9 @@ type offer struct {
 	fd         int
 }
 
-// configure adds shares and replaces the protected set in one step. A pod's guest is already running, and must not
+// configure adds shares and replaces the rules in one step. A pod's guest is already running, and must not
 // reach a new share before all that restricts it is there.
-func (fs *filesystem) configure(offers []offer, protected []string) error {
+func (fs *filesystem) configure(offers []offer, rules share.Rules) error {
 	fs.mu.Lock()
 	defer fs.unlock()
 	for _, o := range offers {
@@ -108,7 +112,8 @@ func (fs *filesystem) configure(offers []offer, protected []string) error {
 			return fmt.Errorf("share %s: %w", o.Name, err)
 		}
 	}
-	fs.protect(protected)
+	fs.hide(rules.Hide)
+	fs.protect(rules.Protect)
 	return nil
 }
 
@@ -159,13 +164,15 @@ func (fs *filesystem) withdraw(name string) {
 
 // with runs a request on a node, under the lock.
 func (fs *filesystem) with(id uint64, request func(n *node) error) fuse.Status {
-	fs.mu.Lock()
-	defer fs.unlock()
-	n, err := fs.node(id)
-	if err == nil {
-		err = request(n)
-	}
-	return toStatus(err)
+	return toStatus(awaitDrafts(func() error {
+		fs.mu.Lock()
+		defer fs.unlock()
+		n, err := fs.node(id)
+		if err != nil {
+			return err
+		}
+		return request(n)
+	}))
 }
 
 // withFD also finds the node's descriptor, which is valid until the request ends.

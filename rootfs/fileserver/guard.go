@@ -1,6 +1,7 @@
 package fileserver
 
 import (
+	"math"
 	"path"
 	"slices"
 	"time"
@@ -27,6 +28,7 @@ type guard struct {
 	repositories map[spot]bool // work trees and git directories
 	events       int           // -1 if the host had no inotify instance left
 	stale        bool
+	hiding       *hiding // set if its paths are hidden as well as protected
 	survey
 }
 
@@ -111,6 +113,9 @@ func (g *guard) refresh() error {
 				g.seal(spot{path: entry, container: container}, entry)
 			}
 		}
+	}
+	if g.hiding != nil {
+		g.hiding.follow()
 	}
 	for dir := range g.repositories {
 		g.repository(dir)
@@ -213,7 +218,8 @@ func (g *guard) seal(s spot, rule string) spot {
 	}
 	g.explored[at] = true
 	g.sealOnHost(at, "", rule)
-	if found.kind == unix.S_IFDIR {
+	// A link in a hidden directory is out of sight itself, and its target may be any file that the container needs.
+	if found.kind == unix.S_IFDIR && g.hiding == nil {
 		g.sealLinks(at, rule)
 	}
 	for _, e := range g.fs.exports {
@@ -260,7 +266,7 @@ func (g *guard) entriesOf(dir spot) (entries []fuse.DirEntry) {
 
 // children returns the names and kinds in a directory.
 func (fs *filesystem) children(fd int) ([]fuse.DirEntry, error) {
-	entries, err := fs.list(fs.exports[0].top, fd) // The node matters only to the inode numbers.
+	entries, err := fs.readNames(fs.exports[0].top, fd, math.MaxInt) // The node matters only to the inode numbers.
 	entries = slices.DeleteFunc(entries, func(e fuse.DirEntry) bool { return !validName(e.Name) })
 	for i, e := range entries {
 		if e.Mode == 0 { // Not every filesystem lists kinds.

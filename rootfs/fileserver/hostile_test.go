@@ -5,10 +5,13 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
+	"io/fs"
 	"log"
 	"math/rand/v2"
 	"os"
+	"path"
 	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -108,9 +111,10 @@ var hello = request(fuselink.Init, 0, append([]byte{7, 0, 0, 0, 41}, append(make
 func randomRequests(random *rand.Rand) (all []byte) {
 	names := []string{
 		"file", "dir", "link", "..", "../canary", "new", "user.x", "", "kept", "alias", "sealed", "later", ".git", "config", "hooks",
+		".env", "twin", "covered", "masked", "vault", "key",
 	}
 	for range 300 {
-		all = append(all, wellFormedChange(random, names)...)
+		all = append(all, wellFormedRequest(random, names)...)
 		var body []byte
 		for range random.IntN(12) {
 			body = binary.NativeEndian.AppendUint64(body, []uint64{0, random.Uint64N(8), random.Uint64N(4096), random.Uint64()}[random.IntN(4)])
@@ -127,10 +131,10 @@ func randomRequests(random *rand.Rand) (all []byte) {
 }
 
 // fuzzedNodes covers the nodes that FuzzRequests looks up, and a few that its requests make.
-const fuzzedNodes = 16
+const fuzzedNodes = 24
 
-// wellFormedChange is a request that only the protection of its target can refuse.
-func wellFormedChange(random *rand.Rand, names []string) []byte {
+// wellFormedRequest is one that only the protection or hiding of its target can refuse.
+func wellFormedRequest(random *rand.Rand, names []string) []byte {
 	node := func() uint64 { return 2 + random.Uint64N(fuzzedNodes) }
 	name := func() []byte { return append([]byte(names[random.IntN(len(names))]), 0) }
 	changes := []struct {
@@ -138,6 +142,10 @@ func wellFormedChange(random *rand.Rand, names []string) []byte {
 		fixed  any
 		rest   []byte
 	}{
+		{fuselink.Lookup, fuse.InHeader{}, name()},
+		{fuselink.Read, fuse.ReadIn{Size: 100}, nil},
+		{fuselink.ReadDirPlus, fuse.ReadIn{Size: 4096}, nil},
+		{fuselink.GetXattr, fuse.GetXAttrIn{Size: 100}, []byte("user.note\x00")},
 		{4, fuse.SetAttrInCommon{Valid: 1 << random.IntN(6), Mode: 0o700}, nil},
 		{6, fuse.InHeader{}, slices.Concat(name(), name())}, // SYMLINK
 		{9, fuse.MkdirIn{Mode: 0o755}, name()},
@@ -149,7 +157,7 @@ func wellFormedChange(random *rand.Rand, names []string) []byte {
 		{35, fuse.CreateIn{Mode: 0o644}, name()},
 		{fuselink.Fallocate, fuse.FallocateIn{Length: 100}, nil},
 		{45, fuse.RenameIn{Newdir: node(), Flags: random.Uint32N(3)}, slices.Concat(name(), name())},
-		{fuselink.CopyFileRange, fuse.CopyFileRangeIn{NodeIdOut: node(), Len: 3}, nil},
+		{fuselink.CopyFileRange, fuse.CopyFileRangeIn{NodeIdOut: node(), Len: 10}, nil},
 	}
 	change := changes[random.IntN(len(changes))]
 	fixed, _ := binary.Append(nil, binary.NativeEndian, change.fixed)
@@ -181,27 +189,66 @@ func fuzzRequests(f *testing.F, root bool) {
 		g.put("sealed/file", "inside")
 		g.check(os.Link(g.dir+"/sealed/file", g.dir+"/alias"))
 		g.repository(".git", "")
-		for _, name := range []string{"file", "dir", "link", "dir/kept", "sealed/file", ".git/config", ".git/hooks"} {
+		g.putSecret("dir/.env", "vault/key", "covered/key", "masked")
+		g.onHost(os.Link, "vault/key", "twin")
+		g.fs.exports[0].Root = root
+		g.fs.exports[0].covers = newCovers([]share.Cover{{Path: "covered"}, {Path: "masked"}})
+		for _, name := range []string{
+			"file", "dir", "link", "dir/kept", "sealed/file", ".git/config", ".git/hooks", "dir/.env", "vault/key", "twin", "covered", "masked",
+		} {
 			g.node(name)
 		}
-		g.protect("git", "/w/dir/kept", "/w/sealed", "/w/later/file")
-		kept := []string{"dir/kept", "sealed", "later/file"}
+		g.check(g.fs.configure(nil, share.Rules{
+			Protect: []string{"git", "/w/dir/kept", "/w/sealed", "/w/later/file"}, Hide: []string{"/w/**/.env*", "/w/vault"},
+		}))
+		g.age()
+		kept := []string{"dir/kept", "sealed", "later/file", "dir/.env", ".env", "vault", "twin", "covered", "masked"}
 		if !root { // The entry "git" is about binds.
 			kept = append(kept, ".git/config", ".git/hooks", "dir/.git")
 		}
 		defer g.unchanged(kept...)()
-		g.fs.exports[0].Root = root
 		before, _ := statAt(unix.AT_FDCWD, g.canary)
+		sent := &secretDetector{input: input}
 		_ = g.fs.connect(struct {
 			io.Reader
 			io.Writer
-		}{bytes.NewReader(slices.Concat(hello, input)), io.Discard}, new(tally.Counter)).serve()
+		}{bytes.NewReader(slices.Concat(hello, input)), sent}, new(tally.Counter)).serve()
+		if sent.found.Load() || g.hasSecretOutside(kept) && !bytes.Contains(input, []byte(secret)) {
+			t.Error("the content of a hidden file was sent or copied")
+		}
 		// Reading it would have changed its access time.
 		after, _ := statAt(unix.AT_FDCWD, g.canary)
 		if entries, _ := os.ReadDir(base); *after != *before || len(entries) != 2 {
 			t.Errorf("beside the share there is now %v, and the canary is %+v", entries, after)
 		}
 	})
+}
+
+// secretDetector takes what the server sends. A guest may read back what it has written itself.
+type secretDetector struct {
+	input []byte
+	found atomic.Bool
+}
+
+func (d *secretDetector) Write(messages []byte) (int, error) {
+	if bytes.Contains(messages, []byte(secret)) && !bytes.Contains(d.input, []byte(secret)) {
+		d.found.Store(true)
+	}
+	return len(messages), nil
+}
+
+func (g *guest) hasSecretOutside(names []string) (found bool) {
+	_ = fs.WalkDir(os.DirFS(g.dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || !entry.Type().IsRegular() || slices.Contains(names, name) || slices.Contains(names, path.Dir(name)) {
+			return nil
+		}
+		if file, err := os.Open(g.dir + "/" + name); err == nil {
+			start, _ := io.ReadAll(io.LimitReader(file, 8<<10)) // A random request may have made it any size.
+			found, _ = found || bytes.Contains(start, []byte(secret)), file.Close()
+		}
+		return nil
+	})
+	return found
 }
 
 func TestWithdrawnShareIsOutOfReachAndCostsNothing(t *testing.T) {

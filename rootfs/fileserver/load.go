@@ -211,14 +211,16 @@ func (l *loader) name() error {
 	if err != nil || st.Mode&unix.S_IFMT != saved.kind || n != nil && !n.is(st) {
 		return nil
 	}
-	if n == nil {
-		n = l.revive(saved, st)
-	}
-	l.fs.setEntry(dir, name, n)
-	if n.isDir() {
+	n, err = l.fs.restoreEntry(end{dir, dirFD, name}, st, func() *node {
+		if n != nil {
+			return n
+		}
+		return l.revive(saved, st)
+	})
+	if n != nil && n.isDir() {
 		l.fs.watch(n)
 	}
-	return nil
+	return err
 }
 
 // isGone reports whether an error says that the guest could not reach a file either.

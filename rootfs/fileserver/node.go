@@ -27,7 +27,8 @@ type node struct {
 	ours    stamp     // its state after the guest's last change
 	dir     *contents // nil unless it is a directory
 
-	advanced advanced
+	advanced    advanced
+	coveredPath string // in its share, if it is held forMount
 }
 
 // link is one name of a node.

@@ -147,6 +147,10 @@ func (fs *filesystem) announce(b *notices, n *node) {
 // checkName compares a name on the host with what the guest was told about it.
 func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32) {
 	told, known := dir.dir.entries[name]
+	fs.noteDraft(dir, name, mask)
+	if fs.keepsQuiet(dir, name, mask) {
+		return
+	}
 	if !known && mask&nameEvents == 0 {
 		return
 	}

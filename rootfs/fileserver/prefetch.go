@@ -134,7 +134,7 @@ func (fs *filesystem) advanceNames(dir *node, budget int) {
 	if err != nil {
 		return
 	}
-	entries, err := fs.readNames(dir, dirFD, maxSentNames)
+	entries, err := fs.visibleNames(dir, dirFD, maxSentNames)
 	size, cost := 0, 0
 	var below []string
 	for _, e := range entries {
@@ -220,7 +220,7 @@ func appendDirent(buf []byte, e fuse.DirEntry) []byte {
 }
 
 func (fs *filesystem) advanceTarget(n *node) {
-	if fd, err := fs.descriptor(n); err == nil {
+	if fd, err := fs.descriptor(n); err == nil && !fs.withholds(n, fd) {
 		if target, err := readlink(fd, ""); err == nil {
 			n.advanced.read = true
 			fs.advance(fuselink.Content, n, []byte(target))
@@ -233,9 +233,9 @@ func (fs *filesystem) advanceTarget(n *node) {
 func (fs *filesystem) advanceData(n *node) {
 	var data []byte
 	var version uint32
-	fs.ahead(n.id, func(_ *node, _ int, st *unix.Statx_t) {
+	fs.ahead(n.id, func(_ *node, fd int, st *unix.Statx_t) {
 		// The guest has the data that it wrote itself.
-		if st.Size <= maxSentFile && n.ours == (stamp{}) {
+		if st.Size <= maxSentFile && n.ours == (stamp{}) && !fs.withholds(n, fd) {
 			data, version = make([]byte, st.Size), n.advanced.version
 		}
 	})

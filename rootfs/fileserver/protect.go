@@ -56,8 +56,16 @@ func (fs *filesystem) mount(e *exported) {
 		fs.nest(other, e)
 		fs.nest(e, other)
 	}
+	e.covers = newCovers(e.Covers)
+	fs.sharesChanged()
+}
+
+func (fs *filesystem) sharesChanged() {
 	if fs.policy != nil {
 		fs.policy.stale = true
+	}
+	if fs.hiding != nil {
+		fs.hiding.stale = true
 	}
 }
 
@@ -66,8 +74,11 @@ func (fs *filesystem) unmount(e *exported) {
 	e.nested.close()
 	if fs.policy != nil {
 		maps.DeleteFunc(fs.policy.repositories, func(dir spot, _ bool) bool { return dir.via == e })
-		fs.policy.stale = true
 	}
+	if fs.hiding != nil {
+		maps.DeleteFunc(fs.hiding.links, func(link spot, _ string) bool { return link.via == e })
+	}
+	fs.sharesChanged()
 }
 
 // containers lists those that have a share.
@@ -116,12 +127,7 @@ func (fs *filesystem) ask(operation string, at end, question func(*guard) (rule 
 			return err
 		}
 		if rule != "" {
-			rest, _ := fs.locate(at.dir, at.fd) // Without it, the share is named.
-			name := at.name[:min(len(at.name), unix.NAME_MAX)]
-			select {
-			case fs.denials <- share.Denial{Path: path.Join(from.Target, rest, name), Operation: operation, Rule: rule}:
-			default:
-			}
+			fs.report(at, share.Denial{Operation: operation, Rule: rule})
 			return unix.EPERM
 		}
 		if g.failure != nil {
@@ -131,10 +137,23 @@ func (fs *filesystem) ask(operation string, at end, question func(*guard) (rule 
 	return nil
 }
 
-// mayChange refuses a change to the data or attributes of a protected file.
+// report passes a refusal on to the audit log.
+func (fs *filesystem) report(at end, d share.Denial) {
+	rest, _ := fs.pathOf(at.dir, at.fd) // Without it, the share is named.
+	d.Path = path.Join(at.dir.key.share.Target, rest, at.name[:min(len(at.name), unix.NAME_MAX)])
+	select {
+	case fs.denials <- d:
+	default:
+	}
+}
+
+// mayChange refuses a change to the data or attributes of a protected or hidden file.
 func (fs *filesystem) mayChange(operation string, n *node, fd int) error {
 	if n.hold == asOrphan && n.key.share.ReadOnly { // A restore puts such a file on a writable mount.
 		return unix.EROFS
+	}
+	if err := fs.mayUse(operation, n, fd); err != nil {
+		return err
 	}
 	if !fs.guarded(n) {
 		return nil
@@ -162,8 +181,11 @@ func creation(name string, mode uint32) naming {
 	return c
 }
 
-// mayName refuses a change to a name that is protected, or leads to one that is.
+// mayName refuses a change to a name that is protected or hidden, or leads to one that is.
 func (fs *filesystem) mayName(dir *node, dirFD int, c naming) error {
+	if err := fs.spareHidden(end{dir, dirFD, c.name}, c); err != nil {
+		return err
+	}
 	if !fs.guarded(dir) {
 		return nil
 	}
@@ -178,7 +200,7 @@ type end struct {
 }
 
 func (fs *filesystem) mayRename(from, to end, exchange bool) error {
-	if !fs.guarded(from.dir) {
+	if !fs.guarded(from.dir) && !fs.mayHide(from.dir, from.name) && !fs.mayHide(to.dir, to.name) {
 		return nil
 	}
 	if err := fs.mayMove(from, to); err != nil || !exchange {
@@ -203,7 +225,10 @@ func (fs *filesystem) mayMove(from, to end) error {
 		}
 		c.foreign = !source.inGit
 	}
-	return fs.mayName(to.dir, to.fd, c)
+	if err := fs.mayName(to.dir, to.fd, c); err != nil || c.arrives != unix.S_IFDIR {
+		return err
+	}
+	return fs.spareHiddenBelow(from, to)
 }
 
 // locate returns the path that n has at this moment below the top of its share. It asks the host's kernel, because

@@ -16,7 +16,9 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-func (g *guest) protect(entries ...string) { g.check(g.fs.configure(nil, entries)) }
+func (g *guest) protect(entries ...string) {
+	g.check(g.fs.configure(nil, share.Rules{Protect: entries}))
+}
 
 // through returns the same guest, at another share.
 func (g *guest) through(s share.Share) *guest {

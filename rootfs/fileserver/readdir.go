@@ -74,7 +74,7 @@ func (fs *filesystem) readDir(in *fuse.ReadIn, add func(dir *node, dirFD int, e 
 }
 
 func (fs *filesystem) list(dir *node, pathFD int) ([]fuse.DirEntry, error) {
-	entries, err := fs.readNames(dir, pathFD, math.MaxInt)
+	entries, err := fs.visibleNames(dir, pathFD, math.MaxInt)
 	fs.order(entries)
 	return entries, err
 }

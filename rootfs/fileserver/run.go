@@ -117,8 +117,8 @@ func obey(shim control, c *connection, guest *stream.Stream) error {
 			return nil
 		case err != nil:
 			return fmt.Errorf("read from the shim: %w", err)
-		case m.Protect != nil:
-			if err := fs.configure(offers, *m.Protect); err != nil {
+		case m.Rules != nil:
+			if err := fs.configure(offers, *m.Rules); err != nil {
 				return err
 			}
 			offers, err = nil, shim.send(share.Report{})

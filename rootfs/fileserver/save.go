@@ -105,7 +105,7 @@ func (s *saver) tree(top *node) {
 
 // outlived reports whether only its descriptor leads to n, after a change on the host that has not been noticed.
 func (s *saver) outlived(n, dir *node, name string) bool {
-	if !s.held[n] {
+	if !s.held[n] || n.isMountPoint() {
 		return false
 	}
 	defer s.release()
@@ -135,7 +135,7 @@ func (s *saver) strays() error {
 		for _, id := range ids {
 			if n := s.fs.byID[id]; !s.written[n] && s.held[n] && n.isDir() == dirs {
 				if err := s.stray(n); err != nil {
-					return fmt.Errorf("%q has lost its name and may be open: %w", s.fs.lastPath(n), err)
+					return fmt.Errorf("%q has lost its name and may be open: %w", s.fs.lastPath(n, n.fd), err)
 				}
 			}
 		}
@@ -155,6 +155,9 @@ func (s *saver) strays() error {
 }
 
 func (s *saver) stray(n *node) error {
+	if s.fs.withholds(n, n.fd) { // A copy would no longer be known for a hidden file.
+		return nil
+	}
 	rest, err := s.fs.locate(n, n.fd)
 	moved := err == nil && rest != "."
 	// The guest's cache keeps a directory that the host has removed, used or not.
@@ -175,11 +178,11 @@ func (s *saver) stray(n *node) error {
 	return nil
 }
 
-// lastPath is where the container had a node that has a descriptor, as far as the host's kernel remembers.
-func (fs *filesystem) lastPath(n *node) string {
+// lastPath is where the container had a node, as far as the host's kernel remembers.
+func (fs *filesystem) lastPath(n *node, fd int) string {
 	from := n.key.share
 	base, _ := readlink(unix.AT_FDCWD, fs.path(from.top.fd)) // Without these, the share is named.
-	whole, _ := readlink(unix.AT_FDCWD, fs.path(n.fd))
+	whole, _ := readlink(unix.AT_FDCWD, fs.path(fd))
 	if rest, ok := below(strings.TrimSuffix(whole, " (deleted)"), base); ok {
 		return path.Join(from.Target, rest)
 	}

@@ -30,7 +30,10 @@ func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 	if !visibleXattr(name) {
 		return 0, fuse.ENODATA
 	}
-	status = fs.withFD(in.NodeId, func(_ *node, fd int) error {
+	status = fs.withFD(in.NodeId, func(file *node, fd int) error {
+		if strings.HasPrefix(name, "user.") && fs.withholds(file, fd) {
+			return unix.ENODATA
+		}
 		n, err := unix.Getxattr(fs.path(fd), name, dest)
 		size = uint32(max(n, 0))
 		return err
@@ -39,9 +42,9 @@ func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 }
 
 func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byte) (size uint32, status fuse.Status) {
-	status = fs.withFD(in.NodeId, func(_ *node, fd int) error {
+	status = fs.withFD(in.NodeId, func(file *node, fd int) error {
 		n, err := unix.Listxattr(fs.path(fd), nil)
-		if err != nil || n == 0 {
+		if err != nil || n == 0 || fs.withholds(file, fd) {
 			return err
 		}
 		all := make([]byte, maxXattrList)

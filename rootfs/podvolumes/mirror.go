@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -40,55 +41,76 @@ func currentVersion(dir string) string {
 type projection struct {
 	name, dir string
 	owners    *share.Owners
+
+	mu     sync.Mutex // guards the rest, and is held while a version is sent
+	filter filter
+	sent   string // the node's version
+	// resent counts the times that the same version has gone again, through another filter.
+	resent int
 }
 
-// mirror copies a volume to the guest, now and after each change. In a share, a program that watches it would see none.
-func (s *Set) mirror(ctx context.Context, p projection) error {
-	sent, err := s.send(ctx, p)
+// follow copies a volume to the guest after each change. In a share, a program that watches it would see none.
+func (s *Set) follow(p *projection) {
+	ticker := time.NewTicker(checkEvery)
+	defer ticker.Stop()
+	for failing := false; ; {
+		select {
+		case <-s.life.Done():
+			return
+		case <-ticker.C:
+		}
+		err := s.update(s.life, p)
+		if err != nil && !failing && s.life.Err() == nil {
+			log.L.WithError(err).Warnf("the guest's copy of %s is out of date", p.dir)
+		}
+		failing = err != nil
+	}
+}
+
+// update sends a volume if it has changed, or what is hidden in it may have. targets are further places that it is mounted at.
+func (s *Set) update(ctx context.Context, p *projection, targets ...string) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	f := filter{hide: s.hidden(), targets: slices.Clip(p.filter.targets), covers: p.filter.covers}
+	for _, target := range targets {
+		if target != "" && !slices.Contains(f.targets, target) {
+			f.targets = append(f.targets, target)
+		}
+	}
+	sameFilter := slices.Equal(f.hide, p.filter.hide) && (len(f.hide) == 0 || len(f.targets) == len(p.filter.targets))
+	if now := currentVersion(p.dir); p.sent != "" && (now == "" || now == p.sent && sameFilter) {
+		p.filter = f
+		return nil
+	}
+	version, files, err := readCurrent(p.dir)
 	if err != nil {
 		return err
 	}
-	go func() {
-		ticker := time.NewTicker(checkEvery)
-		defer ticker.Stop()
-		for failing := false; ; {
-			select {
-			case <-s.life.Done():
-				return
-			case <-ticker.C:
-			}
-			if now := currentVersion(p.dir); now == sent || now == "" {
-				continue
-			}
-			version, err := s.send(s.life, p)
-			if err == nil {
-				sent = version
-			} else if !failing && s.life.Err() == nil {
-				log.L.WithError(err).Warnf("the guest's copy of %s is out of date", p.dir)
-			}
-			failing = err != nil
-		}
-	}()
+	inGuest := version
+	if version == p.sent {
+		p.resent++
+		inGuest = fmt.Sprint(version, "-", p.resent)
+	}
+	if err := s.send(ctx, p, inGuest, f.apply(files)); err != nil {
+		return err
+	}
+	p.filter, p.sent = f, version
 	return nil
 }
 
-func (s *Set) send(ctx context.Context, p projection) (version string, err error) {
-	version, files, err := readCurrent(p.dir)
-	if err != nil {
-		return "", err
-	}
+func (s *Set) send(ctx context.Context, p *projection, version string, files []*wire.File) error {
 	part, size := &wire.MirrorRequest{Volume: p.name, Version: version}, 0
 	for i, f := range files {
 		f.Uid, f.Gid = p.owners.Map(f.Uid, f.Gid)
 		part.Files, part.Last, size = append(part.Files, f), i == len(files)-1, size+len(f.Path)+len(f.Content)
 		if part.Last || size >= partSize {
 			if _, err := s.agent.Mirror(ctx, part); err != nil {
-				return "", err
+				return err
 			}
 			part.Files, size = nil, 0
 		}
 	}
-	return version, nil
+	return nil
 }
 
 // readCurrent returns one whole version. kubelet deletes a version once it has replaced it, which may be in mid-read.

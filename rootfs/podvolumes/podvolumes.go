@@ -25,7 +25,9 @@ type Set struct {
 	life   context.Context
 	agent  wire.AgentService
 	add    func(share.Share) error
+	hidden func() []string
 	placed map[key]string
+	copies map[key]*projection
 	count  int
 }
 
@@ -33,11 +35,21 @@ type Set struct {
 type key struct {
 	device, inode       uint64
 	readOnly, recursive bool
+	// covers are the mounts over its parts. Containers that differ in these must not see the same files.
+	covers string
 }
 
-// New returns an empty set, which keeps its copies up to date until life ends. add shares a directory.
-func New(life context.Context, agent wire.AgentService, add func(share.Share) error) *Set {
-	return &Set{life: life, agent: agent, add: add, placed: map[key]string{}}
+func describe(covers []share.Cover) (text string) {
+	for _, c := range covers {
+		text += fmt.Sprintf("%q%d", c.Path, c.Kind)
+	}
+	return text
+}
+
+// New returns an empty set, which keeps its copies up to date until life ends. add shares a directory, and hidden
+// returns the policy's `hide`.
+func New(life context.Context, agent wire.AgentService, add func(share.Share) error, hidden func() []string) *Set {
+	return &Set{life: life, agent: agent, add: add, hidden: hidden, placed: map[key]string{}, copies: map[key]*projection{}}
 }
 
 // Place is where the guest has a container's mount.
@@ -70,6 +82,11 @@ func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, err
 	mirrored := bind.ReadOnly && isProjection(source)
 
 	k := key{device: st.Dev, inode: st.Ino}
+	// The files of an emptyDir have all come from the guest, so the host has nothing in it to hide under a mount.
+	var covers []share.Cover
+	if !emptyDir && !inMemory {
+		covers, k.covers = bind.Covers, describe(bind.Covers)
+	}
 	if !emptyDir && !inMemory && !mirrored {
 		if own {
 			return Place{}, nil
@@ -77,6 +94,9 @@ func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, err
 		k.readOnly, k.recursive = bind.ReadOnly, bind.Recursive
 	}
 	place := Place{Path: s.placed[k], Subpath: subpath, InGuest: inMemory || mirrored}
+	if p := s.copies[k]; p != nil {
+		return place, s.update(ctx, p, bind.Target, bind.RealTarget)
+	}
 	if place.Path != "" {
 		return place, nil
 	}
@@ -91,14 +111,18 @@ func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, err
 			volume.Size = disk.Blocks * uint64(disk.Bsize)
 		}
 		if _, err = s.agent.MakeVolume(ctx, volume); err == nil && mirrored {
-			err = s.mirror(ctx, projection{name, source, bind.Owners})
+			p := &projection{name: name, dir: source, owners: bind.Owners, filter: filter{covers: covers}}
+			if err = s.update(ctx, p, bind.Target, bind.RealTarget); err == nil {
+				s.copies[k] = p
+				go s.follow(p)
+			}
 		}
 	} else {
 		place.Path = wire.SharesDir + "/" + name
 		// An emptyDir is the pod's own, so the host has no cause to keep it from any of the containers.
 		err = s.add(share.Share{
 			Export: share.Export{Name: name}, Source: source, Target: bind.Target, Common: true,
-			ReadOnly: k.readOnly, Recursive: bind.Recursive, Owners: bind.Owners,
+			ReadOnly: k.readOnly, Recursive: bind.Recursive, Owners: bind.Owners, Covers: covers,
 		})
 	}
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -46,6 +47,8 @@ func sh(t *testing.T, dir, script string) string {
 	return strings.Join(strings.Fields(string(output)), " ")
 }
 
+func hidesNothing() []string { return nil }
+
 func TestEachVolumeHasOnePlace(t *testing.T) {
 	pod := t.TempDir()
 	if err := unix.Mount("tmpfs", pod, "tmpfs", 0, ""); err != nil {
@@ -60,7 +63,7 @@ func TestEachVolumeHasOnePlace(t *testing.T) {
 	set := New(t.Context(), g, func(s share.Share) error {
 		shared = append(shared, fmt.Sprint(strings.TrimPrefix(s.Source, pod), " ", s.ReadOnly))
 		return nil
-	})
+	}, hidesNothing)
 	for _, c := range []struct {
 		source   string
 		readOnly bool
@@ -93,7 +96,7 @@ func TestMirrorFollowsEachVersion(t *testing.T) {
 		g, dir := &guest{dir: t.TempDir()}, filepath.Join(t.TempDir(), "kubernetes.io~configmap/settings")
 		sh(t, "/", "mkdir -p "+dir+"; cd "+dir+`; mkdir -p ..1/sub; echo one >..1/a; chmod 640 ..1/a; ln -s ..1 ..data
 			for n in 1 2 3 4 5; do head -c 1000000 /dev/zero >..1/sub/$n; done`)
-		place, err := New(t.Context(), g, nil).Place(t.Context(), share.Share{Source: dir, ReadOnly: true}, false)
+		place, err := New(t.Context(), g, nil, hidesNothing).Place(t.Context(), share.Share{Source: dir, ReadOnly: true}, false)
 		if err != nil || !place.InGuest {
 			t.Fatal(place, err)
 		}
@@ -107,5 +110,56 @@ func TestMirrorFollowsEachVersion(t *testing.T) {
 		time.Sleep(time.Second)
 		synctest.Wait()
 		check("cat a b", "..2 ..data a b mounted two new")
+	})
+}
+
+func TestContainersShareAVolumeOnlyIfTheyCoverTheSameParts(t *testing.T) {
+	dir := t.TempDir()
+	var shared []int
+	set := New(t.Context(), nil, func(s share.Share) error {
+		shared = append(shared, len(s.Covers))
+		return nil
+	}, hidesNothing)
+	var places []string
+	for _, covers := range [][]share.Cover{{{Path: ".env", Target: "/a/.env"}}, nil, {{Path: ".env", Target: "/b/.env"}}} {
+		place, err := set.Place(t.Context(), share.Share{Source: dir, Covers: covers}, false)
+		if err != nil {
+			t.Fatal(err)
+		}
+		places = append(places, filepath.Base(place.Path))
+	}
+	if got := fmt.Sprint(places, shared); got != "[volume-1 volume-2 volume-1] [1 0]" {
+		t.Errorf("placed and shared %s", got)
+	}
+}
+
+func TestCopyLeavesOutWhatIsHiddenOrCovered(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, dir := &guest{dir: t.TempDir()}, filepath.Join(t.TempDir(), "kubernetes.io~secret/keys")
+		sh(t, "/", "mkdir -p "+dir+"; cd "+dir+`; mkdir -p ..1/sub; ln -s ..1 ..data
+			for name in .env covered later other plain sub/key; do echo $name >..1/$name; done`)
+		var hide atomic.Pointer[[]string]
+		hide.Store(&[]string{"**/.env*", "/run/keys/sub", "/second/other"})
+		set := New(t.Context(), g, nil, func() []string { return *hide.Load() })
+		place := func(target, real string) {
+			bind := share.Share{Source: dir, ReadOnly: true, Target: target, RealTarget: real, Covers: []share.Cover{{Path: "..1/covered"}}}
+			if _, err := set.Place(t.Context(), bind, false); err != nil {
+				t.Fatal(err)
+			}
+		}
+		check := func(want string) {
+			t.Helper()
+			if got := sh(t, g.dir+"/volume-1", "test -e covered; find . -type f -exec cat {} + | sort"); got != want {
+				t.Errorf("the guest has %q, want %q", got, want)
+			}
+		}
+		place("/var/run/keys", "/run/keys")
+		check("later other plain")
+		place("/second", "/second")
+		check("later plain")
+		hide.Store(&[]string{"**/{.env,later,other,sub}"})
+		time.Sleep(time.Second)
+		synctest.Wait()
+		check("plain")
 	})
 }

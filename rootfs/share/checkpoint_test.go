@@ -94,7 +94,7 @@ func TestChangesWhileTheGuestIsAwayReachItLater(t *testing.T) {
 	// This is more than the stream and inotify's queue can hold.
 	r.sh(r.host+"/w", "seq -f %0200g 25000 | xargs touch; echo second >file; touch added")
 	r.add("other", "other", share.Share{Target: "/other"})
-	r.check(errors.Join(r.Protect([]string{"/w/file"}), r.Remove("other"), r.Settle()))
+	r.check(errors.Join(r.Enforce(share.Rules{Protect: []string{"/w/file"}}), r.Remove("other"), r.Settle()))
 
 	r.attach()
 	for deadline := time.Now().Add(10 * time.Second); ; time.Sleep(10 * time.Millisecond) {

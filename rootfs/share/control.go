@@ -21,8 +21,8 @@ type Message struct {
 	Share *Share `json:"share,omitempty"`
 	// RealSource is the share's source as a path without links.
 	RealSource string `json:"realSource,omitempty"`
-	// Protect replaces the protected set, and starts the serving of the mounts that came before it.
-	Protect *[]string `json:"protect,omitempty"`
+	// Rules replaces the rules, and starts the serving of the mounts that came before it.
+	Rules *Rules `json:"rules,omitempty"`
 	// Remove names a share that is served no longer.
 	Remove string `json:"remove,omitempty"`
 	// Save comes with a file to write the server's state to, and Load with one to read it from.
@@ -31,9 +31,9 @@ type Message struct {
 }
 
 // bare reports whether the message comes with no descriptor.
-func (m Message) bare() bool { return m.Protect != nil || m.Remove != "" }
+func (m Message) bare() bool { return m.Rules != nil || m.Remove != "" }
 
-// Report is what the file server tells the shim. One without a denial answers a Protect, Remove, Save or Load.
+// Report is what the file server tells the shim. One without a denial answers Rules, or a Remove, Save or Load.
 type Report struct {
 	Denial *Denial `json:"denial,omitempty"`
 	// Failure says why a Save or a Load failed.

@@ -159,7 +159,7 @@ func TestGitWorksUnderItsPreset(t *testing.T) {
 	defer r.sh(r.host, "umount -l root")
 	root := r.add("root", "root", share.Share{Export: share.Export{Root: true}, Target: "/"})
 	w := r.add("w", "link", share.Share{Target: "/w"})
-	r.check(r.Protect([]string{"git", "/w/.mcp.json", "/etc/kept"}))
+	r.check(r.Enforce(share.Rules{Protect: []string{"git", "/w/.mcp.json", "/etc/kept"}}))
 
 	r.sh(w, `echo a >a; mkdir d; ln -s ../a d/l; git add .; git commit -qm a; git branch b; git checkout -q b
 		echo b >b; git add b; git commit -qm b; git checkout -q main; echo c >a; git stash -q; git merge -q --no-ff -m m b
@@ -177,12 +177,12 @@ func TestSetIsReplacedWhileDenialsGoUnheard(t *testing.T) {
 	r.sh(r.host, "mkdir -p w/ro; touch w/file")
 	w := r.add("w", "w", share.Share{Target: "/w"})
 	r.add("ro", "w/ro", share.Share{Target: "/w/ro", ReadOnly: true})
-	r.check(r.Protect(nil))
+	r.check(r.Enforce(share.Rules{}))
 	r.sh(w, "echo one >file")
 
-	r.check(r.Protect([]string{"/w/file"}))
+	r.check(r.Enforce(share.Rules{Protect: []string{"/w/file"}}))
 	r.refuses(w, "rm file", "for i in $(seq 3000); do echo ro/$i; done | xargs mkdir")
-	r.check(r.Protect(nil))
+	r.check(r.Enforce(share.Rules{}))
 	r.sh(w, "rm file")
 	for _, want := range []share.Denial{{Path: "/w/file", Operation: "unlink", Rule: "/w/file"}, {Path: "/w/ro/1", Operation: "mkdir", Rule: "ro:/w/ro"}} {
 		select {
@@ -196,12 +196,12 @@ func TestSetIsReplacedWhileDenialsGoUnheard(t *testing.T) {
 	}
 
 	for _, entry := range []string{"", "relative", "/w/../x", "/w/", "/" + strings.Repeat("x", 200<<10)} {
-		if r.Protect([]string{entry}) == nil {
+		if r.Enforce(share.Rules{Protect: []string{entry}}) == nil {
 			t.Errorf("%.20q was accepted", entry)
 		}
 	}
 	r.Close()
-	if r.Protect([]string{"git"}) == nil {
+	if r.Enforce(share.Rules{Protect: []string{"git"}}) == nil {
 		t.Error("a server that has gone protected something")
 	}
 }

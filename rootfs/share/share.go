@@ -34,6 +34,12 @@ type Share struct {
 	Recursive bool
 	// Mount, unless it is zero, is the ID of the mount whose top Source must be.
 	Mount int
+	// Covers are the container's other mounts in this share.
+	Covers []Cover
+	// Provided marks a file that agentvm itself gives the container, which no policy hides.
+	Provided bool
+	// RealTarget is Target without links, once Covers has been filled in.
+	RealTarget string `json:"-"`
 	// Owners is set for an ID-mapped mount.
 	Owners *Owners `json:"-"`
 }
@@ -49,7 +55,7 @@ type Options struct {
 	Launch func(*exec.Cmd) error
 	// UserNamespace makes one with the mappings, each as CONTAINER:HOST:SIZE[,…].
 	UserNamespace func(uids, gids string) (*os.File, error)
-	// OnDenial, if set, hears of refused changes, one at a time. Those that it cannot keep up with are dropped.
+	// OnDenial, if set, hears of refused requests, one at a time. Those that it cannot keep up with are dropped.
 	OnDenial func(Denial)
 }
 
@@ -68,8 +74,8 @@ type Server struct {
 	done    chan struct{}
 	answers chan Report // closed when the server has said its last
 
-	mu        sync.Mutex // held from a message to its answer
-	protected []string
+	mu    sync.Mutex // held from a message to its answer
+	rules Rules
 }
 
 // Start launches a server with nothing to serve, and does not wait for it.
@@ -139,7 +145,7 @@ func offer[T any](to chan<- T, value T) {
 	}
 }
 
-// Add gives the server a private copy of the mount at a share's source, to serve from the next Protect or Settle on.
+// Add gives the server a private copy of the mount at a share's source, to serve from the next Enforce or Settle on.
 // It can reach nothing above that, and the host's kernel enforces ReadOnly. Where a writable share has the same files
 // at that place, the server does.
 func (s *Server) Add(share Share) error {

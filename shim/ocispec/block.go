@@ -1,6 +1,7 @@
 package ocispec
 
 import (
+	"cmp"
 	"fmt"
 	"path/filepath"
 	"slices"
@@ -37,13 +38,17 @@ func (t *Translation) CheckVolumes(volumes []settings.VolumeMount) error {
 
 // BindVolume mounts a block volume, before whatever is mounted inside it.
 func (t *Translation) BindVolume(d *wire.Disk, target string) {
-	i := slices.IndexFunc(t.Guest.Mounts, func(m specs.Mount) bool { return isBelow(m.Destination, target) })
-	if i < 0 {
-		i = len(t.Guest.Mounts)
-	}
-	t.Guest.Mounts = slices.Insert(t.Guest.Mounts, i, specs.Mount{
+	t.Guest.Mounts = withVolume(t.Guest.Mounts, specs.Mount{
 		Destination: target, Type: "bind", Options: []string{"bind", "nodev"}, Source: wire.DiskPath(int(d.GetSlot())) + "/" + wire.VolumeData,
 	})
+}
+
+func withVolume(mounts []specs.Mount, volume specs.Mount) []specs.Mount {
+	i := slices.IndexFunc(mounts, func(m specs.Mount) bool { return isBelow(m.Destination, volume.Destination) })
+	if i < 0 {
+		i = len(mounts)
+	}
+	return slices.Insert(mounts, i, volume)
 }
 
 // Binds lists what the container has mounted from shares and volumes.
@@ -56,9 +61,9 @@ func (t *Translation) Binds() (binds []*wire.Bind) {
 	return binds
 }
 
-// Protectable returns the check of a protected set, which refuses a path on a disk: the host sees nothing but its blocks.
+// Protectable returns the check of a policy's rules, which refuses a path on a disk: the host sees nothing but its blocks.
 // The root must be mounted whenever that is called.
-func (t *Translation) Protectable(volumes []settings.VolumeMount) func(entries []string) error {
+func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rules) error {
 	root := t.Shares[0].Source
 	resolve := func(path string) string {
 		resolved, _ := securejoin.SecureJoin(root, path) // A loop of links leads to the root.
@@ -74,21 +79,32 @@ func (t *Translation) Protectable(volumes []settings.VolumeMount) func(entries [
 	for _, v := range volumes {
 		disks[v.Path] = "the volume " + v.Name
 	}
-	return func(entries []string) error {
-		for _, entry := range entries {
-			if entry == share.Git || !t.BlockRoot && len(volumes) == 0 {
-				continue
-			}
-			// Below a mount, the image's links do not count.
-			disk, mountPoint := diskOf(disks, entry, filepath.Clean)
-			if mountPoint == "/" {
-				disk, _ = diskOf(disks, resolve(entry), resolve)
-			}
-			if disk != "" {
-				return fmt.Errorf("the policy protects %s, but the host cannot enforce that on %s: put the path in a bind mount", entry, disk)
-			}
+	check := func(verb, entry, path string) error {
+		// Below a mount, the image's links do not count.
+		disk, mountPoint := diskOf(disks, path, filepath.Clean)
+		if mountPoint == "/" {
+			disk, _ = diskOf(disks, resolve(path), resolve)
+		}
+		if disk != "" {
+			return fmt.Errorf("the policy %s %s, but the host cannot enforce that on %s: put the path in a bind mount", verb, entry, disk)
 		}
 		return nil
+	}
+	return func(rules share.Rules) (err error) {
+		if !t.BlockRoot && len(volumes) == 0 {
+			return nil
+		}
+		for _, entry := range rules.Protect {
+			if entry != share.Git {
+				err = cmp.Or(err, check("protects", entry, entry))
+			}
+		}
+		for _, entry := range rules.Hide {
+			if hidden := share.Hidden(entry); !hidden.InAnyBind() {
+				err = cmp.Or(err, check("hides", entry, hidden.Base()))
+			}
+		}
+		return err
 	}
 }
 

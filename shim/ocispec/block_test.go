@@ -29,8 +29,13 @@ func TestProtectedPathsMayNotLandOnADisk(t *testing.T) {
 			"/data/x": "the volume v", "/cache/x": "the volume v", "/work/deps": "the volume inner",
 			"/etc/passwd": onRoot, "/conf/x": onRoot, "/workshop": onRoot,
 		} {
-			if err := check([]string{path}); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), path+", but the host cannot enforce that on "+want) {
+			if err := check(share.Rules{Protect: []string{path}}); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), path+", but the host cannot enforce that on "+want) {
 				t.Errorf("%s, with a block root %t: got %v, want %q", path, block, err, want)
+			}
+		}
+		for entry, refused := range map[string]bool{"**/.env*": false, "/work/src/*.key": false, "/data/**/*.key": true, "/etc/shadow": block} {
+			if err := check(share.Rules{Hide: []string{entry}}); (err != nil) != refused || refused && !strings.Contains(err.Error(), "hides "+entry) {
+				t.Errorf("hiding %s, with a block root %t: got %v", entry, block, err)
 			}
 		}
 	}

@@ -118,7 +118,7 @@ func isWritableStorage(m *mountinfo.Info) bool {
 func (t *Translation) BindReadOnly(source, target string) {
 	t.Guest.Mounts = append(t.Guest.Mounts, specs.Mount{
 		Destination: target, Type: "bind", Options: []string{"bind", "ro"},
-		Source: t.addShare(share.Share{Source: source, Target: target, ReadOnly: true}),
+		Source: t.addShare(share.Share{Source: source, Target: target, ReadOnly: true, Provided: true}),
 	})
 }
 

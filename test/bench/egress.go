@@ -99,7 +99,7 @@ func guard(guest *network.Namespace) (stop func() error, err error) {
 	if _, err := w.Prepare(warden.Host{
 		Network: container, Dir: dir + "/egress", Socket: dir + "/socket", Gateway: settings.LibFile("agentvm-gateway"), UID: 65534,
 		Launch:  func(cmd *exec.Cmd) error { return container.Do(cmd.Start) },
-		Protect: func([]string) error { return nil }, Changed: func(string) {}, Fail: func(err error) { fmt.Fprintln(os.Stderr, err) },
+		Protect: func(_, _ []string) error { return nil }, Changed: func(string) {}, Fail: func(err error) { fmt.Fprintln(os.Stderr, err) },
 	}, dir+"/resolv.conf"); err != nil {
 		return nil, err
 	}

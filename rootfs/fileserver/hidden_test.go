@@ -1,0 +1,438 @@
+package fileserver
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/rootfs/share"
+)
+
+// secret is in each file that the guest must not read.
+const secret = "s3cr3t"
+
+func (g *guest) hide(entries ...string) { g.check(g.fs.configure(nil, share.Rules{Hide: entries})) }
+
+// reach looks up a path, and returns 0 if some name in it is missing.
+func (g *guest) reach(name string) (id uint64) {
+	g.Helper()
+	id = g.root
+	for part := range strings.SplitSeq(name, "/") {
+		if id = g.lookup(id, part).NodeId; id == 0 {
+			break
+		}
+	}
+	return id
+}
+
+func (g *guest) listed(dir string) (names []string) {
+	g.Helper()
+	g.want("list "+dir, g.fs.readDir(&fuse.ReadIn{InHeader: at(g.node(dir))}, func(_ *node, _ int, e fuse.DirEntry) bool {
+		if validName(e.Name) {
+			names = append(names, e.Name)
+		}
+		return true
+	}), 0)
+	slices.Sort(names)
+	return names
+}
+
+func (g *guest) missing(names ...string) {
+	g.Helper()
+	for _, name := range names {
+		dir := path.Dir(name)
+		if g.reach(name) != 0 || (dir == "." || g.reach(dir) != 0) && slices.Contains(g.listed(dir), path.Base(name)) {
+			g.Errorf("the guest finds %s", name)
+		}
+	}
+}
+
+func (g *guest) readable(names ...string) {
+	g.Helper()
+	g.age()
+	for _, name := range names {
+		want, err := os.ReadFile(g.dir + "/" + name)
+		g.check(err)
+		if got, status := g.read(g.reach(name)); got != string(want) || !status.Ok() {
+			g.Errorf("read %s: got %q and %v, want %q", name, got, status, want)
+		}
+	}
+}
+
+// unreadable tries each way to get at a file's content by its node.
+func (g *guest) unreadable(what string, id uint64) {
+	g.Helper()
+	_, status := g.read(id)
+	g.want("read "+what, status, unix.EPERM)
+	g.want("write "+what, g.write(id, "x"), unix.EPERM)
+	g.want("seek in "+what, g.fs.Lseek(nil, &fuse.LseekIn{InHeader: at(id), Whence: unix.SEEK_HOLE}, &fuse.LseekOut{}), unix.EPERM)
+	_, status = g.fs.CopyFileRange(nil, &fuse.CopyFileRangeIn{InHeader: at(id), NodeIdOut: id, OffOut: 9, Len: 1})
+	g.want("copy from "+what, status, unix.EPERM)
+	if status := g.link(id, "stolen"); status != fuse.EPERM {
+		g.Errorf("link %s: %v", what, status)
+	}
+	_, status = g.fs.GetXAttr(nil, new(at(id)), "user.note", make([]byte, 100))
+	g.want("get an attribute of "+what, status, unix.ENODATA)
+	if size, _ := g.fs.ListXAttr(nil, new(at(id)), nil); size != 0 {
+		g.Errorf("%s lists attributes", what)
+	}
+}
+
+func (g *guest) putSecret(names ...string) {
+	for _, name := range names {
+		g.put(name, secret)
+		_ = unix.Setxattr(g.dir+"/"+name, "user.note", []byte(secret), 0) // Not every filesystem has these.
+	}
+}
+
+// age spares a test the wait for the files that it has just made.
+func (g *guest) age() {
+	g.check(filepath.WalkDir(g.dir, func(name string, _ fs.DirEntry, err error) error {
+		if st := statOrNil(unix.AT_FDCWD, name); st != nil {
+			g.fs.releases[inodeOf(st)] = release{born: nanos(st.Btime)}
+		}
+		return err
+	}))
+}
+
+func (g *guest) onHost(op func(from, to string) error, from, to string) {
+	g.Helper()
+	g.check(op(g.dir+"/"+from, g.dir+"/"+to))
+}
+
+func TestHiddenFilesAreMissingAndStayAsTheyAre(t *testing.T) {
+	for _, entries := range [][]string{
+		{"/w/app/.env", "/w/app/keys", "/w/app/.env.new"}, {"**/.env*", "**/keys"}, {"/w/*/{.env*,keys}"}, {"/**/app/.e*", "/w/app/keys/**"},
+	} {
+		t.Run(entries[0], func(t *testing.T) {
+			g := newGuest(t, roomy)
+			g.putSecret("app/.env", "app/keys/deep/key")
+			g.put("app/lib/main.py", "code")
+			g.onHost(os.Link, "app/.env", "alias")
+			g.onHost(os.Link, "app/keys/deep/key", "app/lib/alias")
+			g.onHost(os.Link, "app/lib/main.py", "twin")
+			before := map[string]uint64{}
+			for _, name := range []string{"app/.env", "app/keys/deep/key", "alias", "app/lib/alias"} {
+				before[name] = g.node(name)
+			}
+			deep := g.node("app/keys/deep")
+			g.hide(entries...)
+			defer g.unchanged("app/.env", "app/keys", "app/.env.new")()
+
+			for name, id := range before {
+				g.unreadable(name, id)
+			}
+			g.missing("app/.env", "app/keys", "alias", "app/lib/alias")
+			g.readable("app/lib/main.py", "twin")
+			if g.lookup(deep, "key").NodeId != 0 {
+				t.Error("the guest finds a file through a directory that it knew before")
+			}
+			g.want("unlink in that directory", g.fs.Unlink(nil, new(at(deep)), "key"), unix.EPERM)
+			g.fixed("app/.env")
+			g.fixed("app/keys")
+			g.onlyMkdir("app/.env.new")
+			g.want("mkdir", g.mkdir("app/.env.new"), unix.EPERM)
+			g.want("create over it", g.create("app/.env"), unix.EPERM)
+			g.want("create in another case", g.create("app/.ENV.NEW"), unix.EPERM)
+			g.want("rename its parent", g.rename("app", "moved", 0), unix.EPERM)
+			g.want("exchange its parent", g.rename("prepared", "app", unix.RENAME_EXCHANGE), unix.EPERM)
+
+			g.want("create beside it", g.create("app/new"), 0)
+			g.want("write beside it", g.write(g.node("app/new"), "x"), 0)
+			g.want("rename beside it", g.rename("app/lib", "app/src", 0), 0)
+			g.hide()
+			g.readable("app/.env", "alias", "app/keys/deep/key")
+		})
+	}
+}
+
+func TestHiddenFileIsHiddenThroughEveryBind(t *testing.T) {
+	for _, entry := range []string{"/w/app/keys", "**/app/keys", "/w/*/keys"} {
+		t.Run(entry, func(t *testing.T) {
+			g := newGuest(t, roomy)
+			g.putSecret("app/keys/deep/key")
+			g.put("app/main.py", "code")
+			outer := g.through(share.Share{Source: path.Dir(g.dir), Target: "/outer"})
+			inner := g.through(share.Share{Source: g.dir + "/app", Target: "/inner", Container: "other"})
+			common := g.through(share.Share{Source: g.dir, Target: "/common", Common: true})
+			deep := g.through(share.Share{Source: g.dir + "/app/keys/deep", Target: "/deep"})
+			file := g.through(share.Share{Source: g.dir + "/app/keys/deep/key", Target: "/file"})
+			g.hide(entry)
+			outer.missing("share/app/keys")
+			inner.missing("keys")
+			common.missing("app/keys")
+			deep.missing("key")
+			_, status := g.read(file.root)
+			g.want("read a bind of the file", status, unix.EPERM)
+			inner.readable("main.py")
+			outer.want("rename the share", outer.rename("share", "moved", 0), unix.EPERM)
+		})
+	}
+}
+
+func TestPatternForAnyBindLeavesTheRootAndProvidedFilesAlone(t *testing.T) {
+	g := newGuest(t, roomy)
+	root := g.through(share.Share{Export: share.Export{Root: true}, Source: t.TempDir(), Target: "/"})
+	root.put("etc/ca.pem", "public")
+	root.putSecret("opt/own.pem")
+	g.putSecret("key.pem")
+	g.put("bundle", "public")
+	provided := g.through(share.Share{Source: g.dir + "/bundle", Target: "/etc/bundle.pem", Provided: true})
+	renamed := g.through(share.Share{Source: t.TempDir(), Target: "/other"})
+	renamed.putSecret("id.pem")
+	file := g.through(share.Share{Source: renamed.dir + "/id.pem", Target: "/id"})
+	g.fs.withdraw(g.fs.exports[3].Name)
+	g.hide("**/*.pem")
+	g.missing("key.pem")
+	root.readable("etc/ca.pem", "opt/own.pem")
+	_, status := g.read(provided.root)
+	g.want("read the provided file", status, 0)
+	_, status = g.read(file.root)
+	g.want("read a bind whose source matches", status, unix.EPERM)
+	if g.fs.mayHide(g.fs.byID[root.root], "opt") {
+		t.Error("requests in the root do extra work")
+	}
+	g.hide("/opt/*.pem")
+	root.missing("opt/own.pem")
+	root.readable("etc/ca.pem")
+}
+
+func TestHidingFollowsLinksAndTheHostsChanges(t *testing.T) {
+	for _, entries := range [][]string{{"/w/via/.env", "/w/later/.env", "/w/venv"}, {"**/.env", "**/venv"}} {
+		t.Run(entries[0], func(t *testing.T) {
+			g := newGuest(t, roomy)
+			g.putSecret("stages/prod", "venv/key")
+			g.put("real/python", "code")
+			g.check(os.Symlink("real", g.dir+"/via"))
+			g.check(os.Symlink("../stages/prod", g.dir+"/real/.env"))
+			g.check(os.Symlink("../real/python", g.dir+"/venv/python"))
+			g.hide(entries...)
+			g.missing("real/.env", "stages/prod")
+			g.readable("real/python")
+			_, status := g.fs.Readlink(nil, new(at(g.reach("via"))))
+			g.want("read the link on the way", status, 0)
+
+			g.onHost(os.Rename, "stages/prod", "stages/backup")
+			g.missing("stages/backup")
+
+			g.put("elsewhere", "not yet")
+			known := g.node("elsewhere")
+			g.reads(known, "not yet")
+			g.check(os.Mkdir(g.dir+"/later", 0o755))
+			g.onHost(os.Rename, "elsewhere", "later/.env")
+			g.unreadable("a file that the host has moved there", known)
+			g.onHost(os.Link, "later/.env", "alias")
+			g.missing("later/.env", "alias")
+		})
+	}
+}
+
+func TestDirectoryDoesNotMoveToWhereItsFilesWouldMatch(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.put("new/planted.key", "the guest's")
+	g.hide("**/config/*.key")
+	g.want("rename", g.rename("new", "config", 0), unix.EPERM)
+	g.readable("new/planted.key")
+	g.want("rename elsewhere", g.rename("new", "other", 0), 0)
+}
+
+// covered returns a guest whose share has covers, which its runtime has not mounted yet.
+func (g *guest) covered(covers ...share.Cover) *guest {
+	for i, c := range covers {
+		covers[i].Target = path.Join("/c", c.Path)
+	}
+	return g.through(share.Share{Source: g.dir, Target: "/c", Covers: covers})
+}
+
+func TestCoveredPathIsOnlyAMountPoint(t *testing.T) {
+	whole := newGuest(t, roomy)
+	whole.putSecret("app/.env", "keys/key", "stage")
+	whole.check(os.Symlink("stage", whole.dir+"/link"))
+	whole.onHost(os.Link, "app/.env", "alias")
+	g := whole.covered(share.Cover{Path: "app/.env"}, share.Cover{Path: "keys"}, share.Cover{Path: "new/dir"}, share.Cover{Path: "file"},
+		share.Cover{Path: "stage"}, share.Cover{Path: "link", Kind: share.Linked})
+	unchanged := g.unchanged("app/.env", "keys", "link")
+	env := g.node("app/.env")
+	g.unreadable("the covered file", env)
+	g.missing("keys/key", "alias")
+	for _, name := range []string{"app/.env", "app", "keys", "link"} {
+		g.fixed(name)
+	}
+	g.want("create in the covered directory", g.create("keys/new"), unix.EPERM)
+	unchanged()
+	whole.readable("app/.env", "keys/key")
+
+	g.onlyMkdir("new")
+	g.want("make the way to a mount point", g.mkdir("new"), 0)
+	g.want("make a mount point", g.mkdir("new/dir"), 0)
+	g.want("make a file to mount on", g.create("file"), 0)
+	g.putSecret("new/dir/key", "file")
+	g.missing("new/dir/key")
+	g.unreadable("a mount point that the host has filled", g.node("file"))
+
+	g.notices()
+	g.putSecret("app/draft", "draft")
+	g.onHost(os.Rename, "app/.env", "app/backup")
+	g.onHost(os.Rename, "app/draft", "app/.env")
+	g.onHost(os.Rename, "draft", "link")
+	g.notices()
+	if g.node("app/.env") != env {
+		t.Error("the mount point has another node, so the guest would drop its mount")
+	}
+	g.unreadable("the rewritten file", env)
+	g.missing("app/backup", "link")
+	g.check(os.Remove(g.dir + "/app/.env"))
+	if g.notices(); g.node("app/.env") != env {
+		t.Error("the mount point has gone with the host's file")
+	}
+}
+
+func TestCoverInARootHidesOnlyItsPath(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.putSecret("bin/tool", "opt/keys/key")
+	g.onHost(os.Link, "bin/tool", "bin/sh")
+	root := g.through(share.Share{Export: share.Export{Root: true}, Source: g.dir, Target: "/", Covers: []share.Cover{
+		{Path: "bin/tool"}, {Path: "opt/keys"}, {Path: "mnt/point", Kind: share.Harmless},
+	}})
+	root.unreadable("the covered file", root.node("bin/tool"))
+	root.missing("opt/keys/key")
+	root.fixed("opt")
+	root.readable("bin/sh")
+	if g.fs.mayHide(g.fs.byID[root.node("bin")], "sh") || g.fs.mayHide(g.fs.byID[g.node("bin")], "tool") {
+		t.Error("a request for something else does extra work")
+	}
+	g.hide("/mnt")
+	root.want("make the way to a mount point in a hidden directory", root.mkdir("mnt"), 0)
+	root.want("make that mount point", root.mkdir("mnt/point"), 0)
+	root.want("make something else there", root.mkdir("mnt/other"), unix.EPERM)
+}
+
+func TestDraftOfAHiddenFileIsWithheld(t *testing.T) {
+	for name, start := range map[string]func(*guest) *guest{
+		"cover":   func(g *guest) *guest { return g.covered(share.Cover{Path: ".env"}) },
+		"path":    func(g *guest) *guest { g.hide("/w/.env"); return g },
+		"pattern": func(g *guest) *guest { g.hide("**/.env"); return g },
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			g := newGuest(t, roomy)
+			g.putSecret(".env")
+			g = start(g)
+			g.putSecret("sedA1b2C3", ".env~", ".env.swp", "#.env#")
+			for _, name := range []string{"sedA1b2C3", ".env~", ".env.swp", "#.env#"} {
+				g.unreadable(name, g.node(name))
+				g.want("rename "+name, g.rename(name, "stolen", 0), unix.EPERM)
+				g.want("unlink "+name, g.unlink(name), unix.EPERM)
+			}
+			draft := g.node("sedA1b2C3")
+			g.onHost(os.Rename, "sedA1b2C3", ".env")
+			g.unreadable("the draft in its place", draft)
+			g.putSecret("next")
+			g.onHost(os.Rename, "next", ".env")
+			g.unreadable("the draft once it has been replaced", draft)
+
+			g.want("the guest's own sed", g.create("sedOwn123"), 0)
+			g.want("its write", g.write(g.node("sedOwn123"), "x"), 0)
+			g.want("its rename", g.rename("sedOwn123", "own", 0), 0)
+
+			g.putSecret("tmp.1234")
+			n := g.fs.byID[g.node("tmp.1234")]
+			if st := statOrNil(unix.AT_FDCWD, g.dir+"/tmp.1234"); st.Mask&unix.STATX_BTIME == 0 {
+				t.Skip("the filesystem has no birth times")
+			}
+			waits := func() (waits bool) {
+				g.fs.withFD(n.id, func(_ *node, fd int) error {
+					_, err := g.fs.ruleAgainst(n, fd)
+					waits = err == errDraft
+					return nil
+				})
+				return waits
+			}
+			if !waits() && isNew(statOrNil(unix.AT_FDCWD, g.dir+"/tmp.1234")) {
+				t.Error("a read of a new file beside the hidden one does not wait")
+			}
+			g.onHost(os.Rename, "tmp.1234", "saved")
+			if g.notices(); waits() {
+				t.Error("a read still waits for a file that the host has given its name")
+			}
+			g.put("fresh", "not a draft")
+			g.reads(g.node("fresh"), "not a draft")
+			g.readable("saved")
+		})
+	}
+}
+
+func TestHiddenNamesAreReportedAndNeverAnnounced(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.fs.denials, g.fs.hello = make(chan share.Denial, 10), hello
+	told := make(chan []byte, 1)
+	g.fs.tell = func(batch []byte) { told <- batch }
+	g.putSecret("app/.env")
+	id := g.node("app/.env")
+	g.hide("**/.env*")
+	select {
+	case batch := <-told:
+		nodes := map[uint64]bool{}
+		if names := parseNotices(batch, nodes); !slices.Contains(names, ".env") || !nodes[id] {
+			t.Errorf("the guest is told to distrust only %v and %v", names, nodes)
+		}
+	case <-time.After(time.Minute):
+		t.Fatal("the guest goes on trusting its cache")
+	}
+	g.read(id)
+	g.reach("app/.env")
+	g.create(".envrc")
+	close(g.fs.denials)
+	for _, want := range []string{"/w/app/.env read", "/w/app/.env lookup", "/w/.envrc create"} {
+		if d := <-g.fs.denials; fmt.Sprint(d.Path, " ", d.Operation) != want || d.Rule != "**/.env*" || !d.Hidden {
+			t.Errorf("got %+v, want %s", d, want)
+		}
+	}
+	g.notices()
+	g.putSecret("app/.env.production")
+	if names, _ := g.notices(); len(names) > 0 {
+		t.Errorf("the guest hears of %v", names)
+	}
+}
+
+func TestRestoredGuestKeepsItsMountPointsAndGetsNothingHidden(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.putSecret("app/.env", "keys/key", "later.pem", "deleted.pem")
+	covers := []share.Cover{{Path: "app/.env"}, {Path: "keys"}}
+	c := g.covered(covers...)
+	env, keys, later, deleted := c.node("app/.env"), c.node("keys"), c.node("later.pem"), g.node("deleted.pem")
+	g.reads(deleted, secret)
+	g.hide("**/deleted.pem")
+	g.check(os.Remove(g.dir + "/deleted.pem"))
+	g.putSecret("draft")
+	g.onHost(os.Rename, "draft", "app/.env")
+	g.notices()
+
+	state, next := g.save(), g.successor()
+	if saved, _ := os.ReadFile(state.Name()); strings.Contains(string(saved), secret) {
+		t.Error("the saved state has a hidden file's content")
+	}
+	next.fs.withdraw(next.fs.exports[1].Name)
+	restored := next.covered(covers...)
+	next.hide("**/*.pem")
+	next.load(state)
+	restored.root = c.root
+	if restored.node("app/.env") != env || restored.node("keys") != keys {
+		t.Error("a mount point has another node, so the guest would drop its mount")
+	}
+	restored.unreadable("the covered file", env)
+	restored.missing("keys/key", "later.pem")
+	for _, id := range []uint64{later, deleted} {
+		_, status := restored.read(id)
+		g.want("read a file that is hidden now", status, unix.ESTALE)
+	}
+}
