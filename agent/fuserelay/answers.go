@@ -26,6 +26,8 @@ var order = binary.NativeEndian
 type answers struct {
 	// forget takes references that the kernel will never get. It may not block.
 	forget func(node, references uint64)
+	// holdsDue hears that holds is no longer empty. It may not block.
+	holdsDue func()
 
 	mu      sync.Mutex
 	nodes   map[uint64]*held
@@ -33,6 +35,7 @@ type answers struct {
 	recent  list.List         // of nodes, least recently used first
 	size    int
 	reply   []byte
+	holds   []uint64 // files whose opening the server has yet to hear of
 }
 
 // held is the answers about one node.
@@ -178,6 +181,13 @@ func (a *answers) compose(request fuselink.Request) (status unix.Errno, ok bool)
 	case fuselink.ReadDir, fuselink.ReadDirPlus:
 		offset, size, _ := parseRead(body)
 		ok, h.due = a.list(h.directory, offset, size, opcode == fuselink.ReadDirPlus), true
+	case fuselink.Hold:
+		if ok = h.content != nil; ok {
+			if a.holds = append(a.holds, h.node); len(a.holds) == 1 {
+				a.holdsDue()
+			}
+			a.reply = fuselink.AppendNumbers(a.reply, 0)
+		}
 	case fuselink.Readlink:
 		ok = a.read(h, 0, len(h.content))
 	case fuselink.Read:
@@ -186,6 +196,13 @@ func (a *answers) compose(request fuselink.Request) (status unix.Errno, ok bool)
 	}
 	a.trim()
 	return 0, ok
+}
+
+func (a *answers) takeHolds() (nodes []uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	nodes, a.holds = a.holds, nil
+	return nodes
 }
 
 // parseRead takes a fuse_read_in apart.

@@ -51,6 +51,7 @@ func (r *Relay) controlFile(name string) string {
 // Settle waits until no request is unanswered. Pages that were written through a mapping go out in the background,
 // also after their process has exited.
 func (r *Relay) Settle() {
+	r.server.Load().sendHolds()
 	poll(func() bool {
 		// The file cannot seek. It goes only with the mount, and then nothing is waiting.
 		count, err := os.ReadFile(r.controlFile("waiting"))
@@ -100,6 +101,12 @@ func Mount(dir string, stream io.ReadWriter) (*Relay, error) {
 // Continue moves to another stream, whose server knows all that the last one did. No request may be unanswered.
 func (r *Relay) Continue(stream io.ReadWriter) {
 	next := newServer(stream, func(node, references uint64) { r.server.Load().forgets.add(forgotten{node, references}) })
+	next.notifications.handle = func(messages [][]byte) {
+		for _, message := range messages {
+			r.notify(message)
+			r.notifying.Add(-1)
+		}
+	}
 	if last := r.server.Swap(next); last != nil {
 		last.answers.clear()
 	}
@@ -138,21 +145,21 @@ func (r *Relay) sendRequests() {
 			request.AskForAdvances()
 			order.PutUint32(request.Body()[8:], readAhead) // The kernel keeps the lesser of its setting and the reply.
 		}
-		if !to.answers.answer(request, r.write) {
+		if request.Opcode() == fuselink.Barrier {
+			r.afterNotifications(to, fuselink.AppendHeader(nil, 0, 0, request.Unique()))
+		} else if !to.answers.answer(request, r.write) {
 			to.send(request)
 		}
 	}
 }
 
+// afterNotifications gives the kernel a message once it has handled the notifications that have come so far.
+func (r *Relay) afterNotifications(s *server, message []byte) {
+	r.notifying.Add(1)
+	s.notifications.add(message)
+}
+
 func (r *Relay) deliver(s *server) {
-	// A notification takes locks in the kernel that a process may hold until its reply comes, so replies must be able to
-	// overtake it.
-	notifications := backlog[[]byte]{handle: func(messages [][]byte) {
-		for _, message := range messages {
-			r.notify(message)
-			r.notifying.Add(-1)
-		}
-	}}
 	from := bufio.NewReader(s.stream)
 	buf := make([]byte, fuselink.MaxMessage)
 	for {
@@ -164,8 +171,7 @@ func (r *Relay) deliver(s *server) {
 		case ok:
 			s.answers.take(kind, node, rest)
 		case order.Uint64(message[8:]) == 0:
-			r.notifying.Add(1)
-			notifications.add(slices.Clone(message))
+			r.afterNotifications(s, slices.Clone(message))
 		case int32(order.Uint32(message[4:])) == -int32(unix.ESTALE):
 			s.answers.clear() // The kernel looks the whole path up again, and must hear of a change whose notice is yet to come.
 			fallthrough

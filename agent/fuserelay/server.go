@@ -4,17 +4,26 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// maxForgets keeps a BATCH_FORGET well within a message.
-const maxForgets = 4096
+const (
+	// maxBatch keeps a list of nodes well within a message.
+	maxBatch = 4096
+	// holdDelay gathers the opens that the relay answers into one request. The server has just read those files, so
+	// its cache has their descriptors for longer than this.
+	holdDelay = time.Second
+)
 
 // server is the stream to one file server, and what that has answered in advance.
 type server struct {
 	answers *answers
 	forgets backlog[forgotten]
+	// notifications take locks in the kernel that a process may hold until its reply comes, so replies must be able to
+	// overtake them.
+	notifications backlog[[]byte]
 
 	mu     sync.Mutex // held for a write
 	stream io.ReadWriter
@@ -25,6 +34,7 @@ type forgotten struct{ node, references uint64 }
 func newServer(stream io.ReadWriter, forget func(node, references uint64)) *server {
 	s := &server{stream: stream, answers: newAnswers(forget)}
 	s.forgets.handle = s.sendForgets
+	s.answers.holdsDue = func() { time.AfterFunc(holdDelay, s.sendHolds) }
 	return s
 }
 
@@ -35,15 +45,19 @@ func (s *server) send(request []byte) {
 }
 
 func (s *server) sendForgets(all []forgotten) {
-	for batch := range slices.Chunk(all, maxForgets) {
-		request := make([]byte, fuselink.RequestHeader)
-		request = order.AppendUint32(order.AppendUint32(request, uint32(len(batch))), 0)
+	for batch := range slices.Chunk(all, maxBatch) {
+		body := order.AppendUint32(order.AppendUint32(nil, uint32(len(batch))), 0)
 		for _, f := range batch {
-			request = order.AppendUint64(order.AppendUint64(request, f.node), f.references)
+			body = fuselink.AppendNumbers(body, f.node, f.references)
 		}
-		order.PutUint32(request, uint32(len(request)))
-		order.PutUint32(request[4:], uint32(fuselink.BatchForget))
-		s.send(request)
+		s.send(fuselink.NewRequest(fuselink.BatchForget, 0, 0, body))
+	}
+}
+
+// sendHolds tells the server of the opens that the relay has answered.
+func (s *server) sendHolds() {
+	for batch := range slices.Chunk(s.answers.takeHolds(), maxBatch) {
+		s.send(fuselink.NewRequest(fuselink.CountHolds, 0, 0, fuselink.AppendNumbers(fuselink.AppendNumbers(nil, 1), batch...)))
 	}
 }
 

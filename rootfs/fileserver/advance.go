@@ -90,6 +90,14 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 				wanted = fs.noteRead(n, st, len(reply)-fuselink.ReplyHeader)
 			}
 		})
+	case fuselink.Hold:
+		wanted = fs.advanceOnOpen(request)
+	case fuselink.SetLock:
+		// The kernel distrusts all that it has of a file once it gets a lock on it.
+		const typeField = 32
+		if len(body) >= typeField+4 && binary.NativeEndian.Uint32(body[typeField:]) != unix.F_UNLCK {
+			fs.ahead(request.Node(), fs.advanceAttributes)
+		}
 	case fuselink.Create:
 		fs.ahead(found, fs.advanceCapabilities)
 		fallthrough

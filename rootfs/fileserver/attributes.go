@@ -21,9 +21,17 @@ func (fs *filesystem) changed(n *node, fd int) (*unix.Statx_t, error) {
 	fs.revoke(n)
 	st, err := fs.stat(n, fd)
 	if err == nil {
-		n.ours = stampOf(st)
+		fs.noteOwn(n, stampOf(st))
 	}
 	return st, err
+}
+
+func (fs *filesystem) noteOwn(n *node, after stamp) { n.ours, n.oursRound = after, fs.watcher.round }
+
+// isEcho reports whether an event for n comes from the guest's own change. The stamp alone cannot tell, because a second
+// change within one tick of the host's clock may leave it as it is. So only the next reading of events can have an echo.
+func (fs *filesystem) isEcho(n *node, st *unix.Statx_t) bool {
+	return n.writing > 0 || n.oursRound == fs.watcher.round && stampOf(st) == n.ours
 }
 
 // deviceShift leaves room for a device's index above the host's inode number.
@@ -65,7 +73,7 @@ func (fs *filesystem) attr(st *unix.Statx_t) fuse.Attr {
 }
 
 func (fs *filesystem) describe(n *node, st *unix.Statx_t, out *fuse.AttrOut) {
-	out.Attr = fs.attr(st)
+	out.Attr = fs.extendedAttr(n, st)
 	out.SetTimeout(fs.attrTimeout(n, st))
 }
 
@@ -78,7 +86,7 @@ func describeTop(out *fuse.AttrOut) {
 // introduce gives the guest one more reference to n.
 func (fs *filesystem) introduce(n *node, st *unix.Statx_t, nameTimeout time.Duration, out *fuse.EntryOut) {
 	n.lookups++
-	out.NodeId, out.Attr = n.id, fs.attr(st)
+	out.NodeId, out.Attr = n.id, fs.extendedAttr(n, st)
 	out.SetEntryTimeout(nameTimeout)
 	out.SetAttrTimeout(fs.attrTimeout(n, st))
 }

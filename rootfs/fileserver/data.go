@@ -1,6 +1,8 @@
 package fileserver
 
 import (
+	"time"
+
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 )
@@ -18,7 +20,7 @@ func (fs *filesystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return
 
 func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-	mode := unix.S_IFREG | in.Mode&0o7777
+	mode := unix.S_IFREG | fs.applyUmask(in.NodeId, in.Mode&0o7777, in.Umask)
 	status := fs.add(&in.InHeader, name, mode, &out.EntryOut, func(dirFD int) error {
 		fd, err := openAt(dirFD, name, unix.O_CREAT|unix.O_EXCL|unix.O_RDONLY, mode&^unix.S_IFMT)
 		if err == nil {
@@ -29,12 +31,16 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 	if status == fuse.Status(unix.EEXIST) && in.Flags&unix.O_EXCL == 0 {
 		return fuse.Status(unix.ESTALE) // The guest looks again, and checks its permission to open what is there.
 	}
+	if status.Ok() && fs.extended {
+		fs.holdOpen(out.NodeId, nil) // The file is gone only if the host has already removed it.
+	}
 	return status
 }
 
 func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.CreateOut) fuse.Status {
+	mode := fs.applyUmask(in.NodeId, in.Mode&0o7777, in.Umask)
 	return fs.withEntry(in.NodeId, "tmpfile", func(dir *node, dirFD int) error {
-		from, mode := dir.key.share, in.Mode&0o7777
+		from := dir.key.share
 		if err := from.checkMode(mode); err != nil {
 			return err
 		}
@@ -79,10 +85,7 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 		if n = found; n.key.kind != unix.S_IFREG {
 			return unix.EINVAL
 		}
-		if err := fs.keep(n); err != nil {
-			return err
-		}
-		if err := fs.mayAccess(n, writing); err != nil {
+		if err := fs.admit(n, access); err != nil {
 			return err
 		}
 		if fd, err = unix.FcntlInt(uintptr(n.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil && writing {
@@ -106,8 +109,21 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 	return toStatus(fs.opened(fd, access, call))
 }
 
+// admit comes before a file is opened. It leaves the node with a descriptor.
+func (fs *filesystem) admit(n *node, access int) error {
+	if err := fs.keep(n); err != nil {
+		return err
+	}
+	return fs.mayAccess(n, access&unix.O_ACCMODE != unix.O_RDONLY)
+}
+
 func (fs *filesystem) opened(pathFD, access int, call func(fd int) error) error {
 	fd, err := fs.reopen(pathFD, access)
+	// Somebody has a lease on the file, and has now been told to give it up. Another guest's server takes one for a moment.
+	for tries := 0; err == unix.EWOULDBLOCK && tries < 100; tries++ {
+		time.Sleep(10 * time.Millisecond)
+		fd, err = fs.reopen(pathFD, access)
+	}
 	if err != nil {
 		return err
 	}
@@ -140,7 +156,7 @@ func (fs *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 
 func (fs *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (written uint32, status fuse.Status) {
 	flags := 0
-	// The guest's idea of the end is out of date if the host appends too.
+	// The guest's idea of the end is out of date if the host appends too. In a bind, see appendWhole.
 	if in.Flags&unix.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 {
 		flags = unix.RWF_APPEND
 	}

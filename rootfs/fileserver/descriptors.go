@@ -12,6 +12,8 @@ const (
 	inCache holding = iota
 	// asOrphan is for a file without a name, which the guest may still have open.
 	asOrphan
+	// whileOpen is for a file that the guest has open, or has had lately.
+	whileOpen
 	forShare
 	// forMount is for a covered name. It counts against the limit on orphans.
 	forMount
@@ -20,7 +22,7 @@ const (
 // maxDepth ends the search for a path among names that renames on the host have made into a loop.
 const maxDepth = 4096
 
-const statFields = unix.STATX_BASIC_STATS | unix.STATX_BTIME | unix.STATX_MNT_ID
+const statFields = unix.STATX_BASIC_STATS | unix.STATX_BTIME | unix.STATX_MNT_ID | unix.STATX_DIOALIGN
 
 func statFD(fd int) (*unix.Statx_t, error) { return statAt(fd, "") }
 
@@ -79,7 +81,13 @@ func (fs *filesystem) reach(n *node, depth int) (int, error) {
 	return -1, unix.ESTALE
 }
 
+// cache gives a node a descriptor, which stays out of the cache's order if the guest has the file open.
 func (fs *filesystem) cache(n *node, fd int) {
+	if n.holds > 0 && fs.open < fs.limits.maxOpen() {
+		n.fd, n.hold = fd, whileOpen
+		fs.open++
+		return
+	}
 	n.fd, n.hold, n.place = fd, inCache, fs.cached.PushBack(n)
 }
 
@@ -104,22 +112,29 @@ func (fs *filesystem) orphan(n *node) {
 }
 
 func (fs *filesystem) closeDescriptor(n *node) {
-	if n.fd < 0 {
-		return
+	if n.fd >= 0 {
+		closeFD(fs.detach(n))
 	}
-	if n.hold == asOrphan || n.hold == forMount {
+}
+
+// detach takes a node's descriptor away.
+func (fs *filesystem) detach(n *node) (fd int) {
+	switch n.hold {
+	case asOrphan, forMount:
 		fs.orphans--
-	} else {
+	case whileOpen:
+		fs.open--
+	default:
 		fs.cached.Remove(n.place)
 	}
-	closeFD(n.fd)
-	n.fd, n.hold, n.place = -1, inCache, nil
+	fd, n.fd, n.hold, n.place = n.fd, -1, inCache, nil
+	return fd
 }
 
 // trimDescriptors runs as a request ends, so none is closed while in use.
 func (fs *filesystem) trimDescriptors() {
 	fs.returnBorrowed()
-	for fs.cached.Len() > fs.limits.descriptors {
+	for fs.cached.Len() > fs.limits.descriptors-fs.open-fs.lockFiles {
 		fs.closeDescriptor(fs.cached.Front().Value.(*node))
 	}
 }

@@ -73,13 +73,13 @@ func (fs *filesystem) addIn(
 	}
 	n, err := fs.lookup(dir, dirFD, name, out)
 	if err == nil {
-		n.ours = stamp{int64(out.Ctime)*1e9 + int64(out.Ctimensec), out.Size}
+		fs.noteOwn(n, stamp{int64(out.Ctime)*1e9 + int64(out.Ctimensec), out.Size})
 	}
 	return err
 }
 
 func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
-	mode := in.Mode & 0o7777
+	mode := fs.applyUmask(in.NodeId, in.Mode&0o7777, in.Umask)
 	return fs.add(&in.InHeader, name, unix.S_IFDIR|mode, out, func(dirFD int) error { return unix.Mkdirat(dirFD, name, mode) })
 }
 
@@ -88,7 +88,8 @@ func (fs *filesystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, ou
 	if kind := in.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
 		return fuse.EPERM
 	}
-	return fs.add(&in.InHeader, name, in.Mode, out, func(dirFD int) error { return unix.Mknodat(dirFD, name, in.Mode, 0) })
+	mode := fs.applyUmask(in.NodeId, in.Mode, in.Umask)
+	return fs.add(&in.InHeader, name, mode, out, func(dirFD int) error { return unix.Mknodat(dirFD, name, mode, 0) })
 }
 
 func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {

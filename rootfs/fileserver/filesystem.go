@@ -27,8 +27,8 @@ type limits struct {
 // filesystem is a root that lists the shares, and the shares. One lock guards all of it, and is dropped only to move
 // data: a metadata call on the host takes far less time than its journey from the guest.
 //
-// The guest's open and close never arrive, which saves two round trips for each file. So requests name nodes, and
-// there are no handles.
+// The guest's kernel reports only the first open of a file, and closes in batches, which saves two round trips for most
+// files. So requests name nodes, and there are no handles.
 type filesystem struct {
 	fuse.RawFileSystem // answers ENOSYS to the rest
 
@@ -36,22 +36,26 @@ type filesystem struct {
 	limits limits
 	stir   func() // hears of each piece of work
 
-	mu       sync.Mutex
-	hello    []byte           // the guest's INIT
-	seed     [16]byte         // of the positions in listings
-	shares   map[string]*node // by the guest's names for them
-	byID     map[uint64]*node
-	byKey    map[identity]*node
-	lastID   uint64
-	numbers  numbering
-	cached   list.List // of nodes with a descriptor, least recently used first
-	borrowed []int     // descriptors to close when the request ends
-	orphans  int
-	listings []*listing
-	watcher  watcher
-	expired  recentNames
-	tell     func([]byte) // sends notices, and may wait for the guest
-	outbox   []byte       // see post
+	mu               sync.Mutex
+	hello            []byte           // the guest's INIT
+	extended         bool             // it offers fuselink.Extensions
+	seed             [16]byte         // of the positions in listings
+	shares           map[string]*node // by the guest's names for them
+	byID             map[uint64]*node
+	byKey            map[identity]*node
+	lastID           uint64
+	numbers          numbering
+	cached           list.List // of nodes with a descriptor, least recently used first
+	borrowed         []int     // descriptors to close when the request ends
+	orphans          int
+	open             int // descriptors that are held whileOpen
+	lockFiles, spans int
+	gathered         int // bytes of unfinished appends
+	listings         []*listing
+	watcher          watcher
+	expired          recentNames
+	tell             func([]byte) // sends notices, and may wait for the guest
+	outbox           []byte       // see post
 
 	exports  []*exported // in the order of their mounts
 	policy   *guard      // nil while nothing is protected
@@ -149,6 +153,7 @@ func (fs *filesystem) withdraw(name string) {
 	top, known := fs.exports[i].top, fs.exports[i].known
 	delete(fs.shares, known)
 	fs.unmount(top.key.share)
+	top.holds = 0
 	fs.cache(top, top.fd)
 	for _, n := range fs.byID {
 		if n.key.share == top.key.share {

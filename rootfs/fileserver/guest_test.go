@@ -11,6 +11,7 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -36,7 +37,7 @@ func newGuestIn(t testing.TB, base string, l limits) *guest {
 		g.fs.mu.Lock()
 		defer g.fs.mu.Unlock()
 		for _, n := range g.fs.byID {
-			if n.fd >= 0 {
+			if g.fs.dropLocks(n); n.fd >= 0 {
 				closeFD(n.fd)
 			}
 		}
@@ -113,13 +114,21 @@ func (g *guest) write(id uint64, data string) fuse.Status {
 // notices returns the names and the nodes that the guest would now be told to distrust.
 func (g *guest) notices() (names []string, nodes map[uint64]bool) {
 	nodes = map[uint64]bool{}
-	for buf := make([]byte, 64<<10); ; {
-		n, err := unix.Read(g.fs.watcher.fd, buf)
-		if err != nil {
-			return names, nodes
+	return parseNotices(g.news(), nodes), nodes
+}
+
+// news returns the notices for the host's events so far. It leaves what else is posted.
+func (g *guest) news() (notices []byte) {
+	g.fs.readEvents()
+	for rest := g.fs.takeOutbox(); len(rest) > 0; rest = rest[binary.NativeEndian.Uint32(rest):] {
+		message := rest[:binary.NativeEndian.Uint32(rest)]
+		if _, _, _, ok := fuselink.ParseAdvance(message); ok {
+			g.fs.outbox = append(g.fs.outbox, message...)
+		} else {
+			notices = append(notices, message...)
 		}
-		names = append(names, parseNotices(g.fs.digest(buf[:n]), nodes)...)
 	}
+	return notices
 }
 
 // parseNotices returns the names in a batch, and adds its nodes to a set.

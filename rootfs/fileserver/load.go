@@ -94,6 +94,12 @@ func (l *loader) records() (err error) {
 			err = l.stray(l.loadUnnamed)
 		case recordExpired:
 			l.expire(l.number())
+		case recordHolds:
+			l.holds()
+		case recordLock:
+			err = l.lock()
+		case recordFollowed:
+			l.followed()
 		default:
 			l.require(false, "a record is of no known kind")
 		}

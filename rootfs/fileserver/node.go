@@ -22,10 +22,16 @@ type node struct {
 	hold  holding
 	place *list.Element // in the cache of descriptors
 
-	watch   int32     // 0 if changes to it go unseen
-	writing int       // writes in progress
-	ours    stamp     // its state after the guest's last change
-	dir     *contents // nil unless it is a directory
+	watch     int32     // 0 if changes to it go unseen
+	writing   int       // writes in progress
+	ours      stamp     // its state after the guest's last change
+	oursRound uint64    // the watcher's round at that change
+	dir       *contents // nil unless it is a directory
+
+	holds    int64  // see fuselink.CountHolds
+	locks    *locks // nil unless the guest has any
+	gathered []byte // the start of an append
+	followed bool   // the guest watches it
 
 	advanced    advanced
 	coveredPath string // in its share, if it is held forMount
@@ -191,6 +197,8 @@ func (fs *filesystem) collect(n *node) {
 	}
 	fs.revoke(n)
 	fs.unwatch(n)
+	fs.dropLocks(n)
+	fs.takeGathered(n)
 	fs.closeDescriptor(n)
 	fs.retire(n)
 	delete(fs.byID, n.id)

@@ -40,6 +40,7 @@ func (r *recentNames) add(dir *node, name string) {
 type notices struct {
 	names  []byte
 	inodes map[*node]bool
+	events []byte
 }
 
 // expireName makes the guest look the name up again before its next use. Mounts below it stay.
@@ -53,13 +54,14 @@ func (b *notices) name(dir uint64, name string, flags uint32) {
 	b.names = append(append(b.names, name...), 0)
 }
 
-// encode puts names first. The guest handles one only after a lookup in flight, whose inode it then knows.
+// encode puts names first. The guest handles one only after a lookup in flight, whose inode it then knows. Events come
+// last, so that a watcher finds the change that it hears of.
 func (b *notices) encode() []byte {
 	buf := b.names
 	for n := range b.inodes {
 		buf = appendInodeNotice(buf, n.id)
 	}
-	return buf
+	return append(buf, b.events...)
 }
 
 func appendInodeNotice(buf []byte, id uint64) []byte {
@@ -73,43 +75,73 @@ func (fs *filesystem) reportChanges(send func([]byte)) {
 	if fs.watcher.events == nil {
 		return
 	}
-	buf := make([]byte, 16<<10)
-	for {
-		n, err := fs.watcher.events.Read(buf)
-		if err != nil {
-			return
-		}
-		fs.stir()
-		if messages := fs.digest(buf[:n]); len(messages) > 0 {
-			send(messages)
+	events, err := fs.watcher.events.SyscallConn()
+	for err == nil {
+		if err = events.Read(func(uintptr) bool { return fs.readEvents() }); err == nil {
+			fs.stir()
+			send(nil)
 		}
 	}
 }
 
-func (fs *filesystem) digest(events []byte) []byte {
+// readEvents posts the notices for all events that are waiting, and reports whether there were any.
+func (fs *filesystem) readEvents() (some bool) {
 	fs.mu.Lock()
 	defer fs.unlock()
+	w := &fs.watcher
+	if w.events == nil {
+		return false
+	}
+	raw, err := w.events.SyscallConn()
+	if err != nil {
+		return false
+	}
 	b := &notices{inodes: map[*node]bool{}}
-	for len(events) > 0 {
-		wd, mask, name := nextEvent(&events)
-		if mask&unix.IN_Q_OVERFLOW != 0 {
-			fs.distrustAll(b)
+	for count, more := 0, true; more && count <= maxQueuedEvents; {
+		size := 0
+		_ = raw.Control(func(fd uintptr) { size, _ = unix.Read(int(fd), w.buf) }) // Both fail only if nothing is waiting.
+		more = size > len(w.buf)-maxEventSize
+		for events := w.buf[:max(size, 0)]; len(events) > 0; count++ {
+			cookie := binary.NativeEndian.Uint32(events[8:])
+			wd, mask, name := nextEvent(&events)
+			fs.digest(b, wd, hostEvent{mask, cookie, name})
+			some = true
 		}
-		for _, n := range slices.Clone(fs.watcher.nodes[wd]) {
-			if mask&unix.IN_IGNORED != 0 {
-				fs.unwatch(n)
-				fs.retire(n)
-				continue
+	}
+	w.round++
+	fs.outbox = append(fs.outbox, b.encode()...)
+	return some
+}
+
+// hostEvent is one of inotify's.
+type hostEvent struct {
+	mask, cookie uint32
+	name         string
+}
+
+func (fs *filesystem) digest(b *notices, wd int32, e hostEvent) {
+	if e.mask&unix.IN_Q_OVERFLOW != 0 {
+		fs.distrustAll(b)
+	}
+	for _, n := range slices.Clone(fs.watcher.nodes[wd]) {
+		switch {
+		case e.mask&unix.IN_IGNORED != 0:
+			fs.unwatch(n)
+			fs.retire(n)
+		case e.name == "":
+			if fs.checkInode(b, n) {
+				b.event(n, e)
+				fs.reportRemoval(b, n)
 			}
-			if name != "" {
-				fs.checkName(b, n, name, mask)
+		default:
+			if fs.checkName(b, n, e.name, e.mask) && n.followed && !fs.hidesName(n, e.name) {
+				b.event(n, e)
 			}
-			if name == "" || mask&nameEvents != 0 {
+			if e.mask&nameEvents != 0 {
 				fs.checkInode(b, n)
 			}
 		}
 	}
-	return b.encode()
 }
 
 // nextEvent takes a struct inotify_event: the watch, the mask, a cookie, the name's padded length and the name.
@@ -121,17 +153,27 @@ func nextEvent(events *[]byte) (wd int32, mask uint32, name string) {
 	return int32(binary.NativeEndian.Uint32(e)), binary.NativeEndian.Uint32(e[4:]), name
 }
 
-// checkInode announces a change to n, unless it is as the guest left it.
-func (fs *filesystem) checkInode(b *notices, n *node) {
-	if n.writing > 0 || b.inodes[n] {
-		return
-	}
-	if fd, err := fs.descriptor(n); err == nil {
-		if st, err := fs.stat(n, fd); err == nil && stampOf(st) == n.ours {
-			return
+// checkInode announces a change to n, unless it is as the guest has just left it. It reports whether the change is news.
+func (fs *filesystem) checkInode(b *notices, n *node) (news bool) {
+	if !b.inodes[n] {
+		if fs.changedByGuest(n) {
+			return false
 		}
+		fs.announce(b, n)
 	}
-	fs.announce(b, n)
+	return true
+}
+
+func (fs *filesystem) changedByGuest(n *node) bool {
+	if n.writing > 0 || n.oursRound != fs.watcher.round {
+		return n.writing > 0
+	}
+	fd, err := fs.descriptor(n)
+	if err != nil {
+		return false
+	}
+	st, err := fs.stat(n, fd)
+	return err == nil && fs.isEcho(n, st)
 }
 
 func (fs *filesystem) announce(b *notices, n *node) {
@@ -144,43 +186,45 @@ func (fs *filesystem) announce(b *notices, n *node) {
 	}
 }
 
-// checkName compares a name on the host with what the guest was told about it.
-func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32) {
+// checkName compares a name on the host with what the guest was told about it. It reports whether the event is news.
+func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32) (news bool) {
 	told, known := dir.dir.entries[name]
 	fs.noteDraft(dir, name, mask)
 	if fs.keepsQuiet(dir, name, mask) {
-		return
+		return false
 	}
 	if !known && mask&nameEvents == 0 {
-		return
+		return true
 	}
 	var st *unix.Statx_t
 	if dirFD, err := fs.descriptor(dir); err == nil {
-		if found, err := statAt(dirFD, name); err == nil {
-			st = found
-		}
+		st = statOrNil(dirFD, name)
 	}
 	switch {
-	case told == nil && st == nil && mask&unix.IN_DELETE == 0:
 	case told == nil && st == nil:
+		news = mask&nameEvents == 0 || !fs.changedByGuest(dir)
 		// The guest may know a file by more names than its node keeps.
-		if own, err := fs.descriptor(dir); err == nil {
-			if now, err := statFD(own); err == nil && stampOf(now) != dir.ours {
-				b.expireName(dir, name)
-				fs.expired.add(dir, name)
-			}
+		if news && mask&unix.IN_DELETE != 0 {
+			b.expireName(dir, name)
+			fs.expired.add(dir, name)
 		}
+		return news
 	case told != nil && st != nil && told.is(st):
-		if told.writing == 0 && stampOf(st) != told.ours && !b.inodes[told] {
+		if fs.isEcho(told, st) {
+			return false
+		}
+		if !b.inodes[told] {
 			b.expireName(dir, name)
 			fs.announce(b, told)
 			dir.dir.changed = time.Now()
 			fs.revokeNames(dir) // The name may be new, and have been listed before its event was read.
 		}
 	case told != nil && told.writing > 0 && mask&nameEvents == 0: // Its number changes as overlayfs copies it up.
+		return false
 	default:
 		fs.replaced(b, dir, name, told, st)
 	}
+	return true
 }
 
 // replaced handles a name that the host has made, removed, or pointed at another inode.
@@ -194,7 +238,9 @@ func (fs *filesystem) replaced(b *notices, dir *node, name string, told *node, n
 	fs.dropEntry(dir, name)
 	fs.expired.add(dir, name)
 	if told != nil {
-		fs.announce(b, told)
+		if fs.announce(b, told); told.isDir() { // A file's own watch has an event for this.
+			fs.reportRemoval(b, told)
+		}
 	}
 	if now == nil {
 		return
@@ -211,6 +257,7 @@ func (fs *filesystem) distrustAll(b *notices) {
 	fs.watcher.overflowed = time.Now()
 	for _, n := range fs.byID {
 		fs.announce(b, n)
+		b.event(n, hostEvent{mask: unix.IN_Q_OVERFLOW})
 		if n.isDir() {
 			for name := range n.dir.entries {
 				b.expireName(n, name)

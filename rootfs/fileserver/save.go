@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// saver writes the nodes, each directory before what is in it. There is nothing else to save: the guest has no handles,
-// keeps its own locks, and resumes a listing from a position that the seed decides.
+// saver writes the nodes, each directory before what is in it. Then come their holds, locks and watches. The guest has
+// no handles, and resumes a listing from a position that the seed decides.
 type saver struct {
 	*stateWriter
 	fs       *filesystem
@@ -55,6 +55,9 @@ func (fs *filesystem) save(to *os.File) error {
 	}
 	for _, recent := range fs.expired.names {
 		s.expired(recent.dir, recent.name)
+	}
+	for _, n := range fs.byID {
+		s.uses(n)
 	}
 	return s.finish()
 }

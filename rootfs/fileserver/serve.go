@@ -41,8 +41,9 @@ func (fs *filesystem) connect(guest io.ReadWriter, counter *tally.Counter) *conn
 		MaxWrite:             fuselink.MaxIO,
 		MaxBackground:        maxInFlight,
 		EnableSymlinkCaching: true,
+		EnableAcl:            true,
 		ExtraCapabilities: fuse.CAP_READDIRPLUS_AUTO | fuse.CAP_HANDLE_KILLPRIV_V2 | fuse.CAP_NO_OPENDIR_SUPPORT |
-			fuse.CAP_DIRECT_IO_ALLOW_MMAP,
+			fuse.CAP_DIRECT_IO_ALLOW_MMAP | fuse.CAP_DONT_MASK | fuselink.Extensions,
 		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
 	})}
 	fs.mu.Lock()
@@ -79,6 +80,7 @@ func (c *connection) begin(request []byte) (fresh bool) {
 		c.fs.hello = slices.Clone(request)
 	}
 	c.advancing = fuselink.Request(c.fs.hello).AsksForAdvances()
+	c.fs.extended = fuselink.Request(c.fs.hello).OffersExtensions()
 	c.fs.mu.Unlock()
 	if catchUp != nil {
 		catchUp()
@@ -116,7 +118,8 @@ func (c *connection) serve() error {
 		switch opcode {
 		case fuselink.Interrupt: // No request waits for an event, so each is about to be answered anyway.
 			c.spare.put(e)
-		case fuselink.Read, fuselink.Write, fuselink.Fsync, fuselink.FsyncDir, fuselink.Fallocate, fuselink.CopyFileRange:
+		case fuselink.Read, fuselink.Write, fuselink.Fsync, fuselink.FsyncDir, fuselink.Fallocate, fuselink.CopyFileRange,
+			fuselink.Append, fuselink.Merge:
 			// These wait for the disk without the filesystem's lock.
 			slots <- struct{}{}
 			background.Go(func() {
@@ -132,7 +135,7 @@ func (c *connection) serve() error {
 }
 
 func (c *connection) answer(request, buf []byte) {
-	n, status := c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
+	n, status := c.handle(request, buf)
 	if !status.Ok() {
 		c.send(fuselink.AppendHeader(buf[:0], 0, -int32(status), fuselink.Request(request).Unique()))
 	} else if n > 0 {
@@ -143,6 +146,37 @@ func (c *connection) answer(request, buf []byte) {
 	}
 }
 
+// handle carries out a request, and returns the size of its reply.
+func (c *connection) handle(request fuselink.Request, buf []byte) (int, fuse.Status) {
+	if ordersEvents(request.Opcode()) {
+		c.fs.readEvents()
+		defer c.fs.readEvents()
+	}
+	carryOut := extensionFor(request.Opcode())
+	if carryOut == nil {
+		return c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
+	}
+	numbers, status := carryOut(c.fs, request.Node(), request.Body())
+	if request.Unique() == 0 {
+		return 0, fuse.OK
+	}
+	return len(fuselink.AppendNumbers(fuselink.AppendHeader(buf[:0], 8*len(numbers), 0, request.Unique()), numbers...)), status
+}
+
+// ordersEvents reports whether the host's events are read just before and after a request. For a change, that tells its
+// own events from those of others. For a lock, it sends the news of the last holder's work ahead of the grant.
+func ordersEvents(opcode fuselink.Opcode) bool {
+	switch opcode {
+	case fuselink.SetLock, fuselink.Watch, fuselink.SetAttr, fuselink.SetXattr, fuselink.RemoveXattr,
+		fuselink.Write, fuselink.Append, fuselink.Merge, fuselink.Fallocate, fuselink.CopyFileRange,
+		fuselink.Create, fuselink.Tmpfile, fuselink.Mkdir, fuselink.Mknod, fuselink.Symlink, fuselink.Link,
+		fuselink.Unlink, fuselink.Rmdir, fuselink.Rename, fuselink.Rename2:
+		return true
+	}
+	return false
+}
+
+// send writes what has been posted, and then messages.
 func (c *connection) send(messages []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -152,5 +186,7 @@ func (c *connection) send(messages []byte) {
 	} else if len(posted) > 0 {
 		_, _ = c.guest.Write(posted)
 	}
-	_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
+	if len(messages) > 0 {
+		_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
+	}
 }

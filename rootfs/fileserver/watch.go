@@ -17,9 +17,14 @@ const (
 	// maxAbsent bounds the missing names that are remembered, so that their arrival can be announced.
 	maxAbsent = 32 << 10
 
+	// maxQueuedEvents is Linux's default for inotify's queue. Reading that many reaches all that was waiting at the start.
+	maxQueuedEvents = 16 << 10
+	maxEventSize    = unix.SizeofInotifyEvent + unix.NAME_MAX + 1
+
 	nameEvents = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_FROM | unix.IN_MOVED_TO
 	// A write through a memory mapping raises no event until its file is closed.
-	watchedEvents = nameEvents | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE
+	watchedEvents = nameEvents | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE | unix.IN_MOVE_SELF | unix.IN_DELETE_SELF |
+		unix.IN_EXCL_UNLINK
 
 	// unwatchable is a node's watch once adding one has failed, or is of no use.
 	unwatchable = -1
@@ -32,18 +37,27 @@ var unwatchedFilesystems = []int64{
 	unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC,
 }
 
+// raisesEvents reports whether inotify tells of every change to a file.
+func raisesEvents(fd int) bool {
+	var disk unix.Statfs_t
+	return unix.Fstatfs(fd, &disk) == nil && !slices.Contains(unwatchedFilesystems, disk.Type)
+}
+
 // watcher is the inotify state, under the filesystem's lock.
 type watcher struct {
 	fd     int
 	events *os.File          // nil if the host had no inotify instance left
 	nodes  map[int32][]*node // one inode can be in several shares
 	absent int
+	// round counts the times that all waiting events have been read.
+	round uint64
+	buf   []byte
 	// After an overflow, timeouts stay short for a while: the burst is likely to go on.
 	overflowed time.Time
 }
 
 func newWatcher() watcher {
-	w := watcher{nodes: map[int32][]*node{}}
+	w := watcher{nodes: map[int32][]*node{}, round: 1, buf: make([]byte, 16<<10)}
 	var err error
 	if w.fd, err = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK); err == nil {
 		w.events = os.NewFile(uintptr(w.fd), "inotify")
@@ -60,9 +74,8 @@ func (fs *filesystem) watch(n *node) bool {
 	if fs.watcher.events == nil || len(fs.watcher.nodes) >= fs.limits.watches {
 		return false
 	}
-	var disk unix.Statfs_t
 	fd, err := fs.descriptor(n)
-	if err != nil || unix.Fstatfs(fd, &disk) != nil || slices.Contains(unwatchedFilesystems, disk.Type) {
+	if err != nil || !raisesEvents(fd) {
 		return false
 	}
 	wd, err := unix.InotifyAddWatch(fs.watcher.fd, fs.path(fd), watchedEvents)

@@ -11,14 +11,14 @@ import (
 
 const maxXattrList = 64 << 10 // the kernel's limit
 
-// visibleXattr hides the host's labels and access lists, which the guest would not enforce.
+// visibleXattr hides the host's labels, which the guest would not enforce.
 func visibleXattr(name string) bool {
-	return strings.HasPrefix(name, "user.") || name == fuselink.CapabilityXattr
+	return strings.HasPrefix(name, "user.") || name == fuselink.CapabilityXattr || isACL(name)
 }
 
 func (e *exported) checkXattr(name string) error {
 	switch {
-	case strings.HasPrefix(name, "user."), e.Root && name == fuselink.CapabilityXattr:
+	case strings.HasPrefix(name, "user."), isACL(name), e.Root && name == fuselink.CapabilityXattr:
 		return nil
 	case strings.HasPrefix(name, "security."), strings.HasPrefix(name, "trusted."):
 		return unix.EPERM
@@ -35,6 +35,9 @@ func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 			return unix.ENODATA
 		}
 		n, err := unix.Getxattr(fs.path(fd), name, dest)
+		if isACL(name) && meansNoACL(err) {
+			return unix.ENODATA // Any other error would fail the guest's check of permissions.
+		}
 		size = uint32(max(n, 0))
 		return err
 	})
@@ -67,14 +70,19 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byt
 }
 
 func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
-	return fs.changeXattr(in.NodeId, name, func(path string) error { return unix.Setxattr(path, name, value, int(in.Flags)) })
+	return fs.changeXattr(in.NodeId, name, func(n *node, fd int) error {
+		if name == accessACL {
+			return fs.setAccessACL(n, fd, value, in.Flags)
+		}
+		return unix.Setxattr(fs.path(fd), name, value, int(in.Flags&^fuselink.XattrClearsSetgid))
+	})
 }
 
 func (fs *filesystem) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.changeXattr(in.NodeId, name, func(path string) error { return unix.Removexattr(path, name) })
+	return fs.changeXattr(in.NodeId, name, func(_ *node, fd int) error { return unix.Removexattr(fs.path(fd), name) })
 }
 
-func (fs *filesystem) changeXattr(id uint64, name string, change func(path string) error) fuse.Status {
+func (fs *filesystem) changeXattr(id uint64, name string, change func(n *node, fd int) error) fuse.Status {
 	return fs.withFD(id, func(n *node, fd int) error {
 		if err := n.key.share.checkXattr(name); err != nil {
 			return err
@@ -82,7 +90,7 @@ func (fs *filesystem) changeXattr(id uint64, name string, change func(path strin
 		if err := fs.mayChange("xattr", n, fd); err != nil {
 			return err
 		}
-		if err := change(fs.path(fd)); err != nil {
+		if err := change(n, fd); err != nil {
 			return err
 		}
 		_, err := fs.changed(n, fd)

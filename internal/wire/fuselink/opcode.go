@@ -35,6 +35,8 @@ const (
 	ReadDir       Opcode = 28
 	ReleaseDir    Opcode = 29
 	FsyncDir      Opcode = 30
+	GetLock       Opcode = 31
+	SetLock       Opcode = 32
 	Access        Opcode = 34
 	Create        Opcode = 35
 	Interrupt     Opcode = 36
@@ -60,7 +62,8 @@ var opcodeNames = [...]string{
 	ReadDir: "READDIR", ReleaseDir: "RELEASEDIR", FsyncDir: "FSYNCDIR", Access: "ACCESS", Create: "CREATE",
 	Interrupt: "INTERRUPT", Ioctl: "IOCTL", Poll: "POLL", BatchForget: "BATCH_FORGET", Fallocate: "FALLOCATE",
 	ReadDirPlus: "READDIRPLUS", Rename2: "RENAME2", Lseek: "LSEEK", CopyFileRange: "COPY_FILE_RANGE", SyncFS: "SYNCFS",
-	Tmpfile: "TMPFILE", Statx: "STATX",
+	Tmpfile: "TMPFILE", Statx: "STATX", GetLock: "GETLK", SetLock: "SETLK",
+	Barrier: "BARRIER", Hold: "HOLD", CountHolds: "COUNT_HOLDS", Append: "APPEND", Merge: "MERGE", Watch: "WATCH",
 }
 
 func (o Opcode) String() string {

@@ -1,0 +1,302 @@
+package fileserver
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
+)
+
+// maxSpans bounds the byte locks of one guest, each of which takes memory in the host's kernel.
+const maxSpans = 8192
+
+// maxLockFiles is how many of the cache's descriptors locks may take.
+func (l limits) maxLockFiles() int { return l.descriptors / 4 }
+
+// locks is what the server holds on the host for one file. The guest's kernel decides between its own processes and sends
+// the union of their locks, so the whole guest is one owner here. No request waits for a lock: the guest asks again.
+//
+// The locks belong to open files, so they end with the server.
+type locks struct {
+	flock, bytes lockFile
+	flockKind    int16
+	spans        spans
+	// mapped is set while the guest may have the file mapped for writing.
+	mapped bool
+	// whole is set while the host's lock covers every byte, whatever the spans are.
+	whole bool
+}
+
+// lockFile is an open file that holds locks. It is open for writing only if a lock has needed that, because the host
+// cannot run such a file.
+type lockFile struct {
+	fd       int // or -1
+	writable bool
+}
+
+func (fs *filesystem) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
+	return fs.with(in.NodeId, func(n *node) error {
+		return fs.setLock(n, in.LkFlags, span{in.Lk.Start, in.Lk.End, int16(in.Lk.Typ)})
+	})
+}
+
+// setLock takes, changes or releases one lock, of the family that flags name.
+func (fs *filesystem) setLock(n *node, flags uint32, change span) (err error) {
+	if !change.valid() || n.key.kind != unix.S_IFREG && (!n.isDir() || flags != fuse.LK_FLOCK) {
+		return unix.EINVAL
+	}
+	if n.locks == nil {
+		n.locks = &locks{flock: lockFile{fd: -1}, bytes: lockFile{fd: -1}, flockKind: unix.F_UNLCK}
+	}
+	l := n.locks
+	defer fs.closeUnusedLockFiles(n)
+	if l.bytes.writable && change.kind == unix.F_UNLCK {
+		// Closing the file raises an event, which is no news. The next holder may write as soon as the lock is gone.
+		_, _ = fs.changed(n, l.bytes.fd)
+	}
+	switch flags {
+	case fuse.LK_FLOCK:
+		err = fs.setFlock(n, change.kind)
+	case fuselink.LockMapping:
+		err = fs.setMapped(n, change.kind != unix.F_UNLCK)
+	default:
+		err = fs.setBytes(n, change)
+	}
+	if err == nil && change.kind != unix.F_UNLCK {
+		fs.revoke(n) // The last holder may have written through a mapping, which raises no event.
+	}
+	return err
+}
+
+func (fs *filesystem) setFlock(n *node, kind int16) error {
+	l, how := n.locks, unix.LOCK_SH
+	switch kind {
+	case unix.F_UNLCK:
+		l.flockKind = kind // Closing the file releases it.
+		return nil
+	case unix.F_WRLCK:
+		how = unix.LOCK_EX
+	}
+	err := fs.openLockFile(n, &l.flock, false)
+	if err == nil {
+		err = unix.Flock(l.flock.fd, how|unix.LOCK_NB)
+	}
+	if err == unix.EBADF { // NFS takes a byte lock instead, and an exclusive one needs a file that is open for writing.
+		fs.closeLockFile(&l.flock)
+		if err = fs.openLockFile(n, &l.flock, true); err == nil {
+			err = unix.Flock(l.flock.fd, how|unix.LOCK_NB)
+		}
+	}
+	if l.flockKind = kind; err != nil {
+		l.flockKind = unix.F_UNLCK // As in flock(2), a change of type that fails loses the lock.
+	}
+	return err
+}
+
+func (fs *filesystem) setBytes(n *node, change span) (err error) {
+	l := n.locks
+	next := l.spans.with(change)
+	if len(next) > len(l.spans) && fs.spans+len(next)-len(l.spans) > maxSpans {
+		return unix.ENOLCK
+	}
+	if change.kind == unix.F_WRLCK && !l.bytes.writable {
+		if err := fs.openForWriteLocks(n); err != nil {
+			return err
+		}
+	}
+	switch {
+	case !l.whole && len(next) > 0 && n.isSQLiteMemory():
+		err = fs.claimSQLiteMemory(n)
+	case !l.whole && len(next) > 0:
+		if err = fs.openLockFile(n, &l.bytes, false); err == nil {
+			err = l.bytes.set(change)
+		}
+	}
+	if err == nil {
+		l.spans, fs.spans = next, fs.spans+len(next)-len(l.spans)
+	}
+	return err
+}
+
+func (f lockFile) set(changes ...span) error {
+	for _, s := range changes {
+		if err := unix.FcntlFlock(uintptr(f.fd), unix.F_OFD_SETLK, s.fcntl()); err == unix.EACCES {
+			return unix.EAGAIN
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// conflict returns a lock of another owner's that stands in the way, or an unlocked span.
+func (f lockFile) conflict(wanted span) (found span, pid int32, err error) {
+	lock := wanted.fcntl()
+	err = unix.FcntlFlock(uintptr(f.fd), unix.F_OFD_GETLK, lock)
+	return spanOf(lock), lock.Pid, err
+}
+
+// openForWriteLocks moves a file's byte locks to an open file that can take write locks. They are all read locks, so both
+// files can hold them for a moment.
+func (fs *filesystem) openForWriteLocks(n *node) error {
+	l, next := n.locks, lockFile{fd: -1}
+	held := l.spans
+	if l.whole {
+		return unix.EROFS // It would be writable already if it could be.
+	}
+	if err := fs.openLockFile(n, &next, true); err != nil {
+		return err
+	}
+	if err := next.set(held...); err != nil {
+		fs.closeLockFile(&next)
+		return err
+	}
+	fs.closeLockFile(&l.bytes)
+	l.bytes = next
+	_, _ = fs.changed(n, next.fd) // If the lock is refused, the file is closed again, and that event is no news.
+	return nil
+}
+
+// setMapped gives the guest the right to map a file for writing, or takes it back. Two kernels cannot share memory, so
+// that right is a write lock on every byte. It keeps out other guests, and any host program that locks what it maps.
+func (fs *filesystem) setMapped(n *node, mapped bool) error {
+	l := n.locks
+	if !mapped {
+		if l.mapped = false; !l.whole || n.isSQLiteMemory() {
+			return nil
+		}
+		l.whole = false
+		return l.bytes.set(l.spans.andGaps()...)
+	}
+	if !l.bytes.writable {
+		if n.writing == 0 && fs.hasOtherWriters(n) {
+			return unix.EAGAIN
+		}
+		if err := fs.openForWriteLocks(n); err != nil {
+			return err
+		}
+	}
+	if err := l.bytes.set(span{0, lastByte, unix.F_WRLCK}); err != nil {
+		return err
+	}
+	l.mapped, l.whole = true, true
+	return nil
+}
+
+// hasOtherWriters finds a host program that may have the file mapped without a lock. The kernel grants a read lease only
+// on a file that nobody has open for writing, and only to its owner. Closing the file ends the lease.
+func (fs *filesystem) hasOtherWriters(n *node) bool {
+	probe := lockFile{fd: -1}
+	if fs.openLockFile(n, &probe, false) != nil {
+		return false
+	}
+	defer fs.closeLockFile(&probe)
+	st, err := statFD(probe.fd)
+	return err == nil && unix.EAGAIN == createAs(fuse.Owner{Uid: st.Uid, Gid: st.Gid}, 0, func() error {
+		_, err := unix.FcntlInt(uintptr(probe.fd), unix.F_SETLEASE, unix.F_RDLCK)
+		return err
+	})
+}
+
+// isSQLiteMemory reports whether a file has the name of a database's index in WAL mode. SQLite locks that before it maps it.
+func (n *node) isSQLiteMemory() bool {
+	return slices.ContainsFunc(n.links, func(l link) bool { return strings.HasSuffix(l.name, "-shm") })
+}
+
+// claimSQLiteMemory locks the whole file at the guest's first lock. SQLite then sees a busy database and tries again. If
+// two kernels both got as far as the mapping, each would be refused because of the other's lock.
+func (fs *filesystem) claimSQLiteMemory(n *node) error {
+	l, all := n.locks, span{0, lastByte, unix.F_WRLCK}
+	if !l.bytes.writable && fs.openForWriteLocks(n) != nil {
+		// A guest that can only read must not begin beside a writer either. It may join others like itself.
+		if err := fs.openLockFile(n, &l.bytes, false); err != nil {
+			return err
+		}
+		other, _, err := l.bytes.conflict(all)
+		if err != nil {
+			return err
+		}
+		if all.kind = unix.F_RDLCK; other.kind != unix.F_UNLCK && other != all {
+			return unix.EAGAIN
+		}
+	}
+	err := l.bytes.set(all)
+	l.whole = err == nil
+	return err
+}
+
+func (fs *filesystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
+	return fs.with(in.NodeId, func(n *node) error {
+		wanted, asker := span{in.Lk.Start, in.Lk.End, int16(in.Lk.Typ)}, lockFile{fd: -1}
+		if !wanted.valid() || wanted.kind == unix.F_UNLCK || n.key.kind != unix.S_IFREG {
+			return unix.EINVAL
+		}
+		if n.locks != nil && n.locks.bytes.fd >= 0 {
+			asker = n.locks.bytes
+		} else if err := fs.openLockFile(n, &asker, false); err != nil {
+			return err
+		} else {
+			defer fs.closeLockFile(&asker)
+		}
+		found, pid, err := asker.conflict(wanted)
+		out.Lk = fuse.FileLock{Start: found.first, End: found.last, Typ: uint32(found.kind), Pid: uint32(min(pid, 0))}
+		return err
+	})
+}
+
+// openLockFile opens f, unless it is open.
+func (fs *filesystem) openLockFile(n *node, f *lockFile, writable bool) error {
+	if f.fd >= 0 {
+		return nil
+	}
+	if fs.lockFiles >= fs.limits.maxLockFiles() {
+		return unix.ENOLCK
+	}
+	access := unix.O_RDONLY
+	if writable {
+		access = unix.O_RDWR
+	}
+	if err := fs.admit(n, access); err != nil {
+		return err
+	}
+	fd, err := fs.reopen(n.fd, access)
+	if err == nil {
+		*f = lockFile{fd, writable}
+		fs.lockFiles++
+	}
+	return err
+}
+
+func (fs *filesystem) closeLockFile(f *lockFile) {
+	if f.fd >= 0 {
+		closeFD(f.fd)
+		*f = lockFile{fd: -1}
+		fs.lockFiles--
+	}
+}
+
+func (fs *filesystem) closeUnusedLockFiles(n *node) {
+	l := n.locks
+	if l.flockKind == unix.F_UNLCK {
+		fs.closeLockFile(&l.flock)
+	}
+	if len(l.spans) == 0 && !l.mapped {
+		fs.closeLockFile(&l.bytes)
+		l.whole = false
+	}
+	if l.flock.fd < 0 && l.bytes.fd < 0 {
+		n.locks = nil
+	}
+}
+
+// dropLocks releases all that the guest holds on a file.
+func (fs *filesystem) dropLocks(n *node) {
+	if l := n.locks; l != nil {
+		fs.spans -= len(l.spans)
+		l.flockKind, l.spans, l.mapped = unix.F_UNLCK, nil, false
+		fs.closeUnusedLockFiles(n)
+	}
+}
