@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -28,7 +29,14 @@ func Renew(pid int, r *wire.AdoptRequest) error {
 			_ = unix.Close(tree)
 		}
 	}()
-	for _, b := range r.GetBinds() {
+	binds := r.GetBinds()
+	if len(r.GetCovers()) > 0 { // Each kind can be inside the other.
+		binds = slices.Concat(binds, r.GetCovers())
+		slices.SortStableFunc(binds, func(a, b *wire.Bind) int {
+			return strings.Count(a.GetTarget(), "/") - strings.Count(b.GetTarget(), "/")
+		})
+	}
+	for _, b := range binds {
 		tree, err := detach(b)
 		if err != nil {
 			return fmt.Errorf("mount %s: %w", b.GetTarget(), err)
@@ -39,7 +47,7 @@ func Renew(pid int, r *wire.AdoptRequest) error {
 		for _, target := range slices.Backward(r.GetUnmount()) {
 			_ = unix.Unmount(target, unix.MNT_DETACH) // One inside another share cannot be reached, and goes with that.
 		}
-		if err := whileWritable(func() error { return attachAll(trees, r.GetBinds()) }); err != nil {
+		if err := whileWritable(func() error { return attachAll(trees, binds) }); err != nil {
 			return err
 		}
 		// It is renamed into place, so that one event tells a watcher of the whole value.
@@ -69,7 +77,7 @@ func enter(pid int, fn func() error) error {
 }
 
 func detach(b *wire.Bind) (int, error) {
-	tree, err := unix.OpenTree(unix.AT_FDCWD, b.GetSource(), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	tree, err := openSource(b)
 	if err != nil {
 		return -1, err
 	}
@@ -83,6 +91,29 @@ func detach(b *wire.Bind) (int, error) {
 		return -1, errors.Join(err, unix.Close(tree))
 	}
 	return tree, nil
+}
+
+// openSource returns a detached copy of a bind's source, or a new tmpfs if it has none.
+func openSource(b *wire.Bind) (int, error) {
+	if b.GetSource() != "" {
+		return unix.OpenTree(unix.AT_FDCWD, b.GetSource(), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	}
+	tmpfs, err := unix.Fsopen("tmpfs", unix.FSOPEN_CLOEXEC)
+	if err != nil {
+		return -1, err
+	}
+	defer unix.Close(tmpfs) //nolint:errcheck // It is only a handle.
+	for _, option := range b.GetOptions() {
+		if key, value, ok := strings.Cut(option, "="); ok {
+			if err := unix.FsconfigSetString(tmpfs, key, value); err != nil {
+				return -1, fmt.Errorf("option %s: %w", option, err)
+			}
+		}
+	}
+	if err := unix.FsconfigCreate(tmpfs); err != nil {
+		return -1, err
+	}
+	return unix.Fsmount(tmpfs, unix.FSMOUNT_CLOEXEC, 0)
 }
 
 // whileWritable lets mount points be made on a read-only root. No process runs meanwhile.

@@ -476,8 +476,10 @@ type AdoptRequest struct {
 	// What GenerationFile is to hold.
 	Generation string `protobuf:"bytes,8,opt,name=generation,proto3" json:"generation,omitempty"`
 	// The container's paths of the mounts that go, and then those that come.
-	Unmount       []string `protobuf:"bytes,9,rep,name=unmount,proto3" json:"unmount,omitempty"`
-	Binds         []*Bind  `protobuf:"bytes,10,rep,name=binds,proto3" json:"binds,omitempty"`
+	Unmount []string `protobuf:"bytes,9,rep,name=unmount,proto3" json:"unmount,omitempty"`
+	Binds   []*Bind  `protobuf:"bytes,10,rep,name=binds,proto3" json:"binds,omitempty"`
+	// The devices and tmpfs mounts that come inside those. The source of a tmpfs is empty.
+	Covers        []*Bind `protobuf:"bytes,11,rep,name=covers,proto3" json:"covers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -578,6 +580,13 @@ func (x *AdoptRequest) GetUnmount() []string {
 func (x *AdoptRequest) GetBinds() []*Bind {
 	if x != nil {
 		return x.Binds
+	}
+	return nil
+}
+
+func (x *AdoptRequest) GetCovers() []*Bind {
+	if x != nil {
+		return x.Covers
 	}
 	return nil
 }
@@ -1944,7 +1953,7 @@ const file_agent_proto_rawDesc = "" +
 	"\x04root\x18\x01 \x03(\v2\x10.agentvm.v1.DiskR\x04root\x12*\n" +
 	"\avolumes\x18\x02 \x03(\v2\x10.agentvm.v1.DiskR\avolumes\x12\x10\n" +
 	"\x03uid\x18\x03 \x01(\rR\x03uid\x12\x10\n" +
-	"\x03gid\x18\x04 \x01(\rR\x03gid\"\xe6\x02\n" +
+	"\x03gid\x18\x04 \x01(\rR\x03gid\"\x90\x03\n" +
 	"\fAdoptRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12'\n" +
 	"\x05stdio\x18\x02 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\x12\x18\n" +
@@ -1959,7 +1968,8 @@ const file_agent_proto_rawDesc = "" +
 	"generation\x12\x18\n" +
 	"\aunmount\x18\t \x03(\tR\aunmount\x12&\n" +
 	"\x05binds\x18\n" +
-	" \x03(\v2\x10.agentvm.v1.BindR\x05binds\"P\n" +
+	" \x03(\v2\x10.agentvm.v1.BindR\x05binds\x12(\n" +
+	"\x06covers\x18\v \x03(\v2\x10.agentvm.v1.BindR\x06covers\"P\n" +
 	"\x04Bind\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\tR\x06target\x12\x18\n" +
@@ -2144,66 +2154,67 @@ var file_agent_proto_depIdxs = []int32{
 	13, // 6: agentvm.v1.AdoptRequest.subpaths:type_name -> agentvm.v1.Subpath
 	7,  // 7: agentvm.v1.AdoptRequest.disks:type_name -> agentvm.v1.Disks
 	9,  // 8: agentvm.v1.AdoptRequest.binds:type_name -> agentvm.v1.Bind
-	11, // 9: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
-	13, // 10: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
-	7,  // 11: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
-	28, // 12: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
-	28, // 13: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
-	18, // 14: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
-	18, // 15: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
-	10, // 16: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
-	11, // 17: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
-	10, // 18: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
-	10, // 19: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
-	30, // 20: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
-	29, // 21: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
-	31, // 22: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	31, // 23: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
-	3,  // 24: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
-	2,  // 25: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	5,  // 26: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
-	12, // 27: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	8,  // 28: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
-	14, // 29: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	20, // 30: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	10, // 31: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	22, // 32: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	23, // 33: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	10, // 34: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	24, // 35: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	25, // 36: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	10, // 37: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	27, // 38: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	15, // 39: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
-	16, // 40: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
-	17, // 41: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
-	19, // 42: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
-	1,  // 43: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	31, // 44: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
-	4,  // 45: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
-	31, // 46: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	31, // 47: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
-	31, // 48: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	27, // 49: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
-	31, // 50: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	31, // 51: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	21, // 52: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	31, // 53: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	31, // 54: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	31, // 55: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	31, // 56: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	31, // 57: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	26, // 58: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	27, // 59: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	31, // 60: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
-	31, // 61: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
-	31, // 62: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
-	31, // 63: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
-	43, // [43:64] is the sub-list for method output_type
-	22, // [22:43] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	9,  // 9: agentvm.v1.AdoptRequest.covers:type_name -> agentvm.v1.Bind
+	11, // 10: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
+	13, // 11: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
+	7,  // 12: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
+	28, // 13: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
+	28, // 14: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
+	18, // 15: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
+	18, // 16: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
+	10, // 17: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
+	11, // 18: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
+	10, // 19: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
+	10, // 20: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
+	30, // 21: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
+	29, // 22: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
+	31, // 23: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
+	31, // 24: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
+	3,  // 25: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
+	2,  // 26: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	5,  // 27: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
+	12, // 28: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	8,  // 29: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
+	14, // 30: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	20, // 31: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	10, // 32: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	22, // 33: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	23, // 34: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	10, // 35: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	24, // 36: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	25, // 37: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	10, // 38: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	27, // 39: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	15, // 40: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	16, // 41: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	17, // 42: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	19, // 43: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	1,  // 44: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	31, // 45: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
+	4,  // 46: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
+	31, // 47: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	31, // 48: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
+	31, // 49: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	27, // 50: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
+	31, // 51: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	31, // 52: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	21, // 53: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	31, // 54: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	31, // 55: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	31, // 56: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	31, // 57: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	31, // 58: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	26, // 59: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	27, // 60: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	31, // 61: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	31, // 62: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	31, // 63: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	31, // 64: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	44, // [44:65] is the sub-list for method output_type
+	23, // [23:44] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_agent_proto_init() }

@@ -10,6 +10,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -171,4 +172,22 @@ func (table mountTable) resolve(name string) (at string, links []followed) {
 		rest = target + "/" + rest
 	}
 	return at, links
+}
+
+// MountsInBinds lists the devices and tmpfs mounts inside the container's Binds. A clone loses its template's with the
+// template's binds.
+func (t *Translation) MountsInBinds() (mounts []*wire.Bind) {
+	binds := t.Binds()
+	for _, m := range t.Guest.Mounts {
+		inner := &wire.Bind{Source: m.Source, Target: path.Join("/", m.Destination), Options: m.Options}
+		if m.Type == "tmpfs" {
+			inner.Source = ""
+		} else if !isBind(m) || !isBelow(m.Source, "/dev") {
+			continue
+		}
+		if slices.ContainsFunc(binds, func(b *wire.Bind) bool { return b.Target != inner.Target && isBelow(inner.Target, b.Target) }) {
+			mounts = append(mounts, inner)
+		}
+	}
+	return mounts
 }
