@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A program on the host rewrites a hidden file by filling a new file beside it, the draft, and renaming that. Nothing marks a
-// draft as one. So the guest waits for each new file beside a hidden file, until the host has had time to rename it.
+// A program on the host rewrites a hidden or protected file by filling a new file beside it, the draft, and renaming that. Nothing marks a
+// draft as one. So the guest waits for each new file beside such a file, until the host has had time to rename it.
 const (
 	// draftTime is how long after its birth a file is taken for a draft, and renameTime how long after it was closed.
 	draftTime  = time.Second
@@ -24,7 +24,7 @@ const (
 )
 
 // errDraft makes a request start again after a pause. It comes before the request has changed anything.
-var errDraft = errors.New("the file may be the draft of a hidden file")
+var errDraft = errors.New("the file may be the draft of a hidden or protected file")
 
 // releases has the time from which a new file is no draft, where that is sooner than its age says.
 type releases map[inode]release
@@ -42,7 +42,7 @@ func isNew(st *unix.Statx_t) bool {
 // noteDraft shortens the wait for a file that the host has closed, and ends it for one that has been given its name.
 // The guest can do neither to a draft.
 func (fs *filesystem) noteDraft(dir *node, name string, mask uint32) {
-	if mask&(unix.IN_CLOSE_WRITE|unix.IN_MOVED_TO) == 0 || !fs.mayHide(dir, "") {
+	if mask&(unix.IN_CLOSE_WRITE|unix.IN_MOVED_TO) == 0 || !fs.mayHide(dir, "") && !fs.guarded(dir) {
 		return
 	}
 	fd, err := fs.descriptor(dir)
@@ -72,10 +72,7 @@ func (fs *filesystem) draftRule(s sight, n *node, st *unix.Statx_t) (string, err
 	}
 	name := path.Base(s.rest)
 	originals := originalsOf(name)
-	// sed says nothing of the original, and can take any time.
-	bySed := isSedsName(name) && nanos(st.Ctime) >= s.share.since.Add(-draftTime).UnixNano()
-	r := fs.releases[inodeOf(st)]
-	waits := isNew(st) && (r.born != nanos(st.Btime) || time.Now().Before(r.at))
+	bySed, waits := fs.looksLikeDraft(s.share, name, st)
 	if len(originals) == 0 && !bySed && !waits {
 		return "", nil
 	}
@@ -99,6 +96,29 @@ func (fs *filesystem) draftRule(s sight, n *node, st *unix.Statx_t) (string, err
 		return "", errDraft
 	}
 	return rule, err
+}
+
+// looksLikeDraft reports whether a file that the guest has not made has the name of sed's drafts, and whether it is too new
+// to tell. sed can take any time.
+func (fs *filesystem) looksLikeDraft(e *exported, name string, st *unix.Statx_t) (bySed, waits bool) {
+	r := fs.releases[inodeOf(st)]
+	return isSedsName(name) && nanos(st.Ctime) >= e.since.Add(-draftTime).UnixNano(),
+		isNew(st) && (r.born != nanos(st.Btime) || time.Now().Before(r.at))
+}
+
+// forDraft keeps the guest from changing the draft of a protected file. n is nil if the guest does not know the draft.
+func (g *guard) forDraft(e *exported, at place, n *node, st *unix.Statx_t) (string, error) {
+	rule := g.beside[at.dir]
+	if rule == "" || !isRegular(st) || n != nil && n.ours != (stamp{}) {
+		return "", nil
+	}
+	switch bySed, waits := g.fs.looksLikeDraft(e, at.name, st); {
+	case bySed:
+		return rule, nil
+	case waits:
+		return "", errDraft
+	}
+	return "", nil
 }
 
 func (fs *filesystem) openParent(s sight) (parent sight, fd int, err error) {

@@ -40,6 +40,7 @@ type survey struct {
 	pins   map[place]pin    // the names of what is held
 	absent map[place]pin    // the first missing name of each path, folded
 	trees  []tree           // the sealed directories
+	beside map[inode]string // the directories that have a protected regular file, other than git's
 	census census
 
 	gitDirs map[inode]bool
@@ -101,7 +102,7 @@ func (g *guard) refresh() error {
 	g.stale, g.survey = false, survey{
 		walker: walker{fs: g.fs, only: g.only, steps: map[spot]step{}},
 		sealed: map[inode]string{}, held: map[inode]string{}, pins: map[place]pin{}, absent: map[place]pin{},
-		gitDirs: map[inode]bool{}, closed: map[inode]bool{}, read: map[reading]bool{},
+		beside: map[inode]string{}, gitDirs: map[inode]bool{}, closed: map[inode]bool{}, read: map[reading]bool{},
 		explored: map[spot]bool{}, interests: map[spot]*interest{}, watches: map[int32][]*interest{},
 	}
 	for _, entry := range g.entries {
@@ -212,6 +213,9 @@ func (g *guard) seal(s spot, rule string) spot {
 	}
 	if found.kind != 0 {
 		g.sealed[found.inode], g.held[found.inode] = rule, rule
+	}
+	if found.kind == unix.S_IFREG && rule != share.Git && g.hiding == nil {
+		g.beside[g.step(at.parent()).inode] = rule
 	}
 	if g.only != nil || g.explored[at] {
 		return at

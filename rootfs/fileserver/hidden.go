@@ -37,6 +37,9 @@ func (fs *filesystem) find(dir *node, dirFD int, name string) (*node, *unix.Stat
 	if err != nil {
 		return nil, nil, err
 	}
+	if isRegular(st) && st.Size == 0 && st.Dev_major == 0 && st.Mask&unix.STATX_BTIME == 0 && !dir.key.share.Root && isGenerated(dirFD) {
+		return nil, nil, unix.EOPNOTSUPP // The guest would read it as empty.
+	}
 	if at := (end{dir, dirFD, name}); fs.mayHide(dir, name) {
 		switch s, err := fs.seeEntry(at, st); {
 		case err != nil:

@@ -436,3 +436,29 @@ func TestRestoredGuestKeepsItsMountPointsAndGetsNothingHidden(t *testing.T) {
 		g.want("read a file that is hidden now", status, unix.ESTALE)
 	}
 }
+
+func TestDraftOfAProtectedFileCannotBeChanged(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.put("app/settings", "kept")
+	g.protect("/w/app/settings")
+	g.put("app/sedA1b2C3", "edited")
+	g.frozen("the draft", g.node("app/sedA1b2C3"))
+	g.fixed("app/sedA1b2C3")
+	g.want("the guest's own sed", g.create("app/sedOwn123"), 0)
+	g.want("its write", g.write(g.node("app/sedOwn123"), "x"), 0)
+}
+
+func TestNameInAnotherNormalizationCannotBeMade(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.check(g.fs.configure(nil, share.Rules{Protect: []string{"/w/caf\u00e9"}, Hide: []string{"**/cl\u00e9*"}}))
+	g.want("create the protected name", g.create("cafe\u0301"), unix.EPERM)
+	g.want("create a hidden name", g.create("cle\u0301s"), unix.EPERM)
+}
+
+func TestKernelsFileWithoutASizeIsRefused(t *testing.T) {
+	g := newGuest(t, roomy)
+	proc := g.through(share.Share{Source: "/proc", Target: "/host"})
+	g.want("look it up", g.fs.Lookup(nil, new(at(proc.root)), "version", &fuse.EntryOut{}), unix.EOPNOTSUPP)
+	g.put("empty", "")
+	g.readable("empty")
+}

@@ -57,6 +57,7 @@ func (fs *filesystem) mount(e *exported) {
 		fs.nest(e, other)
 	}
 	e.covers = newCovers(e.Covers)
+	_ = e.observeCovers() // Each request tries again, and fails if that does.
 	fs.sharesChanged()
 }
 
@@ -314,6 +315,9 @@ func (g *guard) forNode(n *node, fd int) (string, error) {
 		if g.closed[s.dir] {
 			return share.Git, nil
 		}
+		if rule, err := g.forDraft(n.key.share, place{s.dir, path.Base(rest)}, n, st); rule != "" || err != nil {
+			return rule, err
+		}
 	}
 	if rule := g.sealed[inodeOf(st)]; rule != "" || named && st.Nlink == 1 {
 		return rule, nil
@@ -334,6 +338,10 @@ func (g *guard) forName(dir *node, dirFD int, c naming) (string, error) {
 		}
 		if rule := g.held[inodeOf(st)]; rule != "" {
 			return rule, nil
+		}
+		from := dir.key.share
+		if rule, err := g.forDraft(from, place{s.dir, c.name}, g.fs.byKey[from.identify(st)], st); rule != "" || err != nil {
+			return rule, err
 		}
 	}
 	if g.git && g.gitForbids(dir, dirFD, s, c) {

@@ -6,6 +6,7 @@ import (
 	"unicode"
 
 	"golang.org/x/sys/unix"
+	"golang.org/x/text/unicode/norm"
 )
 
 // maxHops is the kernel's limit on the links in one path.
@@ -209,5 +210,5 @@ func fold(name string) string {
 			return -1
 		}
 		return unicode.ToLower(unicode.ToUpper(r))
-	}, name)), ". ")
+	}, norm.NFC.String(name))), ". ")
 }

@@ -5,6 +5,8 @@ import (
 	"slices"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 const (
@@ -53,7 +55,7 @@ func (w *search) visit(dir sight, name string, fd int, st *unix.Statx_t, depth i
 	s := dir.enter(name, st)
 	if s.rule != "" {
 		w.found(s, fd, st)
-	} else if isFolder(st) && (s.inode.device == dir.inode.device || !isKernels(fd)) {
+	} else if isFolder(st) && (s.inode.device == dir.inode.device || !isGenerated(fd)) {
 		w.entered(s)
 		w.walk(s, fd, depth-1)
 	}
@@ -61,10 +63,10 @@ func (w *search) visit(dir sight, name string, fd int, st *unix.Statx_t, depth i
 
 func (w *search) note(err error) { w.cutShort = w.cutShort || err != nil && !isGone(err) }
 
-// isKernels reports whether a directory is in /proc or /sys, which are large and have no hard links.
-func isKernels(fd int) bool {
+// isGenerated reports whether a file is in /proc, /sys or the like. Those are large, and have no hard links.
+func isGenerated(fd int) bool {
 	var disk unix.Statfs_t
-	return unix.Fstatfs(fd, &disk) == nil && (disk.Type == unix.PROC_SUPER_MAGIC || disk.Type == unix.SYSFS_MAGIC)
+	return unix.Fstatfs(fd, &disk) == nil && share.IsGenerated(disk.Type)
 }
 
 // search is the part of a census that comes from the patterns. It also finds where the shares lie in one another.

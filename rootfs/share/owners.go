@@ -13,7 +13,11 @@ import (
 const overflowID = 65534
 
 // Owners maps the users and groups on a disk to those that the guest's kernel sees.
-type Owners struct{ UIDs, GIDs []specs.LinuxIDMapping }
+type Owners struct {
+	UIDs, GIDs []specs.LinuxIDMapping
+	// Recursive maps the mounts below the share's source too.
+	Recursive bool
+}
 
 // Map returns the owner of a file as the guest sees it. A nil receiver maps each to itself.
 func (o *Owners) Map(uid, gid uint32) (uint32, uint32) {
@@ -40,7 +44,7 @@ func formatMappings(mappings []specs.LinuxIDMapping) string {
 	return strings.Join(parts, ",")
 }
 
-// mapOwners changes the top of a detached mount.
+// mapOwners changes a detached mount.
 func (s *Server) mapOwners(mount int, o *Owners) error {
 	if o == nil {
 		return nil
@@ -50,5 +54,9 @@ func (s *Server) mapOwners(mount int, o *Owners) error {
 		return err
 	}
 	attr := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_IDMAP, Userns_fd: uint64(namespace.Fd())}
-	return errors.Join(unix.MountSetattr(mount, "", unix.AT_EMPTY_PATH, &attr), namespace.Close())
+	flags := uint(unix.AT_EMPTY_PATH)
+	if o.Recursive {
+		flags |= unix.AT_RECURSIVE
+	}
+	return errors.Join(unix.MountSetattr(mount, "", flags, &attr), namespace.Close())
 }

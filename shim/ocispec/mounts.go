@@ -146,6 +146,9 @@ func (t *Translation) bind(bundle string, m specs.Mount) (specs.Mount, error) {
 		return m, nil
 	}
 	var disk unix.Statfs_t
+	if st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size == 0 && unix.Statfs(source, &disk) == nil && share.IsGenerated(disk.Type) {
+		return m, fmt.Errorf("%s is a file of the host's kernel, which a VM would read as empty: bind a copy of it", source)
+	}
 	if t.peers == nil && filepath.Clean(m.Destination) == "/dev/shm" && unix.Statfs(source, &disk) == nil && disk.Type == unix.TMPFS_MAGIC {
 		return specs.Mount{Destination: m.Destination, Type: "tmpfs", Source: "shm", Options: []string{
 			"nosuid", "nodev", "noexec", "mode=1777", fmt.Sprintf("size=%d", disk.Blocks*uint64(disk.Bsize)),
@@ -172,14 +175,14 @@ func (t *Translation) bind(bundle string, m specs.Mount) (specs.Mount, error) {
 
 // takeOwners moves a mount's ID mapping to the host, since the guest's kernel cannot map a share.
 func (t *Translation) takeOwners(m specs.Mount) (*share.Owners, specs.Mount) {
-	count := len(m.Options)
+	count, recursive := len(m.Options), slices.Contains(m.Options, "ridmap")
 	m.Options = slices.DeleteFunc(m.Options, func(option string) bool { return option == "idmap" || option == "ridmap" })
-	owners := &share.Owners{UIDs: m.UIDMappings, GIDs: m.GIDMappings}
+	owners := &share.Owners{UIDs: m.UIDMappings, GIDs: m.GIDMappings, Recursive: recursive}
 	switch m.UIDMappings, m.GIDMappings = nil, nil; {
 	case len(owners.UIDs)+len(owners.GIDs) > 0:
 		return owners, m
 	case len(m.Options) < count:
-		return &share.Owners{UIDs: t.Guest.Linux.UIDMappings, GIDs: t.Guest.Linux.GIDMappings}, m
+		return &share.Owners{UIDs: t.Guest.Linux.UIDMappings, GIDs: t.Guest.Linux.GIDMappings, Recursive: recursive}, m
 	}
 	return nil, m
 }

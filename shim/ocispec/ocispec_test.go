@@ -57,6 +57,7 @@ func TestRefusals(t *testing.T) {
 		},
 		`"nfs" filesystem`: func(s *specs.Spec) { s.Mounts = []specs.Mount{{Type: "nfs"}} },
 		"ID-mapped":        func(s *specs.Spec) { s.Mounts = []specs.Mount{{Source: "/", Options: []string{"bind", "idmap"}}} },
+		"read as empty":    func(s *specs.Spec) { s.Mounts = []specs.Mount{{Source: "/proc/version", Type: "bind"}} },
 		"join the ipc":     func(s *specs.Spec) { s.Linux.Namespaces[2].Path = "/proc/1/ns/ipc" },
 		"seccomp listener": func(s *specs.Spec) { s.Linux.Seccomp = &specs.LinuxSeccomp{ListenerPath: "/s"} },
 		"io.max": func(s *specs.Spec) {
