@@ -25,6 +25,7 @@ func init() {
 
 		"bad-names": badNames, "follow-links": followLinks, "race-links": raceLinks, "devices": devices, "write-read-only": writeReadOnly,
 		"other-shares": otherShares, "bad-requests": badRequests, "hoard-files": hoardFiles, "leave-replies": leaveReplies,
+		"learn-nodes": learnNodes, "seek-hidden": seekHidden, "chase-drafts": chaseDrafts,
 
 		"oversized-request": sending(binary.NativeEndian.AppendUint32(nil, math.MaxUint32)),
 		"second-init":       sending(hello()),
