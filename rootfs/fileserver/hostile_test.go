@@ -107,6 +107,9 @@ func request(opcode fuselink.Opcode, node uint64, body []byte) []byte {
 
 var hello = request(fuselink.Init, 0, append([]byte{7, 0, 0, 0, 41}, append(make([]byte, 58), 1)...)) // It asks for advances.
 
+// extendedHello also offers the extensions.
+var extendedHello = slices.Concat(hello[:fuselink.RequestHeader+19], []byte{0x80}, hello[fuselink.RequestHeader+20:])
+
 // randomRequests favours small numbers and names that exist, so that most requests get past the first check.
 func randomRequests(random *rand.Rand) (all []byte) {
 	names := []string{
@@ -123,7 +126,7 @@ func randomRequests(random *rand.Rand) (all []byte) {
 		for range random.IntN(3) {
 			body = append(append(body, names[random.IntN(len(names))]...), 0)
 		}
-		if opcode := fuselink.Opcode(1 + random.Uint32N(54)); opcode != fuselink.Init {
+		if opcode := fuselink.Opcode(1 + random.Uint32N(64)); opcode != fuselink.Init {
 			all = append(all, request(opcode, 1+random.Uint64N(fuzzedNodes), body)...)
 		}
 	}
@@ -158,6 +161,11 @@ func wellFormedRequest(random *rand.Rand, names []string) []byte {
 		{fuselink.Fallocate, fuse.FallocateIn{Length: 100}, nil},
 		{45, fuse.RenameIn{Newdir: node(), Flags: random.Uint32N(3)}, slices.Concat(name(), name())},
 		{fuselink.CopyFileRange, fuse.CopyFileRangeIn{NodeIdOut: node(), Len: 10}, nil},
+		{fuselink.SetLock, fuse.LkIn{LkFlags: []uint32{0, fuse.LK_FLOCK, fuselink.LockMapping}[random.IntN(3)], Lk: fuse.FileLock{Typ: random.Uint32N(3), End: 9}}, nil},
+		{fuselink.Hold, fuse.InHeader{}, fuselink.AppendNumbers(nil, fuselink.HoldWantsData)},
+		{fuselink.Append, fuse.InHeader{}, append(fuselink.AppendNumbers(nil, random.Uint64N(2)), 'x')},
+		{fuselink.Merge, fuse.InHeader{}, append(fuselink.AppendNumbers(nil, 0, 1), make([]byte, 2*fuselink.PageSize)...)},
+		{fuselink.Watch, fuse.InHeader{}, nil},
 	}
 	change := changes[random.IntN(len(changes))]
 	fixed, _ := binary.Append(nil, binary.NativeEndian, change.fixed)
@@ -212,7 +220,7 @@ func fuzzRequests(f *testing.F, root bool) {
 		_ = g.fs.connect(struct {
 			io.Reader
 			io.Writer
-		}{bytes.NewReader(slices.Concat(hello, input)), sent}, new(tally.Counter)).serve()
+		}{bytes.NewReader(slices.Concat(extendedHello, input)), sent}, new(tally.Counter)).serve()
 		if sent.found.Load() || g.hasSecretOutside(kept) && !bytes.Contains(input, []byte(secret)) {
 			t.Error("the content of a hidden file was sent or copied")
 		}
