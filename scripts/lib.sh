@@ -50,7 +50,7 @@ cached() {
 }
 
 # The newest Go that any of our modules asks for.
-wanted_go() { sed -n 's/^go //p' "$checkout/go.mod" "$checkout"/test/tools/*/go.mod | sort -V | tail -n 1; }
+wanted_go() { sed -n 's/^go //p' "$checkout"/{,cni-plugin/standard/}go.mod "$checkout"/test/tools/*/go.mod | sort -V | tail -n 1; }
 
 # Go's releases are modules, checked against the checksum database. This does what GOTOOLCHAIN does, which Debian
 # 12's Go is too old to know.

@@ -45,6 +45,7 @@ var checks = []struct {
 	{"mkfs", checkMkfs},
 	{"cgroups", checkCgroups},
 	{"network", checkNetwork},
+	{"api-network", checkAPINetwork},
 	{"state", checkState},
 	{"policies", checkPolicies},
 	{HandlerCheck, checkHandler},
