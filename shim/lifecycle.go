@@ -90,6 +90,8 @@ func (c *container) signal(ctx context.Context, p *process, sig syscall.Signal, 
 		return errFinished
 	case status == created && p != c.first:
 		return c.require(p, "signal")
+	case p == c.first && c.signalSuspended(sig):
+		return nil
 	case sig == syscall.SIGKILL:
 		c.hurry(p)
 		if p == c.first {

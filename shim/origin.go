@@ -24,13 +24,17 @@ import (
 // sharedMemory is the one mount that a clone keeps, because its processes may have mapped files there.
 const sharedMemory = "/dev/shm"
 
-// origin is the template or checkpoint that a VM comes from. The container in it is adopted by the founder, or in a pod by
-// the first that joins.
+// origin is the template, checkpoint or saved memory that a VM comes from. The container in it is adopted by the founder, or
+// in a pod by the first that joins.
 type origin struct {
 	*snapshot.Saved
 	// disk is the copy of its writable disk.
 	disk    string
 	adopted bool
+	// resumes is true for the container's own saved memory, which runs on the disk itself and has no copy. memory is that,
+	// from the start of the VM until the start of the container.
+	resumes bool
+	memory  *snapshot.Withdrawal
 }
 
 // openCheckpoint gives the container the kind of root that it had.
@@ -52,8 +56,12 @@ func (c *container) openCheckpoint(dir string) error {
 	return nil
 }
 
-// openTemplate does nothing for a clone that has run before. That has files to lose, so it starts its own command on them.
+// openTemplate does nothing for a clone that has run before. That has files to lose, so it starts its own command on them,
+// unless it has saved memory.
 func (c *container) openTemplate() error {
+	if c.persistent().HasMemory() {
+		return c.openMemory()
+	}
 	if c.origin != nil || c.wishes.Template == "" || c.block != nil && c.block.hasDisk() {
 		return nil
 	}
@@ -117,10 +125,7 @@ func (c *container) startFromOrigin(ctx context.Context) error {
 			o.disk = c.block.disk + ".new"
 		}
 	}
-	if err := os.RemoveAll(o.disk); err != nil {
-		return err
-	}
-	disks, err := o.Place(ctx, c.originDir(), o.disk)
+	disks, err := c.placeOrigin(ctx)
 	if err != nil {
 		return machine.ExplainFullDisk(c.node.StateDir, err)
 	}
@@ -130,6 +135,21 @@ func (c *container) startFromOrigin(ctx context.Context) error {
 	}
 	// The VMM has its own link or copy, which goes at the first suspend.
 	return os.Remove(filepath.Join(c.originDir(), vmm.MemoryFile))
+}
+
+// placeOrigin lays out the snapshot to restore.
+func (c *container) placeOrigin(ctx context.Context) (disks vmm.Disks, err error) {
+	o := c.origin
+	if !o.resumes {
+		if err := os.RemoveAll(o.disk); err != nil {
+			return disks, err
+		}
+		return o.Place(ctx, c.originDir(), o.disk)
+	}
+	if disks, err = o.Place(ctx, c.originDir(), c.block.disk); err == nil {
+		o.memory, err = c.persistent().WithdrawMemory()
+	}
+	return disks, err
 }
 
 // continueShares has the file server take up where a checkpoint's left off.
@@ -181,6 +201,10 @@ func (c *container) keepDisk(ctx context.Context) error {
 		return nil
 	}
 	o := c.origin
+	if memory := o.memory; o.resumes {
+		o.memory = nil
+		return memory.Commit()
+	}
 	// Where a checkpoint is restored, the host's root has what it had.
 	for i := 0; o.Purpose == wire.Purpose_TEMPLATE && i < len(o.Own); i++ {
 		kept := c.block.inheritedLayer(i)
@@ -201,5 +225,7 @@ func (o *origin) close() error {
 		return nil
 	}
 	o.Close()
-	return os.RemoveAll(o.disk)
+	memory := o.memory
+	o.memory = nil
+	return errors.Join(memory.Undo(), os.RemoveAll(o.disk))
 }

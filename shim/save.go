@@ -41,20 +41,14 @@ func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(c
 	if len(c.claims) > 0 {
 		return fmt.Errorf("the container has the volume %s, which has one writer and cannot go back in time with it", c.wishes.Volumes[0].Name)
 	}
-	m := &snapshot.Manifest{Source: c.title(), Container: c.guestID, Shape: c.sandbox.Shape, Terminal: c.first.io.Terminal, Binds: c.binds}
+	m, err := c.describe(ctx)
+	if err != nil {
+		return err
+	}
 	if c.resources != nil {
 		if m.Resources, err = json.Marshal(ocispec.Complete(c.resources)); err != nil {
 			return err
 		}
-	}
-	if c.block != nil {
-		m.Own = c.ownSlots()
-		if m.Image, err = c.imageCache().Digest(ctx, c.block.host); err != nil {
-			return err
-		}
-	}
-	if m.Lineage, err = c.egress.Lineage(ctx); err != nil {
-		return err
 	}
 	c.members.Lock()
 	defer c.members.Unlock()
@@ -68,6 +62,19 @@ func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(c
 		}
 		return store(ctx, m)
 	}))
+}
+
+// describe begins a snapshot's manifest, with what never changes. It does not need the guest.
+func (c *container) describe(ctx context.Context) (m *snapshot.Manifest, err error) {
+	m = &snapshot.Manifest{Source: c.title(), Container: c.guestID, Shape: c.sandbox.Shape, Terminal: c.first.io.Terminal, Binds: c.binds}
+	if c.block != nil {
+		m.Own = c.ownSlots()
+		if m.Image, err = c.imageCache().Digest(ctx, c.block.host); err != nil {
+			return nil, err
+		}
+	}
+	m.Lineage, err = c.egress.Lineage(ctx)
+	return m, err
 }
 
 // saveTemplate answers the agentvm command.

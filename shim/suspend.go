@@ -86,8 +86,13 @@ func (p *pod) setAlarm(at time.Time) {
 	}
 }
 
-// suspendOnRequest waits to see whether an ambiguous signal was a stop.
+// suspendOnRequest is refused while a caller of the API waits for the sandbox. It waits to see whether an ambiguous signal was a stop.
 func (p *pod) suspendOnRequest() error {
+	done, err := p.persistent().ExcludeUse(p.node.Deadline(usePatience))
+	if err != nil {
+		return err
+	}
+	defer done()
 	for {
 		if err := p.suspend(nil); !errors.Is(err, errMaybeStopping) {
 			return err
@@ -125,6 +130,7 @@ func (p *pod) Suspending() error { return p.egress.Hold(p.sandbox.Machine.Rouse)
 
 // Suspended implements machine.Observer.
 func (p *pod) Suspended() {
+	p.storeMemory()
 	p.setSuspended(true)
 	go debug.FreeOSMemory() // The shim is now most of what the sandbox costs.
 }

@@ -21,6 +21,8 @@ type Observer interface {
 	Suspending() error
 	// Suspended comes once the VMM has exited, unless it is to be started again at once.
 	Suspended()
+	// Waking comes before a VMM is started from the snapshot, and can prevent that. done follows the attempt.
+	Waking() (done func(started bool), err error)
 	// Awake follows Suspending, when the workload runs again.
 	Awake()
 }
@@ -171,11 +173,12 @@ func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot stri
 
 // Stored is how much of the disk a suspended machine takes.
 func (m *Machine) Stored() int64 {
-	dir := m.snapshotDir()
+	dir := m.SnapshotDir()
 	return sparse.Used(filepath.Join(dir, vmm.StateFile), filepath.Join(dir, vmm.MemoryFile))
 }
 
-func (m *Machine) snapshotDir() string { return filepath.Join(m.options.Config.Dir, "suspended") }
+// SnapshotDir exists while the machine is suspended, unless it is stopped in place.
+func (m *Machine) SnapshotDir() string { return filepath.Join(m.options.Config.Dir, "suspended") }
 
 func (m *Machine) suspend(request *wire.QuiesceRequest, check func() error) error {
 	if m.life.Err() != nil {
@@ -204,7 +207,7 @@ func (m *Machine) suspend(request *wire.QuiesceRequest, check func() error) erro
 }
 
 func (m *Machine) save(ctx context.Context) error {
-	dir := m.snapshotDir()
+	dir := m.SnapshotDir()
 	err := os.Mkdir(dir, 0o700)
 	if err == nil {
 		err = m.current().Save(ctx, dir)
@@ -231,7 +234,12 @@ func (m *Machine) wake() error {
 	defer m.hold()()
 	ctx, cancel := m.options.transferContext(m.life)
 	defer cancel()
-	if err := m.startVMM(ctx, m.options.restorer(m.snapshot)); err != nil {
+	done, err := m.options.Observer.Waking()
+	if err == nil {
+		err = m.startVMM(ctx, m.options.restorer(m.snapshot))
+		done(err == nil)
+	}
+	if err != nil {
 		return fmt.Errorf("wake the VM: %w", ExplainFullDisk(m.options.Node.StateDir, err))
 	}
 	// The guest runs and writes to its disks, so there is no going back to the snapshot.

@@ -1,4 +1,5 @@
-// Package snapshot stores running workloads for another sandbox to go on with: as named templates, and as checkpoints.
+// Package snapshot stores running workloads for another sandbox to go on with: as named templates, as checkpoints,
+// and as the memory of a suspended sandbox that must outlast its shim.
 package snapshot
 
 import (

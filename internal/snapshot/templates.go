@@ -36,7 +36,12 @@ func share(ctx context.Context, p Part, to, from string) error {
 }
 
 // Gather makes the directory scratch and fills it, for Publish. It leaves nothing if it fails.
-func Gather(ctx context.Context, scratch string, m *Manifest) (err error) {
+func Gather(ctx context.Context, scratch string, m *Manifest) error {
+	return gather(ctx, scratch, m, true)
+}
+
+// gather leaves out the writable disk unless withDisk is set.
+func gather(ctx context.Context, scratch string, m *Manifest, withDisk bool) (err error) {
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, os.RemoveAll(scratch))
@@ -46,6 +51,9 @@ func Gather(ctx context.Context, scratch string, m *Manifest) (err error) {
 		return err
 	}
 	for _, p := range m.Parts {
+		if p.changes() && !withDisk {
+			continue
+		}
 		if err := share(ctx, p, filepath.Join(scratch, p.Name), p.path); err != nil {
 			return err
 		}
@@ -91,16 +99,26 @@ func (t Templates) Open(ref stored.Ref) (*Saved, error) {
 	if err := ref.Check(); err != nil {
 		return nil, err
 	}
-	dir, err := os.Open(ref.Dir(t.Dir))
-	if errors.Is(err, fs.ErrNotExist) {
+	if !exists(ref.Dir(t.Dir)) {
 		return nil, missing(ref)
 	}
+	return openDir(ref.Dir(t.Dir), "the template "+ref.String(), true)
+}
+
+// openDir reads what gather has made.
+func openDir(path, title string, withDisk bool) (*Saved, error) {
+	dir, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
 	inDir := func(name string) string { return fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name) }
-	s := &Saved{Purpose: wire.Purpose_TEMPLATE, Title: "the template " + ref.String(), source: dir}
-	s.fetch = func(ctx context.Context, p Part, to string) error { return share(ctx, p, to, inDir(p.Name)) }
+	s := &Saved{Purpose: wire.Purpose_TEMPLATE, Title: title, source: dir}
+	s.fetch = func(ctx context.Context, p Part, to string) error {
+		if p.changes() && !withDisk {
+			return nil
+		}
+		return share(ctx, p, to, inDir(p.Name))
+	}
 	content, err := os.ReadFile(inDir(manifestFile))
 	if err == nil {
 		err = s.read(content)
