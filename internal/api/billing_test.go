@@ -1,6 +1,7 @@
 package api_test
 
 import (
+	"context"
 	"encoding/base64"
 	"fmt"
 	"io"
@@ -168,5 +169,23 @@ func TestUsageIsTheTokensOwnAndPriced(t *testing.T) {
 	}
 	for _, query := range []string{"since=yesterday", "since=9&until=9", "until=1800000000000"} {
 		alice.Want(400, "GET /usage?"+query, "")
+	}
+}
+
+func TestStalledSandboxDelaysNoOtherHold(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, `billing.interval = "1s"`)
+	r.fake.Detaining = func(ctx context.Context, ref sandboxes.Ref) {
+		if box, _ := r.fake.Get(ctx, ref); box.Name == "stalls" {
+			<-ctx.Done()
+		}
+	}
+	h, alice := r.bill(), r.serve().alice
+	alice.Want(200, "POST /containers", `{"name":"stalls"}`)
+	other := alice.Create()
+	h.set(spent)
+	for _, when := range []string{"at first", "in a later sweep"} {
+		r.eventually("the other is suspended "+when, func() bool { return r.box(other).Status == sandboxes.Suspended })
+		r.fake.Set(alices(other), sandboxes.Running)
 	}
 }

@@ -77,6 +77,7 @@ func (s *Server) runCode(c call) (any, error) {
 		return nil, invalid("code", "is required")
 	}
 	result, err := c.account.RunCode(c.r.Context(), c.container(), *body.Code, body.TimeoutSeconds)
+	result.Restarted = result.Restarted || c.restarted()
 	return codeOf(c.container(), *body.Code, result), err
 }
 

@@ -20,10 +20,11 @@ type commandObject struct {
 	Stdout      string `json:"stdout"`
 	Stderr      string `json:"stderr"`
 	Truncated   bool   `json:"truncated"`
+	Restarted   bool   `json:"restarted"`
 }
 
-func commandOf(container string, r sandboxes.CommandResult) *commandObject {
-	o := &commandObject{r.ID, "container.command", container, string(r.Outcome), nil, string(r.Stdout), string(r.Stderr), r.Truncated}
+func commandOf(c call, r sandboxes.CommandResult) *commandObject {
+	o := &commandObject{r.ID, "container.command", c.container(), string(r.Outcome), nil, string(r.Stdout), string(r.Stderr), r.Truncated, c.restarted()}
 	if r.Outcome != sandboxes.InProgress {
 		o.ExitCode = &r.ExitCode
 	}
@@ -56,17 +57,17 @@ func (s *Server) runCommand(c call) (any, error) {
 		return nil, s.streamCommand(c, command)
 	}
 	result, err := c.account.RunCommand(c.r.Context(), c.container(), command)
-	return commandOf(c.container(), result), err
+	return commandOf(c, result), err
 }
 
 func getCommand(c call) (any, error) {
 	result, err := c.account.GetCommand(c.r.Context(), c.container(), c.r.PathValue("command_id"))
-	return commandOf(c.container(), result), err
+	return commandOf(c, result), err
 }
 
 func killCommand(c call) (any, error) {
 	result, err := c.account.KillCommand(c.r.Context(), c.container(), c.r.PathValue("command_id"))
-	return commandOf(c.container(), result), err
+	return commandOf(c, result), err
 }
 
 type commandEvent struct {
@@ -130,7 +131,7 @@ func (s *Server) streamCommand(c call, command tenant.Command) error {
 			_ = events.send(commandEvent{Type: name, Text: string(rest)})
 		}
 	}
-	last := commandEvent{Type: "exit", Command: commandOf(c.container(), result)}
+	last := commandEvent{Type: "exit", Command: commandOf(c, result)}
 	if err != nil {
 		_, object := s.explain(c, err)
 		last = commandEvent{Type: "error", Error: &object}

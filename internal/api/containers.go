@@ -38,6 +38,7 @@ type containerObject struct {
 	Status        string         `json:"status"`
 	CreatedAt     int64          `json:"created_at"`
 	LastActiveAt  int64          `json:"last_active_at"`
+	RestartedAt   int64          `json:"restarted_at,omitempty"`
 	ExpiresAfter  *expiresAfter  `json:"expires_after,omitempty"`
 	MemoryLimit   string         `json:"memory_limit,omitempty"`
 	NetworkPolicy *networkPolicy `json:"network_policy,omitempty"`
@@ -57,6 +58,9 @@ func containerOf(box sandboxes.Sandbox) containerObject {
 		ID: box.ID, Object: "container", Name: box.Name, Status: string(box.Status), CreatedAt: box.Created.Unix(),
 		LastActiveAt: box.LastActive.Unix(), Image: box.Image, Template: box.Template, Policy: box.Network.Policy,
 		ParentID: box.Parent, created: box.Created,
+	}
+	if !box.Restarted.IsZero() {
+		o.RestartedAt = box.Restarted.Unix()
 	}
 	if box.ExpiresAfter > 0 {
 		o.ExpiresAfter = &expiresAfter{expiryAnchor, max(int64(box.ExpiresAfter/time.Minute), 1)}
@@ -154,6 +158,10 @@ func (s *Server) createContainer(c call) (any, error) {
 }
 
 func (s *Server) listContainers(c call) (any, error) {
+	query, err := readPageQuery(c, "name")
+	if err != nil {
+		return nil, err
+	}
 	all, err := c.account.List(c.r.Context())
 	if err != nil {
 		return nil, err
@@ -165,7 +173,10 @@ func (s *Server) listContainers(c call) (any, error) {
 			objects = append(objects, containerOf(box))
 		}
 	}
-	return paginate(c, &s.cursors, objects)
+	if objects, err = remaining(c, &s.cursors, query, objects); err != nil {
+		return nil, err
+	}
+	return firstPage(c, &s.cursors, query, objects), nil
 }
 
 func getContainer(c call) (any, error) {

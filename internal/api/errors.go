@@ -35,7 +35,9 @@ var errorKinds = []struct {
 	{sandboxes.ErrNoKernel, http.StatusBadRequest, "no_kernel"},
 	{sandboxes.ErrForbidden, http.StatusForbidden, "forbidden"},
 	{sandboxes.ErrNotFound, http.StatusNotFound, "not_found"},
+	{sandboxes.ErrBusy, http.StatusConflict, "container_busy"},
 	{sandboxes.ErrQuota, http.StatusTooManyRequests, "quota_exceeded"},
+	{sandboxes.ErrStopped, http.StatusBadGateway, "container_stopped"},
 	{sandboxes.ErrUnreachable, http.StatusBadGateway, "port_unreachable"},
 	{sandboxes.ErrSandbox, http.StatusBadGateway, "sandbox_failed"},
 }

@@ -118,13 +118,35 @@ func (s *Server) openForm(c call) (*multipart.Reader, error) {
 }
 
 func (s *Server) listFiles(c call) (any, error) {
-	files, truncated, err := c.account.ListFiles(c.r.Context(), c.container(), "")
+	query, err := readPageQuery(c)
 	if err != nil {
 		return nil, err
 	}
-	p, err := paginate(c, &s.cursors, filesOf(c.container(), files))
-	p.Truncated = truncated
-	return p, err
+	l, err := s.remainingFiles(c, query)
+	if err != nil {
+		return nil, err
+	}
+	p := firstPage(c, &s.cursors, query, l.rest)
+	if p.Truncated = l.truncated; p.HasMore {
+		l.rest = l.rest[len(p.Data):]
+		s.listings.keep(listingKey{cursorKey(c, *p.LastID), query.direction}, l)
+	}
+	return p, nil
+}
+
+// remainingFiles asks the sandbox, unless the page before has left its listing.
+func (s *Server) remainingFiles(c call, query pageQuery) (l listing, err error) {
+	if l, ok := s.listings.take(listingKey{cursorKey(c, query.after), query.direction}); ok {
+		return l, c.account.Touch(c.r.Context(), c.container())
+	}
+	files, truncated, err := c.account.ListFiles(c.r.Context(), c.container(), "")
+	if err != nil {
+		return l, err
+	}
+	all := filesOf(c.container(), files)
+	l.truncated, l.bytes = truncated, sizeOf(all)
+	l.rest, err = remaining(c, &s.cursors, query, all)
+	return l, err
 }
 
 func getFile(c call) (any, error) {

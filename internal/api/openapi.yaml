@@ -5,7 +5,11 @@ info:
   description: |
     Sandboxes for agents, each a microVM. The routes tagged `openai` are OpenAI's containers API, and work with its
     official clients. The rest run code and commands in those containers. Times are Unix seconds. A request with an
-    unknown field is refused, and a field that is null counts as absent.
+    unknown field is refused, as is a list with an unknown parameter. A field that is null counts as absent.
+
+    A container that has lost its VM is `stopped`, and boots again on its disk at the next request that needs it. Its earlier
+    processes are then gone. The answers to such requests have the header `X-Sandbox-Restarted-At`, with the time of the boot,
+    up to and including the first result of code or of a command, in which `restarted` is true.
 servers:
   - url: /v1
 security:
@@ -79,6 +83,7 @@ paths:
       operationId: listFiles
       tags: [openai]
       summary: List the regular files below /mnt/data, except in directories whose names start with a dot
+      description: A page that is fetched within a minute of the one before continues the same listing.
       parameters:
         - $ref: "#/components/parameters/limit"
         - $ref: "#/components/parameters/order"
@@ -113,6 +118,7 @@ paths:
       responses:
         "200":
           description: The bytes, as an attachment
+          headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
           content: {application/octet-stream: {schema: {type: string, format: binary}}}
         default: {$ref: "#/components/responses/Error"}
   /containers/{container_id}/code:
@@ -136,6 +142,7 @@ paths:
       responses:
         "200":
           description: What the run gave
+          headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
           content: {application/json: {schema: {$ref: "#/components/schemas/CodeRun"}}}
         default: {$ref: "#/components/responses/Error"}
   /containers/{container_id}/interrupt:
@@ -160,6 +167,7 @@ paths:
       responses:
         "200":
           description: The command, or with `stream` server-sent events whose data are each a CommandEvent
+          headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
           content:
             application/json: {schema: {$ref: "#/components/schemas/Command"}}
             text/event-stream: {schema: {type: string}}
@@ -227,6 +235,9 @@ paths:
       operationId: suspendContainer
       tags: [agentvm]
       summary: Put the VM on disk until a request needs it
+      description: |
+        Its memory then outlasts a reboot of the node. While a caller waits for code, a command, a transfer or a port's
+        answer, this is refused with 409.
       requestBody:
         content:
           application/json:
@@ -298,6 +309,10 @@ paths:
           content: {application/yaml: {schema: {type: object}}}
         default: {$ref: "#/components/responses/Error"}
 components:
+  headers:
+    RestartedAt:
+      description: When the container booted again and lost its processes. Any answer from a route that needs its VM may have this.
+      schema: {type: integer, format: int64}
   securitySchemes:
     token: {type: http, scheme: bearer, description: "From `agentvm token create`. The Unix socket needs none."}
   parameters:
@@ -314,12 +329,15 @@ components:
   responses:
     Container:
       description: The container
+      headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
       content: {application/json: {schema: {$ref: "#/components/schemas/Container"}}}
     File:
       description: The file
+      headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
       content: {application/json: {schema: {$ref: "#/components/schemas/File"}}}
     Command:
       description: The command
+      headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
       content: {application/json: {schema: {$ref: "#/components/schemas/Command"}}}
     Deleted:
       description: It is gone
@@ -335,6 +353,7 @@ components:
               deleted: {type: boolean}
     Error:
       description: A refusal or a failure
+      headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
       content:
         application/json:
           schema:
@@ -356,12 +375,12 @@ components:
           description: |
             400 invalid_request, unsupported_parameter, container_expired, no_kernel; 401 invalid_api_key;
             402 payment_required; 403 forbidden; 404 not_found; 405 method_not_allowed; 408 request_timeout;
-            413 too_large; 429 quota_exceeded; 500 internal_error; 502 sandbox_failed, port_unreachable;
-            503 billing_unavailable
+            409 container_busy; 413 too_large; 429 quota_exceeded; 500 internal_error;
+            502 sandbox_failed, container_stopped, port_unreachable; 503 billing_unavailable
           enum:
             [invalid_request, unsupported_parameter, container_expired, no_kernel, invalid_api_key, payment_required,
-            forbidden, not_found, method_not_allowed, request_timeout, too_large, quota_exceeded, internal_error,
-            sandbox_failed, port_unreachable, billing_unavailable]
+            forbidden, not_found, method_not_allowed, request_timeout, container_busy, too_large, quota_exceeded,
+            internal_error, sandbox_failed, container_stopped, port_unreachable, billing_unavailable]
     Timeout:
       type: number
       minimum: 0
@@ -415,9 +434,10 @@ components:
         id: {type: string}
         object: {type: string, enum: [container]}
         name: {type: string}
-        status: {type: string, enum: [running, suspended, expired]}
+        status: {type: string, enum: [running, suspended, stopped, expired]}
         created_at: {type: integer, format: int64}
         last_active_at: {type: integer, format: int64}
+        restarted_at: {type: integer, format: int64, description: "When it last booted again on its disk, and lost its processes"}
         expires_after: {$ref: "#/components/schemas/ExpiresAfter"}
         memory_limit: {type: string}
         network_policy:
@@ -503,7 +523,7 @@ components:
             traceback: {type: array, items: {type: string}}
         files: {type: array, description: Those that the run made or changed, items: {$ref: "#/components/schemas/File"}}
         truncated: {type: boolean}
-        restarted: {type: boolean, description: "The kernel died, so earlier variables are gone"}
+        restarted: {type: boolean, description: "The kernel died or the container booted again, so earlier variables are gone"}
     RunCommand:
       type: object
       description: Give either `command` or `argv`.
@@ -520,7 +540,7 @@ components:
     Command:
       type: object
       additionalProperties: false
-      required: [id, object, container_id, status, exit_code, stdout, stderr, truncated]
+      required: [id, object, container_id, status, exit_code, stdout, stderr, truncated, restarted]
       properties:
         id: {type: string}
         object: {type: string, enum: [container.command]}
@@ -530,6 +550,7 @@ components:
         stdout: {type: string, description: Bytes that are not UTF-8 become U+FFFD}
         stderr: {type: string}
         truncated: {type: boolean, description: Only the end of the output is here}
+        restarted: {type: boolean, description: "The container booted again before this request was served, so its earlier processes are gone"}
     CommandEvent:
       type: object
       description: The event's name is its `type`. The last is `exit`, with `command`, or `error`.

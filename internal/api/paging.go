@@ -59,33 +59,54 @@ func (cs *cursors) find(c call, id string) (position, bool) {
 	return position{created, id}, ok
 }
 
-// paginate returns the page of items that the query asks for.
-func paginate[T listed](c call, cs *cursors, items []T) (page[T], error) {
-	query := c.r.URL.Query()
+// pageQuery is the page that a request asks for.
+type pageQuery struct {
+	limit int
+	// direction is 1 for the oldest first, and otherwise -1.
+	direction int
+	after     string
+}
+
+// readPageQuery refuses all but the parameters of paging and the list's filters.
+func readPageQuery(c call, filters ...string) (pageQuery, error) {
+	query, err := readQuery(c, append(filters, "limit", "order", "after")...)
+	if err != nil {
+		return pageQuery{}, err
+	}
 	limit, err := number("limit", query.Get("limit"), 20, 1, 100)
 	if err != nil {
-		return page[T]{}, err
+		return pageQuery{}, err
 	}
 	direction, ok := map[string]int{"": -1, "desc": -1, "asc": 1}[query.Get("order")]
 	if !ok {
-		return page[T]{}, invalid("order", "must be asc or desc")
+		return pageQuery{}, invalid("order", "must be asc or desc")
 	}
-	if after := query.Get("after"); after != "" {
-		from, known := cs.find(c, after)
+	return pageQuery{int(limit), direction, query.Get("after")}, nil
+}
+
+// remaining sorts the items, and leaves out those of earlier pages.
+func remaining[T listed](c call, cs *cursors, q pageQuery, items []T) ([]T, error) {
+	if q.after != "" {
+		from, known := cs.find(c, q.after)
 		// Where the last page ended comes first, since a file moves when it is written.
-		if i := slices.IndexFunc(items, func(item T) bool { return item.position().id == after }); i >= 0 && !known {
+		if i := slices.IndexFunc(items, func(item T) bool { return item.position().id == q.after }); i >= 0 && !known {
 			from = items[i].position()
 		} else if !known {
-			return page[T]{}, invalid("after", "is %.80q, which is not in this list", after)
+			return nil, invalid("after", "is %.80q, which is not in this list", q.after)
 		}
-		items = slices.DeleteFunc(items, func(item T) bool { return direction*item.position().compare(from) <= 0 })
+		items = slices.DeleteFunc(items, func(item T) bool { return q.direction*item.position().compare(from) <= 0 })
 	}
-	slices.SortFunc(items, func(a, b T) int { return direction * a.position().compare(b.position()) })
-	p := page[T]{Object: "list", Data: append([]T{}, items[:min(len(items), int(limit))]...), HasMore: len(items) > int(limit)}
+	slices.SortFunc(items, func(a, b T) int { return q.direction * a.position().compare(b.position()) })
+	return items, nil
+}
+
+// firstPage cuts a page from the remaining items.
+func firstPage[T listed](c call, cs *cursors, q pageQuery, items []T) page[T] {
+	p := page[T]{Object: "list", Data: append([]T{}, items[:min(len(items), q.limit)]...), HasMore: len(items) > q.limit}
 	if len(p.Data) > 0 {
 		last := p.Data[len(p.Data)-1].position()
 		p.FirstID, p.LastID = new(p.Data[0].position().id), &last.id
 		cs.keep(c, last)
 	}
-	return p, nil
+	return p
 }

@@ -62,7 +62,8 @@ func (s *Server) proxy(c call) (any, error) {
 		return nil, err
 	}
 	p := portRequest{fmt.Sprintf("%s/containers/%s/ports/%d", Base, c.container(), port), c.container(), fmt.Sprint(port)}
-	return nil, c.account.UsePort(c.r.Context(), c.container(), int(port), func(ctx context.Context, dial tenant.Dialer) (failure error) {
+	upgrades := c.r.Header.Get("Upgrade") != ""
+	return nil, c.account.UsePort(c.r.Context(), c.container(), int(port), upgrades, func(ctx context.Context, dial tenant.Dialer) (failure error) {
 		proxy := httputil.ReverseProxy{
 			Transport: s.ports, Rewrite: p.rewrite, FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0),
 			ModifyResponse: func(response *http.Response) error {

@@ -6,8 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
+	"net/url"
 	"reflect"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -81,6 +84,23 @@ func jsonError(err error) error {
 		return invalid(fmt.Sprintf("%.80s", strings.Trim(quoted, `"`)), "is not a known field")
 	}
 	return tenant.Invalid("the body is not JSON: %v", err)
+}
+
+// readQuery refuses a parameter that is unknown or repeated. A filter that was ignored would give a wrong answer.
+func readQuery(c call, known ...string) (url.Values, error) {
+	query, err := url.ParseQuery(c.r.URL.RawQuery)
+	if err != nil {
+		return nil, tenant.Invalid("the query cannot be read: %.200v", err)
+	}
+	for _, name := range slices.Sorted(maps.Keys(query)) {
+		if !slices.Contains(known, name) {
+			return nil, invalid(fmt.Sprintf("%.80s", name), "is not a known parameter; this route has %s", strings.Join(known, ", "))
+		}
+		if len(query[name]) > 1 {
+			return nil, invalid(name, "may be given only once")
+		}
+	}
+	return query, nil
 }
 
 // number reads a whole number from a query or a path. No text gives usual.

@@ -37,11 +37,12 @@ const (
 
 // Server is an http.Handler.
 type Server struct {
-	gate    *tenant.Gate
-	mux     *http.ServeMux
-	ports   *http.Transport
-	cursors cursors
-	conns   connections
+	gate     *tenant.Gate
+	mux      *http.ServeMux
+	ports    *http.Transport
+	cursors  cursors
+	listings listings
+	conns    connections
 }
 
 // call is a request whose caller is known.
@@ -49,6 +50,7 @@ type call struct {
 	w       http.ResponseWriter
 	r       *http.Request
 	account *tenant.Account
+	notice  *sandboxes.Notice
 }
 
 func (c call) container() string { return c.r.PathValue("container_id") }
@@ -131,6 +133,10 @@ func (s *Server) dispatch(c *call, methods map[string]handler) (any, error) {
 	}
 	context.AfterFunc(c.r.Context(), leave)
 	defer s.conns.use(c.r)()
+	if c.container() != "" {
+		ctx, c.notice = sandboxes.WithNotice(ctx)
+		c.w = noticeWriter{c.w, c.notice}
+	}
 	c.r = c.r.WithContext(ctx)
 	var allowed []string
 	for method, handle := range methods {

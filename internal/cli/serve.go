@@ -75,15 +75,16 @@ func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (e
 	if err != nil {
 		return err
 	}
+	log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
 	service, err := sandboxes.Open(cmd.Context(), sandboxes.Config{
 		Address: s.Node.Containerd, Namespace: s.Node.Namespace, Snapshotter: s.Node.Snapshotter, NodeSettings: *f.nodeSettings,
-		Subnet: s.Node.Subnet, CNIPath: s.Node.CNIPath, Resolvers: s.Node.Resolvers, MaxOutput: int(s.Limits.Output),
+		Subnet: s.Node.Subnet, CNIPath: s.Node.CNIPath, Resolvers: s.Node.Resolvers, MaxOutput: int(s.Limits.Output), Log: log,
 	})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, service.Close()) }()
-	gate, err := tenant.New(service, &s, node, slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil)))
+	gate, err := tenant.New(service, &s, node, log)
 	if err != nil {
 		return err
 	}

@@ -10,11 +10,13 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
 	"github.com/agentvm/agentvm/internal/api/tenant"
 	"github.com/agentvm/agentvm/internal/api/transcript"
+	"github.com/agentvm/agentvm/internal/sandboxes"
 	"github.com/agentvm/agentvm/internal/version"
 )
 
@@ -107,16 +109,23 @@ func (t target) sandboxID() string { return t.SandboxID }
 // addInSandbox registers a tool that works in a sandbox, and makes the default one if need be.
 func addInSandbox[In interface{ sandboxID() string }](t tools, server *sdk.Server, tool *sdk.Tool, run func(context.Context, string, In) (reply, error)) {
 	add(t, server, tool, func(ctx context.Context, in In) (reply, error) {
-		if id := in.sandboxID(); id != "" {
-			return run(ctx, id, in)
+		id, made := in.sandboxID(), false
+		if id == "" {
+			box, isNew, err := t.account.Named(ctx, t.name)
+			if err != nil {
+				return reply{}, err
+			}
+			id, made = box.ID, isNew
 		}
-		box, made, err := t.account.Named(ctx, t.name)
-		if err != nil {
-			return reply{}, err
-		}
-		r, err := run(ctx, box.ID, in)
-		// A model whose last sandbox has expired must learn that its files are gone.
-		r.text = transcript.Join(r.text, note(made, "This was done in a new sandbox, "+box.ID+", which is now the default."))
+		ctx, notice := sandboxes.WithNotice(ctx)
+		r, err := run(ctx, id, in)
+		at, restarted := notice.Restarted()
+		r.text = transcript.Join(r.text,
+			// A model whose last sandbox has expired must learn that its files are gone.
+			note(made, "This was done in a new sandbox, "+id+", which is now the default."),
+			note(restarted, "The sandbox was restarted at "+at.UTC().Format(time.RFC3339)+
+				". Its files are kept, but its earlier processes, background commands and Python variables are gone."),
+		)
 		return r, err
 	})
 }

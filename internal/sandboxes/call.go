@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"syscall"
 
 	"github.com/agentvm/agentvm/internal/sandboxes/steward"
@@ -44,7 +45,11 @@ func (s *service) do(ctx context.Context, ref Ref, r steward.Request, stream fun
 		return steward.Reply{}, err
 	}
 	defer e.end()
-	return e.call(r, stream)
+	reply, err := e.call(r, stream)
+	if err == nil && slices.Contains([]steward.Op{steward.OpCode, steward.OpRun, steward.OpStart, steward.OpGet, steward.OpKill}, r.Op) {
+		s.markTold(ctx, e.box)
+	}
+	return reply, err
 }
 
 // call sends the request, and returns the reply.

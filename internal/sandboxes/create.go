@@ -15,9 +15,7 @@ import (
 	runtimeoptions "github.com/containerd/containerd/api/types/runtimeoptions/v1"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/containerd/v2/pkg/cio"
-	"github.com/containerd/errdefs"
 	"github.com/containerd/typeurl/v2"
-	"github.com/opencontainers/image-spec/identity"
 
 	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandboxes/steward"
@@ -42,6 +40,8 @@ type plan struct {
 	template string
 	// secrets has the real values, by name.
 	secrets map[string]string
+	// restart is true for a sandbox that has run before, and has a disk.
+	restart bool
 }
 
 func checkName(name string) error {
@@ -106,47 +106,34 @@ func (s *service) imageOfTemplate(name string) (string, error) {
 	return image, nil
 }
 
-func (s *service) readImage(ctx context.Context, p *plan) error {
-	image, err := s.client.GetImage(ctx, p.Image)
-	if errdefs.IsNotFound(err) {
-		return fmt.Errorf("containerd's namespace %s has no image %s: pull or load it, and give its full name", s.Namespace, p.Image)
-	} else if err != nil {
-		return err
-	}
-	config, err := image.Spec(ctx)
-	if err != nil {
-		return fmt.Errorf("read the image %s: %w", p.Image, err)
-	}
-	p.layers, p.env, p.user = identity.ChainID(config.RootFS.DiffIDs).String(), config.Config.Env, config.Config.User
-	if _, err = s.client.SnapshotService(s.Snapshotter).Stat(ctx, p.layers); errdefs.IsNotFound(err) {
-		err = image.Unpack(ctx, s.Snapshotter)
-	}
-	return err
-}
-
-func (s *service) Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, error) {
+func (s *service) Fork(ctx context.Context, ref Ref, fork ForkSpec) (child Sandbox, err error) {
 	if err := checkName(fork.Name); err != nil {
 		return Sandbox{}, err
 	}
-	parent, c, err := s.findLive(ctx, ref)
-	if err != nil {
-		return Sandbox{}, err
-	}
+	err = s.withVM(ctx, ref, func(parent *box, c containers.Container) error {
+		child, err = s.fork(ctx, parent, c, fork)
+		return err
+	})
+	return child, err
+}
+
+func (s *service) fork(ctx context.Context, parent *box, c containers.Container, fork ForkSpec) (Sandbox, error) {
 	defer s.keepActive(ctx, parent)()
-	child := *parent
-	child.ID, child.Parent, child.Name = sandboxID.new(), parent.ID, cmp.Or(fork.Name, parent.Name)
-	if parent.MaxLifetime > 0 { // Otherwise a line of forks would live for ever.
-		child.MaxLifetime = max(time.Until(parent.Created.Add(parent.MaxLifetime)), time.Second).Round(time.Second)
+	child := box{Sandbox: Sandbox{ID: sandboxID.new(), Spec: parent.Spec, Parent: parent.ID}, user: parent.user, origin: parent.origin}
+	child.Name = cmp.Or(fork.Name, parent.Name)
+	if left, _ := parent.lifetimeLeft(); parent.MaxLifetime > 0 { // Otherwise a line of forks would live for ever.
+		child.MaxLifetime = max(left, time.Second).Round(time.Second)
 	}
 	p := plan{box: &child, template: child.ID}
 	// The image's name may have moved on since the parent was made.
 	layers, err := s.client.SnapshotService(c.Snapshotter).Stat(ctx, c.SnapshotKey)
 	first, firstErr := processOf(c)
-	secrets, secretsErr := s.readSecrets(parent)
+	secrets, secretsErr := readSecrets(s.secretsDir(parent.ID), parent)
 	if err := errors.Join(err, firstErr, secretsErr); err != nil {
 		return Sandbox{}, s.explain(ctx, parent.ID, err)
 	}
 	p.layers, p.env, p.secrets = layers.Parent, first.Env, secrets
+	p.Network.Secrets = slices.DeleteFunc(slices.Clone(p.Network.Secrets), func(secret Secret) bool { return secrets[secret.Name] == "" })
 	return s.make(ctx, p, func(ctx context.Context) error {
 		return s.callShim(ctx, parent.ID, func(socket string) error {
 			_, err := control.Call(ctx, socket, control.SaveTemplate, control.Template{Ref: stored.Ref{Name: child.ID}})
@@ -178,6 +165,7 @@ func (s *service) make(caller context.Context, p plan, saveTemplate func(context
 		err = s.setLabels(ctx, p.ID, map[string]string{phaseLabel: ready, activeLabel: timeLabel(time.Now())})
 	}
 	if err != nil {
+		s.logRemoval(p.box, "its create has failed")
 		return Sandbox{}, errors.Join(err, s.remove(ctx, p.ID))
 	}
 	return s.Get(ctx, Ref{p.Owner, p.ID})
@@ -205,35 +193,66 @@ func (s *service) record(ctx context.Context, p plan) error {
 	return err
 }
 
+// start is a sandbox's first.
 func (s *service) start(ctx context.Context, p plan) error {
-	if err := s.writeFiles(p); err != nil {
+	if err := s.makePersistent(p.ID, p.secrets); err != nil {
 		return err
 	}
 	if _, err := s.client.SnapshotService(s.Snapshotter).Prepare(ctx, p.ID, p.layers); err != nil {
+		return err
+	}
+	if err := s.createTask(ctx, p); err != nil && strings.Contains(err.Error(), "a VM cannot grow") {
+		return fmt.Errorf("%w: the template %s was saved with too little memory for a limit of %d MiB", ErrInvalid, p.Template, p.Memory>>20)
+	} else if err != nil {
+		return err
+	}
+	// The shim counts a lifetime from each start, so the first one's end is recorded.
+	if lifetime := cmp.Or(p.MaxLifetime, time.Duration(s.node.MaxLifetime)); lifetime > 0 {
+		if err := s.setLabels(ctx, p.ID, map[string]string{deadlineLabel: timeLabel(time.Now().Add(lifetime))}); err != nil {
+			return err
+		}
+	}
+	switch err := s.startTask(ctx, p.ID); {
+	case err != nil:
+		return err
+	case p.Parent != "":
+		return s.greet(ctx, p, steward.OpForked)
+	case p.template != "":
+		return nil // A clone of an operator's template is ready as it is, which saves an exec.
+	}
+	return s.greet(ctx, p, steward.OpReady)
+}
+
+func (s *service) createTask(ctx context.Context, p plan) error {
+	if err := s.writeFiles(p); err != nil {
 		return err
 	}
 	container, err := s.client.LoadContainer(ctx, p.ID)
 	if err == nil {
 		_, err = container.NewTask(ctx, cio.NullIO)
 	}
-	if err != nil && strings.Contains(err.Error(), "a VM cannot grow") {
-		return fmt.Errorf("%w: the template %s was saved with too little memory for a limit of %d MiB", ErrInvalid, p.Template, p.Memory>>20)
-	} else if err != nil {
+	if err != nil {
 		return fmt.Errorf("create the VM: %w", err)
 	}
-	if _, err := s.client.TaskService().Start(ctx, &tasks.StartRequest{ContainerID: p.ID}); err != nil {
+	return nil
+}
+
+func (s *service) startTask(ctx context.Context, id string) error {
+	if _, err := s.client.TaskService().Start(ctx, &tasks.StartRequest{ContainerID: id}); err != nil {
 		return fmt.Errorf("start the VM: %w", err)
 	}
-	// A clone of an operator's template is ready as it is, which saves an exec.
-	program, op := boundSteward, steward.OpReady
-	if p.Parent != "" {
-		program, op = steward.First, steward.OpForked
-	} else if p.template != "" {
-		return nil
+	return nil
+}
+
+// greet makes the first call to a new VM's steward: OpReady after a boot, and OpForked after a restore.
+func (s *service) greet(ctx context.Context, p plan, op steward.Op) error {
+	program := steward.First
+	if op == steward.OpReady {
+		program = boundSteward
 	}
 	ctx, cancel := s.bounded(ctx, 0)
 	defer cancel()
-	e, err := s.startExec(ctx, p.box, process(p.env, program, steward.Serve))
+	e, err := s.startExec(ctx, p.box, process(p.env, program, steward.Serve), false)
 	if err != nil {
 		return err
 	}

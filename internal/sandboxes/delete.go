@@ -7,16 +7,20 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/v2/defaults"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errgrpc"
+
+	"github.com/agentvm/agentvm/internal/sandbox"
 )
 
 func (s *service) Delete(ctx context.Context, ref Ref) error {
-	if _, _, err := s.find(ctx, ref); err != nil {
+	b, _, err := s.find(ctx, ref)
+	if err != nil {
 		return err
 	}
 	unlock, err := s.lock(ctx, ref.ID)
@@ -29,7 +33,13 @@ func (s *service) Delete(ctx context.Context, ref Ref) error {
 	} else if err != nil {
 		return err
 	}
+	s.logRemoval(b, "a delete was requested")
 	return s.remove(ctx, ref.ID)
+}
+
+// logRemoval comes before any of a sandbox's data is removed.
+func (s *service) logRemoval(b *box, reason string) {
+	s.Log.Info("removing a sandbox and its data", "sandbox", b.ID, "token", b.Owner, "reason", reason)
 }
 
 // remove takes the container's record last, since that leads to all the rest. The caller holds the sandbox's lock.
@@ -48,16 +58,38 @@ func (s *service) discard(ctx context.Context, id string) error {
 	if err != nil {
 		return unlessAbsent(err)
 	}
+	_, hadVM := s.vmOf(id)
 	if err := s.endTask(ctx, id); err != nil {
 		return fmt.Errorf("end the VM of %s: %w", id, err)
+	}
+	if !hadVM {
+		s.removeAbandonedJail(id)
 	}
 	// When its client goes away, containerd kills a shim that is starting, which may have made its socket by then.
 	socket := fmt.Sprintf("%s/s/%x", defaults.DefaultStateDir, sha256.Sum256([]byte(filepath.Join(s.Address, s.Namespace, id))))
 	return errors.Join(os.RemoveAll(socket), s.removeFiles(ctx, id), unlessAbsent(s.client.SnapshotService(c.Snapshotter).Remove(ctx, c.SnapshotKey)))
 }
 
+// removeAbandonedJail takes what a power loss has left, which may include the guest's memory. If `agentvm gc` found it later,
+// it would run the hook that takes the sandbox's network down.
+func (s *service) removeAbandonedJail(id string) {
+	if err := sandbox.Abandoned(s.node, func(f sandbox.Footprint) error {
+		if !strings.HasPrefix(filepath.Base(f.Dir), fmt.Sprintf("%.12s-", id)) {
+			return nil
+		}
+		f.KillVMM()
+		return f.Remove()
+	}); err != nil {
+		s.Log.Warn("a sandbox's jail may be left for `agentvm gc`", "sandbox", id, "error", err)
+	}
+}
+
 func (s *service) removeFiles(ctx context.Context, id string) error {
-	return errors.Join(s.wiring(id).downIfUp(ctx), s.removeForkTemplate(id), os.RemoveAll(s.policyFile(id)), os.RemoveAll(s.dirOf(id)))
+	err := errors.Join(s.wiring(id).downIfUp(ctx), s.removeForkTemplate(id))
+	for _, path := range []string{s.policyFile(id), s.dirOf(id), s.persistent(id).Dir + newSuffix, s.persistent(id).Dir} {
+		err = errors.Join(err, os.RemoveAll(path))
+	}
+	return err
 }
 
 func unlessAbsent(err error) error {
@@ -73,5 +105,9 @@ func (s *service) endTask(ctx context.Context, id string) error {
 		_, _ = client.Wait(ctx, &tasks.WaitRequest{ContainerID: id}) // If it has not ended, the delete says so.
 	}
 	_, err := client.Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+	if unlessAbsent(err) != nil {
+		// If the shim has just died, containerd waits for the clean-up, forgets the task, and still reports a failure.
+		_, err = client.Delete(ctx, &tasks.DeleteTaskRequest{ContainerID: id})
+	}
 	return unlessAbsent(err)
 }

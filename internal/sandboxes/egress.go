@@ -114,25 +114,11 @@ func (secret Secret) check(earlier map[string]string) (string, error) {
 	return sampleOf(secret.Domain)
 }
 
-func (s *service) secretsDir(id string) string { return filepath.Join(s.dirOf(id), "secrets") }
-
 func (s *service) policyFile(id string) string { return policy.NewLibrary(s.node).Path(id) }
 
-func (s *service) readSecrets(b *box) (map[string]string, error) {
-	values := map[string]string{}
-	for _, secret := range b.Network.Secrets {
-		value, err := os.ReadFile(filepath.Join(s.secretsDir(b.ID), secret.Name))
-		if err != nil {
-			return nil, err
-		}
-		values[secret.Name] = string(value)
-	}
-	return values, nil
-}
-
-// writeFiles makes what the sandbox's spec and policy refer to.
+// writeFiles makes the files that the sandbox's spec refers to. They last only as long as one task.
 func (s *service) writeFiles(p plan) error {
-	if err := os.MkdirAll(s.secretsDir(p.ID), 0o700); err != nil {
+	if err := os.MkdirAll(s.dirOf(p.ID), 0o700); err != nil {
 		return err
 	}
 	forGuest := func(name, content string) error {
@@ -141,11 +127,6 @@ func (s *service) writeFiles(p plan) error {
 	}
 	if err := forGuest("hosts", "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 "+hostname+"\n"); err != nil || p.Network.Disabled {
 		return err
-	}
-	for name, value := range p.secrets {
-		if err := os.WriteFile(filepath.Join(s.secretsDir(p.ID), name), []byte(value), 0o600); err != nil {
-			return err
-		}
 	}
 	node, err := warden.NodeAddresses()
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/log"
 	"github.com/containerd/typeurl/v2"
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -43,44 +44,76 @@ type execution struct {
 
 func (s *service) execDir(sandbox, id string) string { return filepath.Join(s.dirOf(sandbox), id) }
 
-// serve starts a steward that waits for a request.
+// serve starts a steward that waits for a request. Its caller waits too, so the sandbox is in use until it ends.
 func (s *service) serve(ctx context.Context, ref Ref) (*execution, error) {
-	b, c, err := s.findLive(ctx, ref)
-	if err != nil {
-		return nil, err
-	}
-	first, err := processOf(c)
-	if err != nil {
-		return nil, err
-	}
-	return s.startExec(ctx, b, process(first.Env, steward.First, steward.Serve))
+	return s.startSteward(ctx, ref, true)
 }
 
-func (s *service) startExec(ctx context.Context, b *box, p *specs.Process) (*execution, error) {
+func (s *service) startSteward(ctx context.Context, ref Ref, foreground bool) (e *execution, err error) {
+	err = s.withVM(ctx, ref, func(b *box, c containers.Container) error {
+		first, err := processOf(c)
+		if err == nil {
+			e, err = s.startExec(ctx, b, process(first.Env, steward.First, steward.Serve), foreground)
+		}
+		return err
+	})
+	return e, err
+}
+
+// reserveExec makes an exec's directory and takes its lock, if the sandbox has room for one more.
+func (s *service) reserveExec(sandbox, id string) (unlock func(), err error) {
+	unlockAll, err := filelock.Existing(s.dirOf(sandbox), filelock.Exclusive)
+	if err != nil {
+		return nil, err
+	}
+	defer unlockAll()
+	if open, _ := s.execsOf(sandbox); len(open) >= maxExecs { // A directory that cannot be read fails below.
+		return nil, fmt.Errorf("%w: the sandbox has %d calls, terminals and connections open", ErrQuota, len(open))
+	}
+	dir := s.execDir(sandbox, id)
+	if unlock, err = filelock.Try(dir + lockSuffix); err != nil {
+		return nil, err
+	}
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		unlock()
+		return nil, errors.Join(err, os.Remove(dir+lockSuffix))
+	}
+	return unlock, nil
+}
+
+// startExec sends the process nothing, so it has had no effect if it fails. One in the foreground prevents a suspend.
+func (s *service) startExec(ctx context.Context, b *box, p *specs.Process, foreground bool) (_ *execution, err error) {
 	e := &execution{s: s, ctx: ctx, box: b, id: execID.new(), signal: syscall.SIGTERM}
 	if p.Terminal {
 		e.signal = syscall.SIGHUP
 	}
-	if open, _ := s.execsOf(b.ID); len(open) >= maxExecs { // A directory that cannot be read fails below.
-		return nil, fmt.Errorf("%w: the sandbox has %d calls, terminals and connections open", ErrQuota, len(open))
+	unused := func() {}
+	if foreground {
+		if unused, err = s.use(b.ID); err != nil {
+			return nil, s.explain(ctx, b.ID, err)
+		}
 	}
-	dir := s.execDir(b.ID, e.id)
-	unlock, err := filelock.Try(dir + lockSuffix)
+	unlock, err := s.reserveExec(b.ID, e.id)
 	if err != nil {
+		unused()
 		return nil, s.explain(ctx, b.ID, err)
 	}
 	inactive := s.keepActive(ctx, b)
 	end := sync.OnceFunc(func() {
+		if e.finished.Load() {
+			unused() // The client of a download has its answer by now, and may ask for a suspend.
+		}
 		_, _ = e.stdin.Close(), e.stdout.Close() // They may be closed, or never opened.
 		if err := s.endExec(ctx, b.ID, e.id, e.finished.Load(), e.signal); err != nil {
 			log.G(ctx).WithError(err).Warnf("an exec in %s is left for later", b.ID)
 		}
 		unlock()
+		unused()
 		inactive()
 	})
-	if err := e.start(dir, p); err != nil {
+	if err := e.start(s.execDir(b.ID, e.id), p); err != nil {
 		end()
-		return nil, s.explain(ctx, b.ID, err)
+		return nil, s.explainRefusal(ctx, b.ID, err)
 	}
 	forget := context.AfterFunc(ctx, end)
 	e.end = func() {
@@ -92,7 +125,7 @@ func (s *service) startExec(ctx context.Context, b *box, p *specs.Process) (*exe
 
 func (e *execution) start(dir string, p *specs.Process) (err error) {
 	stdin, stdout := filepath.Join(dir, "stdin"), filepath.Join(dir, "stdout")
-	if err := errors.Join(os.Mkdir(dir, 0o700), syscall.Mkfifo(stdin, 0o600), syscall.Mkfifo(stdout, 0o600)); err != nil {
+	if err := errors.Join(syscall.Mkfifo(stdin, 0o600), syscall.Mkfifo(stdout, 0o600)); err != nil {
 		return err
 	}
 	spec, err := typeurl.MarshalAnyToProto(p)
@@ -133,9 +166,6 @@ func (e *execution) wait(id string) (int, error) {
 func (s *service) endExec(ctx context.Context, sandbox, id string, finished bool, signal syscall.Signal) error {
 	ctx, cancel := s.regardless(ctx, callDeadline)
 	defer cancel()
-	if vms, _ := s.vms(ctx); vms[sandbox].Status == "suspended" {
-		return nil // A signal would wake it. Expire finds the exec once something else has.
-	}
 	dir, client := s.execDir(sandbox, id), s.client.TaskService()
 	// An exit is reported only after its output has been read.
 	if stdout, err := os.OpenFile(filepath.Join(dir, "stdout"), os.O_RDONLY|syscall.O_NONBLOCK, 0); err == nil {
@@ -148,6 +178,9 @@ func (s *service) endExec(ctx context.Context, sandbox, id string, finished bool
 	}
 	var err error
 	for _, signal := range signals {
+		if vm, _ := s.vmOf(sandbox); vm.Status == "suspended" {
+			return nil // A signal would wake it. Expire finds the exec once something else has.
+		}
 		if err = nil; signal != 0 {
 			_, err = client.Kill(ctx, &tasks.KillRequest{ContainerID: sandbox, ExecID: id, Signal: uint32(signal)})
 		}

@@ -8,8 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/containerd/containerd/api/services/tasks/v1"
-	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 
@@ -25,13 +23,14 @@ func (s *service) Expire(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	vms, err := s.vms(ctx)
-	if err != nil {
-		return err
-	}
+	records := s.records(idsOf(all)...)
 	var collecting sync.WaitGroup
 	for _, b := range all {
-		switch status := b.withStatus(vms).Status; {
+		status := s.withStatus(b, records).Status
+		if status != Expired && (records[b.ID].Status == "stopped" || !s.persistent(b.ID).Exists()) {
+			err = errors.Join(err, s.ifFree(b.ID, func() error { return s.tidy(ctx, b.ID) }))
+		}
+		switch {
 		case status == Running:
 			// A guest decides how long this takes, so it holds up no other sandbox's turn.
 			if _, underWay := s.collecting.LoadOrStore(b.ID, true); !underWay {
@@ -58,6 +57,23 @@ func (s *service) Expire(ctx context.Context) error {
 	return errors.Join(err, s.collectStrays(ctx, all))
 }
 
+// tidy upgrades a sandbox of an earlier release, and lets the shim of a dead VM go. It removes no data.
+func (s *service) tidy(ctx context.Context, id string) error {
+	ctx, cancel := context.WithTimeout(ctx, s.node.Deadline(callDeadline))
+	defer cancel()
+	b, _, err := s.load(ctx, id)
+	if errors.Is(err, ErrNotFound) || err == nil && b.hasExpired() {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	if err := s.upgrade(b); err != nil || s.records(id)[id].Status != "stopped" {
+		return err
+	}
+	s.Log.Warn("a sandbox's VM has ended, and its next request starts another", "sandbox", id, "token", b.Owner)
+	return s.endTask(ctx, id)
+}
+
 // advance does what is due for a sandbox. It reads the labels again, now that it has the lock.
 func (s *service) advance(ctx context.Context, id string) error {
 	ctx, cancel := context.WithTimeout(ctx, s.node.Deadline(callDeadline))
@@ -68,18 +84,20 @@ func (s *service) advance(ctx context.Context, id string) error {
 		return nil
 	case err != nil:
 		return err
-	case b.isHidden(), b.phase == expired && time.Since(b.ended) > s.KeepExpired:
+	case b.isHidden():
+		s.logRemoval(b, "a process was killed while "+b.phase+" it")
+		return s.remove(ctx, id)
+	case b.phase == expired && time.Since(b.ended) > s.KeepExpired:
+		s.Log.Info("forgetting an expired sandbox", "sandbox", id, "token", b.Owner)
 		return s.remove(ctx, id)
 	case b.phase == expired:
 		return nil
 	case b.phase == ready:
-		if !b.isOverdue() {
-			// Data is discarded only on containerd's own word that the VM has ended.
-			task, err := s.client.TaskService().Get(ctx, &tasks.GetRequest{ContainerID: id})
-			if unlessAbsent(err) != nil || err == nil && task.Process.Status != tasktypes.Status_STOPPED {
-				return err
-			}
+		reason := b.whyOverdue()
+		if reason == "" {
+			return nil
 		}
+		s.logRemoval(b, reason)
 		if err := s.setLabels(ctx, id, map[string]string{phaseLabel: expiring, endedLabel: timeLabel(time.Now())}); err != nil {
 			return err
 		}
@@ -104,13 +122,17 @@ func (s *service) collectStrays(ctx context.Context, known []*box) error {
 		isKnown[b.ID] = true
 	}
 	entries, listErr := os.ReadDir(s.runDir())
-	for _, entry := range entries {
+	persistent, _ := os.ReadDir(snapshot.PersistentRoot(s.node)) // There is none before the first sandbox.
+	for _, entry := range append(entries, persistent...) {
 		if name, ok := strings.CutSuffix(entry.Name(), lockSuffix); ok && !entry.IsDir() {
 			err = errors.Join(err, s.ifFree(name, func() error { return nil }))
-		} else if name, ok := strings.CutSuffix(entry.Name(), "@"+s.Namespace); ok && sandboxID.matches(name) && !isKnown[name] {
+		} else if name, ok := strings.CutSuffix(strings.TrimSuffix(entry.Name(), newSuffix), "@"+s.Namespace); ok && sandboxID.matches(name) && !isKnown[name] {
 			err = errors.Join(err, s.ifFree(name, func() error {
 				if _, err := s.client.ContainerService().Get(ctx, name); !errdefs.IsNotFound(err) {
 					return err
+				}
+				if s.persistent(name).Exists() {
+					s.logRemoval(&box{Sandbox: Sandbox{ID: name}}, "another client of containerd has deleted its container")
 				}
 				return s.removeFiles(ctx, name)
 			}))

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
@@ -46,7 +47,7 @@ func (s *service) find(ctx context.Context, ref Ref) (*box, containers.Container
 // findLive refuses one that has expired.
 func (s *service) findLive(ctx context.Context, ref Ref) (*box, containers.Container, error) {
 	b, c, err := s.find(ctx, ref)
-	if err == nil && (b.phase != ready || b.isOverdue()) {
+	if err == nil && b.hasExpired() {
 		return nil, c, hasExpired(b.ID)
 	}
 	return b, c, err
@@ -55,9 +56,12 @@ func (s *service) findLive(ctx context.Context, ref Ref) (*box, containers.Conta
 // loadAll returns an owner's sandboxes in every phase, oldest first. Those of a later release are left alone.
 func (s *service) loadAll(ctx context.Context, owner string) (all []*box, err error) {
 	filter := fmt.Sprintf("labels.%q==%q", versionLabel, labelVersion)
+	if owner != AnyOwner {
+		filter += fmt.Sprintf(",labels.%q==%q", ownerLabel, owner)
+	}
 	found, err := s.client.ContainerService().List(ctx, filter)
 	for _, c := range found {
-		if owner != AnyOwner && c.Labels[ownerLabel] != owner || !sandboxID.matches(c.ID) {
+		if !sandboxID.matches(c.ID) {
 			continue
 		}
 		if b, err := readLabels(c.ID, c.CreatedAt, c.Labels); err == nil {
@@ -88,16 +92,25 @@ func (s *service) touch(ctx context.Context, id string) {
 	}
 }
 
-// keepActive notes activity now, when it is stopped, and often enough between that the sandbox does not expire.
-func (s *service) keepActive(ctx context.Context, b *box) (stop func()) {
-	every := time.Minute
+// touchEvery is often enough that a sandbox in use does not expire.
+func (b *box) touchEvery() time.Duration {
 	if b.ExpiresAfter > 0 {
-		every = min(every, b.ExpiresAfter/4)
+		return min(time.Minute, b.ExpiresAfter/4)
 	}
-	if time.Since(b.LastActive) > min(every, time.Second) {
+	return time.Minute
+}
+
+// touchIfStale spares a quick series of requests most of the writes.
+func (s *service) touchIfStale(ctx context.Context, b *box) {
+	if time.Since(b.LastActive) > min(b.touchEvery(), time.Second) {
 		s.touch(ctx, b.ID)
 	}
-	stopped := make(chan struct{})
+}
+
+// keepActive notes activity now, when it is stopped, and often enough between that the sandbox does not expire.
+func (s *service) keepActive(ctx context.Context, b *box) (stop func()) {
+	s.touchIfStale(ctx, b)
+	every, stopped := b.touchEvery(), make(chan struct{})
 	go func() {
 		for {
 			select {
@@ -114,32 +127,41 @@ func (s *service) keepActive(ctx context.Context, b *box) (stop func()) {
 	}
 }
 
-// vms returns the runtime's records of the VMs that have not ended, by ID. Reading them wakes none.
-func (s *service) vms(ctx context.Context) (map[string]sandbox.Record, error) {
-	records, err := sandbox.List(s.node)
-	if err != nil && len(records) == 0 {
-		return nil, err
-	} else if err != nil {
-		log.G(ctx).WithError(err).Warn("a VM is left out")
+// records returns the runtime's records of some sandboxes, by ID. Reading them wakes none.
+func (s *service) records(ids ...string) map[string]sandbox.Record {
+	found, err := sandbox.Find(s.node, s.Namespace, ids...)
+	if err != nil {
+		log.L.WithError(err).Warn("a VM is left out")
 	}
-	live := map[string]sandbox.Record{}
-	for _, r := range records {
-		if r.Namespace == s.Namespace && r.Alive() {
-			live[r.ID] = r
-		}
-	}
-	return live, nil
+	return found
 }
 
-func (b *box) withStatus(vms map[string]sandbox.Record) Sandbox {
+func idsOf(boxes []*box) (ids []string) {
+	for _, b := range boxes {
+		ids = append(ids, b.ID)
+	}
+	return ids
+}
+
+// vmOf reports whether the sandbox has a VM, which may be suspended.
+func (s *service) vmOf(id string) (vm sandbox.Record, alive bool) {
+	vm, found := s.records(id)[id]
+	return vm, found && vm.Alive()
+}
+
+func (s *service) withStatus(b *box, records map[string]sandbox.Record) Sandbox {
 	shown := b.Sandbox
-	switch vm, ok := vms[b.ID]; {
-	case !ok || b.phase != ready || b.isOverdue():
+	switch vm, found := records[b.ID]; {
+	case b.hasExpired():
 		shown.Status = Expired
 	case vm.Status == "suspended":
 		shown.Status = Suspended
-	default:
+	case found && vm.Alive():
 		shown.Status = Running
+	case s.persistent(b.ID).HasMemory():
+		shown.Status = Suspended
+	default:
+		shown.Status = Stopped
 	}
 	return shown
 }
@@ -149,8 +171,7 @@ func (s *service) Get(ctx context.Context, ref Ref) (Sandbox, error) {
 	if err != nil {
 		return Sandbox{}, err
 	}
-	vms, err := s.vms(ctx)
-	return b.withStatus(vms), err
+	return s.withStatus(b, s.records(b.ID)), nil
 }
 
 func (s *service) List(ctx context.Context, owner string) (shown []Sandbox, err error) {
@@ -158,26 +179,38 @@ func (s *service) List(ctx context.Context, owner string) (shown []Sandbox, err 
 	if err != nil {
 		return nil, err
 	}
-	vms, err := s.vms(ctx)
+	records := s.records(idsOf(all)...)
 	for _, b := range all {
 		if !b.isHidden() {
-			shown = append(shown, b.withStatus(vms))
+			shown = append(shown, s.withStatus(b, records))
 		}
 	}
-	return shown, err
+	return shown, nil
 }
 
-// explain replaces a failure by its cause, if that is the caller's giving up or the sandbox's end.
+// explain replaces a failure by its cause, if that is the caller's giving up, or the end of the sandbox or of its VM.
 func (s *service) explain(ctx context.Context, id string, err error) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	b, _, loadErr := s.load(ctx, id)
-	if loadErr == nil && b.phase == deleting || errors.Is(loadErr, ErrNotFound) {
+	switch b, _, loadErr := s.load(ctx, id); {
+	case loadErr == nil && b.phase == deleting, errors.Is(loadErr, ErrNotFound):
 		return noSandbox(id)
-	}
-	if vms, vmsErr := s.vms(ctx); loadErr == nil && vmsErr == nil && b.phase != creating && b.withStatus(vms).Status == Expired {
+	case loadErr != nil, b.phase == creating:
+		return err
+	case b.hasExpired():
 		return hasExpired(id)
 	}
+	if runs, taskErr := s.taskRuns(ctx, id); taskErr == nil && !runs {
+		return fmt.Errorf("%s: %w", id, ErrStopped)
+	}
 	return err
+}
+
+// explainRefusal is explain for a call that the shim has failed. If its VM has just died, it reports that a moment later.
+func (s *service) explainRefusal(ctx context.Context, id string, err error) error {
+	briefly, cancel := context.WithTimeout(ctx, s.node.Deadline(time.Second))
+	defer cancel()
+	_, _ = s.client.TaskService().Wait(briefly, &tasks.WaitRequest{ContainerID: id}) // explain asks for the outcome.
+	return s.explain(ctx, id, err)
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/agentvm/agentvm/internal/sandboxes/steward"
 	"github.com/agentvm/agentvm/internal/stored"
 )
 
@@ -23,6 +24,12 @@ const (
 	factsLabel   = labelPrefix + "facts"
 	domainLabel  = labelPrefix + "domain."
 	secretLabel  = labelPrefix + "secret."
+
+	alarmLabel     = labelPrefix + "alarm"
+	deadlineLabel  = labelPrefix + "deadline"
+	startingLabel  = labelPrefix + "starting"
+	restartedLabel = labelPrefix + "restarted"
+	untoldLabel    = labelPrefix + "restart-untold"
 
 	labelVersion = "1"
 )
@@ -59,6 +66,12 @@ type box struct {
 	Sandbox
 	phase         string
 	ended, wakeAt time.Time
+	// deadline is the end of the lifetime, counted from the first start. It is zero before that, and if there is none.
+	deadline time.Time
+	// starting is the greeting that a new VM's steward has yet to answer.
+	starting steward.Op
+	// restartUntold is true until a result of code or of a command has carried the Notice.
+	restartUntold bool
 	// user is the image's, and origin is the first of the sandbox's ancestors, or itself.
 	user, origin string
 }
@@ -103,8 +116,12 @@ func readLabels(id string, created time.Time, labels map[string]string) (b *box,
 	if b.LastActive, err = time.Parse(time.RFC3339Nano, labels[activeLabel]); err != nil {
 		return nil, fmt.Errorf("the labels of %s are damaged: %w", id, err)
 	}
-	b.ended, _ = time.Parse(time.RFC3339Nano, labels[endedLabel]) // Only an expired one has it.
-	b.wakeAt, _ = time.Parse(time.RFC3339Nano, labels[wakeLabel])
+	for label, field := range map[string]*time.Time{
+		endedLabel: &b.ended, wakeLabel: &b.wakeAt, alarmLabel: &b.Alarm, deadlineLabel: &b.deadline, restartedLabel: &b.Restarted,
+	} {
+		*field, _ = time.Parse(time.RFC3339Nano, labels[label]) // Each may be absent.
+	}
+	b.starting, b.restartUntold = steward.Op(labels[startingLabel]), labels[untoldLabel] != ""
 	return b, nil
 }
 
@@ -120,6 +137,23 @@ func numbered(labels map[string]string, prefix string) (values []string) {
 
 func (b *box) isHidden() bool { return b.phase == creating || b.phase == deleting }
 
-func (b *box) isOverdue() bool {
-	return b.ExpiresAfter > 0 && min(time.Since(b.LastActive), time.Since(b.wakeAt)) > b.ExpiresAfter
+// lifetimeLeft returns false if the lifetime has no limit.
+func (b *box) lifetimeLeft() (left time.Duration, limited bool) {
+	if !b.deadline.IsZero() {
+		return time.Until(b.deadline), true
+	}
+	return time.Until(b.Created.Add(b.MaxLifetime)), b.MaxLifetime > 0 // An earlier release has set no deadline.
 }
+
+// whyOverdue is empty unless the sandbox is due to expire.
+func (b *box) whyOverdue() string {
+	if left, limited := b.lifetimeLeft(); limited && left <= 0 {
+		return "it has reached its lifetime"
+	}
+	if b.ExpiresAfter > 0 && min(time.Since(b.LastActive), time.Since(b.wakeAt)) > b.ExpiresAfter {
+		return fmt.Sprintf("it has expired, after %s without a request", b.ExpiresAfter)
+	}
+	return ""
+}
+
+func (b *box) hasExpired() bool { return b.phase != ready || b.whyOverdue() != "" }

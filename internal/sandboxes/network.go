@@ -41,12 +41,12 @@ type wiring struct {
 	Subnet   netip.Prefix `json:"subnet"`
 	CNIPath  string       `json:"cni_path"`
 	Policies []string     `json:"policies"`
-	// Files go when the sandbox ends.
+	// Files go when the task ends.
 	Files []string `json:"files"`
 }
 
 func (s *service) wiring(id string) wiring {
-	return wiring{Version: hookVersion, ID: id, Subnet: s.subnet, CNIPath: s.CNIPath, Files: []string{s.secretsDir(id), s.policyFile(id)}}
+	return wiring{Version: hookVersion, ID: id, Subnet: s.subnet, CNIPath: s.CNIPath, Files: []string{s.policyFile(id)}}
 }
 
 // hooks have the runtime set up the network, and take it down even if no server runs by then.

@@ -78,7 +78,7 @@ func (s *service) ociSpec(ctx context.Context, p plan) (*specs.Spec, error) {
 	}
 	bind(filepath.Join(s.dirOf(p.ID), "hosts"), "/etc/hosts")
 	if p.template == "" {
-		program := filepath.Join(filepath.Dir(s.Program), "../lib/agentvm/agentvm-steward")
+		program := filepath.Join(s.libDir(), "agentvm-steward")
 		if _, err := os.Stat(program); err != nil {
 			return nil, fmt.Errorf("the steward is not installed: %w", err)
 		}
@@ -98,10 +98,14 @@ func (p plan) annotations() map[string]string {
 	}
 	if p.template != "" {
 		all[settings.TemplateAnnotation] = p.template
-	} else if p.Disk > 0 {
+	} else if p.Disk > 0 && !p.restart {
 		all[settings.DiskSizeAnnotation] = strconv.FormatInt(p.Disk, 10)
 	}
-	for key, d := range map[string]time.Duration{settings.IdleSuspendAnnotation: p.IdleSuspend, settings.MaxLifetimeAnnotation: p.MaxLifetime} {
+	lifetime := p.MaxLifetime
+	if left, limited := p.lifetimeLeft(); limited && p.restart {
+		lifetime = max(left, time.Second)
+	}
+	for key, d := range map[string]time.Duration{settings.IdleSuspendAnnotation: p.IdleSuspend, settings.MaxLifetimeAnnotation: lifetime} {
 		if d > 0 {
 			all[key] = d.String()
 		}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -57,7 +58,7 @@ func Open(ctx context.Context, c Config) (Service, error) {
 func configure(c Config) (_ *service, err error) {
 	c.Address = cmp.Or(c.Address, os.Getenv("CONTAINERD_ADDRESS"), defaults.DefaultAddress)
 	c.Namespace, c.Snapshotter = cmp.Or(c.Namespace, "default"), cmp.Or(c.Snapshotter, defaults.DefaultSnapshotter)
-	c.Subnet, c.CNIPath = cmp.Or(c.Subnet, "10.87.0.0/16"), cmp.Or(c.CNIPath, "/opt/cni/bin")
+	c.Subnet, c.Log = cmp.Or(c.Subnet, "10.87.0.0/16"), cmp.Or(c.Log, slog.Default())
 	c.MaxOutput, c.KeepExpired = cmp.Or(c.MaxOutput, 1<<20), cmp.Or(c.KeepExpired, 24*time.Hour)
 	if c.MaxOutput < 0 || c.MaxOutput > 64<<20 {
 		return nil, fmt.Errorf("the limit on output is %d bytes, but may be 64 MiB at most", c.MaxOutput)
@@ -67,6 +68,7 @@ func configure(c Config) (_ *service, err error) {
 			return nil, err
 		}
 	}
+	c.CNIPath = cmp.Or(c.CNIPath, c.libDir())
 	// The runtime works in another directory.
 	for _, path := range []*string{&c.Program, &c.NodeSettings, &c.CNIPath} {
 		if *path != "" {
@@ -90,9 +92,12 @@ func configure(c Config) (_ *service, err error) {
 	return s, err
 }
 
+// libDir has the programs that come with Program.
+func (c Config) libDir() string { return filepath.Join(filepath.Dir(c.Program), "../lib/agentvm") }
+
 func (s *service) Close() error { return s.client.Close() }
 
-// runDir has the locks, and a directory for each sandbox, with its secrets and its execs' FIFOs.
+// runDir has the locks, and a directory for each sandbox, with the files that its guest mounts and its execs' FIFOs.
 func (s *service) runDir() string { return filepath.Join(s.node.RunDir, "api") }
 
 // dirOf has the namespace in its name, since another server may use another one.
@@ -102,7 +107,7 @@ func (s *service) lockFile(name string) string { return filepath.Join(s.runDir()
 
 const lockSuffix = ".lock"
 
-// lock takes a lock that all processes share. A sandbox's is held while it is made or taken down.
+// lock takes a lock that all processes share. A sandbox's is held while it is made, started again or taken down.
 func (s *service) lock(ctx context.Context, name string) (unlock func(), err error) {
 	if err := os.MkdirAll(s.runDir(), 0o700); err != nil {
 		return nil, err

@@ -15,7 +15,7 @@ func (s *service) DialPort(ctx context.Context, ref Ref, port int) (net.Conn, er
 	if port < 1 || port > 65535 {
 		return nil, fmt.Errorf("%w: a port is from 1 to 65535", ErrInvalid)
 	}
-	e, err := s.serve(context.WithoutCancel(ctx), ref)
+	e, err := s.startSteward(context.WithoutCancel(ctx), ref, false)
 	if err != nil {
 		return nil, err
 	}

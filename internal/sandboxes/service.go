@@ -1,12 +1,14 @@
 // Package sandboxes has the operations behind `agentvm serve` and `agentvm mcp`, as a client of containerd and
-// our runtime. It keeps no record of its own: what is known of a sandbox is in its container's labels, or inside it.
-// So a process that uses it may be killed at any moment, and several may run at once.
+// our runtime. A sandbox is its container's labels, its disk, and a directory with its secrets and any saved memory. It
+// outlasts its VM, and only a delete or its expiry removes it. A process that uses this package may be killed at any
+// moment, and several may run at once.
 package sandboxes
 
 import (
 	"context"
 	"errors"
 	"io"
+	"log/slog"
 	"net"
 	"time"
 )
@@ -25,6 +27,10 @@ var (
 	ErrQuota = errors.New("quota reached")
 	// ErrExpired says that the sandbox has ended. Only Get, List and Delete work on it.
 	ErrExpired = errors.New("the sandbox has expired")
+	// ErrStopped says that the VM ended under a request. The next request starts another.
+	ErrStopped = errors.New("the sandbox stopped during the request: its processes are gone, and the next request boots it again on its disk")
+	// ErrBusy refuses a suspend while a caller waits for the sandbox.
+	ErrBusy = errors.New("the sandbox is in use")
 	// ErrNoKernel says that the image has no Python with ipykernel.
 	ErrNoKernel = errors.New("the image cannot run Python code")
 	// ErrUnreachable says that nothing listens on a port.
@@ -38,8 +44,8 @@ type Ref struct{ Owner, ID string }
 
 // Service is what Open returns, and what a test may fake. It is safe for concurrent use.
 //
-// Get, List, Suspend, Detain, Delete and Expire leave a suspended sandbox asleep. All else wakes it, and counts as
-// activity for as long as it lasts.
+// Get, List, Suspend, Detain, Delete and Expire leave a suspended sandbox asleep. All else wakes it, or starts it
+// again if it has lost its VM, and counts as activity for as long as it lasts. A Notice tells of lost processes.
 type Service interface {
 	// Create returns once the sandbox runs.
 	Create(ctx context.Context, spec Spec) (Sandbox, error)
@@ -47,14 +53,18 @@ type Service interface {
 	// List returns an owner's sandboxes, oldest first. AnyOwner gives everybody's.
 	List(ctx context.Context, owner string) ([]Sandbox, error)
 	Delete(ctx context.Context, ref Ref) error
-	// Expire discards the data of sandboxes that are past their expiry or have ended, forgets those that did so
+	// Expire discards the data of sandboxes that are past their expiry or lifetime, forgets those that did so
 	// Config.KeepExpired ago, and collects what a killed process left half made. Call it every few seconds.
 	Expire(ctx context.Context) error
 	// Suspend puts the VM on disk until something needs it, or until a time that is not zero. Its expiry counts from then.
+	// It fails with ErrBusy during Use, and during any request but a terminal or a connection to a port.
 	Suspend(ctx context.Context, ref Ref, until time.Time) (Sandbox, error)
 	// Detain is a Suspend that nothing from the network ends, and no time that was set before.
 	Detain(ctx context.Context, ref Ref) error
+	// Resume also clears the Alarm.
 	Resume(ctx context.Context, ref Ref) (Sandbox, error)
+	// Use stands for a request that the Service does not see, such as one on a connection that is already open.
+	Use(ctx context.Context, ref Ref) (done func(), err error)
 	// Fork makes a sandbox with a copy of another's files, processes, settings and secrets.
 	// Its parent's terminals and connections are hung up in it.
 	Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, error)
@@ -110,7 +120,7 @@ type Config struct {
 	NodeSettings string
 	// Subnet gives the sandboxes their addresses: 10.87.0.0/16.
 	Subnet string
-	// CNIPath has the standard CNI plugins: /opt/cni/bin.
+	// CNIPath has the standard CNI plugins: those that come with Program.
 	CNIPath string
 	// Resolvers are the sandboxes' name servers: the host's, less those on loopback.
 	Resolvers []string
@@ -120,4 +130,6 @@ type Config struct {
 	MaxOutput int
 	// KeepExpired is how long an expired sandbox stays listed: 24 hours.
 	KeepExpired time.Duration
+	// Log is told of each restart and each removal: slog's default.
+	Log *slog.Logger
 }

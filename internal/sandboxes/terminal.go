@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	"github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/sandboxes/steward"
@@ -22,10 +23,17 @@ func (s *service) OpenTerminal(ctx context.Context, ref Ref, spec TerminalSpec) 
 	if err := checkProgram(spec.Argv, spec.Dir, spec.Env); err != nil {
 		return nil, err
 	}
-	b, c, err := s.findLive(ctx, ref)
-	if err != nil {
+	var e *execution
+	if err := s.withVM(ctx, ref, func(b *box, c containers.Container) (err error) {
+		e, err = s.startTerminal(ctx, b, c, spec)
+		return err
+	}); err != nil {
 		return nil, err
 	}
+	return &terminal{e: e}, nil
+}
+
+func (s *service) startTerminal(ctx context.Context, b *box, c containers.Container, spec TerminalSpec) (*execution, error) {
 	first, err := processOf(c)
 	if err != nil {
 		return nil, err
@@ -38,11 +46,7 @@ func (s *service) OpenTerminal(ctx context.Context, ref Ref, spec TerminalSpec) 
 	}
 	p := process(first.Env, steward.First, steward.Terminal, string(request))
 	p.Terminal, p.ConsoleSize = true, &specs.Box{Height: uint(cmp.Or(spec.Rows, 24)), Width: uint(cmp.Or(spec.Columns, 80))}
-	e, err := s.startExec(ctx, b, p)
-	if err != nil {
-		return nil, err
-	}
-	return &terminal{e: e}, nil
+	return s.startExec(ctx, b, p, false)
 }
 
 type terminal struct {

@@ -19,7 +19,7 @@ type Spec struct {
 	// Owner is a token's name. It is also labels.token in the usage records.
 	Owner string
 	Name  string
-	// Image is one that containerd has. With a Template, which was saved from one of these sandboxes, it may be empty.
+	// Image is one that containerd has; its tag is "latest" by default. With a Template, which was saved from one of these sandboxes, it may be empty.
 	Image, Template string
 	// Memory and Disk are in bytes. Zero is the runtime's default, or the template's. A clone cannot have more
 	// memory than its template's VM.
@@ -61,10 +61,11 @@ type ForkSpec struct {
 // Status is a sandbox's state.
 type Status string
 
-// A sandbox that has ended for any reason, such as its MaxLifetime or a reboot of the node, is Expired.
+// A Stopped sandbox has lost its VM while it ran, and has only its disk. One that is past ExpiresAfter or MaxLifetime is Expired.
 const (
 	Running   Status = "running"
 	Suspended Status = "suspended"
+	Stopped   Status = "stopped"
 	Expired   Status = "expired"
 )
 
@@ -76,6 +77,10 @@ type Sandbox struct {
 	Spec
 	Status              Status
 	Created, LastActive time.Time
+	// Restarted is when it last booted again on its disk, or zero.
+	Restarted time.Time
+	// Alarm is the time that a Suspend has set, or zero. A shim keeps it only while it lives, so call Resume once it has passed.
+	Alarm time.Time
 	// Parent is the ID of the sandbox that this is a fork of.
 	Parent string
 }

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"os/exec"
 	"strings"
@@ -46,7 +47,8 @@ func TestCoreForkHasFilesAndBackgroundCommands(t *testing.T) {
 }
 
 func TestCoreExpiry(t *testing.T) {
-	r := onCore(t, sandboxes.Config{KeepExpired: limit(time.Second)})
+	var logged buffer
+	r := onCore(t, sandboxes.Config{KeepExpired: limit(time.Second), Log: slog.New(slog.NewTextHandler(&logged, nil))})
 	after := limit(500 * time.Millisecond)
 	box := r.newBox(sandboxes.Spec{ExpiresAfter: after + time.Second})
 	busy := make(chan error)
@@ -77,6 +79,7 @@ func TestCoreExpiry(t *testing.T) {
 	r.refused("a command that outlasts the lifetime", coreError(r.RunCommand(r.ctx, ended, coreScript("sleep 100000"), nil)), sandboxes.ErrExpired)
 	r.check(r.Expire(r.ctx))
 	r.equal("its task", strings.Contains(r.must("ctr", "task", "ls"), ended.ID), false)
+	r.contains("the log", logged.String(), box.ID+` token=alice reason="it has expired`, ended.ID+` token=alice reason="it has reached its lifetime`)
 }
 
 const coreVictim = "AGENTVM_TEST_VICTIM"
@@ -140,12 +143,16 @@ func TestCoreNetworkGoesWithTheTask(t *testing.T) {
 	r := onCore(t, sandboxes.Config{})
 	box := r.newBox(sandboxes.Spec{Network: sandboxes.Network{Secrets: []sandboxes.Secret{{Domain: "api.test", Name: "TOKEN", Value: "real"}}}})
 	held := func() int {
-		return len(glob("/var/lib/cni/networks/agentvm-api/10.*")) + len(glob("/etc/agentvm/policies/cntr_*")) + len(glob("/run/agentvm/api/*/secrets/*"))
+		return len(glob("/var/lib/cni/networks/agentvm-api/10.*")) + len(glob("/etc/agentvm/policies/cntr_*"))
 	}
-	r.equal("the address, policy and secret", held(), 3)
+	r.equal("the address and the policy", held(), 2)
 	r.must("ctr", "task", "rm", "-f", box.ID)
 	r.equal("what is left of them", held(), 0)
-	r.equal("the status", r.statusOf(box), sandboxes.Expired)
+	r.check(r.Expire(r.ctx))
+	r.equal("the status", r.statusOf(box), sandboxes.Stopped)
+	secrets := stateDir + "/api/*/secrets/*"
+	r.equal("the secrets of the stopped sandbox", len(glob(secrets)), 1)
 	r.must("ctr", "container", "rm", box.ID)
 	r.check(r.Expire(r.ctx))
+	r.equal("the secrets once its container is gone", len(glob(secrets)), 0)
 }

@@ -32,7 +32,7 @@ func TestCoreDomainsAndSecrets(t *testing.T) {
 	r.contains("the guest's variable", placeholder, "placeholder")
 	r.equal("the requests", requests(w), lines("GET https://api.test/parent "+secret, "GET http://other.test/plain "+placeholder, "GET http://a.wide.test/ "+placeholder))
 	r.equal("the secret in the container's record or policy", strings.Contains(r.must("ctr", "container", "info", parent.ID)+read("/etc/agentvm/policies/"+parent.ID+".yaml"), secret), false)
-	info, err := os.Stat(glob("/run/agentvm/api/*/secrets/TOKEN")[0])
+	info, err := os.Stat(glob(stateDir + "/api/*/secrets/TOKEN")[0])
 	r.check(err)
 	r.equal("the mode of the secret's file", info.Mode(), os.FileMode(0o600))
 

@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"context"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"strings"
@@ -27,6 +28,8 @@ type apiRig struct {
 	// flags choose the settings and the image.
 	flags  []string
 	server *exec.Cmd
+	// log has what all its servers have logged.
+	log *buffer
 }
 
 // onAPI starts no server yet.
@@ -34,7 +37,7 @@ func onAPI(t *testing.T, image string) *apiRig {
 	if _, err := client.GetImage(t.Context(), image); err != nil {
 		t.Skipf("this needs `test/with-env --image interpreter`: %v", err)
 	}
-	r := &apiRig{rig: onAgentvm(t), flags: []string{"--settings", t.TempDir() + "/api.toml", "--image", image}}
+	r := &apiRig{rig: onAgentvm(t), log: &buffer{}, flags: []string{"--settings", t.TempDir() + "/api.toml", "--image", image}}
 	if image == apiInterpreter { // Its first use makes its disk.
 		var cancel context.CancelFunc
 		r.ctx, cancel = context.WithTimeout(context.Background(), limit(3*time.Minute))
@@ -65,7 +68,7 @@ func (r *apiRig) deleteAll() {
 // start runs `agentvm serve` or `agentvm mcp` on a free port.
 func (r *apiRig) start(command string) {
 	server := r.command(append([]string{"agentvm", command, "--listen", "127.0.0.1:0"}, r.flags...)...)
-	server.Stderr, server.Cancel = r.Output(), func() error { return server.Process.Signal(syscall.SIGTERM) }
+	server.Stderr, server.Cancel = io.MultiWriter(r.Output(), r.log), func() error { return server.Process.Signal(syscall.SIGTERM) }
 	server.WaitDelay = limit(10 * time.Second)
 	stdout, err := server.StdoutPipe()
 	r.check(err)
@@ -83,10 +86,14 @@ func (r *apiRig) start(command string) {
 	r.server, r.api.URL = server, strings.TrimSuffix(strings.TrimSpace(url), "/mcp")
 }
 
-// crash kills the server, and starts another.
-func (r *apiRig) crash() {
+func (r *apiRig) killServer() {
 	r.check(r.server.Process.Signal(os.Kill))
 	r.equal("the server's end", fmt.Sprint(r.server.Wait()), "signal: killed")
+}
+
+// crash kills the server, and starts another.
+func (r *apiRig) crash() {
+	r.killServer()
 	r.start("serve")
 }
 

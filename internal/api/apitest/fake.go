@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/sandboxes"
@@ -25,8 +26,12 @@ type Fake struct {
 	Terminal func(sandboxes.TerminalSpec) sandboxes.Terminal
 	// Web is the address that stands for port 80 of every sandbox.
 	Web string
+	// Detaining runs before each Detain.
+	Detaining func(context.Context, sandboxes.Ref)
 	// Detained gets the Ref of each sandbox that Detain is called on.
 	Detained sync.Map
+	// Listings counts the calls of ListFiles.
+	Listings atomic.Int64
 
 	mu    sync.Mutex
 	boxes []*fakeBox
@@ -135,21 +140,35 @@ func (f *Fake) Expire(context.Context) error {
 	return nil
 }
 
-// Suspend sets no alarm.
-func (f *Fake) Suspend(_ context.Context, ref sandboxes.Ref, _ time.Time) (sandboxes.Sandbox, error) {
-	return f.with(ref, sandboxes.Suspended, nil)
+// Suspend has no shim, so nothing wakes the sandbox at its Alarm.
+func (f *Fake) Suspend(_ context.Context, ref sandboxes.Ref, until time.Time) (sandboxes.Sandbox, error) {
+	return f.with(ref, sandboxes.Suspended, func(b *fakeBox) error {
+		b.Alarm = until
+		return nil
+	})
+}
+
+// Use prevents nothing.
+func (f *Fake) Use(_ context.Context, ref sandboxes.Ref) (func(), error) {
+	return func() {}, f.wake(ref, nil)
 }
 
 // Detain implements the Service.
 func (f *Fake) Detain(ctx context.Context, ref sandboxes.Ref) error {
-	_, err := f.Suspend(ctx, ref, time.Time{})
+	if f.Detaining != nil {
+		f.Detaining(ctx, ref)
+	}
+	_, err := f.with(ref, sandboxes.Suspended, nil)
 	f.Detained.Store(ref, true)
 	return err
 }
 
 // Resume implements the Service.
 func (f *Fake) Resume(_ context.Context, ref sandboxes.Ref) (sandboxes.Sandbox, error) {
-	return f.with(ref, sandboxes.Running, nil)
+	return f.with(ref, sandboxes.Running, func(b *fakeBox) error {
+		b.Alarm = time.Time{}
+		return nil
+	})
 }
 
 func absolute(name string) string {
@@ -189,6 +208,7 @@ func (f *Fake) StatFile(ctx context.Context, ref sandboxes.Ref, name string) (sa
 
 // ListFiles keeps no order.
 func (f *Fake) ListFiles(_ context.Context, ref sandboxes.Ref, dir string) (files []sandboxes.File, _ bool, err error) {
+	f.Listings.Add(1)
 	err = f.wake(ref, func(b *fakeBox) error {
 		for name, file := range b.files {
 			if strings.HasPrefix(name, absolute(dir)+"/") {

@@ -77,7 +77,7 @@ func (g *Gate) report(ctx context.Context, doing string, err error) {
 	}
 }
 
-// Maintain expires sandboxes, and suspends those whose balance is spent, until ctx ends.
+// Maintain expires sandboxes, wakes them at their time, and suspends those whose balance is spent, until ctx ends.
 func (g *Gate) Maintain(ctx context.Context) {
 	var loops sync.WaitGroup
 	every := func(interval time.Duration, doing string, do func(context.Context) error) {
@@ -95,9 +95,10 @@ func (g *Gate) Maintain(ctx context.Context) {
 		})
 	}
 	every(sweepEvery, "expire sandboxes", g.service.Expire)
+	every(sweepEvery, "wake sandboxes at their time", g.wakeDue)
 	if g.webhook != nil {
 		every(time.Duration(g.Settings.Billing.Interval), "check balances", g.checkBalances)
-		every(sweepEvery, "suspend sandboxes whose balance is spent", g.enforceHolds)
+		every(sweepEvery, "suspend sandboxes whose balance is spent", func(ctx context.Context) error { return g.enforceHolds(ctx, &loops) })
 	}
 	loops.Wait()
 }
@@ -130,28 +131,5 @@ func (g *Gate) checkBalances(ctx context.Context) error {
 		defer a.asking.Unlock()
 		a.ask(ctx, event)
 		return nil
-	})
-}
-
-func (g *Gate) enforceHolds(ctx context.Context) error {
-	return g.forEachOwner(ctx, func(a *Account, boxes []sandboxes.Sandbox) (err error) {
-		before := a.detained
-		a.detained = map[string]bool{}
-		for _, box := range boxes {
-			held := refusal(g.holds.Get(a.Token))
-			if held == nil {
-				break
-			}
-			// One that was asleep before the hold may have an alarm, so it is detained too.
-			if a.detained[box.ID] = box.Status == sandboxes.Suspended && before[box.ID]; a.detained[box.ID] {
-				continue
-			}
-			a.cancelCalls(held)
-			failure := g.service.Detain(ctx, a.ref(box.ID))
-			if a.detained[box.ID] = failure == nil; !errors.Is(failure, sandboxes.ErrNotFound) {
-				err = errors.Join(err, failure)
-			}
-		}
-		return err
 	})
 }

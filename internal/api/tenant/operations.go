@@ -95,6 +95,17 @@ func (a *Account) ListFiles(ctx context.Context, id, dir string) (files []sandbo
 	return files, truncated, err
 }
 
+// Touch stands for a request that is answered from what the sandbox has said before.
+func (a *Account) Touch(ctx context.Context, id string) error {
+	return a.awake(ctx, func(ctx context.Context) error {
+		done, err := a.gate.service.Use(ctx, a.ref(id))
+		if err == nil {
+			done()
+		}
+		return err
+	})
+}
+
 // DeleteFile removes a file.
 func (a *Account) DeleteFile(ctx context.Context, id, path string) error {
 	return a.awake(ctx, func(ctx context.Context) error { return a.gate.service.DeleteFile(ctx, a.ref(id), path) })
@@ -196,11 +207,18 @@ func (a *Account) UseTerminal(ctx context.Context, id string, spec sandboxes.Ter
 // Dialer connects to one port of one sandbox.
 type Dialer func(context.Context) (net.Conn, error)
 
-// UsePort admits one request to a port. The sandbox is looked up each time, so use may keep connections to it.
-func (a *Account) UsePort(ctx context.Context, id string, port int, use func(context.Context, Dialer) error) error {
+// UsePort admits one request to a port. The sandbox is looked up each time, so use may keep connections to it. The request
+// prevents a suspend, unless it upgrades: a WebSocket lasts through one, as a terminal does.
+func (a *Account) UsePort(ctx context.Context, id string, port int, upgrades bool, use func(context.Context, Dialer) error) error {
 	return a.awake(ctx, func(ctx context.Context) error {
-		if _, err := a.Get(ctx, id); err != nil {
+		done, err := a.gate.service.Use(ctx, a.ref(id))
+		if err != nil {
 			return err
+		}
+		if upgrades {
+			done()
+		} else {
+			defer done()
 		}
 		return use(ctx, func(ctx context.Context) (net.Conn, error) { return a.gate.service.DialPort(ctx, a.ref(id), port) })
 	})

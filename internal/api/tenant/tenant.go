@@ -29,7 +29,7 @@ var (
 func Public(err error) bool {
 	for _, kind := range []error{
 		ErrTooLarge, ErrPayment, ErrBilling, sandboxes.ErrNotFound, sandboxes.ErrInvalid, sandboxes.ErrForbidden, sandboxes.ErrQuota,
-		sandboxes.ErrExpired, sandboxes.ErrNoKernel, sandboxes.ErrUnreachable, sandboxes.ErrSandbox,
+		sandboxes.ErrExpired, sandboxes.ErrStopped, sandboxes.ErrBusy, sandboxes.ErrNoKernel, sandboxes.ErrUnreachable, sandboxes.ErrSandbox,
 	} {
 		if errors.Is(err, kind) {
 			return true
@@ -86,8 +86,8 @@ type Account struct {
 	// asking keeps billing's verdicts in order.
 	asking  sync.Mutex
 	askedAt time.Time
-	// detained has the sandboxes that the last sweep found or left detained. Only the sweep uses it.
-	detained map[string]bool
+	// detained has the latest attempt on each sandbox, while the token is held. Only the sweep uses it.
+	detained map[string]*detention
 }
 
 // Account returns that of a token, whose holder the caller has identified.

@@ -93,6 +93,7 @@ func (c *call) supervise() (Reply, error) {
 			<-j.gone
 			// If the disk is full, the result goes on being served from memory.
 			if result, err := json.Marshal(j.state()); err == nil && os.WriteFile(c.resultFile(), result, 0o644) == nil {
+				c.syncDisk()
 				_ = listener.Close()
 			}
 		}()
@@ -135,7 +136,7 @@ func (c *call) ask() (reply Reply, err error) {
 	case len(result) == 0:
 		return Reply{
 			Outcome: Killed, ExitCode: 128 + int(syscall.SIGKILL), Truncated: true,
-			Stderr: fmt.Appendln(nil, "agentvm: something in the sandbox killed the command's supervisor, which had its output"),
+			Stderr: fmt.Appendln(nil, "agentvm: the sandbox was restarted, or something in it killed the command's supervisor, which had its output"),
 		}, nil
 	}
 	return reply, json.Unmarshal(result, &reply)

@@ -117,7 +117,7 @@ func (c *call) write() (Reply, error) {
 		if err = receive(f, name); err == nil && old != nil {
 			err = f.Chmod(old.Mode().Perm())
 		}
-		if err := errors.Join(err, f.Close()); err != nil {
+		if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
 			return Reply{}, err
 		}
 		if err := root.MkdirAll(path.Dir(name), 0o755); err != nil {

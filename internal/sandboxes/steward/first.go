@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -47,6 +48,11 @@ func reap() error {
 
 // ready lasts until the host gives up.
 func (c *call) ready() (Reply, error) {
+	// The last VM may have died during an upload.
+	parts, _ := filepath.Glob(filepath.Join(c.DataDir, partPrefix+"*")) // The pattern is valid.
+	for _, part := range parts {
+		_ = os.Remove(part) // It only takes space.
+	}
 	for {
 		if program, _ := os.Readlink(First); strings.HasPrefix(program, "/memfd:"+name) {
 			return Reply{}, nil

@@ -18,7 +18,7 @@ type Op string
 const (
 	// OpReady waits until the first process is ready to be run from.
 	OpReady Op = "ready"
-	// OpForked hangs up the execs that a fork has inherited, and nobody listens to.
+	// OpForked hangs up the execs that a fork, or a VM under a new shim, has inherited, and nobody listens to.
 	OpForked Op = "forked"
 
 	// OpWrite takes Data frames, and then an empty one.

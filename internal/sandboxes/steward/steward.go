@@ -11,7 +11,11 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"slices"
 	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // The steward's modes, which are its first argument.
@@ -79,6 +83,9 @@ func serve() error {
 		err = fmt.Errorf("its steward does not know the operation %q: save its template again", c.Op)
 	} else if err == nil {
 		reply, err = operation(&c)
+		if slices.Contains([]Op{OpForked, OpWrite, OpDelete, OpCode, OpRun, OpStart}, c.Op) {
+			c.syncDisk()
+		}
 	}
 	if err != nil {
 		reply, c.then = Reply{Failure: &Failure{Message: err.Error()}}, nil
@@ -101,6 +108,22 @@ func (c *call) prepare() (err error) {
 		return err
 	}
 	return errors.Join(c.account.makeDir(c.DataDir), c.account.makeDir(c.StateDir))
+}
+
+// syncDisk lets what a request has written survive the death of the VM. If other processes keep the disk busy, it gives up
+// after the grace time.
+func (c *call) syncDisk() {
+	synced := make(chan struct{})
+	go func() {
+		defer close(synced)
+		if dir, err := os.Open(c.DataDir); err == nil {
+			_, _ = unix.Syncfs(int(dir.Fd())), dir.Close() // A program that cares has called fsync, and been told.
+		}
+	}()
+	select {
+	case <-synced:
+	case <-time.After(c.Grace):
+	}
 }
 
 // socket is an abstract address, so binding it is a lock, and nothing stale is left.
