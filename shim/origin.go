@@ -174,6 +174,7 @@ func (c *container) adopt(ctx context.Context, t *ocispec.Translation, disks *wi
 	kept := o.Binds
 	if o.Purpose == wire.Purpose_TEMPLATE {
 		kept, r.Unmount = []string{sharedMemory}, slices.DeleteFunc(slices.Clone(o.Binds), func(target string) bool { return target == sharedMemory })
+		r.Covers = t.MountsInBinds()
 	} else if err := c.continueShares(ctx); err != nil {
 		return err
 	}
