@@ -71,24 +71,42 @@ func (fs *filesystem) visibleNames(dir *node, fd, most int) ([]fuse.DirEntry, er
 	return entries, s.failure()
 }
 
-// hidesName reports whether the guest must not hear of the host's changes to a name.
+// hidesName reports whether the guest must not hear of the host's changes to a name. In doubt, it must not.
 func (fs *filesystem) hidesName(dir *node, name string) bool {
+	hidden, err := fs.isHiddenName(dir, name)
+	return hidden || err != nil
+}
+
+// isHiddenName takes no census, since the host may be making thousands of hard links.
+func (fs *filesystem) isHiddenName(dir *node, name string) (bool, error) {
 	if !dir.isDir() || !fs.mayHide(dir, name) {
-		return false
+		return false, nil
 	}
 	fd, err := fs.descriptor(dir)
 	if err != nil {
-		return false
+		return false, err
 	}
 	s, _, err := fs.see(dir, fd)
-	return err == nil && s.enter(name, statOrNil(fd, name)).rule != ""
+	if err != nil {
+		return false, err
+	}
+	st := statOrNil(fd, name)
+	s = s.enter(name, st)
+	return s.rule != "" || s.hiding != nil && isRegular(st) && st.Nlink > 1 && s.hiding.census.found[s.inode] != "", nil
 }
 
 // keepsQuiet reports whether an event for a name leaves the guest's view as it is. The look also notes a file that has
 // come to a hidden path, before the host can move it away again.
 func (fs *filesystem) keepsQuiet(dir *node, name string, mask uint32) bool {
-	told := dir.dir.entries[name]
-	hidden := mask&nameEvents != 0 && fs.hidesName(dir, name)
+	told, known := dir.dir.entries[name]
+	if mask&nameEvents == 0 {
+		return told.isMountPoint()
+	}
+	hidden, err := fs.isHiddenName(dir, name)
+	if !known {
+		return hidden || err != nil
+	}
+	// A mount point that was missing has to turn up.
 	return told.isMountPoint() || told == nil && hidden && !dir.key.share.covers.names[name]
 }
 

@@ -402,6 +402,13 @@ func TestHiddenNamesAreReportedAndNeverAnnounced(t *testing.T) {
 	if names, _ := g.notices(); len(names) > 0 {
 		t.Errorf("the guest hears of %v", names)
 	}
+	outside := g.TempDir() + "/app"
+	g.check(os.Rename(g.dir+"/app", outside))
+	g.notices()
+	g.check(os.WriteFile(outside+"/.env.staging", nil, 0o600))
+	if names, _ := g.notices(); len(names) > 0 {
+		t.Errorf("the guest hears of %v in a directory that has left the share", names)
+	}
 }
 
 func TestRestoredGuestKeepsItsMountPointsAndGetsNothingHidden(t *testing.T) {
