@@ -42,6 +42,7 @@ func Run() error {
 	s := &service{link: link, netns: netns, disks: disks.Find(), crun: &crun{reaper: startReaper()}, containers: map[string]*container{}}
 	s.shares.Store(shares)
 	wire.RegisterAgentService(server, s)
+	wire.RegisterClockService(server, &s.clock)
 
 	failed := make(chan error, 2)
 	go func() { failed <- server.Serve(context.Background(), link) }()

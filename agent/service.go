@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/agentvm/agentvm/agent/clock"
 	"github.com/agentvm/agentvm/agent/disks"
 	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/netconf"
@@ -28,6 +29,7 @@ type service struct {
 	crun   *crun
 	shares atomic.Pointer[fuserelay.Relay]
 	disks  *disks.Set
+	clock  clock.Service
 
 	// changing is held while a container is created or deleted, since the host may give up on the one and ask for the other.
 	changing   sync.Mutex
@@ -51,8 +53,7 @@ func (s *service) Ping(context.Context, *empty) (*wire.PingResponse, error) {
 }
 
 func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
-	now := unix.NsecToTimespec(r.GetUnixNanos())
-	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+	if err := s.clock.Advance(r.GetUnixNanos()); err != nil {
 		return nil, fmt.Errorf("set the clock: %w", err)
 	}
 	if err := reseed(r.GetEntropy()); err != nil {

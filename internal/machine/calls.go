@@ -30,7 +30,7 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	switch request.Method {
 	case "Wait", "WaitOOM":
 		return m.wait(ctx, call)
-	case "Init", "Quiesce": // These are the machine's own, made under its gate.
+	case "Init", "Quiesce", "SyncClock": // These are the machine's own, made under its gate.
 	case "Stats":
 		if m.resting.Load() || !m.gate.TryRLock() {
 			return ErrSuspended
@@ -50,6 +50,9 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 			return err
 		}
 		defer done()
+		if request.Method == "Start" || request.Method == "Freeze" {
+			m.awaitClock(ctx)
+		}
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, m.callDeadline, fmt.Errorf("the guest did not answer %s within %s", request.Method, m.callDeadline))
 	defer cancel()

@@ -57,6 +57,7 @@ type Machine struct {
 	uses     atomic.Uint64
 	watching atomic.Int64
 	trips    trips
+	clock    guestClock
 
 	mu          sync.Mutex
 	vm          vmm.VM // the last, while it is suspended
@@ -83,6 +84,7 @@ func newMachine(o Options) *Machine {
 		close(m.lost)
 	}))
 	m.Agent = wire.NewAgentClient(m.client)
+	m.clock.service = wire.NewClockClient(m.client)
 	return m
 }
 

@@ -57,6 +57,7 @@ func Start(ctx context.Context, o Options) (*Machine, error) {
 	if err != nil {
 		return nil, ExplainFullDisk(o.Node.StateDir, err)
 	}
+	go m.followClock()
 	return m, nil
 }
 
@@ -143,6 +144,7 @@ func greeting(filter *wire.Filter) greeter {
 			return err
 		})
 		both.Go(func() error { return m.initialize(ctx, m.options.Purpose, filter) })
+		m.sampleClock(ctx)
 		return both.Wait()
 	}
 }

@@ -255,6 +255,7 @@ func (m *Machine) carryOn() error {
 	m.control.replace(nil)
 	err := m.connect(ctx)
 	if err == nil {
+		m.resetClock(ctx)
 		err = m.initialize(ctx, wire.Purpose_SUSPEND, nil)
 	}
 	if err != nil {
