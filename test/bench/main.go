@@ -23,6 +23,7 @@ var parts = map[string]func() error{
 	"start":   timeStarts,
 	"host":    timeHost,
 	"idle":    weighIdle,
+	"kernel":  compareKernels,
 	"return":  timeReturn,
 	"burst":   timeBurst,
 	"growth":  timeGrowth,

@@ -6,13 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
-	"github.com/agentvm/agentvm/internal/settings"
 )
 
 const starts topic = "Start"
@@ -37,15 +35,11 @@ func timeStarts() error {
 }
 
 func timeColdStarts() error {
-	const coldSettings = "/etc/agentvm/cold.toml"
-	node, err := os.ReadFile(settings.DefaultPath)
-	if err == nil {
-		err = os.WriteFile(coldSettings, append(node, "templates = false\n"...), 0o600)
-	}
+	cold, err := withSettings("cold", "templates = false\n")
 	if err != nil {
 		return err
 	}
-	times, err := inTurns([]contender{{flags: append(ours.flags, "--runtime-config-path", coldSettings)}}, fewRounds(), timeStart("ctr"))
+	times, err := inTurns([]contender{cold}, fewRounds(), timeStart("ctr"))
 	if err == nil {
 		starts.time("`ctr run` with `templates = false`", times[0])
 	}
