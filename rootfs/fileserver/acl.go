@@ -49,7 +49,7 @@ func (fs *filesystem) applyUmask(dir uint64, mode, umask uint32) uint32 {
 	return mode
 }
 
-// setAccessACL is a chmod too, and follows the same rules on set-ID bits.
+// setAccessACL is a chmod too, and follows the same rules on set-ID bits. An empty value removes the list.
 func (fs *filesystem) setAccessACL(n *node, fd int, value []byte, flags uint32) error {
 	st, err := statFD(fd)
 	if err != nil {

@@ -18,12 +18,18 @@ func (fs *filesystem) appendWhole(id uint64, body []byte) ([]uint64, fuse.Status
 		return nil, fuse.EINVAL
 	}
 	data, gathered := body[8:], false
+	var earlier []byte
+	defer func() { // The pieces count until they are written.
+		fs.mu.Lock()
+		defer fs.mu.Unlock()
+		fs.gathered -= len(earlier)
+	}()
 	if status := fs.with(id, func(n *node) error {
 		gathered = firstNumber(body)&fuselink.AppendMore != 0 && fs.gathered+len(data) <= maxGathered
 		if gathered {
 			n.gathered, fs.gathered = append(n.gathered, data...), fs.gathered+len(data)
-		} else if earlier := fs.takeGathered(n); earlier != nil {
-			data = append(earlier, data...)
+		} else {
+			earlier, n.gathered = n.gathered, nil
 		}
 		return nil
 	}); !status.Ok() || gathered {
@@ -32,7 +38,7 @@ func (fs *filesystem) appendWhole(id uint64, body []byte) ([]uint64, fuse.Status
 	var written int
 	var end int64
 	status := fs.withData(id, unix.O_WRONLY|unix.O_APPEND, func(fd int) (err error) {
-		if written, err = unix.Write(fd, data); err == nil {
+		if written, err = unix.Pwritev2(fd, [][]byte{earlier, data}, -1, 0); err == nil {
 			end, err = unix.Seek(fd, 0, io.SeekCurrent)
 		}
 		return err
@@ -40,8 +46,11 @@ func (fs *filesystem) appendWhole(id uint64, body []byte) ([]uint64, fuse.Status
 	return []uint64{uint64(written), uint64(end)}, status
 }
 
-func (fs *filesystem) takeGathered(n *node) (data []byte) {
-	data, n.gathered = n.gathered, nil
-	fs.gathered -= len(data)
-	return data
+// getsWholeAppends reports whether a node's appends come to appendWhole. An ordinary write then means its offset.
+func (fs *filesystem) getsWholeAppends(id uint64) (whole bool) {
+	fs.with(id, func(n *node) error {
+		whole = fs.extended && !n.key.share.Root
+		return nil
+	})
+	return whole
 }

@@ -51,12 +51,16 @@ func (m *numbering) of(file inode) uint64 {
 	if number, ok := m.kept[file]; ok {
 		return number
 	}
-	index, ok := m.devices[file.device]
+	return file.number ^ m.index(file.device)<<deviceShift
+}
+
+func (m *numbering) index(device uint64) uint64 {
+	index, ok := m.devices[device]
 	if !ok {
 		index = m.nextIndex()
-		m.devices[file.device] = index
+		m.devices[device] = index
 	}
-	return file.number ^ index<<deviceShift
+	return index
 }
 
 func (fs *filesystem) attr(st *unix.Statx_t) fuse.Attr {

@@ -156,8 +156,8 @@ func (fs *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 
 func (fs *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (written uint32, status fuse.Status) {
 	flags := 0
-	// The guest's idea of the end is out of date if the host appends too. In a bind, see appendWhole.
-	if in.Flags&unix.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 {
+	// The guest's idea of the end is out of date if the host appends too.
+	if in.Flags&unix.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 && !fs.getsWholeAppends(in.NodeId) {
 		flags = unix.RWF_APPEND
 	}
 	if int64(in.Offset) < 0 {

@@ -15,8 +15,8 @@ func (fs *filesystem) follow(id uint64, _ []byte) ([]uint64, fuse.Status) {
 		if n.watch == unwatchable {
 			n.watch = 0 // There may be room by now.
 		}
-		// On a network filesystem the host has no events for others' changes either.
-		if fs.watch(n); n.watch == unwatchable && raisesEvents(fd) {
+		// On a network filesystem the host has no events for others' changes either, and in a root they are rare.
+		if fs.watch(n); n.watch == unwatchable && raisesEvents(fd) && !n.key.share.Root {
 			return unix.ENOSPC // As inotify says when it has no watch left.
 		}
 		n.followed = true

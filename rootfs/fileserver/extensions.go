@@ -41,7 +41,7 @@ func (fs *filesystem) extendedAttr(n *node, st *unix.Statx_t) fuse.Attr {
 		return attr
 	}
 	if !n.key.share.Root {
-		attr.Flags |= fuselink.AttrLive
+		attr.Flags |= fuselink.AttrLive | uint32(fs.numbers.index(n.key.device)%64)<<fuselink.AttrDeviceShift
 	}
 	if fs.lacksACL(n) {
 		attr.Flags |= fuselink.AttrNoACL

@@ -98,6 +98,8 @@ func (l *loader) records() (err error) {
 			l.holds()
 		case recordLock:
 			err = l.lock()
+		case recordUnchanged:
+			err = l.unchanged()
 		case recordFollowed:
 			l.followed()
 		default:

@@ -103,7 +103,7 @@ func (fs *filesystem) setBytes(n *node, change span) (err error) {
 		return unix.ENOLCK
 	}
 	if change.kind == unix.F_WRLCK && !l.bytes.writable {
-		if err := fs.openForWriteLocks(n); err != nil {
+		if err := fs.openForWriteLock(n, change); err != nil {
 			return err
 		}
 	}
@@ -139,18 +139,24 @@ func (f lockFile) conflict(wanted span) (found span, pid int32, err error) {
 	return spanOf(lock), lock.Pid, err
 }
 
-// openForWriteLocks moves a file's byte locks to an open file that can take write locks. They are all read locks, so both
+// openForWriteLock moves a file's byte locks to an open file that can take a write lock. They are all read locks, so both
 // files can hold them for a moment.
-func (fs *filesystem) openForWriteLocks(n *node) error {
+func (fs *filesystem) openForWriteLock(n *node, wanted span) error {
 	l, next := n.locks, lockFile{fd: -1}
-	held := l.spans
 	if l.whole {
 		return unix.EROFS // It would be writable already if it could be.
+	}
+	// Closing a writable file looks like a save to every watcher, and a process that waits for a lock asks again and again.
+	if err := fs.openLockFile(n, &l.bytes, false); err != nil {
+		return err
+	}
+	if other, _, err := l.bytes.conflict(wanted); err == nil && other.kind != unix.F_UNLCK {
+		return unix.EAGAIN
 	}
 	if err := fs.openLockFile(n, &next, true); err != nil {
 		return err
 	}
-	if err := next.set(held...); err != nil {
+	if err := next.set(l.spans...); err != nil {
 		fs.closeLockFile(&next)
 		return err
 	}
@@ -175,11 +181,11 @@ func (fs *filesystem) setMapped(n *node, mapped bool) error {
 		if n.writing == 0 && fs.hasOtherWriters(n) {
 			return unix.EAGAIN
 		}
-		if err := fs.openForWriteLocks(n); err != nil {
+		if err := fs.openForWriteLock(n, wholeFile); err != nil {
 			return err
 		}
 	}
-	if err := l.bytes.set(span{0, lastByte, unix.F_WRLCK}); err != nil {
+	if err := l.bytes.set(wholeFile); err != nil {
 		return err
 	}
 	l.mapped, l.whole = true, true
@@ -195,7 +201,8 @@ func (fs *filesystem) hasOtherWriters(n *node) bool {
 	}
 	defer fs.closeLockFile(&probe)
 	st, err := statFD(probe.fd)
-	return err == nil && unix.EAGAIN == createAs(fuse.Owner{Uid: st.Uid, Gid: st.Gid}, 0, func() error {
+	// A network filesystem refuses a lease for other reasons too.
+	return err == nil && raisesEvents(probe.fd) && unix.EAGAIN == createAs(fuse.Owner{Uid: st.Uid, Gid: st.Gid}, 0, func() error {
 		_, err := unix.FcntlInt(uintptr(probe.fd), unix.F_SETLEASE, unix.F_RDLCK)
 		return err
 	})
@@ -209,9 +216,9 @@ func (n *node) isSQLiteMemory() bool {
 // claimSQLiteMemory locks the whole file at the guest's first lock. SQLite then sees a busy database and tries again. If
 // two kernels both got as far as the mapping, each would be refused because of the other's lock.
 func (fs *filesystem) claimSQLiteMemory(n *node) error {
-	l, all := n.locks, span{0, lastByte, unix.F_WRLCK}
-	if !l.bytes.writable && fs.openForWriteLocks(n) != nil {
-		// A guest that can only read must not begin beside a writer either. It may join others like itself.
+	l, all := n.locks, wholeFile
+	if !l.bytes.writable && fs.openForWriteLock(n, all) != nil {
+		// The file is taken, or this guest can only read. It may then join other readers, but never begin beside a writer.
 		if err := fs.openLockFile(n, &l.bytes, false); err != nil {
 			return err
 		}
@@ -219,13 +226,17 @@ func (fs *filesystem) claimSQLiteMemory(n *node) error {
 		if err != nil {
 			return err
 		}
-		if all.kind = unix.F_RDLCK; other.kind != unix.F_UNLCK && other != all {
+		if all.kind = unix.F_RDLCK; other.kind != unix.F_UNLCK && other != all || fs.mayWrite(n) {
 			return unix.EAGAIN
 		}
 	}
 	err := l.bytes.set(all)
 	l.whole = err == nil
 	return err
+}
+
+func (fs *filesystem) mayWrite(n *node) bool {
+	return !n.key.share.ReadOnly && fs.admit(n, unix.O_RDWR) == nil
 }
 
 func (fs *filesystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {

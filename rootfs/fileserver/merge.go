@@ -1,6 +1,7 @@
 package fileserver
 
 import (
+	"bytes"
 	"math"
 	"os"
 	"runtime/debug"
@@ -19,7 +20,17 @@ func (fs *filesystem) merge(id uint64, body []byte) ([]uint64, fuse.Status) {
 		return nil, fuse.EINVAL
 	}
 	pages := changedPages{offset: int64(firstNumber(body)), withoutTwin: firstNumber(body[8:]), pairs: body[header:]}
-	return nil, fs.withData(id, unix.O_RDWR, pages.store)
+	var others bool
+	status := fs.withData(id, unix.O_RDWR, func(fd int) (err error) {
+		others, err = pages.store(fd)
+		return err
+	})
+	if others { // Their events may have been taken for echoes of this request.
+		fs.mu.Lock()
+		defer fs.mu.Unlock()
+		fs.outbox = appendInodeNotice(fs.outbox, id)
+	}
+	return nil, status
 }
 
 // changedPages are consecutive pages, each after its twin.
@@ -29,54 +40,76 @@ type changedPages struct {
 	pairs       []byte
 }
 
-// changes yields the place and the value of each changed byte.
-func (p changedPages) changes(yield func(at int64, value byte) bool) {
-	const size = fuselink.PageSize
-	for page := range len(p.pairs) / (2 * size) {
-		twin, data, all := p.pairs[2*page*size:][:size], p.pairs[(2*page+1)*size:][:size], p.withoutTwin>>page&1 != 0
-		for i, value := range data {
-			if (all || value != twin[i]) && !yield(p.offset+int64(page*size+i), value) {
-				return
+func (p changedPages) count() int { return len(p.pairs) / (2 * fuselink.PageSize) }
+
+// page returns a page's place in the file, its twin and its data, as far as those lie before end.
+func (p changedPages) page(i int, end int64) (at int64, twin, data []byte) {
+	at, pair := p.offset+int64(i*fuselink.PageSize), p.pairs[2*i*fuselink.PageSize:]
+	size := min(max(end-at, 0), fuselink.PageSize)
+	return at, pair[:size], pair[fuselink.PageSize:][:size]
+}
+
+// eachChange calls store for each run of changed bytes before end.
+func (p changedPages) eachChange(end int64, store func(at int64, run []byte) error) error {
+	for i := range p.count() {
+		at, twin, data := p.page(i, end)
+		for from, to := 0, 0; from < len(data); from = to + 1 {
+			for to = from; to < len(data) && (data[to] != twin[to] || p.withoutTwin>>i&1 != 0); {
+				to++
+			}
+			if to > from {
+				if err := store(at+int64(from), data[from:to]); err != nil {
+					return err
+				}
 			}
 		}
 	}
+	return nil
 }
 
-// store works through a mapping of its own, since a page can have thousands of separate changes.
-func (p changedPages) store(fd int) (err error) {
+// store works through a mapping of its own where the filesystem allows one, since a page can have thousands of separate
+// changes. It reports whether the pages may have others' changes too.
+func (p changedPages) store(fd int) (others bool, err error) {
 	st, err := statFD(fd)
 	if err != nil {
-		return err
+		return false, err
 	}
 	start, end := p.offset&^int64(os.Getpagesize()-1), min(p.offset+int64(len(p.pairs)/2), int64(st.Size))
 	if end <= p.offset {
-		return nil
+		return true, nil
+	}
+	write := func(at int64, run []byte) error {
+		n, err := unix.Pwritev2(fd, [][]byte{run}, at, 0)
+		if err == nil && n < len(run) {
+			return unix.ENOSPC
+		}
+		return err
 	}
 	memory, err := unix.Mmap(fd, start, int(end-start), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
 	if err != nil {
-		return err
+		return true, p.eachChange(end, write)
 	}
 	defer unix.Munmap(memory) //nolint:errcheck // It fails only for what is not mapped.
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if recover() != nil { // The disk is full or faulty, or the file has just been cut short.
-			err = unix.EIO
+			others, err = true, unix.EIO
 		}
 	}()
-	first := true
-	for at, value := range p.changes {
-		if at >= end {
-			break
-		}
+	written := false
+	err = p.eachChange(end, func(at int64, run []byte) error {
 		// Only a real write clears set-ID bits and capabilities, and raises an event.
-		if first {
-			if _, err := unix.Pwritev2(fd, [][]byte{{value}}, at, 0); err != nil {
-				return err
-			}
-			first = false
-			continue
+		if !written {
+			written = true
+			return write(at, run)
 		}
-		memory[at-start] = value
+		copy(memory[at-start:], run)
+		return nil
+	})
+	for i := range p.count() {
+		if at, _, data := p.page(i, end); len(data) > 0 && !bytes.HasPrefix(memory[at-start:], data) {
+			return true, err
+		}
 	}
-	return nil
+	return false, err
 }

@@ -198,7 +198,7 @@ func (fs *filesystem) collect(n *node) {
 	fs.revoke(n)
 	fs.unwatch(n)
 	fs.dropLocks(n)
-	fs.takeGathered(n)
+	fs.gathered -= len(n.gathered)
 	fs.closeDescriptor(n)
 	fs.retire(n)
 	delete(fs.byID, n.id)

@@ -157,7 +157,7 @@ func (c *connection) handle(request fuselink.Request, buf []byte) (int, fuse.Sta
 		return c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
 	}
 	numbers, status := carryOut(c.fs, request.Node(), request.Body())
-	if request.Unique() == 0 {
+	if request.Opcode() == fuselink.CountHolds && request.Unique() == 0 {
 		return 0, fuse.OK
 	}
 	return len(fuselink.AppendNumbers(fuselink.AppendHeader(buf[:0], 8*len(numbers), 0, request.Unique()), numbers...)), status

@@ -15,6 +15,8 @@ type span struct {
 	kind        int16
 }
 
+var wholeFile = span{0, lastByte, unix.F_WRLCK}
+
 func (s span) valid() bool {
 	return s.first <= s.last && s.last <= lastByte && (s.kind == unix.F_RDLCK || s.kind == unix.F_WRLCK || s.kind == unix.F_UNLCK)
 }

@@ -25,16 +25,17 @@ const (
 // Each record starts with one of these. It refers only to nodes from earlier ones, and a directory is placed once and
 // before what is in it, so there can be no cycle.
 const (
-	recordEnd      = iota
-	recordNode     // ID, the ID of its share's top, kind, lookups, inode number
-	recordShare    // node, name, target, whether it is a root
-	recordName     // node, directory, name
-	recordPath     // node, its path in the share
-	recordUnnamed  // node, and what saveUnnamed writes
-	recordExpired  // directory, and a name that only has to be looked up again
-	recordHolds    // node, and how often the guest holds it
-	recordLock     // node, the flags of a SETLK, first and last byte, type
-	recordFollowed // node that the guest watches
+	recordEnd       = iota
+	recordNode      // ID, the ID of its share's top, kind, lookups, inode number
+	recordShare     // node, name, target, whether it is a root
+	recordName      // node, directory, name
+	recordPath      // node, its path in the share
+	recordUnnamed   // node, and what saveUnnamed writes
+	recordExpired   // directory, and a name that only has to be looked up again
+	recordHolds     // node, and how often the guest holds it
+	recordLock      // node, the flags of a SETLK, first and last byte, type
+	recordFollowed  // node that the guest watches
+	recordUnchanged // node, and the size, time of modification and path of a file that it was writing under a lock
 )
 
 func damaged(why string) error { return errors.New("the saved state is damaged: " + why) }

@@ -3,6 +3,7 @@ package fileserver
 import (
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -25,11 +26,17 @@ func (s *saver) uses(n *node) {
 	lock := func(flags uint64, held span) {
 		s.numbers(recordLock, n.id, flags, held.first, held.last, uint64(held.kind))
 	}
+	if n.locks.mapped || slices.ContainsFunc(n.locks.spans, func(held span) bool { return held.kind == unix.F_WRLCK }) {
+		if st, err := statFD(n.locks.bytes.fd); err == nil && st.Nlink > 0 {
+			s.numbers(recordUnchanged, n.id, st.Size, uint64(nanos(st.Mtime)))
+			s.text(s.fs.lastPath(n, n.locks.bytes.fd))
+		}
+	}
 	if n.locks.flockKind != unix.F_UNLCK {
 		lock(fuse.LK_FLOCK, span{0, lastByte, n.locks.flockKind})
 	}
 	if n.locks.mapped {
-		lock(fuselink.LockMapping, span{0, lastByte, unix.F_WRLCK})
+		lock(fuselink.LockMapping, wholeFile)
 	}
 	for _, held := range n.locks.spans {
 		lock(0, held)
@@ -57,6 +64,20 @@ func (l *loader) followed() {
 		n.followed = true
 		l.outdated.event(n, hostEvent{mask: unix.IN_Q_OVERFLOW})
 	}
+}
+
+// unchanged fails the restore if a file that the guest was writing has changed. Nothing has held its lock meanwhile, and the
+// guest's program would finish its transaction on top of the change.
+func (l *loader) unchanged() error {
+	n, size, modified, path := l.used(), l.number(), int64(l.number()), l.text(2*unix.PathMax)
+	if n != nil {
+		if fd, err := l.fs.descriptor(n); err == nil {
+			if st, err := statFD(fd); err == nil && st.Size == size && nanos(st.Mtime) == modified {
+				return nil
+			}
+		}
+	}
+	return fmt.Errorf("the container had %q locked or mapped for writing, and the file has changed since: going on could corrupt it", path)
 }
 
 // lock fails the restore if somebody else has the lock now, since the guest's program would go on as if it still held it.

@@ -79,7 +79,12 @@ func (fs *filesystem) SetXAttr(_ <-chan struct{}, in *fuse.SetXAttrIn, name stri
 }
 
 func (fs *filesystem) RemoveXAttr(_ <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
-	return fs.changeXattr(in.NodeId, name, func(_ *node, fd int) error { return unix.Removexattr(fs.path(fd), name) })
+	return fs.changeXattr(in.NodeId, name, func(n *node, fd int) error {
+		if name == accessACL {
+			return fs.setAccessACL(n, fd, nil, 0)
+		}
+		return unix.Removexattr(fs.path(fd), name)
+	})
 }
 
 func (fs *filesystem) changeXattr(id uint64, name string, change func(n *node, fd int) error) fuse.Status {

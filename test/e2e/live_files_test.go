@@ -88,6 +88,7 @@ func TestLiveStatxReportsWhatTheHostDoes(t *testing.T) {
 			r.equal("the statx of "+name, guest.ask("statx", name), host.ask("statx", name))
 		}
 		r.contains("the statx of a file in the root", guest.ask("statx /root/made"), host.ask("statx", c.rootOf()+"/root/made"))
+		r.equal("what a walk of the root's own device finds in the bind", c.sh("find / -xdev -path /bin -prune -o -path '/w/*' -print"), "")
 		r.contains("what the host reports", host.ask("statx no-dump"), "mask 2fff", "attributes 40 ")
 	})
 }

@@ -83,6 +83,11 @@ func TestLiveLocksOutlastASuspendAndACheckpoint(t *testing.T) {
 	host.does("lock f w 0 0; flock f w")
 	r.fails([]string{"nerdctl", "start", "--checkpoint", "locked", name}, `"/w/file"`, "another container or program has it now")
 	host.does("lock f u 0 0; flock f u")
+	saved, err := os.Stat(f.dir + "/file")
+	r.check(err)
+	r.check(os.Chtimes(f.dir+"/file", time.Time{}, saved.ModTime().Add(time.Second)))
+	r.fails([]string{"nerdctl", "start", "--checkpoint", "locked", name}, `"/w/file"`, "has changed since")
+	r.check(os.Chtimes(f.dir+"/file", time.Time{}, saved.ModTime()))
 	r.must("nerdctl", "start", "--checkpoint", "locked", name)
 	host.does(refused + "; flock other u")
 	answered(5)
@@ -187,6 +192,15 @@ func TestLiveMappingsLoseNothing(t *testing.T) {
 	a.does("close f")
 	b.does(`allow-writes f; peek f 8191 1 -> "z"; poke f 6 B; unmap f`)
 	r.equal("the file", strings.ReplaceAll(read(f.dir+"/file"), ".", ""), "amawbABAMz")
+
+	// The host grows a file that the guest has mapped beyond its end, and the guest then grows it too.
+	r.write(f.dir+"/grown", "..")
+	a.does("flock lock w; open g grown rw; map g 8192; poke g 0 a; flock lock u")
+	host.does("open g grown rw; append g host -> 6")
+	a.does(`flock lock w; poke g 1 b; truncate g 100; flock lock u`)
+	host.does("write g 4096 far")
+	a.does(`flock lock w; peek g 4096 3 -> "far"; unmap g`)
+	r.equal("the grown file", strings.ReplaceAll(read(f.dir+"/grown"), "\x00", ""), "abhostfar")
 }
 
 func TestLiveAppendsArriveWhole(t *testing.T) {

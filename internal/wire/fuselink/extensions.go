@@ -63,6 +63,8 @@ const (
 	AttrSetShift, AttrKnownShift = 2, 8
 	// AttrMemoryShift and AttrOffsetShift place the alignments, each as its length in bits.
 	AttrMemoryShift, AttrOffsetShift = 14, 18
+	// AttrDeviceShift places six bits that tell the host's devices apart, for st_dev.
+	AttrDeviceShift = 22
 )
 
 // OffersExtensions reads an INIT.
