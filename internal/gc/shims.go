@@ -25,9 +25,10 @@ const (
 	shimProgram   = "containerd-shim-agentvm-v2"
 	podAnnotation = "io.kubernetes.cri.sandbox-id"
 
-	// Time limits on hardware. A shim gets exitGrace to finish its own clean-up, and again to die once it is killed.
-	exitGrace   = 2 * time.Second
-	askDeadline = 2 * time.Second
+	// Time limits on hardware. A shim gets exitGrace to finish its own clean-up.
+	exitGrace    = time.Second
+	killDeadline = 5 * time.Second
+	askDeadline  = 2 * time.Second
 )
 
 // container identifies one on the node.
@@ -76,7 +77,7 @@ func (c *collector) removeShim(s shim) error {
 		if err := unix.PidfdSendSignal(s.pidfd, unix.SIGKILL, nil, 0); err != nil && err != unix.ESRCH {
 			return fmt.Errorf("kill the shim of %s: %w", s.id, err)
 		}
-		if !s.exitsWithin(c.node.Deadline(exitGrace)) {
+		if !s.exitsWithin(c.node.Deadline(killDeadline)) {
 			return fmt.Errorf("the shim of %s, process %d, has not died of SIGKILL", s.id, s.pid)
 		}
 		removeDeadSocket(socket)

@@ -101,11 +101,10 @@ func TestClientGoesAwayAsTheShimStarts(t *testing.T) {
 // interruptRuns presses Ctrl-C in `run -d` at some times after its shim has appeared, and then removes the containers.
 func (r *rig) interruptRuns(program, runtime string, delays ...time.Duration) {
 	label := "interrupted=" + newID()
-	shim := map[string]string{agentvm: shimProgram, runc: "/containerd-shim-runc-v2"}[r.runtime]
 	for _, delay := range delays {
 		cmd := r.command(program, "run", "-d", "--label", label, "--runtime", runtime, busybox, "sleep", "100000")
 		r.check(cmd.Start())
-		r.within(20*time.Second, "the shim starts", func() bool { return findProcess(shim) != 0 })
+		r.within(20*time.Second, "the shim starts", func() bool { return findProcess(shimProgram) != 0 })
 		time.Sleep(limit(delay))
 		_ = cmd.Process.Signal(os.Interrupt) // It may have finished.
 		_ = cmd.Wait()
@@ -114,13 +113,14 @@ func (r *rig) interruptRuns(program, runtime string, delays ...time.Duration) {
 			if len(ids) > 0 {
 				r.try(slices.Concat([]string{program, "rm", "-f"}, ids)...)
 			}
-			return len(ids) == 0 && findProcess(shim) == 0
+			return len(ids) == 0 && findProcess(shimProgram) == 0
 		})
 	}
 }
 
+// runc is no guide here: when its create is cut short, it leaves cgroups and leases behind.
 func TestInterruptedNerdctlRunLeavesNothing(t *testing.T) {
-	likeRunc(t, func(r *rig) { r.interruptRuns("nerdctl", r.runtime, 20*time.Millisecond, 120*time.Millisecond) })
+	onAgentvm(t).interruptRuns("nerdctl", agentvm, 20*time.Millisecond, 120*time.Millisecond)
 }
 
 func TestLongInterruptedNerdctlRunLeavesNothing(t *testing.T) {
@@ -133,7 +133,8 @@ func TestLongInterruptedNerdctlRunLeavesNothing(t *testing.T) {
 }
 
 func TestDockerInterruptedRunLeavesNothing(t *testing.T) {
-	likeRunc(needsDocker(t), func(r *rig) { r.interruptRuns("docker", r.dockerRuntime(), 0, 120*time.Millisecond) })
+	r := onAgentvm(needsDocker(t))
+	r.interruptRuns("docker", r.dockerRuntime(), 0, 120*time.Millisecond)
 }
 
 // Nobody deletes an exec whose client has gone, and Firecracker has 1,023 connections for all of a VM's streams.

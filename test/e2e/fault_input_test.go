@@ -13,7 +13,7 @@ import (
 
 func TestNearMissOfAnAnnotationIsRefused(t *testing.T) {
 	r := onAgentvm(t)
-	r.fails(r.nerdctlRun("--annotation", "agentvm.policy=strict", busybox, "true"), `"agentvm.policy"`, `"io.agentvm.policy"`)
+	r.fails(r.nerdctlRun("--annotation", "agentvm.policy=strict", busybox, "true"), "unknown annotation", "io.agentvm.policy")
 	r.must(r.ctrRun([]string{"--annotation", "agentvm/usage.policy=strict"}, "true")...)
 }
 

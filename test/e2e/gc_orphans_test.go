@@ -65,7 +65,8 @@ func TestGCReleasesTheAddressOfALostTask(t *testing.T) {
 	r.equal("what gc removes", r.gcKinds(), "lease sandbox")
 }
 
-func TestGCEndsATaskWhoseContainerIsDeleted(t *testing.T) {
+func TestLongGCEndsATaskWhoseContainerIsDeleted(t *testing.T) {
+	takesMinutes(t)
 	r := onAgentvm(t)
 	id := r.ctrDetach([]string{busybox}, "sleep", "100000")
 	r.undo("ctr", "snapshots", "rm", id)

@@ -19,31 +19,32 @@ func slowToSave(signal string, seconds int) string {
 	return fmt.Sprintf("trap 'touch /w/stopping; sleep %d; echo saved >/w/work; exit 5' %s; touch /w/up; sleep 100000 & wait", seconds, signal)
 }
 
-func TestStoppingContainerIsNotSuspended(t *testing.T) {
-	for _, c := range []struct {
-		name, signal string
-		idle         bool
-	}{{"idle", "TERM", true}, {"idle with its own stop signal", "USR1", true}, {"on request", "TERM", false}} {
-		t.Run(c.name, func(t *testing.T) {
-			r := onAgentvm(t)
-			dir, idleLimit := r.TempDir(), "off"
-			if c.idle {
-				idleLimit = "1s"
-			}
-			name := r.detach(annotation("idle-suspend", idleLimit), "--network=none", "--stop-signal=SIG"+c.signal, "-v", dir+":/w",
-				busybox, "sh", "-c", slowToSave(c.signal, max(5, factor)))
-			r.within(10*time.Second, "the trap is set", func() bool { return exists(dir + "/up") })
-			stop := r.command("nerdctl", "stop", "-t", fmt.Sprint(limit(6*time.Second).Seconds()+5), name)
-			r.check(stop.Start())
-			if !c.idle {
-				r.within(10*time.Second, "the handler runs", func() bool { return exists(dir + "/stopping") })
-				r.fails([]string{"agentvm", "suspend", name}, "stopping")
-			}
-			r.check(stop.Wait())
-			r.equal("the status", r.must("nerdctl", "inspect", "--format", "{{.State.ExitCode}}", name), "5")
-			r.equal("the work", read(dir+"/work"), "saved\n")
-		})
+func TestStoppingContainerIsNotSuspendedWhenIdle(t *testing.T) { onAgentvm(t).stopSlowly("TERM", "1s") }
+
+func TestStoppingContainerIsNotSuspendedOnRequest(t *testing.T) {
+	onAgentvm(t).stopSlowly("TERM", "off")
+}
+
+func TestLongStoppingContainerWithItsOwnSignalIsNotSuspended(t *testing.T) {
+	takesMinutes(t)
+	onAgentvm(t).stopSlowly("USR1", "1s")
+}
+
+// stopSlowly asks for a suspend during the stop, unless the container has an idle limit.
+func (r *rig) stopSlowly(signal, idleLimit string) {
+	dir := r.TempDir()
+	name := r.detach(annotation("idle-suspend", idleLimit), "--network=none", "--stop-signal=SIG"+signal, "-v", dir+":/w",
+		busybox, "sh", "-c", slowToSave(signal, max(5, factor)))
+	r.within(10*time.Second, "the trap is set", func() bool { return exists(dir + "/up") })
+	stop := r.command("nerdctl", "stop", "-t", fmt.Sprint(limit(6*time.Second).Seconds()+5), name)
+	r.check(stop.Start())
+	if idleLimit == "off" {
+		r.within(10*time.Second, "the handler runs", func() bool { return exists(dir + "/stopping") })
+		r.fails([]string{"agentvm", "suspend", name}, "stopping")
 	}
+	r.check(stop.Wait())
+	r.equal("the status", r.must("nerdctl", "inspect", "--format", "{{.State.ExitCode}}", name), "5")
+	r.equal("the work", read(dir+"/work"), "saved\n")
 }
 
 // containerd's client pauses a task before a checkpoint, which would hide a wake. Its API does not need that.

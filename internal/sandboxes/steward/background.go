@@ -99,10 +99,16 @@ func (c *call) supervise() (Reply, error) {
 		}()
 		var answers sync.WaitGroup
 		defer answers.Wait()
-		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
-			answers.Go(func() { j.answer(conn) })
+		for {
+			switch conn, err := listener.Accept(); {
+			case err == nil:
+				answers.Go(func() { j.answer(conn) })
+			case errors.Is(err, net.ErrClosed):
+				return nil
+			default:
+				time.Sleep(100 * time.Millisecond) // The sandbox is short of descriptors or memory, which may pass.
+			}
 		}
-		return nil
 	}
 	return Reply{Outcome: Running}, nil
 }
