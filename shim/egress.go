@@ -42,6 +42,9 @@ func (p *pod) prepareEgress(founder *ocispec.Translation) (err error) {
 
 // provide adds the files and variables that the policy calls for to a container.
 func (c *container) provide(ctx context.Context, t *ocispec.Translation) error {
+	if err := c.findHosts(t); err != nil {
+		return err
+	}
 	for i, s := range t.Shares {
 		if s.Target == resolvConf && s.Source == c.resolvConf {
 			t.Shares[i].Source = c.guestResolvConf
@@ -53,6 +56,21 @@ func (c *container) provide(ctx context.Context, t *ocispec.Translation) error {
 	}
 	t.Guest.Process.Env = c.egress.Env(t.Guest.Process.Env)
 	return err
+}
+
+// findHosts passes on what --add-host or a pod's hostAliases say. A pod's file is read only once, because the guest
+// can write it from then on.
+func (p *pod) findHosts(t *ocispec.Translation) error {
+	if p.link.hasHosts {
+		return nil
+	}
+	text, found, err := t.Hosts(p.annotations)
+	if !found {
+		return err
+	}
+	hosts := policy.ParseHosts(text)
+	hosts.ByPod, p.link.hasHosts = p.kubernetes, true
+	return p.egress.SetHosts(hosts)
 }
 
 func (p *pod) recordDenial(d share.Denial) {

@@ -13,7 +13,7 @@ import (
 	"github.com/containerd/log"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/network"
 	"github.com/agentvm/agentvm/internal/redirect"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -25,7 +25,7 @@ const (
 	settleTime = 20 * time.Millisecond
 	// forwardGrace is how long a silent server keeps a connection whose client has ended. containerd waits a second.
 	forwardGrace = 5 * time.Second
-	// maxForwards bounds the forwarded connections, each of which holds a stream's buffers. Further ones wait.
+	// maxForwards bounds the forwarded connections, each of which holds a stream's buffers. Further ones are refused.
 	maxForwards = 128
 )
 
@@ -36,6 +36,8 @@ type link struct {
 	watcher  *network.Watcher
 	loopback *net.TCPListener
 	guest    *wire.Network // as the guest has it
+	// hasHosts is set once the warden has been given the hosts. It is under the pod's members, not mu.
+	hasHosts bool
 }
 
 func (l *link) close() {
@@ -77,10 +79,6 @@ func (p *pod) connect(configure func(*wire.Network) error) (err error) {
 
 // route brings the host's side up to date, behind the egress rules.
 func (p *pod) route() (*wire.Network, error) {
-	node, err := warden.NodeAddresses()
-	if err != nil {
-		return nil, err
-	}
 	guest, err := p.sandbox.Network.Connect(func(own []netip.Prefix) error {
 		// Docker writes its file when it attaches a network. One that the user has bound may be the guest's to write.
 		if ocispec.IsDockers(p.resolvConf, p.record.ID) {
@@ -88,7 +86,7 @@ func (p *pod) route() (*wire.Network, error) {
 				return err
 			}
 		}
-		return p.egress.Guard(own, node)
+		return p.egress.Guard(own)
 	})
 	if slices.Contains(p.egress.Resolvers(), network.DockerResolver) {
 		network.RouteToDockerResolver(guest)
@@ -128,20 +126,33 @@ func (p *pod) catchUp() {
 // forwardPorts joins each connection that was made to the namespace's loopback to the same port on the guest's.
 func (p *pod) forwardPorts(listener *net.TCPListener) {
 	for slots := make(chan struct{}, maxForwards); ; {
-		slots <- struct{}{}
 		conn, err := listener.AcceptTCP()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
-		go func() {
-			if err == nil {
+		if err != nil {
+			time.Sleep(time.Second) // It is out of descriptors.
+			continue
+		}
+		select {
+		case slots <- struct{}{}:
+			go func() {
 				p.forward(conn)
-			} else {
-				time.Sleep(time.Second) // It is out of descriptors.
-			}
-			<-slots
-		}()
+				<-slots
+			}()
+		default:
+			p.refuseForward(conn)
+		}
 	}
+}
+
+func (p *pod) refuseForward(conn *net.TCPConn) {
+	to, _ := redirect.Destination(conn) // The record can do without it.
+	p.egress.Record(audit.Record{
+		Event: audit.Connect, Target: to.String(), Address: to.Addr(), Protocol: "tcp", Verdict: audit.Deny,
+		Rule: "built in: too many forwarded connections", Detail: "port-forward",
+	})
+	_, _ = conn.SetLinger(0), conn.Close() // The client may have gone already.
 }
 
 func (p *pod) forward(conn *net.TCPConn) {

@@ -17,42 +17,83 @@ import (
 )
 
 const (
+	// maxLookups bounds the lookups that are in progress over UDP, and the connections for lookups over TCP.
 	maxLookups = 256
+	// burstTime is how long a burst of lookups may wait for those before it. After that the surplus is refused.
+	burstTime = time.Second
 	// maxPacket is the largest answer that fits any path without fragments.
 	maxPacket  = 1232
 	headerSize = 12
 	rewriteTTL = 30
 
-	ruleBadName = "built in: not a valid host name"
+	ruleBadName        = "built in: not a valid host name"
+	ruleTooManyLookups = "built in: too many lookups at once"
 )
 
-func (g *gateway) serveDNSPackets(conn *net.UDPConn) {
-	slots := make(chan struct{}, maxLookups)
-	for buf := make([]byte, maxPacket); ; {
-		n, peer, err := conn.ReadFromUDPAddrPort(buf)
-		if err != nil {
-			return
-		}
-		if !g.isGuest(peer) {
-			continue
-		}
-		slots <- struct{}{}
-		go func(query []byte) {
-			if reply := g.answer(query, "udp"); reply != nil {
-				_, _ = conn.WriteToUDPAddrPort(reply, peer) // The guest asks again.
-			}
-			<-slots
-		}(slices.Clone(buf[:n]))
+// slots bounds the lookups that are in progress. One goroutine takes them.
+type slots struct {
+	taken chan struct{}
+	// giveUp is zero while there is room.
+	giveUp time.Time
+}
+
+// take fails once no slot has been free on arrival for as long as patience.
+func (s *slots) take(patience time.Duration) bool {
+	select {
+	case s.taken <- struct{}{}:
+		s.giveUp = time.Time{}
+		return true
+	default:
+	}
+	if s.giveUp.IsZero() {
+		s.giveUp = time.Now().Add(patience)
+	}
+	select {
+	case s.taken <- struct{}{}:
+		return true
+	case <-time.After(time.Until(s.giveUp)):
+		return false
 	}
 }
 
+type packetConn interface {
+	ReadFromUDPAddrPort([]byte) (int, netip.AddrPort, error)
+	WriteToUDPAddrPort([]byte, netip.AddrPort) (int, error)
+}
+
+func (g *gateway) serveDNSPackets(conn packetConn) {
+	lookups := slots{taken: make(chan struct{}, maxLookups)}
+	serve := func(query []byte, peer netip.AddrPort, overloaded bool) {
+		if reply := g.answer(query, "udp", overloaded); reply != nil {
+			_, _ = conn.WriteToUDPAddrPort(reply, peer) // The guest asks again.
+		}
+	}
+	for buf := make([]byte, maxPacket); ; {
+		n, peer, err := conn.ReadFromUDPAddrPort(buf)
+		switch query := slices.Clone(buf[:max(n, 0)]); {
+		case err != nil:
+			return
+		case !g.isGuest(peer):
+		case lookups.take(g.deadline(burstTime)):
+			go func() {
+				serve(query, peer, false)
+				<-lookups.taken
+			}()
+		default:
+			serve(query, peer, true)
+		}
+	}
+}
+
+// serveDNSStream closes an idle connection, as resolvers do.
 func (g *gateway) serveDNSStream(conn *net.TCPConn) {
-	for conn.SetDeadline(time.Now().Add(g.deadline(10*time.Second))) == nil {
+	inTime := func() bool { return conn.SetDeadline(time.Now().Add(g.deadline(10*time.Second))) == nil }
+	for inTime() {
 		query, err := readFramed(conn)
 		if err != nil {
 			return
 		}
-		if reply := g.answer(query, "tcp"); reply == nil || writeFramed(conn, reply) != nil {
+		if reply := g.answer(query, "tcp", false); reply == nil || !inTime() || writeFramed(conn, reply) != nil {
 			return
 		}
 	}
@@ -74,8 +115,8 @@ func writeFramed(w io.Writer, message []byte) error {
 }
 
 // answer returns the reply to a query, or nil. No byte of the query is passed on: a new one is made from its name
-// and type, so that nothing else in it can carry data out.
-func (g *gateway) answer(packet []byte, network string) []byte {
+// and type, so that nothing else in it can carry data out. If overloaded, it is refused.
+func (g *gateway) answer(packet []byte, network string, overloaded bool) []byte {
 	var query dnsmessage.Message
 	err := query.Unpack(packet)
 	if len(packet) < headerSize || query.Response {
@@ -94,16 +135,22 @@ func (g *gateway) answer(packet []byte, network string) []byte {
 		g.report(record)
 		return reply(dnsmessage.RCodeFormatError)
 	}
-	question := query.Questions[0]
-	record.Detail = strings.TrimPrefix(question.Type.String(), "Type")
-	name, ok := policy.CleanName(question.Name.String())
+	asked := query.Questions[0]
+	record.Detail = strings.TrimPrefix(asked.Type.String(), "Type")
+	name, ok := policy.CleanName(asked.Name.String())
 	if !ok {
-		record.Target, record.Rule = question.Name.String(), ruleBadName
+		record.Target, record.Rule = asked.Name.String(), ruleBadName
 		g.report(record)
 		return reply(dnsmessage.RCodeRefused)
 	}
-	stack := &g.config.Load().Stack
+	c := g.config.Load()
+	stack := &c.Stack
 	decision := stack.Lookup(name)
+	if decision.Allow && overloaded {
+		record.Target, record.Rule = name, ruleTooManyLookups
+		g.report(record)
+		return reply(dnsmessage.RCodeServerFailure)
+	}
 	record.Target, record.Verdict, record.Rule = name, decision.Verdict(), decision.Rule
 	// The report comes before the reply, because it is what lets the guest connect to the answers.
 	defer func() {
@@ -115,22 +162,23 @@ func (g *gateway) answer(packet []byte, network string) []byte {
 	case !decision.Allow:
 		// Unlike REFUSED, this makes a resolver go on to the next name in its search list.
 		return reply(dnsmessage.RCodeNameError)
-	case question.Type == dnsmessage.TypeHTTPS && stack.FiltersLookups():
+	case asked.Type == dnsmessage.TypeHTTPS && stack.FiltersLookups():
 		// These records would make the client hide the name in TLS.
 		return reply(dnsmessage.RCodeSuccess)
 	case target != name:
 		record.Detail += ", rewritten to " + target
-		if record.Answers, err = g.addresses(context.Background(), target, question.Type); err != nil {
+		if record.Answers, err = g.addresses(context.Background(), c, target, asked.Type); err != nil {
 			return reply(dnsmessage.RCodeServerFailure)
 		}
-		return reply(dnsmessage.RCodeSuccess, addressRecords(question.Name, record.Answers)...)
+		return reply(dnsmessage.RCodeSuccess, addressRecords(asked.Name, record.Answers)...)
 	}
-	raw, response, err := g.ask(context.Background(), name, question.Type, network, options(query))
+	response, err := g.resolve(context.Background(), c, questionOf(query, name, network))
 	if err != nil {
 		record.Detail += ", " + err.Error()
 		return reply(dnsmessage.RCodeServerFailure)
 	}
-	record.Answers = addressesIn(response)
+	record.Answers = response.addresses
+	raw := response.aged()
 	// The guest's ID, and its name in its own case.
 	binary.BigEndian.PutUint16(raw, query.ID)
 	if own := reply(0); len(own) <= len(raw) && strings.EqualFold(string(own[headerSize:]), string(raw[headerSize:len(own)])) {
@@ -157,24 +205,18 @@ func (g *gateway) wasAnswered(addr netip.Addr) bool {
 	return g.answered[addr]
 }
 
-// options returns the EDNS record to send for a query, which keeps only its size and its wish for DNSSEC.
-func options(query dnsmessage.Message) []dnsmessage.Resource {
+// questionOf keeps, of a query's EDNS record, only its size and its wish for DNSSEC.
+func questionOf(query dnsmessage.Message, name, network string) question {
+	q := question{name: name, kind: query.Questions[0].Type, network: network}
 	for _, extra := range query.Additionals {
 		if extra.Header.Type == dnsmessage.TypeOPT {
-			size := maxPacket
-			if extra.Header.Class < maxPacket {
-				size = 512
+			if q.size, q.dnssec = maxPacket, extra.Header.DNSSECAllowed(); extra.Header.Class < maxPacket {
+				q.size = 512
 			}
-			return edns(size, extra.Header.DNSSECAllowed())
+			break
 		}
 	}
-	return nil
-}
-
-func edns(size int, dnssec bool) []dnsmessage.Resource {
-	option := dnsmessage.Resource{Body: &dnsmessage.OPTResource{}}
-	_ = option.Header.SetEDNS0(size, dnsmessage.RCodeSuccess, dnssec) // It never fails.
-	return []dnsmessage.Resource{option}
+	return q
 }
 
 func addressRecords(name dnsmessage.Name, addrs []netip.Addr) (records []dnsmessage.Resource) {

@@ -137,10 +137,14 @@ func (e echoes) maskResponse(r *http.Response, onlyS3 bool) error {
 	e.maskHeader(r.Header)
 	e.maskHeader(r.Trailer)
 	body := &maskedBody{echoes: e, source: r.Body, response: r, closer: r.Body}
-	if tunnel, ok := r.Body.(io.Writer); ok && r.StatusCode == http.StatusSwitchingProtocols {
+	type halfCloser interface {
+		io.Writer
+		CloseWrite() error
+	}
+	if tunnel, ok := r.Body.(halfCloser); ok && r.StatusCode == http.StatusSwitchingProtocols {
 		r.Body = struct {
 			io.ReadCloser
-			io.Writer
+			halfCloser
 		}{body, tunnel}
 		return nil
 	}

@@ -25,6 +25,8 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/calls"
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/redirect"
 )
 
 // softMemoryLimit is half of what the sandbox's cgroup allows for the gateway.
@@ -33,16 +35,16 @@ const softMemoryLimit = 48 << 20
 type gateway struct {
 	report func(audit.Record)
 	fetch  func(ctx context.Context, id string) (protocol.Secret, error)
-	// resolverPort is 53 and connect a plain dial, except in tests.
-	resolverPort uint16
-	connect      func(ctx context.Context, network, address string) (net.Conn, error)
-	systemRoots  *x509.CertPool
+	// connect and connectResolver are plain dials, except in tests.
+	connect         func(ctx context.Context, network, address string) (net.Conn, error)
+	connectResolver func(ctx context.Context, network string, resolver netip.Addr) (net.Conn, error)
+	systemRoots     *x509.CertPool
 
 	config    atomic.Pointer[config]
 	authority atomic.Pointer[authority]
 	secrets   secretMemory
 	fetches   singleflight.Group
-	web       *webServer
+	dials     atomic.Int64 // in progress
 
 	mu       sync.Mutex
 	open     map[*upstream]bool
@@ -54,12 +56,14 @@ type gateway struct {
 type config struct {
 	protocol.Config
 	roots *x509.CertPool
+	cache *cache
 }
 
 func newGateway(systemRoots *x509.CertPool) *gateway {
-	g := &gateway{resolverPort: 53, systemRoots: systemRoots, open: map[*upstream]bool{}, answered: map[netip.Addr]bool{}}
-	g.web, g.connect = newWebServer(), new(net.Dialer).DialContext
-	return g
+	return &gateway{
+		connect: serverDialer.DialContext, connectResolver: dialResolver, systemRoots: systemRoots,
+		open: map[*upstream]bool{}, answered: map[netip.Addr]bool{},
+	}
 }
 
 // Run confines this process, and serves until the shim has gone.
@@ -98,6 +102,7 @@ func Run(uid int, root string, decrypts bool) error {
 	protocol.Trust.Handle(handlers, g.trust)
 	protocol.ExportAuthority.Handle(handlers, g.exportAuthority)
 	protocol.ImportAuthority.Handle(handlers, g.importAuthority)
+	protocol.Recheck.Handle(handlers, g.recheck)
 	protocol.Configure.Handle(handlers, func(c protocol.Config) (protocol.Nothing, error) {
 		g.configure(c)
 		serve()
@@ -114,7 +119,12 @@ func Run(uid int, root string, decrypts bool) error {
 func (g *gateway) configure(c protocol.Config) {
 	roots := g.systemRoots.Clone()
 	roots.AppendCertsFromPEM(c.Roots)
-	g.config.Store(&config{c, roots})
+	next := &config{c, roots, newCache()}
+	// Other resolvers, or the same on another network, may answer differently.
+	if old := g.config.Load(); old != nil && slices.Equal(old.Stack.Place.Resolvers, c.Stack.Place.Resolvers) && slices.Equal(old.Addresses, c.Addresses) {
+		next.cache = old.cache
+	}
+	g.config.Store(next)
 	g.cutDenied()
 }
 
@@ -128,25 +138,33 @@ func (g *gateway) isGuest(peer netip.AddrPort) bool {
 	return slices.Contains(g.config.Load().Addresses, peer.Addr().Unmap())
 }
 
-// accept runs handle for each of the guest's connections, and closes it afterwards. Beyond most at once, they wait.
+// accept runs handle for each of the guest's connections, and closes it afterwards. Beyond most at once, they are refused.
 func (g *gateway) accept(listener net.Listener, most int, handle func(*net.TCPConn)) {
 	for slots := make(chan struct{}, most); ; {
-		slots <- struct{}{}
-		conn, err := listener.Accept()
+		accepted, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
 		if err != nil {
-			<-slots
 			time.Sleep(100 * time.Millisecond) // It is out of descriptors, until a connection ends.
 			continue
 		}
-		go func() {
-			if g.isGuest(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
-				handle(conn.(*net.TCPConn))
-			}
+		conn := accepted.(*net.TCPConn)
+		if !g.isGuest(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
 			_ = conn.Close()
-			<-slots
-		}()
+			continue
+		}
+		select {
+		case slots <- struct{}{}:
+			go func() {
+				handle(conn)
+				<-slots
+				_ = conn.Close()
+			}()
+		default:
+			destination, _ := redirect.Destination(conn) // The record can do without it.
+			s := session{g, conn, destination}
+			s.refuse(speaksOther, s.deny("", policy.Decision{Rule: ruleTooMany}))
+		}
 	}
 }

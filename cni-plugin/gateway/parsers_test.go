@@ -3,6 +3,7 @@ package gateway
 import (
 	"bytes"
 	"compress/gzip"
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/base64"
@@ -132,11 +133,14 @@ func FuzzLookup(f *testing.F) {
 	allowed, _ := policy.Narrowing("p", "ok.test")
 	at := resolver.LocalAddr().(*net.UDPAddr).AddrPort()
 	g, records := newGateway(x509.NewCertPool()), 0
-	g.resolverPort, g.report = at.Port(), func(audit.Record) { records++ }
+	g.report = func(audit.Record) { records++ }
+	g.connectResolver = func(_ context.Context, network string, _ netip.Addr) (net.Conn, error) {
+		return net.Dial(network, at.String())
+	}
 	g.configure(protocol.Config{DeadlineFactor: 10, Stack: policy.Stack{Layers: []*policy.Policy{allowed}, Place: policy.Place{Resolvers: []netip.Addr{at.Addr()}}}})
 	f.Fuzz(func(t *testing.T, query []byte) {
 		records = 0
-		if reply := g.answer(query, "udp"); reply != nil && (records != 1 || !bytes.Equal(reply[:2], query[:2])) {
+		if reply := g.answer(query, "udp", false); reply != nil && (records != 1 || !bytes.Equal(reply[:2], query[:2])) {
 			t.Errorf("%d records, and the reply %q", records, reply)
 		}
 		for len(seen) > 0 {

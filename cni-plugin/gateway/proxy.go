@@ -7,7 +7,10 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/audit"
@@ -17,8 +20,7 @@ import (
 
 const (
 	maxSessions = 1024
-	// A client that says nothing is never connected, or silence would get a name past unread. A browser's spare
-	// connections say nothing for a while.
+	// greetingTimeout is how long a client may say nothing to an address that no allowed name is known to have.
 	greetingTimeout = 30 * time.Second
 )
 
@@ -28,13 +30,14 @@ var accessDenied = []byte{21, 3, 3, 0, 2, 2, 49}
 // session is one of the guest's connections.
 type session struct {
 	*gateway
-	guest *net.TCPConn
+	guest tcpConn
 	// destination is where the guest meant it to go.
 	destination netip.AddrPort
 }
 
 func (g *gateway) proxy(guest *net.TCPConn) {
 	if destination, err := redirect.Destination(guest); err == nil {
+		_ = guest.SetKeepAliveConfig(idleProbes) // A closed connection fails its next use too.
 		(&session{g, guest, destination}).serve()
 	}
 }
@@ -44,8 +47,7 @@ func (s *session) serve() {
 	name, valid := hostName(hello.host)
 	switch {
 	case len(head) == 0:
-		addr := s.destination.Addr()
-		if decision := s.config.Load().Stack.Decide(s.target("", addr)); !decision.Allow && !s.wasAnswered(addr) {
+		if decision, likely := s.judgeUnread(); !likely {
 			s.refuse(speaksOther, s.deny("", decision))
 		}
 	case errors.Is(err, errMalformed):
@@ -53,9 +55,9 @@ func (s *session) serve() {
 	case !valid:
 		s.refuse(hello.speech, s.deny(hello.host, policy.Decision{Rule: ruleBadName}))
 	case hello.speech == speaksHTTP:
-		s.web.serve(s, head, "")
+		s.serveWeb(head, "")
 	case hello.speech == speaksTLS && len(s.credentialsFor(name, s.destination.Port())) > 0:
-		s.web.serve(s, head, name)
+		s.serveWeb(head, name)
 	default:
 		up, err := s.dial(context.Background(), name)
 		if err != nil {
@@ -66,9 +68,20 @@ func (s *session) serve() {
 	}
 }
 
+// judgeUnread decides by the address alone, and reports whether the connection is likely to be allowed once its name is read.
+func (s *session) judgeUnread() (decision policy.Decision, likely bool) {
+	addr, stack := s.destination.Addr(), &s.config.Load().Stack
+	decision = stack.Decide(s.target("", addr))
+	return decision, decision.Allow || s.wasAnswered(addr) || len(stack.Place.Hosts.Names(addr)) > 0
+}
+
+// readGreeting waits for as long as the client likes, as a pool's spare connections need. A client that says nothing
+// is never connected, or silence would get a name past unread.
 func (s *session) readGreeting() (head []byte, hello greeting, err error) {
-	_ = s.guest.SetReadDeadline(time.Now().Add(s.deadline(greetingTimeout)))
-	defer s.guest.SetReadDeadline(time.Time{}) //nolint:errcheck // A closed connection fails its next use too.
+	if _, likely := s.judgeUnread(); !likely {
+		_ = s.guest.SetReadDeadline(time.Now().Add(s.deadline(greetingTimeout)))
+		defer s.guest.SetReadDeadline(time.Time{}) //nolint:errcheck // A closed connection fails its next use too.
+	}
 	for err = errShort; err == errShort; {
 		if len(head) >= maxHead {
 			return head, hello, errMalformed
@@ -112,7 +125,7 @@ func (s *session) denyAt(name string, addr netip.Addr, d policy.Decision) error 
 // refuse tells the guest in its own protocol, if it was denied and that is possible, and else resets the connection.
 func (s *session) refuse(speech speech, err error) {
 	if _, denied := errors.AsType[denial](err); !denied || speech == speaksOther {
-		s.reset()
+		reset(s.guest)
 		return
 	}
 	answer := accessDenied
@@ -126,28 +139,34 @@ func (s *session) refuse(speech speech, err error) {
 	_, _ = io.Copy(io.Discard, s.guest)
 }
 
-func (s *session) reset() {
-	_, _ = s.guest.SetLinger(0), s.guest.Close() // It may be closed already.
-}
-
 // splice passes bytes both ways, inside the kernel, until both sides have finished or one has failed.
 func (s *session) splice(head []byte, up *upstream) {
 	defer up.Close() //nolint:errcheck // Both copies have ended.
-	pass := func(to, from *net.TCPConn) uint64 {
-		n, err := io.Copy(to, from)
-		if err == nil {
-			_ = to.CloseWrite() // The other copy sees a failure too.
-		} else {
-			up.abort()
-		}
-		return uint64(n)
-	}
 	if _, err := up.Write(head); err != nil {
-		s.reset()
+		reset(s.guest)
 		return
 	}
-	sent := make(chan uint64)
-	go func() { sent <- pass(up.tcp, s.guest) }()
-	up.received.Add(pass(s.guest, up.tcp))
-	up.sent.Add(<-sent)
+	pass := func(to, from tcpConn, count *atomic.Uint64, ended chan<- struct{}, otherEnded <-chan struct{}) {
+		n, err := io.Copy(to, from)
+		count.Add(uint64(n))
+		close(ended)
+		if err != nil {
+			if !errors.Is(err, os.ErrDeadlineExceeded) {
+				up.abort()
+			}
+			return
+		}
+		_ = to.CloseWrite() // The other copy sees a failure too.
+		if from == s.guest {
+			_ = from.SetKeepAliveConfig(halfClosedProbes)
+		}
+		if awaitGone(from, otherEnded) {
+			_ = to.SetReadDeadline(time.Now()) // This ends the other copy, whose bytes have nowhere to go.
+		}
+	}
+	var copies sync.WaitGroup
+	sent, received := make(chan struct{}), make(chan struct{})
+	copies.Go(func() { pass(up.tcpConn, s.guest, &up.sent, sent, received) })
+	pass(s.guest, up.tcpConn, &up.received, received, sent)
+	copies.Wait()
 }

@@ -1,53 +1,143 @@
 package gateway
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
 	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/agentvm/agentvm/internal/policy"
 )
 
-const resolverTimeout = 2 * time.Second
+const (
+	// retryInterval is how long a resolver has before the next is asked too, or the same one again.
+	retryInterval = 2 * time.Second
+	// lookupTimeout is the two attempts of five seconds that the C library makes.
+	lookupTimeout = 10 * time.Second
+	// connectTime is how long after a lookup the guest may connect by its answer, whatever the TTL.
+	connectTime = 30 * time.Second
+)
 
-// ask puts one question to the container's resolvers, in order, until one answers it.
-func (g *gateway) ask(
-	ctx context.Context, name string, kind dnsmessage.Type, network string, extra []dnsmessage.Resource,
-) (raw []byte, response dnsmessage.Message, err error) {
-	fqdn, err := dnsmessage.NewName(name + ".")
+// dockerResolver is Docker's, in the container's network namespace.
+var dockerResolver = netip.AddrFrom4([4]byte{127, 0, 0, 11})
+
+// resolve answers from the cache, or else asks the resolvers. Equal questions share one query.
+func (g *gateway) resolve(ctx context.Context, c *config, q question) (*response, error) {
+	outcome := c.cache.asking.DoChan(fmt.Sprint(q), func() (any, error) {
+		if r := c.cache.get(q); r != nil && r.age() < r.lifetime {
+			return r, nil
+		}
+		r, err := g.ask(c, q)
+		if err != nil {
+			return nil, err
+		}
+		if g.config.Load().cache != c.cache {
+			return nil, errors.New("the container's resolvers have changed")
+		}
+		if c.mayBeAboutAContainer(r) {
+			r.lifetime = 0
+		}
+		if r.lifetime > 0 {
+			c.cache.put(q, r)
+		}
+		if !r.truncated && (q.kind == dnsmessage.TypeA || q.kind == dnsmessage.TypeAAAA) {
+			c.cache.put(question{name: q.name, kind: q.kind}, r)
+		}
+		return r, nil
+	})
+	select {
+	case result := <-outcome:
+		r, _ := result.Val.(*response)
+		return r, result.Err
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// mayBeAboutAContainer finds the answers that must not be cached. Docker gives a container's name a TTL of ten minutes,
+// and changes the answer whenever that container starts or stops.
+func (c *config) mayBeAboutAContainer(r *response) bool {
+	isNeighbour := func(addr netip.Addr) bool {
+		return slices.ContainsFunc(c.Stack.Place.Near, func(p netip.Prefix) bool { return p.Contains(addr) })
+	}
+	return slices.Contains(c.Stack.Place.Resolvers, dockerResolver) && (len(r.addresses) == 0 || slices.ContainsFunc(r.addresses, isNeighbour))
+}
+
+// ask puts a question to the container's resolvers, in order, until one answers it. A slow resolver is still listened
+// to while the next is asked.
+func (g *gateway) ask(c *config, q question) (*response, error) {
+	fqdn, err := dnsmessage.NewName(q.name + ".")
 	if err != nil {
-		return nil, response, err
+		return nil, err
 	}
 	query := dnsmessage.Message{
 		Header:    dnsmessage.Header{ID: uint16(rand.Uint32()), RecursionDesired: true},
-		Questions: []dnsmessage.Question{{Name: fqdn, Type: kind, Class: dnsmessage.ClassINET}}, Additionals: extra,
+		Questions: []dnsmessage.Question{{Name: fqdn, Type: q.kind, Class: dnsmessage.ClassINET}}, Additionals: q.options(),
 	}
-	err = errors.New("the container has no resolver")
-	for _, resolver := range g.config.Load().Stack.Place.Resolvers {
-		if raw, response, err = g.exchange(ctx, network, resolver, query); err != nil {
-			err = fmt.Errorf("the resolver %s did not answer", resolver)
-		} else if response.RCode != dnsmessage.RCodeServerFailure && response.RCode != dnsmessage.RCodeRefused {
-			break
-		}
-	}
-	return raw, response, err
-}
-
-func (g *gateway) exchange(ctx context.Context, network string, resolver netip.Addr, query dnsmessage.Message) (raw []byte, response dnsmessage.Message, err error) {
 	packed, err := query.Pack()
 	if err != nil {
-		return nil, response, err
+		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, g.deadline(resolverTimeout))
+	ctx, cancel := context.WithTimeout(context.Background(), g.deadline(lookupTimeout))
 	defer cancel()
-	conn, err := new(net.Dialer).DialContext(ctx, network, netip.AddrPortFrom(resolver, g.resolverPort).String())
+	var last *response
+	responses, queue := make(chan *response), slices.Clone(c.Stack.Place.Resolvers)
+	for pending := 0; (pending > 0 || len(queue) > 0) && ctx.Err() == nil; {
+		var retry <-chan time.Time
+		var resolver netip.Addr
+		if len(queue) > 0 {
+			resolver, queue, pending, retry = queue[0], queue[1:], pending+1, time.After(g.deadline(retryInterval))
+			go func() {
+				r := g.exchange(ctx, q.network, resolver, query, packed)
+				select {
+				case responses <- r:
+				case <-ctx.Done():
+				}
+			}()
+		}
+		select {
+		case r := <-responses:
+			if r != nil && r.code != dnsmessage.RCodeServerFailure && r.code != dnsmessage.RCodeRefused {
+				return r, nil
+			}
+			pending, last = pending-1, cmp.Or(r, last)
+		case <-retry:
+			queue = append(queue, resolver)
+		case <-ctx.Done():
+		}
+	}
+	switch {
+	case last != nil:
+		return last, nil
+	case len(c.Stack.Place.Resolvers) == 0:
+		return nil, errors.New("the container has no resolver")
+	}
+	return nil, fmt.Errorf("no answer from the resolvers %s", c.Stack.Place.Resolvers)
+}
+
+// options returns the EDNS record of a question, if it has one.
+func (q question) options() []dnsmessage.Resource {
+	if q.size == 0 {
+		return nil
+	}
+	option := dnsmessage.Resource{Body: &dnsmessage.OPTResource{}}
+	_ = option.Header.SetEDNS0(q.size, dnsmessage.RCodeSuccess, q.dnssec) // It never fails.
+	return []dnsmessage.Resource{option}
+}
+
+// exchange returns nil if the resolver cannot be reached, or has not answered when ctx ends.
+func (g *gateway) exchange(ctx context.Context, network string, resolver netip.Addr, query dnsmessage.Message, packed []byte) *response {
+	conn, err := g.connectResolver(ctx, network, resolver)
 	if err != nil {
-		return nil, response, err
+		return nil
 	}
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	if network == "tcp" {
@@ -56,31 +146,37 @@ func (g *gateway) exchange(ctx context.Context, network string, resolver netip.A
 		_, err = conn.Write(packed)
 	}
 	for err == nil {
+		var raw []byte
 		if network == "tcp" {
 			raw, err = readFramed(conn)
 		} else {
 			var n int
 			raw = make([]byte, 4096)
 			n, err = conn.Read(raw)
-			raw = raw[:n]
+			raw = slices.Clone(raw[:n])
 		}
-		if response = (dnsmessage.Message{}); err == nil && (response.Unpack(raw) == nil || response.Truncated) && answers(response, query) {
-			return raw, response, nil
+		var m dnsmessage.Message
+		if err == nil && (m.Unpack(raw) == nil || m.Truncated) && answers(m, query) {
+			return newResponse(raw, m)
 		}
 	}
-	return nil, response, err
+	return nil
 }
 
-func answers(response, query dnsmessage.Message) bool {
-	if !response.Response || response.ID != query.ID || len(response.Questions) != 1 {
+func dialResolver(ctx context.Context, network string, resolver netip.Addr) (net.Conn, error) {
+	return new(net.Dialer).DialContext(ctx, network, netip.AddrPortFrom(resolver, policy.DNSPort).String())
+}
+
+func answers(m, query dnsmessage.Message) bool {
+	if !m.Response || m.ID != query.ID || len(m.Questions) != 1 {
 		return false
 	}
-	got, asked := response.Questions[0], query.Questions[0]
+	got, asked := m.Questions[0], query.Questions[0]
 	return got.Type == asked.Type && strings.EqualFold(got.Name.String(), asked.Name.String())
 }
 
-func addressesIn(response dnsmessage.Message) (addrs []netip.Addr) {
-	for _, answer := range response.Answers {
+func addressesIn(m dnsmessage.Message) (addrs []netip.Addr) {
+	for _, answer := range m.Answers {
 		switch body := answer.Body.(type) {
 		case *dnsmessage.AResource:
 			addrs = append(addrs, netip.AddrFrom4(body.A))
@@ -98,22 +194,39 @@ func typeOf(addr netip.Addr) dnsmessage.Type {
 	return dnsmessage.TypeAAAA
 }
 
-// addresses resolves a name, or takes the address that a rewrite gave. Nothing is cached, so a name that starts
-// to lead somewhere else is judged by where it leads now.
-func (g *gateway) addresses(ctx context.Context, host string, kind dnsmessage.Type) ([]netip.Addr, error) {
+// justAnswered returns the latest answer for a name if the guest may have taken addr from it a moment ago. The guest then
+// waits for its resolver once, and not again when it connects.
+func (c *config) justAnswered(name string, addr netip.Addr) []netip.Addr {
+	r := c.cache.get(question{name: name, kind: typeOf(addr)})
+	if r == nil || r.age() > r.lifetime+connectTime*time.Duration(c.DeadlineFactor) || !slices.Contains(r.addresses, addr) {
+		return nil
+	}
+	return slices.Clone(r.addresses)
+}
+
+// addresses resolves a name, or takes the address that a rewrite gave.
+func (g *gateway) addresses(ctx context.Context, c *config, host string, kind dnsmessage.Type) ([]netip.Addr, error) {
 	if addr, err := netip.ParseAddr(host); err == nil && typeOf(addr) == kind {
 		return []netip.Addr{addr}, nil
 	} else if err == nil || kind != dnsmessage.TypeA && kind != dnsmessage.TypeAAAA {
 		return nil, nil
 	}
-	const attempts = 3
-	var response dnsmessage.Message
-	var err error
-	for i := 0; i == 0 || i < attempts && err != nil; i++ {
-		_, response, err = g.ask(ctx, host, kind, "udp", edns(maxPacket, false))
+	if r := c.cache.get(question{name: host, kind: kind}); r != nil && r.age() < r.lifetime {
+		return slices.Clone(r.addresses), nil
 	}
-	if err == nil && response.Truncated {
-		_, response, err = g.ask(ctx, host, kind, "tcp", nil)
+	r, err := g.resolve(ctx, c, question{name: host, kind: kind, network: "udp", size: maxPacket})
+	if err == nil && r.truncated {
+		r, err = g.resolve(ctx, c, question{name: host, kind: kind, network: "tcp"})
 	}
-	return addressesIn(response), err
+	if err != nil {
+		return nil, err
+	}
+	return slices.Clone(r.addresses), nil
+}
+
+// recheck tells the shim whether a name still leads to an address.
+func (g *gateway) recheck(t policy.Target) (bool, error) {
+	c := g.config.Load()
+	addrs, err := g.addresses(context.Background(), c, c.Stack.Rewrite(t.Name), typeOf(t.Addr))
+	return slices.Contains(addrs, t.Addr), err
 }

@@ -19,8 +19,12 @@ import (
 )
 
 const (
-	dialTimeout  = 10 * time.Second
-	maxUpstreams = 2 * maxSessions
+	// dialTimeout applies while there is another address to try. The last gets as long as the kernel allows.
+	dialTimeout = 10 * time.Second
+	// maxUpstreams bounds the open connections to servers, and maxDials those that are being opened.
+	maxUpstreams, maxDials = 2 * maxSessions, maxSessions
+
+	ruleTooMany = "built in: too many open connections"
 )
 
 // noAddress asks about a name wherever it may lead.
@@ -28,11 +32,12 @@ var noAddress netip.Addr
 
 // upstream is a connection that the gateway has made for a session.
 type upstream struct {
-	net.Conn
-	tcp     *net.TCPConn
+	tcpConn
 	session *session
 	target  policy.Target
 	opened  audit.Record
+	// byPodsResolver is set if a resolver that a pod chose may have given the address.
+	byPodsResolver bool
 
 	sent, received atomic.Uint64
 	closed         sync.Once
@@ -40,18 +45,26 @@ type upstream struct {
 
 // dial is the only way out. It connects to an address that it has checked, and records the decision.
 func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
-	stack := &s.config.Load().Stack
-	addrs, err := s.route(ctx, stack, name)
-	for _, addr := range addrs {
+	defer s.dials.Add(-1)
+	if s.dials.Add(1) > maxDials {
+		return nil, s.deny(name, policy.Decision{Rule: ruleTooMany})
+	}
+	c := s.config.Load()
+	stack := &c.Stack
+	addrs, err := s.route(ctx, c, name)
+	for i, addr := range addrs {
 		decision := stack.Decide(s.target(name, addr))
 		if !decision.Allow {
 			continue
 		}
 		var conn net.Conn
-		inTime, cancel := context.WithTimeout(ctx, s.deadline(dialTimeout))
+		inTime, cancel := ctx, func() {}
+		if i < len(addrs)-1 {
+			inTime, cancel = context.WithTimeout(ctx, s.deadline(dialTimeout))
+		}
 		conn, err = s.connect(inTime, "tcp", netip.AddrPortFrom(addr, s.destination.Port()).String())
 		if cancel(); err == nil {
-			return s.adopt(conn, name, addr)
+			return s.adopt(&upstream{tcpConn: conn.(tcpConn), session: s, target: s.target(name, addr), byPodsResolver: c.PodsResolvers})
 		}
 		failed := s.record(name, addr, decision)
 		failed.Detail = err.Error()
@@ -65,10 +78,17 @@ func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
 
 // route returns the addresses to try. For an allowed name they are the gateway's own findings, since the guest
 // could have put that name on a connection to anywhere.
-func (s *session) route(ctx context.Context, stack *policy.Stack, name string) ([]netip.Addr, error) {
+func (s *session) route(ctx context.Context, c *config, name string) ([]netip.Addr, error) {
+	stack := &c.Stack
 	given, host := s.destination.Addr(), stack.Rewrite(name)
-	if name == "" || stack.Decide(s.target(name, given)).Final ||
-		host == name && len(s.credentialsFor(name, s.destination.Port())) == 0 && stack.Decide(s.target("", given)).Allow {
+	hasCredential := len(s.credentialsFor(name, s.destination.Port())) > 0
+	if name == "" || stack.Decide(s.target(name, given)).Final || host == name && !hasCredential && stack.Decide(s.target("", given)).Allow {
+		return []netip.Addr{given}, nil
+	}
+	if hosts := stack.Place.Hosts; host == name && hosts.Has(name, given) {
+		if hosts.ByPod && hasCredential {
+			return nil, s.deny(name, policy.Decision{Rule: "built in: a pod's hostAliases cannot give the address of a credential's host"})
+		}
 		return []netip.Addr{given}, nil
 	}
 	// The name must pass before it is looked up.
@@ -76,9 +96,13 @@ func (s *session) route(ctx context.Context, stack *policy.Stack, name string) (
 	if !decision.Allow {
 		return nil, s.deny(name, decision)
 	}
-	addrs, err := s.addresses(ctx, host, typeOf(given))
+	var err error
+	addrs := c.justAnswered(host, given)
+	if addrs == nil {
+		addrs, err = s.addresses(ctx, c, host, typeOf(given))
+	}
 	if err == nil && len(addrs) == 0 {
-		addrs, err = s.addresses(ctx, host, dnsmessage.TypeA+dnsmessage.TypeAAAA-typeOf(given))
+		addrs, err = s.addresses(ctx, c, host, dnsmessage.TypeA+dnsmessage.TypeAAAA-typeOf(given))
 	}
 	if len(addrs) == 0 {
 		err = errors.Join(fmt.Errorf("the container's resolvers have no address for %s", host), err)
@@ -95,15 +119,15 @@ func (s *session) route(ctx context.Context, stack *policy.Stack, name string) (
 }
 
 // adopt decides once more under the lock, so that a change of policy either sees the connection or comes before it.
-func (s *session) adopt(conn net.Conn, name string, addr netip.Addr) (*upstream, error) {
-	up := &upstream{Conn: conn, tcp: conn.(*net.TCPConn), session: s, target: s.target(name, addr)}
+func (s *session) adopt(up *upstream) (*upstream, error) {
+	name, addr := up.target.Name, up.target.Addr
 	s.mu.Lock()
-	decision := s.config.Load().Stack.Decide(up.target)
+	decision := up.judge(s.config.Load())
 	switch {
 	case s.finished:
 		decision = policy.Decision{Rule: "built in: the container has stopped"}
 	case len(s.open) >= maxUpstreams:
-		decision = policy.Decision{Rule: "built in: too many open connections"}
+		decision = policy.Decision{Rule: ruleTooMany}
 	}
 	if up.opened = s.record(name, addr, decision); decision.Allow {
 		s.open[up] = true
@@ -111,28 +135,37 @@ func (s *session) adopt(conn net.Conn, name string, addr netip.Addr) (*upstream,
 	}
 	s.mu.Unlock()
 	if !decision.Allow {
-		_ = conn.Close()
+		_ = up.tcpConn.Close()
 		return nil, s.denyAt(name, addr, decision)
 	}
 	s.report(up.opened)
 	return up, nil
 }
 
+// judge decides about the connection under a configuration that may be newer than its address.
+func (u *upstream) judge(c *config) policy.Decision {
+	decision := c.Stack.Decide(u.target)
+	if decision.Allow && u.byPodsResolver && !c.PodsResolvers {
+		return c.Stack.Decide(policy.Target{Addr: u.target.Addr, Port: u.target.Port})
+	}
+	return decision
+}
+
 func (u *upstream) Read(p []byte) (int, error) {
-	n, err := u.Conn.Read(p)
+	n, err := u.tcpConn.Read(p)
 	u.received.Add(uint64(n))
 	return n, err
 }
 
 func (u *upstream) Write(p []byte) (int, error) {
-	n, err := u.Conn.Write(p)
+	n, err := u.tcpConn.Write(p)
 	u.sent.Add(uint64(n))
 	return n, err
 }
 
 // Close records the connection's bytes.
 func (u *upstream) Close() error {
-	err := u.Conn.Close()
+	err := u.tcpConn.Close()
 	u.closed.Do(func() {
 		g, r := u.session.gateway, u.opened
 		r.Event, r.Sent, r.Received = audit.Close, new(u.sent.Load()), new(u.received.Load())
@@ -147,8 +180,8 @@ func (u *upstream) Close() error {
 
 // abort resets both sides. Whoever is using the connection then closes it.
 func (u *upstream) abort() {
-	u.session.reset()                        // First, or the guest could see an orderly end.
-	_, _ = u.tcp.SetLinger(0), u.tcp.Close() // It may be closed already.
+	reset(u.session.guest) // First, or the guest could see an orderly end.
+	reset(u.tcpConn)
 }
 
 func (g *gateway) allOpen() []*upstream {
@@ -158,9 +191,9 @@ func (g *gateway) allOpen() []*upstream {
 }
 
 func (g *gateway) cutDenied() {
-	stack := &g.config.Load().Stack
+	c := g.config.Load()
 	for _, up := range g.allOpen() {
-		if decision := stack.Decide(up.target); !decision.Allow {
+		if decision := up.judge(c); !decision.Allow {
 			up.abort()
 			r := up.session.record(up.target.Name, up.target.Addr, decision)
 			r.Detail = audit.DetailCut

@@ -1,163 +1,95 @@
 package gateway
 
 import (
-	"bytes"
-	"context"
-	"crypto/tls"
 	"errors"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httputil"
 	"strconv"
-	"sync"
-	"time"
+	"syscall"
 
 	"github.com/agentvm/agentvm/internal/policy"
 )
 
-// webServer reads each request of a session, since each names its own host. Those are the sessions in plain HTTP,
-// and those that are decrypted for a credential.
-type webServer struct {
-	conns chan net.Conn
-	start sync.Once
-}
-
-func newWebServer() *webServer { return &webServer{conns: make(chan net.Conn)} }
-
-func (w *webServer) Accept() (net.Conn, error) { return <-w.conns, nil }
-func (w *webServer) Close() error              { return nil }
-func (w *webServer) Addr() net.Addr            { return &net.TCPAddr{} }
-
-// webSession is the guest's connection as net/http sees it.
-type webSession struct {
-	net.Conn
-	session *session
-	input   io.Reader
-	// decrypted is the name in the SNI, or empty in plain HTTP.
-	decrypted string
-	transport *http.Transport
-	done      chan struct{}
-	closed    sync.Once
-}
-
-func (ws *webSession) Read(p []byte) (int, error) { return ws.input.Read(p) }
-
-func (ws *webSession) Close() error {
-	ws.closed.Do(func() { close(ws.done) })
-	return ws.Conn.Close()
-}
-
-type sessionKey struct{}
-
-func (w *webServer) run() {
-	server := &http.Server{
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			r.Context().Value(sessionKey{}).(*webSession).ServeHTTP(w, r)
-		}),
-		ConnContext: func(ctx context.Context, conn net.Conn) context.Context {
-			if secure, ok := conn.(*tls.Conn); ok {
-				conn = secure.NetConn()
-			}
-			return context.WithValue(ctx, sessionKey{}, conn)
-		},
-		Protocols: new(http.Protocols), DisableGeneralOptionsHandler: true,
-		MaxHeaderBytes: maxHead, ReadHeaderTimeout: 5 * time.Minute, IdleTimeout: 5 * time.Minute,
-	}
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetHTTP2(true)
-	server.Protocols.SetUnencryptedHTTP2(true)
-	_ = server.Serve(w) // Accept never fails.
-}
-
-// serve returns when the guest's connection has ended. head is what has been read of it.
-func (w *webServer) serve(s *session, head []byte, decrypted string) {
-	ws := &webSession{Conn: s.guest, session: s, input: io.MultiReader(bytes.NewReader(head), s.guest), decrypted: decrypted, done: make(chan struct{})}
-	ws.transport = &http.Transport{
-		DialContext:     ws.dial,
-		TLSClientConfig: &tls.Config{RootCAs: s.config.Load().roots},
-		Protocols:       new(http.Protocols), DisableCompression: true, MaxResponseHeaderBytes: 1 << 20,
-		TLSHandshakeTimeout: s.deadline(dialTimeout), ExpectContinueTimeout: time.Second, IdleConnTimeout: time.Minute,
-	}
-	defer ws.transport.CloseIdleConnections()
-	cleartextHTTP2 := bytes.HasPrefix(head, []byte("PRI * HTTP/2"))
-	ws.transport.Protocols.SetUnencryptedHTTP2(cleartextHTTP2)
-	ws.transport.Protocols.SetHTTP1(!cleartextHTTP2)
-	ws.transport.Protocols.SetHTTP2(decrypted != "")
-
-	var conn net.Conn = ws
-	if decrypted != "" {
-		if decision := s.config.Load().Stack.Decide(s.target(decrypted, noAddress)); !decision.Allow {
-			s.refuse(speaksTLS, s.deny(decrypted, decision))
-			return
-		}
-		conn = tls.Server(ws, &tls.Config{
-			NextProtos:     []string{"h2", "http/1.1"},
-			GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return s.authority.Load().certify(decrypted) },
-		})
-	}
-	w.start.Do(func() { go w.run() })
-	w.conns <- conn
-	<-ws.done
-}
-
-// dial takes only the name from the transport. The port is always the one that the guest connected to.
-func (ws *webSession) dial(ctx context.Context, _, address string) (net.Conn, error) {
-	name, _ := hostName(address)
-	up, err := ws.session.dial(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	return up, nil
-}
-
 func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s := ws.session
 	var echoes echoes
-	fail := func(w http.ResponseWriter, r *http.Request, err error) {
-		if refusal, ok := errors.AsType[awsRefusal](err); ok {
-			refusal.write(w, r)
-			return
-		}
-		status, message := http.StatusBadGateway, "agentvm: "+echoes.maskString(err.Error())
-		if denied, ok := errors.AsType[denial](err); ok {
-			status, message = http.StatusForbidden, denied.Error()
-		}
-		http.Error(w, message, status)
-	}
+	fail := func(w http.ResponseWriter, _ *http.Request, err error) { ws.fail(w, r, err, echoes) }
 	name, err := ws.checkHost(r)
 	if err != nil {
 		fail(w, r, err)
 		return
 	}
-	ctx := r.Context()
-	if ws.decrypted == "" && r.ProtoMajor == 1 {
-		// net/http takes a half-close for the client's leaving, but nc and its like go on to read the response.
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithCancel(context.WithoutCancel(ctx))
-		defer cancel()
-		defer context.AfterFunc(r.Context(), func() { time.AfterFunc(time.Minute, cancel) })()
+	proxy := httputil.ReverseProxy{Transport: ws.transportFor(r), ErrorHandler: fail, Rewrite: keepAsSent}
+	ctx, complete := r.Context(), false
+	if r.ProtoMajor == 1 {
+		var stop func()
+		ctx, stop = ws.followHalfClose(r)
+		defer stop()
+		defer func() {
+			// A body that is ended by the close would otherwise look whole.
+			if !complete && ws.serverFailed.Load() {
+				reset(s.guest)
+			}
+		}()
 	}
 	out := r.Clone(ctx)
 	out.URL.Scheme, out.URL.Host, out.URL.User = "http", s.destination.String(), nil
 	if name != "" {
 		out.URL.Host = net.JoinHostPort(name, strconv.Itoa(int(s.destination.Port())))
 	}
-	proxy := httputil.ReverseProxy{Transport: ws.transport, ErrorHandler: fail, Rewrite: keepAsSent}
+	var onlyS3 bool
 	if ws.decrypted != "" {
 		out.URL.Scheme = "https"
-		onlyS3, release, err := s.addCredentials(out, name)
+		var release func()
+		onlyS3, release, err = s.addCredentials(out, name)
 		defer release()
 		if echoes = s.secrets.echoes(); err != nil {
 			fail(w, r, err)
+			complete = true
 			return
 		}
 		keepEchoesVisible(out.Header)
-		proxy.ModifyResponse = func(r *http.Response) error { return echoes.maskResponse(r, onlyS3) }
+	}
+	proxy.ModifyResponse = func(response *http.Response) error {
+		if response.Close && r.ProtoMajor == 1 && response.StatusCode != http.StatusSwitchingProtocols {
+			response.Header.Set("Connection", "close") // The proxy has removed the server's.
+		}
+		if ws.decrypted == "" {
+			return nil
+		}
+		return echoes.maskResponse(response, onlyS3)
 	}
 	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is.
 	w.Header()["Content-Type"] = nil                     // The server's own stands, and none is guessed.
-	proxy.ServeHTTP(promptWriter{w, echoes}, out)
+	proxy.ServeHTTP(promptWriter{w, echoes}, out)        // It panics if the body breaks off.
+	complete = true
+}
+
+// fail answers a request that has no response from a server.
+func (ws *webSession) fail(w http.ResponseWriter, r *http.Request, err error, echoes echoes) {
+	if r.ProtoMajor == 1 && isHangUp(err) {
+		// Clients repeat a request whose connection was closed under it, and would not repeat one that got a 502.
+		panic(http.ErrAbortHandler)
+	}
+	ws.endIfNoUpstream()
+	if refusal, ok := errors.AsType[awsRefusal](err); ok {
+		refusal.write(w, r)
+		return
+	}
+	status, message := http.StatusBadGateway, "agentvm: "+echoes.maskString(err.Error())
+	if denied, ok := errors.AsType[denial](err); ok {
+		status, message = http.StatusForbidden, denied.Error()
+	}
+	http.Error(w, message, status)
+}
+
+// isHangUp reports whether a server closed or reset its connection in place of a response.
+func isHangUp(err error) bool {
+	const closedWhileIdle = "http: server closed idle connection" // net/http does not export this error.
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) ||
+		err.Error() == closedWhileIdle
 }
 
 // checkHost returns the name that a request is for.

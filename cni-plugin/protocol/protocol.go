@@ -30,6 +30,8 @@ const (
 	// comes before Trust.
 	ExportAuthority calls.Method[Nothing, []byte] = "ExportAuthority"
 	ImportAuthority calls.Method[[]byte, Nothing] = "ImportAuthority"
+	// Recheck reports whether a name, which the guest looked up long ago, still leads to an address.
+	Recheck calls.Method[policy.Target, bool] = "Recheck"
 	// Finish ends every connection, and answers once they are in the audit log.
 	Finish calls.Method[Nothing, Nothing] = "Finish"
 )
@@ -50,6 +52,8 @@ type Config struct {
 	Stack policy.Stack
 	// Addresses are the guest's. Nothing else may use the gateway.
 	Addresses []netip.Addr
+	// PodsResolvers is set while the resolvers are a pod's own choice, which the policy does not depend on.
+	PodsResolvers bool
 	// Placeholders has what the guest holds for each credential in use, by ID.
 	Placeholders map[string]string
 	// Roots are more CAs for upstream servers, in PEM.

@@ -176,6 +176,15 @@ func (fs *flows) cut(judge func(flow, []string) audit.Record) error {
 	})
 }
 
+// forgetNames makes the next cut judge each open flow by its address alone.
+func (fs *flows) forgetNames() {
+	fs.mu.Lock()
+	defer fs.mu.Unlock()
+	for _, o := range fs.open {
+		o.names = nil
+	}
+}
+
 func markCut(h *netlink.Handle, entry *netlink.ConntrackFlow) error {
 	entry.Mark, entry.ProtoInfo = entry.Mark|rules.Cut, nil
 	if err := h.ConntrackUpdate(netlink.ConntrackTable, netlink.InetFamily(entry.FamilyType), entry); !errors.Is(err, unix.ENOENT) {

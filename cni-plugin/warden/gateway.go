@@ -128,7 +128,8 @@ func (w *Warden) configureGateway() error {
 	ctx, cancel := context.WithTimeout(context.Background(), w.node.Deadline(gatewayDeadline))
 	defer cancel()
 	if _, err := protocol.Configure.Call(ctx, w.gateway.peer, protocol.Config{
-		Stack: w.stack, Addresses: w.addresses, Placeholders: w.inUse, Roots: w.roots, DeadlineFactor: w.node.DeadlineFactor,
+		Stack: w.stack, Addresses: w.addresses, PodsResolvers: w.resolvers.podsOwn,
+		Placeholders: w.inUse, Roots: w.roots, DeadlineFactor: w.node.DeadlineFactor,
 	}); err != nil {
 		return fmt.Errorf("configure the egress gateway: %w", w.gateway.explain(err))
 	}

@@ -1,8 +1,6 @@
 package warden
 
 import (
-	"net/netip"
-	"slices"
 	"sync"
 	"time"
 )
@@ -35,38 +33,6 @@ func (r *recent[K, V]) get(key K) (V, bool) {
 	}
 	value, ok := r.old[key]
 	return value, ok
-}
-
-const (
-	// nameLifetime is longer than most TTLs, because programs keep addresses for longer than they are told.
-	nameLifetime    = time.Hour
-	namesPerAddress = 8
-)
-
-// names is the allowed names that the gateway has resolved to each address.
-type names struct {
-	mu     sync.Mutex
-	byAddr recent[netip.Addr, []string]
-}
-
-func (n *names) learn(name string, addrs []netip.Addr) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for _, addr := range addrs {
-		n.byAddr.age(nameLifetime)
-		known, _ := n.byAddr.get(addr)
-		others := slices.DeleteFunc(slices.Clone(known), func(other string) bool { return other == name })
-		n.byAddr.young[addr] = append([]string{name}, others[:min(len(others), namesPerAddress-1)]...)
-	}
-}
-
-// of lists an address's names, latest first.
-func (n *names) of(addr netip.Addr) []string {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	n.byAddr.age(nameLifetime)
-	known, _ := n.byAddr.get(addr)
-	return known
 }
 
 // repeats keeps one attempt from making several records.

@@ -2,19 +2,34 @@ package warden
 
 import (
 	"bytes"
+	"fmt"
 	"net/netip"
 	"os"
 	"slices"
 	"strings"
+
+	"github.com/agentvm/agentvm/internal/kubelet"
 )
 
 const resolvConfCopy = "resolv.conf"
+
+// resolvers is what the choice of the gateway's resolvers depends on.
+type resolvers struct {
+	// named are those in the sandbox's file.
+	named []netip.Addr
+	// cluster and host are the operator's. They are filled in for a pod only.
+	cluster, host []netip.Addr
+	// podsOwn is set while the gateway asks a resolver that is not the operator's, and podsAnswers while its answers
+	// may be remembered.
+	podsOwn, podsAnswers bool
+}
 
 // findResolvers reads the sandbox's file, and renews the guest's copy if that has changed. The image's own resolvers
 // are not believed.
 func (w *Warden) findResolvers() error {
 	if w.resolvConf == "" {
-		w.stack.Place.Resolvers = hostResolvers()
+		w.resolvers = resolvers{named: hostResolvers()}
+		w.resolvers.host = w.resolvers.named
 		return nil
 	}
 	content, err := os.ReadFile(w.resolvConf)
@@ -24,21 +39,50 @@ func (w *Warden) findResolvers() error {
 	if _, err := w.write(resolvConfCopy, content); err != nil {
 		return err
 	}
-	w.resolvText, w.stack.Place.Resolvers = content, w.believed(nameservers(content))
+	w.resolvText, w.resolvers.named = content, nameservers(content)
+	if w.choice.Namespace != "" {
+		if w.resolvers.host, w.resolvers.cluster = hostResolvers(), w.node.ClusterDNS; len(w.node.ClusterDNS) == 0 {
+			w.resolvers.cluster = kubelet.ClusterDNS(kubelet.Args(), kubelet.ReadFile)
+		}
+	}
 	return nil
 }
 
-// believed returns the resolvers to ask, of those that a sandbox names. A pod's author can name any, and one of their own
-// could give an allowed name any address.
-func (w *Warden) believed(named []netip.Addr) []netip.Addr {
-	if w.choice.Namespace == "" || len(w.node.ClusterDNS) == 0 {
-		return named
+// chooseResolvers settles which the gateway asks under the present policy, and returns what the operator should know.
+// A pod's author can name any resolver, and one of their own could give an allowed name any address.
+func (w *Warden) chooseResolvers() (note string) {
+	r := &w.resolvers
+	var known, unknown []netip.Addr
+	for _, addr := range r.named {
+		if w.choice.Namespace == "" || slices.Contains(r.cluster, addr) || slices.Contains(r.host, addr) {
+			known = append(known, addr)
+		} else {
+			unknown = append(unknown, addr)
+		}
 	}
-	known := slices.Concat(w.node.ClusterDNS, hostResolvers())
-	if named = slices.DeleteFunc(named, func(addr netip.Addr) bool { return !slices.Contains(known, addr) }); len(named) > 0 {
-		return named
+	if r.podsOwn = len(unknown) > 0 && len(w.node.ClusterDNS) == 0 && !w.stack.DependsOnResolvers(); r.podsOwn {
+		w.stack.Place.Resolvers, r.podsAnswers = r.named, true
+		return ""
 	}
-	return w.node.ClusterDNS
+	for _, fallback := range [][]netip.Addr{r.cluster, r.host} {
+		if len(known) == 0 {
+			known = fallback
+		}
+	}
+	if w.stack.Place.Resolvers = known; len(unknown) == 0 {
+		return ""
+	}
+	return fmt.Sprintf("the gateway asks %s, and not the pod's resolvers %s: the cluster_dns setting lists those that are trusted", known, unknown)
+}
+
+// forgetPodsAnswers keeps the answers of a pod's own resolver from opening anything under a later, stricter policy.
+// It comes after the gateway has stopped asking that resolver.
+func (w *Warden) forgetPodsAnswers() {
+	if r := &w.resolvers; r.podsAnswers && !r.podsOwn {
+		r.podsAnswers = false
+		w.names.clear()
+		w.flows.forgetNames()
+	}
 }
 
 func hostResolvers() (addrs []netip.Addr) {

@@ -121,12 +121,15 @@ func (w *Warden) rejudge(f flow, names []string) audit.Record {
 // decide returns the mark for a first packet, and does what must come before the packet goes on.
 func (w *Warden) decide(packet []byte) uint32 {
 	f, plain := parseFlow(packet)
-	names := w.names.of(f.to.Addr())
+	nodeErr := w.catchUpWithNode()
+	names := w.namesOf(f.to.Addr())
 	mark, r := judge(&w.stack, f, names)
 	refuse := func(rule string) { mark, r = rules.Refuse, f.record("", policy.Decision{Rule: rule}) }
 	switch {
 	case !plain:
 		refuse("built in: no IP options, extension headers or IPv4-mapped addresses")
+	case nodeErr != nil:
+		refuse("built in: the node's own networks are not known")
 	case mark == rules.Direct && w.flows.has(f):
 		return mark // The packet was sent again before the first had passed.
 	case (mark == rules.Direct || mark == rules.ToProxy) && w.newFlows != nil && !w.newFlows.Allow():
@@ -177,13 +180,30 @@ func (w *Warden) listenForPackets() (io.Closer, error) {
 		cancel()
 		return queue.Close()
 	})
+	giveVerdict := func(id uint32, packet []byte) {
+		if !w.closed.Load() {
+			// A packet whose verdict is lost goes nowhere.
+			_ = queue.SetVerdictWithOption(id, nfqueue.NfAccept, nfqueue.WithMark(w.decide(packet)))
+		}
+	}
 	err = queue.RegisterWithErrorFunc(ctx, func(a nfqueue.Attribute) int {
+		if a.PacketID == nil || a.Payload == nil {
+			return 0
+		}
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if a.PacketID != nil && a.Payload != nil && !w.closed.Load() {
-			// A packet whose verdict is lost goes nowhere.
-			_ = queue.SetVerdictWithOption(*a.PacketID, nfqueue.NfAccept, nfqueue.WithMark(w.decide(*a.Payload)))
+		f, _ := parseFlow(*a.Payload)
+		expired, gateway := w.expiredNames(f), w.gateway
+		if len(expired) == 0 || gateway == nil {
+			giveVerdict(*a.PacketID, *a.Payload)
+			return 0
 		}
+		go func(id uint32, packet []byte) {
+			w.recheck(gateway, expired, f.to.Addr())
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			giveVerdict(id, packet)
+		}(*a.PacketID, slices.Clone(*a.Payload))
 		return 0
 	}, func(err error) int {
 		if errors.Is(err, unix.ENOENT) { // The kernel has dropped a packet that was waiting.

@@ -23,6 +23,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"golang.org/x/sync/singleflight"
 	"golang.org/x/time/rate"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
@@ -58,12 +59,13 @@ var errStopped = errors.New("the container has stopped")
 
 // Warden is one sandbox's.
 type Warden struct {
-	node    settings.Node
-	log     *audit.Log
-	names   names
-	repeats repeats
-	secrets secrets
-	closed  atomic.Bool
+	node     settings.Node
+	log      *audit.Log
+	names    names
+	rechecks singleflight.Group
+	repeats  repeats
+	secrets  secrets
+	closed   atomic.Bool
 
 	// mu is held through each verdict and each change of policy, so that no connection falls between the two.
 	mu           sync.Mutex
@@ -81,6 +83,9 @@ type Warden struct {
 	inherited    []byte            // the CA of the sandbox's origin
 	resolvConf   string
 	resolvText   []byte // as last read
+	resolvers    resolvers
+	nodeChanges  *network.Watcher
+	nodeUnread   bool // whether the last reading of the node's networks failed
 	newFlows     *rate.Limiter
 	flows        *flows
 	gateway      *gateway
@@ -171,7 +176,7 @@ func (w *Warden) resolve(library *policy.Library, override string, attachments m
 	if err != nil {
 		return r, err
 	}
-	r.stack, r.chosen = policy.Stack{Layers: layers, Place: w.stack.Place}, strings.Join(chosen, ",")
+	r.stack, r.chosen = policy.Stack{Layers: layers, Imposed: library.Imposed(request), Place: w.stack.Place}, strings.Join(chosen, ",")
 	if r.credentials, err = Available(r.stack.Credentials()); err == nil {
 		r.roots, err = ReadRoots(r.stack.Trust())
 	}
@@ -195,6 +200,9 @@ func (w *Warden) adopt(r resolution) (notes []string, err error) {
 		}
 	}
 	w.stack, w.roots, w.inUse, w.newFlows = r.stack, r.roots, map[string]string{}, nil
+	if note := w.chooseResolvers(); note != "" {
+		notes = append(notes, note)
+	}
 	if perSecond := w.stack.Limits().ConnectionsPerSecond; perSecond > 0 {
 		w.newFlows = rate.NewLimiter(rate.Limit(perSecond), max(int(perSecond), 1))
 	}
@@ -218,14 +226,17 @@ func (w *Warden) adopt(r resolution) (notes []string, err error) {
 }
 
 // Guard starts to judge the guest's connections, and is called again when its networks change. It runs on a thread in
-// the sandbox's network namespace. node is the host's own addresses.
-func (w *Warden) Guard(own []netip.Prefix, node []netip.Addr) error {
+// the sandbox's network namespace.
+func (w *Warden) Guard(own []netip.Prefix) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.closed.Load() {
 		return errStopped
 	}
-	w.addresses, w.stack.Place.Node, w.stack.Place.Near = nil, node, slices.Clone(w.node.ClusterCIDRs)
+	if err := w.watchNode(); err != nil {
+		return err
+	}
+	w.addresses, w.stack.Place.Near = nil, slices.Clone(w.node.ClusterCIDRs)
 	for _, prefix := range own {
 		w.addresses, w.stack.Place.Near = append(w.addresses, prefix.Addr()), append(w.stack.Place.Near, prefix.Masked())
 	}
@@ -257,7 +268,9 @@ func (w *Warden) Guard(own []netip.Prefix, node []netip.Addr) error {
 
 // enforce brings the kernel and the gateway up to date. It runs on a thread in the namespace.
 func (w *Warden) enforce() error {
-	return errors.Join(rules.Install(w.stack.Limits().BytesPerSecond), w.setCapture(w.stack.Capture()), w.configureGateway())
+	err := errors.Join(rules.Install(w.stack.Limits().BytesPerSecond), w.setCapture(w.stack.Capture()), w.configureGateway())
+	w.forgetPodsAnswers()
+	return err
 }
 
 // setPolicy replaces the chosen policy by one that is read now. If it cannot be read, nothing changes.
@@ -306,6 +319,9 @@ func (w *Warden) Close(ctx context.Context) error {
 	w.queue, w.control, w.gateway, w.flows = nil, nil, nil, nil
 	err := w.setCapture(false)
 	w.release()
+	if w.nodeChanges != nil {
+		w.nodeChanges.Close()
+	}
 	w.mu.Unlock()
 	for _, c := range []io.Closer{queue, control} {
 		if c != nil {
@@ -319,15 +335,4 @@ func (w *Warden) Close(ctx context.Context) error {
 		flows.close()
 	}
 	return errors.Join(err, w.log.Close())
-}
-
-// NodeAddresses lists the addresses of the calling thread's network namespace.
-func NodeAddresses() (addrs []netip.Addr, err error) {
-	all, err := net.InterfaceAddrs()
-	for _, a := range all {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil {
-			addrs = append(addrs, prefix.Addr())
-		}
-	}
-	return addrs, err
 }

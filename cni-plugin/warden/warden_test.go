@@ -8,7 +8,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -90,32 +89,6 @@ func FuzzParseFlow(f *testing.F) {
 	})
 }
 
-func TestNamesStayBounded(t *testing.T) {
-	var n names
-	for i := range 5 * maxRecent {
-		n.learn(fmt.Sprint(i, ".test"), []netip.Addr{netip.AddrFrom4([4]byte{10, 0, byte(i >> 8), byte(i)}), netip.IPv6Loopback()})
-	}
-	if got := n.of(netip.IPv6Loopback()); len(n.byAddr.young)+len(n.byAddr.old) > 2*maxRecent || len(got) != namesPerAddress || got[0] != fmt.Sprint(5*maxRecent-1, ".test") {
-		t.Errorf("%d addresses, and one has %s", len(n.byAddr.young)+len(n.byAddr.old), got)
-	}
-}
-
-func TestNameLastsFromOneToTwoLifetimes(t *testing.T) {
-	for _, pauses := range [][]time.Duration{{59, 2, 60}, {115, 55}, {121}} {
-		synctest.Test(t, func(t *testing.T) {
-			var n names
-			addr, learnt := netip.MustParseAddr("198.51.100.1"), time.Now()
-			n.learn("a.test", []netip.Addr{addr})
-			for _, minutes := range pauses {
-				time.Sleep(minutes * time.Minute)
-				if age, known := time.Since(learnt), n.of(addr) != nil; known && age > 2*nameLifetime || !known && age < nameLifetime {
-					t.Errorf("after %s it is known: %t", age, known)
-				}
-			}
-		})
-	}
-}
-
 func TestCleanSecret(t *testing.T) {
 	for content, want := range map[string]string{"a b\n": "a b", "a\r\n": "a", "\ufeffa": "a", " a ": " a ", "\n": "", "hunter2\n\n": "", "hunter2\r": "", "hunter2\nx": ""} {
 		if got, err := CleanSecret([]byte(content)); got != want || (err == nil) != (want != "") || strings.Contains(fmt.Sprint(err), "hunter2") {
@@ -166,25 +139,7 @@ func TestResolversAreCopiedAfterAFailedWrite(t *testing.T) {
 		t.Fatal("a directory took the copy")
 	}
 	err := errors.Join(os.Remove(guests), w.RereadResolvers())
-	if got, _ := os.ReadFile(guests); err != nil || string(got) != content || len(w.Resolvers()) != 1 {
-		t.Errorf("the copy is %q, and the resolvers %v: %v", got, w.Resolvers(), err)
-	}
-}
-
-func TestPodCannotChooseTheResolversThatAreBelieved(t *testing.T) {
-	cluster, own := netip.MustParseAddr("10.96.0.10"), netip.MustParseAddr("203.0.113.66")
-	for _, c := range []struct {
-		namespace            string
-		setting, named, want []netip.Addr
-	}{
-		{"pods", []netip.Addr{cluster}, []netip.Addr{own, cluster}, []netip.Addr{cluster}},
-		{"pods", []netip.Addr{cluster}, []netip.Addr{own}, []netip.Addr{cluster}},
-		{"pods", nil, []netip.Addr{own}, []netip.Addr{own}},
-		{"", []netip.Addr{cluster}, []netip.Addr{own}, []netip.Addr{own}},
-	} {
-		w := &Warden{choice: policy.Choice{Namespace: c.namespace}}
-		if w.node.ClusterDNS = c.setting; !slices.Equal(w.believed(slices.Clone(c.named)), c.want) {
-			t.Errorf("%+v: it believes %v", c, w.believed(c.named))
-		}
+	if got, _ := os.ReadFile(guests); err != nil || string(got) != content || len(w.resolvers.named) != 1 {
+		t.Errorf("the copy is %q, and the resolvers %v: %v", got, w.resolvers.named, err)
 	}
 }

@@ -55,11 +55,11 @@ func explainCommand(load loader) *cobra.Command {
 		if !ok {
 			return fmt.Errorf("%q is not one host and port, such as example.com:443", args[1])
 		}
-		stack := policy.Stack{Place: policy.Place{Near: node.ClusterCIDRs}}
+		var stack policy.Stack
 		if stack.Layers, _, err = policy.NewLibrary(node).Resolve(policy.Request{Override: args[0]}); err != nil {
 			return err
 		}
-		if stack.Place.Node, err = warden.NodeAddresses(); err != nil {
+		if stack.Place, err = warden.NodePlace(node); err != nil {
 			return err
 		}
 		if target.Port == 0 && target.Name != "" {
@@ -112,7 +112,7 @@ func suggestCommand(load loader) *cobra.Command {
 			return err
 		}
 		var run starter.Run
-		if run.Node, err = warden.NodeAddresses(); err != nil {
+		if run.Place, err = warden.NodePlace(node); err != nil {
 			return err
 		}
 		if err := trail.Read(cmd.Context(), func() bool { return false }, func(r audit.Record) error {

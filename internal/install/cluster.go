@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/agentvm/agentvm/internal/kubelet"
 )
 
 const k3sConfig = "/etc/rancher/k3s/config.yaml"
@@ -43,26 +45,17 @@ func (p *plan) detectCIDRs() (ranges []netip.Prefix) {
 	return ranges
 }
 
-// detectDNS returns the resolvers that the kubelet gives its pods. Its flag comes before its files.
+// detectDNS returns the resolvers that the kubelet gives its pods.
 func (p *plan) detectDNS() (addrs []any) {
 	var args []string
-	for _, kubelet := range p.daemons("kubelet") {
-		args = append(args, kubelet.args()...)
+	if p.live() {
+		args = kubelet.Args()
 	}
-	words := flagValues(args, "cluster-dns")
-	usual := []string{"/var/lib/kubelet/config.yaml", "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf"}
-	for _, path := range append(flagValues(args, "config"), usual...) {
-		var config struct {
-			ClusterDNS []string `yaml:"clusterDNS"`
-		}
-		if p.readYAML(path, &config); len(words) == 0 {
-			words = config.ClusterDNS
-		}
-	}
-	for word := range strings.SplitSeq(strings.Join(words, ","), ",") {
-		if addr, err := netip.ParseAddr(strings.TrimSpace(word)); err == nil {
-			addrs = append(addrs, addr.String())
-		}
+	for _, addr := range kubelet.ClusterDNS(args, func(path string) string {
+		content, _ := p.read(path) // A file that cannot be read gives no hint.
+		return content
+	}) {
+		addrs = append(addrs, addr.String())
 	}
 	return addrs
 }

@@ -60,7 +60,7 @@ func removeFilter(restore func([]sysctl) error) error {
 		for _, rule := range rules {
 			comment, _ := userdata.GetString(rule.UserData, userdata.TypeComment)
 			// Whoever administers the namespace can write here, and is not host root.
-			if key, value, ok := strings.Cut(comment, " "); ok && filepath.IsLocal(key) && (strings.HasPrefix(filepath.Clean(key), "ipv") || key == countBytes) {
+			if key, value, ok := strings.Cut(comment, " "); ok && filepath.IsLocal(key) && (strings.HasPrefix(filepath.Clean(key), "ipv") || isConntrackKey(key)) {
 				saved = append(saved, sysctl{key, value})
 			}
 		}

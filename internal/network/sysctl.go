@@ -14,10 +14,18 @@ import (
 // sysctlRoot shows the namespace of the thread that looks.
 const sysctlRoot = "/proc/sys/net/"
 
-// countBytes makes the kernel keep the figures that the audit log reports.
-const countBytes = "netfilter/nf_conntrack_acct"
+// halfClosedTimeout is how many seconds a half-closed connection may be silent. The kernel's one or two minutes would
+// make the rest of a slow answer look like a new connection. It is not endless, because a peer that vanishes leaves
+// its entry behind, and a full table drops every new connection.
+const halfClosedTimeout = "10800"
 
 type sysctl struct{ key, value string }
+
+var conntrackSysctls = []sysctl{
+	{"netfilter/nf_conntrack_acct", "1"}, // The audit log reports these counts of bytes.
+	{"netfilter/nf_conntrack_tcp_timeout_fin_wait", halfClosedTimeout},
+	{"netfilter/nf_conntrack_tcp_timeout_close_wait", halfClosedTimeout},
+}
 
 // namespaceSysctls returns the settings that routing needs outside the tap, and
 // every key that they can change, in an order in which they can be restored.
@@ -28,8 +36,8 @@ func namespaceSysctls(s *survey) (wanted []sysctl, affected []string) {
 		// Sockets here share their address with the guest's, whose ports start
 		// at 32768. The same port to the same server would be one connection.
 		{"ipv4/ip_local_port_range", "10240\t32767"},
-		{countBytes, "1"},
 	}
+	wanted = append(wanted, conntrackSysctls...)
 	for _, link := range s.uplinks {
 		wanted = append(wanted, sysctl{"ipv4/conf/" + link.Name + "/forwarding", "1"})
 	}
@@ -55,6 +63,11 @@ func namespaceSysctls(s *survey) (wanted []sysctl, affected []string) {
 		}
 	}
 	return wanted, affected
+}
+
+// isConntrackKey is true only of the keys that namespaceSysctls sets. Some others apply to the whole host.
+func isConntrackKey(key string) bool {
+	return slices.ContainsFunc(conntrackSysctls, func(s sysctl) bool { return s.key == key })
 }
 
 // tapSysctls go with the tap, and need no undoing.

@@ -16,10 +16,15 @@ type Watcher struct {
 }
 
 // Watch starts to listen. The caller closes the result.
-func (n *Namespace) Watch() (*Watcher, error) {
-	const groups = unix.RTMGRP_LINK | unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE
+func (n *Namespace) Watch() (*Watcher, error) { return watch(n.Do, unix.RTMGRP_LINK) }
+
+// WatchNode listens for the changes that ReadNode would see, in the calling thread's namespace.
+func WatchNode() (*Watcher, error) { return watch(func(open func() error) error { return open() }, 0) }
+
+func watch(inNamespace func(func() error) error, groups uint32) (*Watcher, error) {
+	groups |= unix.RTMGRP_IPV4_IFADDR | unix.RTMGRP_IPV6_IFADDR | unix.RTMGRP_IPV4_ROUTE | unix.RTMGRP_IPV6_ROUTE
 	w := &Watcher{}
-	if err := n.Do(func() error {
+	if err := inNamespace(func() error {
 		fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_ROUTE)
 		if err != nil {
 			return err

@@ -24,8 +24,11 @@ var (
 		"10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "192.0.0.0/24", "192.88.99.0/24", "198.18.0.0/15",
 		"240.0.0.0/4", "2001::/32", "2002::/16",
 	)
-	internetV6 = netip.MustParsePrefix("2000::/3")
-	nat64      = netip.MustParsePrefix("64:ff9b::/96")
+	// documentation is on no real network, so mocks of the internet use it on a link of the node. IPv6's range is not
+	// here, because real networks have copied it from Docker's manual.
+	documentation = prefixes("192.0.2.0/24", "198.51.100.0/24", "203.0.113.0/24")
+	internetV6    = netip.MustParsePrefix("2000::/3")
+	nat64         = netip.MustParsePrefix("64:ff9b::/96")
 )
 
 // Canonical returns the IPv4 address that an IPv6 address stands for, so that no rule can be dodged that way.
@@ -53,9 +56,12 @@ func IsPrivate(addr netip.Addr) bool {
 type Place struct {
 	// Node is the host's own addresses.
 	Node []netip.Addr
+	// Links is the prefixes that the host reaches without a router.
+	Links []netip.Prefix
 	// Near is the container's subnets and the cluster's.
 	Near      []netip.Prefix
 	Resolvers []netip.Addr
+	Hosts     Hosts
 }
 
 // offInternet says what an address is if it is not on the internet, and is empty if it is.
@@ -65,9 +71,16 @@ func (p *Place) offInternet(addr netip.Addr) string {
 		return "the node itself"
 	case addr.IsValid() && IsPrivate(addr):
 		return "a private address"
+	case within(p.Near, addr):
+		return "on the container's or the cluster's network"
+	case within(p.Links, addr) && !within(documentation, addr):
+		return "on one of the node's networks"
 	}
 	return ""
 }
+
+// OnInternet reports whether a name can open an address without an address rule.
+func (p *Place) OnInternet(addr netip.Addr) bool { return p.offInternet(Canonical(addr)) == "" }
 
 func (p *Place) isNear(t Target) bool {
 	return t.Port == DNSPort && slices.Contains(p.Resolvers, t.Addr) || within(p.Near, t.Addr) && !slices.Contains(p.Node, t.Addr)

@@ -10,7 +10,9 @@ import (
 // Stack is the policies in force for a sandbox, from the node's down to the container's. It allows what they all do.
 type Stack struct {
 	Layers []*Policy
-	Place  Place
+	// Imposed names the layers that a pod's author cannot drop.
+	Imposed []string
+	Place   Place
 }
 
 // Target is where a guest wants to go. The name or the address may be unknown, and some protocols have no port.
@@ -67,16 +69,22 @@ func (s *Stack) Decide(t Target) Decision {
 		return Decision{Rule: "built in: link-local, metadata, loopback and multicast addresses are never allowed", Final: true}
 	}
 	offInternet := s.Place.offInternet(t.Addr)
-	return s.all(func(p *Policy) Decision { return p.decide(t, offInternet, &s.Place) })
+	// A pod's author may drop the pod's own policy for public, and so gains no address by an alias. The other layers
+	// hold the author back.
+	byPod := s.Place.Hosts.ByPod && s.Place.Hosts.Has(t.Name, t.Addr)
+	return s.all(func(p *Policy) Decision {
+		return p.decide(t, offInternet, &s.Place, byPod && slices.Contains(s.Imposed, p.Name))
+	})
 }
 
-func (p *Policy) decide(t Target, offInternet string, place *Place) Decision {
+// decide lets the name only deny if doubted is set.
+func (p *Policy) decide(t Target, offInternet string, place *Place, doubted bool) Decision {
 	fits := func(r *Rule) bool { return r.hasPort(t.Port) }
 	if r := cmp.Or(p.deny.byName(t.Name, fits), p.deny.byAddress(t.Addr, fits)); r != nil {
 		return Decision{Rule: r.label, Final: true}
 	}
 	named := p.allow.byName(t.Name, fits)
-	if named != nil && (offInternet == "" || p.narrows) {
+	if named != nil && !doubted && (offInternet == "" || p.narrows) {
 		return Decision{Allow: true, Rule: named.label}
 	}
 	if r := p.allow.byAddress(t.Addr, fits); r != nil {
@@ -85,6 +93,8 @@ func (p *Policy) decide(t Target, offInternet string, place *Place) Decision {
 	switch {
 	case p.scope != nil && (offInternet == "" || p.scope.scope == Open || place.isNear(t)):
 		return Decision{Allow: true, Rule: p.scope.label}
+	case named != nil && doubted:
+		return Decision{Rule: p.Name + ": " + t.Addr.String() + " is from the pod's hostAliases, so only an address rule opens it"}
 	case p.scope != nil || named != nil:
 		return Decision{Rule: p.Name + ": " + t.Addr.String() + " is " + offInternet + ", which only an address rule opens"}
 	}
@@ -133,6 +143,11 @@ func (s *Stack) Inspects() bool {
 // FiltersLookups reports whether any DNS query could be denied or changed.
 func (s *Stack) FiltersLookups() bool {
 	return s.some(func(p *Policy) bool { return p.scope == nil || p.deny.hasNames() || len(p.Rewrite) > 0 })
+}
+
+// DependsOnResolvers reports whether a resolver that lies could get the guest further, or choose where a credential goes.
+func (s *Stack) DependsOnResolvers() bool {
+	return s.some(func(p *Policy) bool { return p.scope == nil && p.allow.hasNames() || len(p.Credentials) > 0 })
 }
 
 // IsWebPort reports whether the gateway reads names on a port: 80, 443, and those that a credential goes to.

@@ -14,8 +14,8 @@ import (
 
 // Run collects what a container did.
 type Run struct {
-	// Node is the host's addresses, which need a rule of their own as private ones do.
-	Node []netip.Addr
+	// Place says which addresses need a rule of their own.
+	Place policy.Place
 
 	allowed, denied, resolved, reached, credentials set
 	dropped                                         uint64
@@ -69,7 +69,7 @@ func (run *Run) connected(target policy.Target, addr netip.Addr) {
 	if target.Name == "" {
 		return
 	}
-	if addr.IsValid() && (policy.IsPrivate(addr) || slices.Contains(run.Node, addr)) {
+	if addr.IsValid() && !run.Place.OnInternet(addr) {
 		run.allowed.add(netip.AddrPortFrom(addr, target.Port).String())
 	}
 	// An unproxied connection is logged under the latest name of its address. If that name has had its connection,

@@ -34,6 +34,7 @@ func TestCRIEachContainerOfAPodUsesItsCredential(t *testing.T) {
 	needsCRI(t)
 	r := onAgentvm(t)
 	w := r.startWorld()
+	r.useResolver(world.Resolver)
 	policy := r.policy(fmt.Sprintf(`namespaces: [default]
 		trust: [%s]
 		credentials: [{env: TOKEN, file: %s, hosts: [api.test]}]

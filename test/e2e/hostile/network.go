@@ -122,9 +122,11 @@ func hoardConnections(_ *process, args []string) any {
 	online()
 	start := fmt.Appendf(nil, "GET /%0*d", number(args[2]), 0)
 	for range number(args[1]) {
-		conn := must(net.Dial("tcp", args[0]+":80"))
-		must(conn.Write(start))
-		hoarded = append(hoarded, conn)
+		// The gateway resets those beyond its limit.
+		if conn, err := net.Dial("tcp", args[0]+":80"); err == nil {
+			_, _ = conn.Write(start)
+			hoarded = append(hoarded, conn)
+		}
 	}
 	return "done"
 }

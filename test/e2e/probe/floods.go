@@ -41,7 +41,7 @@ func floodLookups(args []string) (string, error) {
 
 // connections COUNT ADDRESS, which stay open until the probe exits
 func floodConnections(args []string) (string, error) {
-	if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 14, Max: 1 << 14}); err != nil {
+	if err := allowManyFiles(); err != nil {
 		return "", err
 	}
 	var open sync.Map

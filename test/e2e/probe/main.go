@@ -27,6 +27,7 @@ var attempts = map[string]func(args []string) (string, error){
 	"lookup": lookup, "tcp": echo("tcp"), "udp": echo("udp"), "http": plainHTTP, "tls": withSNI, "fetch": fetch,
 	"grpc": chatByGRPC, "websocket": chatByWebSocket, "events": readEvents, "s3": putAndGet,
 	"lookups": floodLookups, "connections": floodConnections, "switches": floodSwitches,
+	"closes": countCloses, "beyond": requestBeyond, "halfclose": halfClose, "idle": requestAfterSilence, "listen": listenForEver,
 }
 
 func main() {

@@ -34,14 +34,17 @@ func (w *World) answer(query []byte, at net.Addr) []byte {
 	name := strings.TrimSuffix(q.Name.String(), ".")
 	w.Note("dns %s at %s", name, strings.TrimSuffix(at.String(), ":53"))
 	w.mu.Lock()
-	addresses := []string{Good, GoodV6}
-	if address, ok := w.names[name]; ok {
-		addresses = []string{address}
+	w.queries[name]++
+	addresses, ttl := []string{Good, GoodV6}, w.ttl
+	if at.String() == Liar+":53" {
+		addresses = []string{Bad, BadV6}
+	} else if address, ok := w.names[name]; ok {
+		addresses = strings.Fields(address)
 	}
 	w.mu.Unlock()
 	m.Response, m.RecursionAvailable, m.Additionals = true, true, nil
 	add := func(body dnsmessage.ResourceBody) {
-		m.Answers = append(m.Answers, dnsmessage.Resource{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class}, Body: body})
+		m.Answers = append(m.Answers, dnsmessage.Resource{Header: dnsmessage.ResourceHeader{Name: q.Name, Class: q.Class, TTL: ttl}, Body: body})
 	}
 	for _, address := range addresses {
 		if addr := netip.MustParseAddr(address); addr.Is4() && q.Type == dnsmessage.TypeA {

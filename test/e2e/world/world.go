@@ -27,12 +27,16 @@ const (
 	BadV6         = "2001:db8:ffff::11"
 	Resolver      = "198.51.100.53"
 	OtherResolver = "198.51.100.54"
-	Private       = "10.99.0.10"
+	// Liar is a resolver that gives every name the bad addresses.
+	Liar    = "198.51.100.66"
+	Private = "10.99.0.10"
+	// LANV6 is on the caller's own link. The other IPv6 addresses are behind it, as behind a router.
+	LANV6 = "2001:db8:fffe::2"
 	// Node is the caller's own address on the link.
 	Node = "198.51.100.1"
 )
 
-// World serves DNS on port 53, HTTP on 80, HTTPS on 443 and an echo on 9999, at each of the addresses.
+// World serves DNS on port 53, HTTP on 80 and 8080, HTTPS on 443 and an echo on 9999, at each of the addresses.
 type World struct {
 	// CA is the root, in PEM, of the certificates for every name but untrusted.test.
 	CA []byte
@@ -45,24 +49,30 @@ type World struct {
 	mu       sync.Mutex
 	arrivals []string
 	names    map[string]string
+	queries  map[string]int
+	ttl      uint32
 }
 
 // Start joins a new world to the caller's network namespace.
 func Start() (w *World, err error) {
-	w = &World{Mux: http.NewServeMux(), names: map[string]string{}}
+	w = &World{Mux: http.NewServeMux(), names: map[string]string{}, queries: map[string]int{}}
 	if w.netns, err = network.New(); err != nil {
 		return nil, err
 	}
 	var inside strings.Builder
-	for _, address := range []string{Good + "/24", Bad + "/24", Resolver + "/24", OtherResolver + "/24", Private + "/24", GoodV6 + "/64 nodad", BadV6 + "/64 nodad"} {
+	for _, address := range []string{
+		Good + "/24", Bad + "/24", Resolver + "/24", OtherResolver + "/24", Liar + "/24", Private + "/24",
+		GoodV6 + "/64 nodad", BadV6 + "/64 nodad", LANV6 + "/64 nodad",
+	} {
 		fmt.Fprintln(&inside, "address add dev eth0", address)
 	}
 	if output, err := exec.Command("sh", "-ec", `
 		echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding >/dev/null
 		echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
 		printf '%s\n' "link add world type veth peer name eth0 netns $0" 'address add `+Node+`/24 dev world' \
-			'address add 2001:db8:ffff::1/64 dev world nodad' 'link set world up' 'route add 10.99.0.0/24 dev world' | ip -batch -
-		printf '%s\n' "$1" 'link set eth0 up' 'route add default via `+Node+`' 'route add default via 2001:db8:ffff::1' | nsenter --net=$0 ip -batch -`,
+			'address add 2001:db8:fffe::1/64 dev world nodad' 'link set world up' 'route add 10.99.0.0/24 dev world' \
+			'route add 2001:db8:ffff::/64 via `+LANV6+`' | ip -batch -
+		printf '%s\n' "$1" 'link set eth0 up' 'route add default via `+Node+`' 'route add default via 2001:db8:fffe::1' | nsenter --net=$0 ip -batch -`,
 		w.netns.Path(), inside.String()).CombinedOutput(); err != nil {
 		return nil, errors.Join(fmt.Errorf("wire the world: %w: %s", err, output), w.Close())
 	}
@@ -97,11 +107,25 @@ func (w *World) Arrivals() string {
 	return strings.Join(slices.Compact(all), "\n")
 }
 
-// Point makes a name lead to one address.
+// Point makes a name lead to one address, or to none if that is empty.
 func (w *World) Point(name, address string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.names[name] = address
+}
+
+// SetTTL sets the seconds for which later answers may be cached, which are zero at first.
+func (w *World) SetTTL(seconds uint32) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.ttl = seconds
+}
+
+// Queries counts those that have come for a name.
+func (w *World) Queries(name string) int {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.queries[name]
 }
 
 func (w *World) listen() error {
@@ -110,10 +134,12 @@ func (w *World) listen() error {
 		return err
 	}
 	w.addHandlers()
+	w.addClosingHandlers()
 	web := &http.Server{Handler: w, TLSConfig: &tls.Config{GetCertificate: certificates, NextProtos: []string{"h2", "http/1.1"}}, ErrorLog: discardLog}
 	w.closers = append(w.closers, web)
 	for port, serve := range map[string]func(net.Listener){
 		"80":   func(l net.Listener) { _ = web.Serve(l) },
+		"8080": func(l net.Listener) { _ = web.Serve(l) },
 		"443":  func(l net.Listener) { _ = web.ServeTLS(l, "", "") },
 		"53":   eachConn(w.answerStream),
 		"9999": eachConn(func(conn net.Conn) { _, _ = io.Copy(conn, conn) }),
@@ -126,7 +152,7 @@ func (w *World) listen() error {
 		go serve(notingListener{listener, w})
 	}
 	// A socket for each address, so that it is known which was reached and the answer comes from there.
-	for _, address := range []string{Good, GoodV6, Bad, BadV6, Private, Resolver, OtherResolver} {
+	for _, address := range []string{Good, GoodV6, Bad, BadV6, Private, Resolver, OtherResolver, Liar} {
 		for _, port := range []string{"53", "443", "9999"} {
 			conn, err := net.ListenPacket("udp", net.JoinHostPort(address, port))
 			if err != nil {
