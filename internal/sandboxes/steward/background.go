@@ -12,6 +12,7 @@ import (
 	"slices"
 	"sync"
 	"syscall"
+	"time"
 )
 
 // A background command has a supervisor, which answers on a socket, and a file. That is empty until the supervisor
