@@ -23,7 +23,7 @@ func (r *rig) startWithNetworkTools(options ...oci.SpecOpts) *task {
 // feed gives a program its input. The path keeps the shell from taking its own applet of that name.
 func (t *task) feed(command, input string) string {
 	t.r.Helper()
-	return t.sh(fmt.Sprintf("$(PATH=/usr/sbin:/usr/bin which %s) %s <<'END'\n%s\nEND", strings.Fields(command)[0],
+	return t.sh(fmt.Sprintf("$(PATH=/usr/bin:/usr/sbin which %s) %s <<'END'\n%s\nEND", strings.Fields(command)[0],
 		strings.Join(strings.Fields(command)[1:], " "), input))
 }
 
