@@ -25,7 +25,9 @@ func (p *plan) detectCIDRs() (ranges []netip.Prefix) {
 				Containers []struct{ Command, Args []string }
 			}
 		}
-		p.readYAML("/etc/kubernetes/manifests/"+name+".yaml", &pod)
+		for _, dir := range []string{"/etc/kubernetes/manifests/", rke2.dir() + "/pod-manifests/"} {
+			p.readYAML(dir+name+".yaml", &pod)
+		}
 		for _, container := range pod.Spec.Containers {
 			args = slices.Concat(args, container.Command, container.Args)
 		}

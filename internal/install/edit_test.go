@@ -278,6 +278,7 @@ func TestClusterCIDRs(t *testing.T) {
 			server: "", k3sConfig: "cluster-cidr: 10.0.0.0/16\nservice-cidr: 10.2.0.0/16\n", k3sConfig + ".d/a.yaml": "cluster-cidr: [10.1.0.0/16, 'fd01::/56']\n",
 			"/etc/systemd/system/k3s.service": "ExecStart=/usr/local/bin/k3s \\\n    server \\\n\t'--service-cidr' \\\n\t'10.3.0.0/16' \\\n",
 		},
+		"[10.6.0.0/16]": {rke2.dir() + "/pod-manifests/kube-proxy.yaml": "spec: {containers: [{args: [--cluster-cidr=10.6.0.0/16]}]}"},
 		"[10.5.0.0/16]": {"/run/flannel/subnet.env": "FLANNEL_NETWORK=10.5.0.0/16\nFLANNEL_SUBNET=10.5.1.1/24\n"},
 		"[10.7.0.0/16]": {server: "", settings.DefaultPath: "cluster_cidrs = ['10.7.0.0/16']\n"},
 	} {

@@ -12,7 +12,11 @@ import (
 )
 
 // usualConfigs are those of kubeadm and k3s, which serve when no kubelet shows its arguments.
-var usualConfigs = []string{"/var/lib/kubelet/config.yaml", "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf"}
+var usualConfigs = []string{
+	"/var/lib/kubelet/config.yaml",
+	"/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf",
+	"/var/lib/rancher/rke2/agent/etc/kubelet.conf.d/00-rke2-defaults.conf",
+}
 
 // Args returns the running kubelet's command line, or nil. A process in a container, or of another user than root,
 // can take any name, and does not count.
