@@ -151,13 +151,14 @@ func TestAPISpentBalanceSuspends(t *testing.T) {
 	container := r.api.Create()
 	ended := make(chan int, 1)
 	go func() {
-		ended <- r.api.Do("POST "+container+"/commands", `{"command":"echo kept >f; sleep 9999"}`).Status
+		ended <- r.api.Do("POST "+container+"/commands", `{"command":"echo kept >/dev/shm/f; sleep 9999"}`).Status
 	}()
-	r.sh(container, "until [ -s f ]; do sleep 0.1; done")
+	r.sh(container, "until [ -s /dev/shm/f ]; do sleep 0.1; done")
 
 	spent.Store(true)
 	r.equal("the command that was running", <-ended, 402)
 	r.within(20*time.Second, "it is suspended", func() bool { return r.status(container) == "suspended" })
+	r.killShim(container)
 	r.crash()
 	r.api.Want(402, "POST "+container+"/resume", "")
 	r.api.Want(402, "POST /containers", `{"name":"a"}`)
@@ -165,7 +166,7 @@ func TestAPISpentBalanceSuspends(t *testing.T) {
 
 	spent.Store(false)
 	r.within(10*time.Second, "it may wake", func() bool { return r.api.Do("POST "+container+"/resume", "").Status == 200 })
-	r.equal("its file", r.sh(container, "cat f"), "kept")
+	r.equal("its memory", r.sh(container, "cat /dev/shm/f"), "kept")
 	used := r.api.Want(200, fmt.Sprint("GET /usage?since=", since), "")
 	r.contains("the usage", used.Body, path.Base(container))
 	if cost := used.Get("total.cost"); cost == "0" || cost != used.Get("total.running_seconds") {

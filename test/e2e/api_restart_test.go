@@ -132,7 +132,7 @@ func TestLongAPIForkOutlastsAShutdownAndDamagedMemory(t *testing.T) {
 	r.check(syscall.Kill(anchor, syscall.SIGHUP))
 	r.check(syscall.Kill(anchor, syscall.SIGTERM))
 	r.awaitNoTask(fork)
-	r.api.Want(200, "POST "+fork+"/suspend", fmt.Sprintf(`{"until":%d}`, time.Now().Unix()+2))
+	r.api.Want(200, "POST "+fork+"/suspend", fmt.Sprintf(`{"until":%d}`, time.Now().Add(limit(time.Second)+time.Second).Unix()))
 	r.within(30*time.Second, "it wakes at its time", func() bool { return r.status(fork) == "running" })
 	r.equal("what it has after a shutdown", r.recalled(fork), "first remembered false")
 
@@ -149,4 +149,17 @@ func TestLongAPIForkOutlastsAShutdownAndDamagedMemory(t *testing.T) {
 	r.check(os.Truncate(glob(stateDir + "/api/*/memory/state")[0], 1))
 	r.equal("what it has after its memory was damaged", r.recalled(fork), "first forgotten true")
 	r.equal("what its own fork has", r.recalled("/containers/"+r.api.Want(200, "POST "+fork+"/fork", "").Get("id")), "first forgotten false")
+}
+
+func TestLongAPIIdleSandboxOutlastsItsShim(t *testing.T) {
+	takesMinutes(t)
+	r := onAPI(t, busybox)
+	r.start("serve")
+	container := r.api.Create(`"idle_suspend":"1s"`)
+	r.sh(container, "echo first >note; echo remembered >/dev/shm/note")
+	for range 2 { // The second time, a resumed VM is saved.
+		r.awaitStatus(path.Base(container), "suspended", time.Minute)
+		r.killShim(container)
+		r.equal("what it has", r.recalled(container), "first remembered false")
+	}
 }
