@@ -119,6 +119,9 @@ func (p *pod) stop(ctx context.Context) {
 		log.G(ctx).WithError(err).Error("the last of the usage is not recorded")
 	}
 	p.sandbox.Kill(errEnded)
+	if p.sandbox.Files != nil {
+		p.sandbox.Files.Kill() // That releases the guest's locks, which others may be waiting for.
+	}
 	for _, claim := range p.claims {
 		claim.Release()
 	}

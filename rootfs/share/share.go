@@ -259,9 +259,14 @@ func (s *Server) Err() error {
 	return fmt.Errorf("the file server ended (%s)", s.cmd.ProcessState)
 }
 
-// Close kills the server and waits for it. It buffers no data, so every write that it answered is kept.
-func (s *Server) Close() {
+// Kill ends the server. It buffers no data, so every write that it answered is kept.
+func (s *Server) Kill() {
 	_ = s.cmd.Process.Kill() // It may have exited.
+}
+
+// Close kills the server and waits for it.
+func (s *Server) Close() {
+	s.Kill()
 	<-s.done
 	_ = s.control.Close()
 }
