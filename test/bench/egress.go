@@ -103,7 +103,7 @@ func guard(guest *network.Namespace) (stop func() error, err error) {
 	}, dir+"/resolv.conf"); err != nil {
 		return nil, err
 	}
-	_, err = container.Connect(func(own []netip.Prefix) error { return w.Guard(own, nil) })
+	_, err = container.Connect(w.Guard)
 	return func() error { return errors.Join(w.Close(ctx), container.Close(), os.RemoveAll(dir)) }, err
 }
 
