@@ -30,12 +30,16 @@ func (p *pod) prepareEgress(founder *ocispec.Translation) (err error) {
 	if i := slices.IndexFunc(founder.Shares, func(s share.Share) bool { return s.Target == resolvConf }); i >= 0 {
 		p.resolvConf = founder.Shares[i].Source
 	}
+	override, err := p.persistent().PolicyOverride()
+	if err != nil {
+		return err
+	}
 	s := p.sandbox
 	p.guestResolvConf, err = p.egress.Prepare(warden.Host{
 		Network: s.Network, Dir: filepath.Join(s.Footprint.Dir, "egress"), Socket: sandbox.ControlSocket(s.Footprint.Record),
 		Gateway: settings.LibFile("agentvm-gateway"), UID: sandbox.GatewayUser(), Launch: s.Launch, Protect: p.protect, Fail: s.Kill,
-		Commands: p.commands(),
-		Changed:  func(name string) { p.note(func(r *sandbox.Record) { r.Policy = name }) },
+		Commands: p.commands(), Override: override, KeepOverride: p.persistent().KeepPolicyOverride,
+		Changed: func(name string) { p.note(func(r *sandbox.Record) { r.Policy = name }) },
 	}, p.resolvConf)
 	return err
 }

@@ -51,6 +51,10 @@ type Host struct {
 	Protect func(protect, hide []string) error
 	// Changed is told the names of the chosen policies, whenever they change.
 	Changed func(policy string)
+	// Override is the policy that the operator has set in an earlier run, if that still applies. KeepOverride, unless it is
+	// nil, is given each one that is set.
+	Override     string
+	KeepOverride func(policy string) error
 	// Fail ends the sandbox, because its egress can no longer be controlled.
 	Fail func(error)
 }
@@ -108,7 +112,7 @@ func New(node settings.Node, identity audit.Identity, choice policy.Choice) (*Wa
 func (w *Warden) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.host, w.resolvConf = host, resolvConf
+	w.host, w.resolvConf, w.override = host, resolvConf, host.Override
 	if _, err := os.Stat(host.Gateway); err != nil {
 		return "", fmt.Errorf("the egress gateway is not installed: %w", err)
 	}
@@ -119,7 +123,7 @@ func (w *Warden) Prepare(host Host, resolvConf string) (guestResolvConf string, 
 	if err != nil {
 		return "", err
 	}
-	r, err := w.resolve(w.library, "", attachments)
+	r, err := w.resolve(w.library, w.override, attachments)
 	if err != nil {
 		return "", err
 	}
@@ -294,6 +298,11 @@ func (w *Warden) setPolicy(name string) ([]string, error) {
 		return nil, err
 	}
 	w.library, w.override = library, name
+	if keep := w.host.KeepOverride; keep != nil {
+		if err := keep(name); err != nil {
+			notes = append(notes, fmt.Sprintf("the policy will not outlast this VM: %v", err))
+		}
+	}
 	w.log.Add(audit.Record{Event: audit.Policy, Target: name, Verdict: audit.Allow, Rule: "agentvm policy set"})
 	if w.queue == nil {
 		return notes, nil

@@ -40,6 +40,8 @@ type plan struct {
 	template string
 	// secrets has the real values, by name.
 	secrets map[string]string
+	// override is the policy that the operator has set for a fork's parent, or empty.
+	override string
 	// restart is true for a sandbox that has run before, and has a disk.
 	restart bool
 }
@@ -129,10 +131,14 @@ func (s *service) fork(ctx context.Context, parent *box, c containers.Container,
 	layers, err := s.client.SnapshotService(c.Snapshotter).Stat(ctx, c.SnapshotKey)
 	first, firstErr := processOf(c)
 	secrets, secretsErr := readSecrets(s.secretsDir(parent.ID), parent)
-	if err := errors.Join(err, firstErr, secretsErr); err != nil {
+	override, overrideErr := s.persistent(parent.ID).PolicyOverride()
+	if err := errors.Join(err, firstErr, secretsErr, overrideErr); err != nil {
 		return Sandbox{}, s.explain(ctx, parent.ID, err)
 	}
 	p.layers, p.env, p.secrets = layers.Parent, first.Env, secrets
+	if override != parent.ID { // That is the parent's own policy, and the fork has its own.
+		p.override = override
+	}
 	p.Network.Secrets = slices.DeleteFunc(slices.Clone(p.Network.Secrets), func(secret Secret) bool { return secrets[secret.Name] == "" })
 	return s.make(ctx, p, func(ctx context.Context) error {
 		return s.callShim(ctx, parent.ID, func(socket string) error {
@@ -196,6 +202,9 @@ func (s *service) record(ctx context.Context, p plan) error {
 // start is a sandbox's first.
 func (s *service) start(ctx context.Context, p plan) error {
 	if err := s.makePersistent(p.ID, p.secrets); err != nil {
+		return err
+	}
+	if err := s.persistent(p.ID).KeepPolicyOverride(p.override); err != nil {
 		return err
 	}
 	if _, err := s.client.SnapshotService(s.Snapshotter).Prepare(ctx, p.ID, p.layers); err != nil {

@@ -8,10 +8,12 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/atomicfile"
 	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/stored"
@@ -20,6 +22,7 @@ import (
 const (
 	memoryDir, withdrawnDir = "memory", "withdrawn"
 	stampFile               = "disk.json"
+	overrideFile            = "policy"
 )
 
 // ErrInUse is the refusal to suspend a sandbox while a caller waits for it.
@@ -55,6 +58,27 @@ func (p Persistent) Exists() bool { return exists(p.Dir) }
 
 // HasMemory reports whether the container is suspended, with or without a shim.
 func (p Persistent) HasMemory() bool { return exists(p.path(memoryDir)) }
+
+// PolicyOverride is the name that `agentvm policy set` was last given, or empty. A guest can end its own VM, so the operator's
+// choice must apply to the next one too.
+func (p Persistent) PolicyOverride() (string, error) {
+	name, err := os.ReadFile(p.path(overrideFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	}
+	return string(name), err
+}
+
+// KeepPolicyOverride does nothing for an empty name, or a container that has no such directory.
+func (p Persistent) KeepPolicyOverride(name string) error {
+	if name == "" || !p.Exists() {
+		return nil
+	}
+	if err := atomicfile.Write(p.path(overrideFile), strings.NewReader(name), 0o600); err != nil {
+		return err
+	}
+	return stored.Sync(p.Dir)
+}
 
 // diskStamp is the writable disk as it was when the memory was saved.
 type diskStamp struct {

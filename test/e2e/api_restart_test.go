@@ -72,12 +72,15 @@ func TestAPISandboxOutlastsItsShimAndItsVMM(t *testing.T) {
 	r.equal("its background command, with no second notice", lost.Get("status")+lost.Header.Get(restartedHeader), "killed")
 	checkEgress("after the boot")
 
+	r.must("agentvm", "policy", "set", path.Base(container), "none")
 	answered := r.startWaiting(container)
 	r.killShim(container)
 	r.equal("the answer to a command that was running", (<-answered).Get("error.code"), "container_stopped")
 	r.equal("its status", r.status(container), "stopped")
 	text, _ := r.api.MCP("").Call("run_command", fmt.Sprintf(`{"command":"cat note","sandbox_id":%q}`, path.Base(container)), false, "second")
 	r.contains("what MCP says", text, "was restarted", "are gone")
+	r.sh(container, "! curl -fs http://api.test/")
+	r.equal("the requests under the policy that the operator had set", requests(w), "")
 
 	r.equal("whether a removal is logged before the delete", strings.Contains(r.log.String(), "removing"), false)
 	r.api.Want(200, "DELETE "+container, "")
@@ -123,7 +126,9 @@ func TestLongAPIForkOutlastsAShutdownAndDamagedMemory(t *testing.T) {
 	r.start("serve")
 	parent := r.api.Create()
 	r.sh(parent, "echo first >note; echo remembered >/dev/shm/note")
+	r.must("agentvm", "policy", "set", path.Base(parent), "none")
 	fork := "/containers/" + r.api.Want(200, "POST "+parent+"/fork", "").Get("id")
+	r.equal("the fork's policy", r.sandbox(path.Base(fork)).Policy, r.sandbox(path.Base(parent)).Policy)
 	r.api.Want(200, "DELETE "+parent, "")
 
 	// A node that shuts down sends these to every process.
