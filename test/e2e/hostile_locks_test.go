@@ -18,7 +18,7 @@ func TestHostileGuestKeepsLocksOnlyWhileItLives(t *testing.T) {
 
 	s.write(g.rw+"/bytes", "")
 	s.equal("the last locks of a flood", g.act("flood-locks", 8400), "no locks available, no locks available")
-	if held := strings.Count(read("/proc/locks"), "OFDLCK"); held > 8192 {
+	if held := strings.Count(read("/proc/locks"), ":"+s.must("stat", "-c", "%i", g.rw+"/bytes")+" "); held == 0 || held > 8192 {
 		s.Errorf("the host's kernel has %d byte locks", held)
 	}
 	s.equal("what it may read at the end", g.act("read"), "Inside")
