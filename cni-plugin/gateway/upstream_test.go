@@ -8,6 +8,7 @@ import (
 
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/policy"
 )
 
 func TestConnectionThatComesAfterTheFinishIsDeniedForThat(t *testing.T) {
@@ -20,4 +21,12 @@ func TestConnectionThatComesAfterTheFinishIsDeniedForThat(t *testing.T) {
 	if _, err := s.adopt(&upstream{tcpConn: &net.TCPConn{}, session: s, target: s.target("ok.test", s.destination.Addr())}); err == nil || got.Rule != "built in: the container has stopped" {
 		t.Errorf("the record is %+v: %v", got, err)
 	}
+}
+
+func TestAddressFromAPodsResolverDoesNotOutlastTheLaxPolicy(t *testing.T) {
+	c := newFakeGateway(x509.NewCertPool(), policy.Place{}).config.Load()
+	up := &upstream{target: policy.Target{Name: "ok.test", Addr: serverAddress, Port: 443}}
+	expect(t, "the verdict on a trusted resolver's address", up.judge(c).Allow, true)
+	up.byPodsResolver = true
+	expect(t, "the verdict on the address from the pod's", up.judge(c).Allow, false)
 }

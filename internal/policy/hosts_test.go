@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+
+	"github.com/agentvm/agentvm/internal/settings"
 )
 
 func TestParseHosts(t *testing.T) {
@@ -61,6 +63,19 @@ func TestNodesAndClustersNetworksAreNotTheInternet(t *testing.T) {
 					t.Errorf("%q, %s: %+v", c.policy, text, d)
 				}
 			}
+		}
+	}
+}
+
+func TestCeilingsNetworksAndOverridesAreImposed(t *testing.T) {
+	node := settings.Default()
+	node.Ceiling, node.NamespaceCeilings = "top", map[string]string{"dev": "low"}
+	for want, r := range map[string]Request{
+		"top":         {Choices: []Choice{{Policy: "team", Namespace: "ops"}}},
+		"net set low": {Choices: []Choice{{Policy: "team", Namespace: "dev"}}, Networks: []string{"net"}, Override: "set"},
+	} {
+		if got := strings.TrimSpace(strings.Join(NewLibrary(node).Imposed(r), " ")); got != want {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }

@@ -103,40 +103,63 @@ func TestEgressKeepsTheNodesNetworksClosedOnIPv6(t *testing.T) {
 	c.probes("tcp "+lan+":9999", "echoed")
 }
 
-// Under runc and agentvm at once, to take the ten minutes only once.
-func TestLongQuietConnectionsAreKept(t *testing.T) {
+// quietContainer runs attempts that take minutes. It also answers on port 7000, long after its client has half-closed.
+type quietContainer struct {
+	*rig
+	name, address string
+	all           *sync.WaitGroup
+}
+
+// underBothAtOnce runs a test under runc and agentvm side by side, so that its minutes are spent only once.
+func underBothAtOnce(t *testing.T, test func(quietContainer)) {
 	takesMinutes(t)
 	r := onAgentvm(t)
 	policy := r.policyForEveryWay(r.startWorld())
 	var all sync.WaitGroup
 	defer all.Wait()
 	for i, runtime := range []string{runc, agentvm} {
-		r, address := &rig{T: t, ctx: r.ctx, runtime: runtime}, fmt.Sprint("10.4.0.", 200+i)
-		name := r.detach(withDockerProbe(annotation("policy", policy), "--dns", resolver, "--ip", address, busybox,
+		c := quietContainer{rig: &rig{T: t, ctx: r.ctx, runtime: runtime}, address: fmt.Sprint("10.4.0.", 200+i), all: &all}
+		c.name = c.detach(withDockerProbe(annotation("policy", policy), "--dns", resolver, "--ip", c.address, busybox,
 			"nc", "-ll", "-p", "7000", "-e", "sh", "-c", "cat; sleep 150; echo last")...)
+		test(c)
+	}
+}
+
+func (c quietContainer) startProbe(attempt, want string) {
+	c.all.Go(func() {
+		got := c.try("nerdctl", "exec", c.name, "/probe", attempt)
+		c.equal(c.runtime+": "+attempt, strings.TrimSpace(got.stdout+got.stderr), want)
+	})
+}
+
+// The silence is longer than the kernel's own timeouts for tracking a half-closed connection.
+func TestLongHalfClosedConnectionsAreKept(t *testing.T) {
+	underBothAtOnce(t, func(c quietContainer) {
 		for _, url := range everyWay {
-			for attempt, want := range map[string]string{
-				"halfclose " + url + "/after-half-close/150 150": "200 first last", "idle " + url + "/ 0 610": "200 hello", "idle " + url + "/ 610 0": "200 hello",
-			} {
-				all.Go(func() {
-					got := r.try("nerdctl", "exec", name, "/probe", attempt)
-					r.equal(runtime+": "+attempt, strings.TrimSpace(got.stdout+got.stderr), want)
-				})
-			}
+			c.startProbe("halfclose "+url+"/after-half-close/150 150", "200 first last")
 		}
 		var inbound net.Conn
-		r.within(time.Minute, "the container listens", func() bool {
+		c.within(time.Minute, "the container listens", func() bool {
 			var err error
-			inbound, err = net.Dial("tcp", address+":7000")
+			inbound, err = net.Dial("tcp", c.address+":7000")
 			return err == nil
 		})
-		all.Go(func() {
+		c.all.Go(func() {
 			defer func() { _ = inbound.Close() }()
-			_ = inbound.SetDeadline(time.Now().Add(10 * time.Minute))
+			_ = inbound.SetDeadline(time.Now().Add(150*time.Second + limit(10*time.Second)))
 			_, _ = io.WriteString(inbound, "first ")
 			_ = inbound.(*net.TCPConn).CloseWrite()
 			got, _ := io.ReadAll(inbound)
-			r.equal(runtime+": the answer to a client that has half-closed", string(got), "first last\n")
+			c.equal(c.runtime+": the answer to a client that has half-closed", string(got), "first last\n")
 		})
-	}
+	})
+}
+
+func TestLongIdleConnectionsAreKept(t *testing.T) {
+	underBothAtOnce(t, func(c quietContainer) {
+		for _, url := range everyWay {
+			c.startProbe("idle "+url+"/ 0 610", "200 hello")
+			c.startProbe("idle "+url+"/ 610 0", "200 hello")
+		}
+	})
 }
