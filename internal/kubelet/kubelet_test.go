@@ -1,9 +1,14 @@
 package kubelet
 
 import (
+	"errors"
 	"fmt"
 	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -24,5 +29,31 @@ func TestClusterDNSFollowsTheKubeletsOrder(t *testing.T) {
 		if got := fmt.Sprint(ClusterDNS(strings.Fields(strings.ReplaceAll(args, "DIR", dir)), ReadFile)); got != want {
 			t.Errorf("%s: got %s", args, got)
 		}
+	}
+}
+
+func TestOnlyRootsKubeletOutsideContainersCounts(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("this makes a PID namespace, which needs root")
+	}
+	program := t.TempDir() + "/kubelet"
+	if err := errors.Join(os.Symlink("/bin/sh", program), os.Chmod(filepath.Dir(program), 0o755), os.Chmod(filepath.Dir(filepath.Dir(program)), 0o755)); err != nil {
+		t.Fatal(err)
+	}
+	for mark, attributes := range map[string]*syscall.SysProcAttr{
+		"the-nodes": nil, "in-a-container": {Cloneflags: syscall.CLONE_NEWPID}, "another-users": {Credential: &syscall.Credential{Uid: 65534}},
+	} {
+		cmd := exec.Command(program, "-c", "echo; read line", mark)
+		cmd.SysProcAttr = attributes
+		input, _ := cmd.StdinPipe()
+		output, _ := cmd.StdoutPipe()
+		if err := cmd.Start(); err != nil {
+			t.Fatal(err)
+		}
+		_, err := output.Read(make([]byte, 1))
+		if counts := slices.Contains(Args(), mark); err != nil || counts != (attributes == nil) {
+			t.Errorf("%s counts: %t, %v", mark, counts, err)
+		}
+		_, _ = input.Close(), cmd.Wait()
 	}
 }
