@@ -55,6 +55,7 @@ func (p peer) response() string {
 	if err != nil {
 		return err.Error()
 	}
+	defer r.Body.Close() //nolint:errcheck // It is only read.
 	body, err := io.ReadAll(r.Body)
 	return fmt.Sprint(r.StatusCode, " ", string(body), " close=", r.Close, " ", err)
 }
@@ -175,12 +176,14 @@ func TestServersCloseEndsHTTP2(t *testing.T) {
 	eachWay(t, []way{decrypted}, func(t *testing.T, w way) {
 		w.connect(t, "h2", func(server peer) {
 			_ = server.Conn.(*tls.Conn).Handshake()
+			//nolint:staticcheck // Its replacement cannot serve one given connection.
 			(&http2.Server{IdleTimeout: time.Second}).ServeConn(server.Conn, &http2.ServeConnOpts{Handler: http.NotFoundHandler()})
 		}, func(guest peer, ended <-chan struct{}) {
-			client := must(new(http2.Transport).NewClientConn(guest.Conn))
+			client := must(new(http2.Transport).NewClientConn(guest.Conn)) //nolint:staticcheck // Its replacement dials by itself.
 			response := must(client.RoundTrip(must(http.NewRequest(http.MethodGet, "https://api.test/", nil))))
 			expect(t, "the status", response.StatusCode, http.StatusNotFound)
 			_, _ = io.Copy(io.Discard, response.Body)
+			_ = response.Body.Close()
 			time.Sleep(5 * time.Second)
 			expect(t, "whether the client would go on", client.CanTakeNewRequest(), false)
 			expect(t, "whether the gateway has let go", isClosed(ended), true)

@@ -62,7 +62,7 @@ func newHiding(fs *filesystem, entries []string, old *hiding) *hiding {
 		return nil
 	}
 	h := &hiding{guard: newGuard(fs, nil, nil), given: entries, links: map[spot]string{}, before: everHidden{}}
-	h.guard.hiding = h
+	h.hiding = h
 	for _, entry := range entries {
 		h.rules = append(h.rules, hideRule{share.Hidden(entry), share.Hidden(foldPath(entry))})
 	}

@@ -141,8 +141,8 @@ func TestCopyLeavesOutWhatIsHiddenOrCovered(t *testing.T) {
 		var hide atomic.Pointer[[]string]
 		hide.Store(&[]string{"**/.env*", "/run/keys/sub", "/second/other"})
 		set := New(t.Context(), g, nil, func() []string { return *hide.Load() })
-		place := func(target, real string) {
-			bind := share.Share{Source: dir, ReadOnly: true, Target: target, RealTarget: real, Covers: []share.Cover{{Path: "..1/covered"}}}
+		place := func(target, resolved string) {
+			bind := share.Share{Source: dir, ReadOnly: true, Target: target, RealTarget: resolved, Covers: []share.Cover{{Path: "..1/covered"}}}
 			if _, err := set.Place(t.Context(), bind, false); err != nil {
 				t.Fatal(err)
 			}

@@ -21,7 +21,7 @@ const shimProgram = "/containerd-shim-agentvm-v2"
 // leave cancels all that the scene's client has asked for, and carries on as a new client. The step is still held.
 func (s *scene) leave() {
 	if s.cancelCalls(); s.pending != nil {
-		<-s.pending
+		s.Log("the call that the client left:", <-s.pending)
 		s.pending = nil
 	}
 	s.ctx = s.testCtx

@@ -59,10 +59,14 @@ const (
 	// AttrAlignment says that the two alignments for direct I/O are there.
 	AttrAlignment = 1 << 28
 
-	// AttrSetShift and AttrKnownShift place statx's attributes and their mask, six bits each.
-	AttrSetShift, AttrKnownShift = 2, 8
-	// AttrMemoryShift and AttrOffsetShift place the alignments, each as its length in bits.
-	AttrMemoryShift, AttrOffsetShift = 14, 18
+	// AttrSetShift places six bits of statx's attributes.
+	AttrSetShift = 2
+	// AttrKnownShift places the mask of those.
+	AttrKnownShift = 8
+	// AttrMemoryShift places the alignment of memory, as its length in bits.
+	AttrMemoryShift = 14
+	// AttrOffsetShift places the alignment of offsets in the same way.
+	AttrOffsetShift = 18
 	// AttrDeviceShift places six bits that tell the host's devices apart, for st_dev.
 	AttrDeviceShift = 22
 )
