@@ -10,7 +10,7 @@ guest_kernel() {
 
 build_kernel() {
 	debian_unpack "$host_arch" package download linux-source-6.12
-	say "unpacking and compiling Linux, which takes about 6 minutes on two cores"
+	say "unpacking and compiling Linux, which takes about 10 minutes on two cores"
 	tar -xf package/usr/src/linux-source-6.12.tar.xz
 	"$checkout/guest/kernel/build" "$1" "$PWD/linux-source-6.12" obj "$PWD/vmlinux"
 	rm -rf package linux-source-6.12 obj

@@ -197,10 +197,12 @@ func TestLiveMappingsLoseNothing(t *testing.T) {
 	r.write(f.dir+"/grown", "..")
 	a.does("flock lock w; open g grown rw; map g 8192; poke g 0 a; flock lock u")
 	host.does("open g grown rw; append g host -> 6")
-	a.does(`flock lock w; poke g 1 b; truncate g 100; flock lock u`)
+	a.does(`flock lock w; read g -> "a.host"; flock lock u`)
+	host.does("append g + -> 7")
+	a.does(`flock lock w; peek g 0 1 -> "a"; poke g 1 b; peek g 0 7 -> "abhost+"; truncate g 100; flock lock u`)
 	host.does("write g 4096 far")
 	a.does(`flock lock w; peek g 4096 3 -> "far"; unmap g`)
-	r.equal("the grown file", strings.ReplaceAll(read(f.dir+"/grown"), "\x00", ""), "abhostfar")
+	r.equal("the grown file", strings.ReplaceAll(read(f.dir+"/grown"), "\x00", ""), "abhost+far")
 }
 
 func TestLiveAppendsArriveWhole(t *testing.T) {

@@ -165,14 +165,19 @@ void share_note_write(struct page *page, unsigned int offset, size_t size)
 		memcpy_page(twin, offset, page, offset, size);
 }
 
-/* Another kernel may have grown the file, and a fault beyond the cached size would be a SIGBUS. */
-vm_fault_t share_fault(struct vm_fault *vmf)
+/* Another kernel may have grown the file, and faults trust the cached size. No page may be locked yet. */
+static void refresh_size(struct vm_fault *vmf)
 {
 	struct file *file = vmf->vma->vm_file;
 	struct inode *inode = file_inode(file);
 
 	if (share_is_live(inode) && vmf->pgoff >= i_size_read(inode) >> PAGE_SHIFT)
 		fuse_update_attributes(inode, file, STATX_SIZE);
+}
+
+vm_fault_t share_fault(struct vm_fault *vmf)
+{
+	refresh_size(vmf);
 	return filemap_fault(vmf);
 }
 
@@ -186,6 +191,7 @@ static vm_fault_t share_page_mkwrite(struct vm_fault *vmf)
 
 	if (!spare)
 		return VM_FAULT_OOM;
+	refresh_size(vmf);
 	folio_lock(folio);
 	if (folio->mapping != inode->i_mapping) {
 		result = VM_FAULT_NOPAGE;
