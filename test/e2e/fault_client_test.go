@@ -108,6 +108,10 @@ func (r *rig) interruptRuns(program, runtime string, delays ...time.Duration) {
 		time.Sleep(limit(delay))
 		_ = cmd.Process.Signal(os.Interrupt) // It may have finished.
 		_ = cmd.Wait()
+		// A removal that came sooner would make the create fail by itself. Docker finishes a create first in any case.
+		r.within(30*time.Second, "containerd has the task, or has given up on it", func() bool {
+			return len(glob(bundle("*"))) == 0 || r.must("ctr", "task", "ls", "-q") != ""
+		})
 		r.within(30*time.Second, "the container is removed and its shim is gone", func() bool {
 			ids := strings.Fields(r.must(program, "ps", "-aq", "--filter", "label="+label))
 			if len(ids) > 0 {
