@@ -58,7 +58,11 @@ func Abandoned(node settings.Node, visit func(Footprint) error) error {
 		return err
 	}
 	names, err := allNames(node)
-	var jailed []Footprint
+	type lockedJail struct {
+		Footprint
+		unlock func()
+	}
+	var jailed []lockedJail
 	for _, name := range names {
 		f := footprintOf(node, name)
 		record, unreadable := readRecord(f.Record)
@@ -71,15 +75,15 @@ func Abandoned(node settings.Node, visit func(Footprint) error) error {
 		}
 		switch unlock, lockErr := filelock.Existing(f.Dir, filelock.IfFree); {
 		case lockErr == nil:
-			defer unlock()
-			jailed = append(jailed, f)
+			jailed = append(jailed, lockedJail{f, unlock})
 		case errors.Is(lockErr, fs.ErrNotExist) && unreadable == nil:
 			err = errors.Join(err, visit(f))
 		}
 	}
 	unlockAll() // No start waits for large files to be deleted.
-	for _, f := range jailed {
-		err = errors.Join(err, visit(f))
+	for _, jail := range jailed {
+		err = errors.Join(err, visit(jail.Footprint))
+		jail.unlock() // Its container may be waiting to start again.
 	}
 	return err
 }

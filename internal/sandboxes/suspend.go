@@ -104,19 +104,17 @@ func (s *service) Detain(ctx context.Context, ref Ref) error {
 }
 
 func (s *service) Resume(ctx context.Context, ref Ref) (Sandbox, error) {
-	b, _, err := s.findLive(ctx, ref)
-	if err == nil && !b.Alarm.IsZero() {
-		err = s.setLabels(ctx, b.ID, map[string]string{alarmLabel: ""})
-	}
-	if err == nil {
-		err = s.withVM(ctx, ref, func(b *box, _ containers.Container) error {
-			defer s.keepActive(ctx, b)()
-			return s.callShim(ctx, b.ID, func(socket string) error {
-				_, err := control.Call(ctx, socket, control.Resume, control.Nothing{})
-				return err
-			})
+	err := s.withVM(ctx, ref, func(b *box, _ containers.Container) error {
+		defer s.keepActive(ctx, b)()
+		err := s.callShim(ctx, b.ID, func(socket string) error {
+			_, err := control.Call(ctx, socket, control.Resume, control.Nothing{})
+			return err
 		})
-	}
+		if err != nil || b.Alarm.IsZero() { // The alarm stays until a wake has worked, so that a failed one is tried again.
+			return err
+		}
+		return s.setLabels(ctx, b.ID, map[string]string{alarmLabel: ""})
+	})
 	if err != nil {
 		return Sandbox{}, err
 	}

@@ -54,6 +54,8 @@ type Gate struct {
 	holds   billing.Holds
 	// ledger lets one reader at a time go through the usage records, which takes a core.
 	ledger chan struct{}
+	// failedWakes has the IDs of the sandboxes whose wake at their time has just failed.
+	failedWakes sync.Map
 
 	mu       sync.Mutex
 	accounts map[string]*Account
