@@ -45,6 +45,7 @@ type gateway struct {
 	secrets   secretMemory
 	fetches   singleflight.Group
 	dials     atomic.Int64 // in progress
+	asking    atomic.Int64 // questions that wait for a resolver
 
 	mu       sync.Mutex
 	open     map[*upstream]bool

@@ -24,6 +24,8 @@ const (
 	lookupTimeout = 10 * time.Second
 	// connectTime is how long after a lookup the guest may connect by its answer, whatever the TTL.
 	connectTime = 30 * time.Second
+	// maxAsking bounds the questions to resolvers, which go on after their callers have left.
+	maxAsking = 2*maxLookups + maxDials
 )
 
 // dockerResolver is Docker's, in the container's network namespace.
@@ -74,6 +76,10 @@ func (c *config) mayBeAboutAContainer(r *response) bool {
 // ask puts a question to the container's resolvers, in order, until one answers it. A slow resolver is still listened
 // to while the next is asked.
 func (g *gateway) ask(c *config, q question) (*response, error) {
+	defer g.asking.Add(-1)
+	if g.asking.Add(1) > maxAsking {
+		return nil, errors.New("too many lookups are in progress")
+	}
 	fqdn, err := dnsmessage.NewName(q.name + ".")
 	if err != nil {
 		return nil, err

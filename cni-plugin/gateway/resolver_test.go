@@ -218,6 +218,20 @@ func TestBurstOfLookupsPassesAndAFloodIsRefused(t *testing.T) {
 	}
 }
 
+func TestAbandonedLookupsAreBounded(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		d := newFakeDNS(t, 0, usualResolver)
+		d.delay = time.Second
+		left, leave := context.WithCancel(t.Context())
+		leave()
+		for i := range maxAsking + 100 {
+			_, _ = d.addresses(left, d.config.Load(), fmt.Sprint(i, ".test"), dnsmessage.TypeA)
+		}
+		time.Sleep(time.Minute)
+		expect(t, "the number of queries", d.queries.Load(), int64(maxAsking))
+	})
+}
+
 func TestHostsGiveOnlyTheirOwnAddressesAndAPodsGetNoCredential(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		d, alias := newFakeDNS(t, 0, usualResolver), netip.MustParseAddr("198.51.100.9")

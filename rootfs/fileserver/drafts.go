@@ -67,13 +67,15 @@ func (fs *filesystem) noteDraft(dir *node, name string, mask uint32) {
 // draftRule returns the rule of a hidden file that a visible one is, by its name, a copy of. It returns errDraft for any
 // other new file beside a hidden file. n is nil if the guest does not know the visible file.
 func (fs *filesystem) draftRule(s sight, n *node, st *unix.Statx_t) (string, error) {
-	if !isRegular(st) || s.rest == "" || s.rest == "." || s.share.Root && s.hiding == nil || n != nil && n.ours != (stamp{}) {
+	if !isRegular(st) || s.rest == "" || s.rest == "." || s.share.Root && s.hiding == nil {
 		return "", nil
 	}
 	name := path.Base(s.rest)
-	originals := originalsOf(name)
-	bySed, waits := fs.looksLikeDraft(s.share, name, st)
-	if len(originals) == 0 && !bySed && !waits {
+	var bySed, waits bool
+	if n == nil || n.ours == (stamp{}) {
+		bySed, waits = fs.looksLikeDraft(s.share, name, st)
+	}
+	if len(originalsOf(name)) == 0 && !bySed && !waits {
 		return "", nil
 	}
 	dir, fd, err := fs.openParent(s)
@@ -83,19 +85,24 @@ func (fs *filesystem) draftRule(s sight, n *node, st *unix.Statx_t) (string, err
 		return "", err
 	}
 	defer closeFD(fd)
-	for _, original := range originals {
-		if rule := dir.enter(original, nil).rule; rule != "" {
-			return rule, nil
-		}
-	}
-	if !bySed && !waits {
-		return "", nil
+	if rule := dir.ruleOfOriginal(name); rule != "" || !bySed && !waits {
+		return rule, nil
 	}
 	rule, err := fs.hiddenFileIn(dir, fd)
 	if rule != "" && !bySed {
 		return "", errDraft
 	}
 	return rule, err
+}
+
+// ruleOfOriginal returns the rule of the hidden file in a directory that an editor would make a name for.
+func (s sight) ruleOfOriginal(name string) string {
+	for _, original := range originalsOf(name) {
+		if rule := s.enter(original, nil).rule; rule != "" {
+			return rule
+		}
+	}
+	return ""
 }
 
 // looksLikeDraft reports whether a file that the guest has not made has the name of sed's drafts, and whether it is too new

@@ -173,6 +173,13 @@ func (fs *filesystem) spareHidden(at end, c naming) error {
 	if rule == "" && err == nil && st != nil && !makesEmpty {
 		rule, err = fs.draftRule(s, fs.byKey[s.share.identify(st)], st)
 	}
+	// An editor on the host would write the secret into a backup or swap file that the guest has made.
+	if rule == "" && err == nil && st == nil && c.operation != "mkdir" && len(originalsOf(at.name)) > 0 {
+		var dir sight
+		if dir, _, err = fs.see(at.dir, at.fd); err == nil {
+			rule = dir.ruleOfOriginal(at.name)
+		}
+	}
 	if err == nil && rule != "" {
 		return fs.refuseHidden(c.operation, at, rule)
 	}

@@ -318,6 +318,24 @@ func TestRestoredGuestKeepsItsMountPointsAndGetsNothingHidden(t *testing.T) {
 	}
 }
 
+func TestGuestCannotPrepareTheBackupOfAHiddenFile(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.putSecret(".env")
+	g.want("a backup from before the policy", g.create(".env~"), 0)
+	earlier := g.node(".env~")
+	g.hide("/w/.env")
+	g.putSecret(".env~")
+	g.unreadable("the backup that the host has filled", earlier)
+	g.want("an ordinary file", g.create("mine"), 0)
+	g.want("another file's backup", g.create("mine~"), 0)
+	for _, name := range []string{"#.env#", ".env.swp"} {
+		g.want("create "+name, g.create(name), unix.EPERM)
+		g.want("link "+name, g.link(g.node("mine"), name), unix.EPERM)
+		g.want("a symbolic link at "+name, g.symlink("mine", name), unix.EPERM)
+		g.want("rename to "+name, g.rename("mine", name, 0), unix.EPERM)
+	}
+}
+
 func TestDraftOfAProtectedFileCannotBeChanged(t *testing.T) {
 	g := newGuest(t, roomy)
 	g.put("app/settings", "kept")
