@@ -8,6 +8,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/agentvm/agentvm/internal/cmdline"
 	"github.com/agentvm/agentvm/internal/kubelet"
 )
 
@@ -32,7 +33,7 @@ func (p *plan) detectCIDRs() (ranges []netip.Prefix) {
 			args = slices.Concat(args, container.Command, container.Args)
 		}
 	}
-	lists = slices.Concat(flagValues(args, "cluster-cidr"), flagValues(args, "service-cluster-ip-range"), p.k3sCIDRs())
+	lists = slices.Concat(cmdline.FlagValues(args, "cluster-cidr"), cmdline.FlagValues(args, "service-cluster-ip-range"), p.k3sCIDRs())
 	flannel, _ := p.read("/run/flannel/subnet.env") // Like the others, it is only a hint.
 	for line := range strings.Lines(flannel) {
 		if key, value, _ := strings.Cut(line, "="); key == "FLANNEL_NETWORK" || key == "FLANNEL_IPV6_NETWORK" {
@@ -78,7 +79,7 @@ func (p *plan) k3sCIDRs() (lists []string) {
 				values = strings.Fields(strings.Trim(fmt.Sprint(config[key]), "[]"))
 			}
 		}
-		if flags := flagValues(args, key); len(flags) > 0 {
+		if flags := cmdline.FlagValues(args, key); len(flags) > 0 {
 			values = flags
 		}
 		lists = append(lists, values...)

@@ -57,18 +57,6 @@ func (p *plan) daemons(name string) []process {
 	})
 }
 
-// flagValues returns the values of --name in a command line.
-func flagValues(args []string, name string) (values []string) {
-	for i, arg := range args {
-		if value, ok := strings.CutPrefix(arg, "--"+name+"="); ok {
-			values = append(values, value)
-		} else if arg == "--"+name && i+1 < len(args) {
-			values = append(values, args[i+1])
-		}
-	}
-	return values
-}
-
 // owner names the daemon that a containerd belongs to.
 func (pid process) owner() string {
 	for _, k := range distributions {

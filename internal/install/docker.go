@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"github.com/tailscale/hujson"
+
+	"github.com/agentvm/agentvm/internal/cmdline"
 )
 
 const (
@@ -34,11 +36,11 @@ func (p *plan) registerDocker(ctx context.Context, path string) error {
 	}
 	p.hasDaemon = true
 	for _, daemon := range p.daemons("dockerd") {
-		if len(flagValues(daemon.args(), "add-runtime")) > 0 {
+		if len(cmdline.FlagValues(daemon.args(), "add-runtime")) > 0 {
 			p.note("Docker is left alone, because it refuses runtimes both as a flag and in its file: use --runtime %s", runtimeType)
 			return nil
 		}
-		if named := flagValues(daemon.args(), "config-file"); path == "" && len(named) > 0 && filepath.IsAbs(named[0]) {
+		if named := cmdline.FlagValues(daemon.args(), "config-file"); path == "" && len(named) > 0 && filepath.IsAbs(named[0]) {
 			path = named[0]
 		}
 	}

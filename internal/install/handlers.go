@@ -5,6 +5,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/agentvm/agentvm/internal/cmdline"
 )
 
 // Daemon is a running containerd or Docker, and what its configuration says of the runtime.
@@ -36,7 +38,7 @@ func FindHandlers(options Options) (h Handlers, err error) {
 	}
 	for _, kubelet := range append(p.daemons("kubelet"), p.daemons("kubelite")...) {
 		h.Kubernetes = true
-		for _, endpoint := range flagValues(kubelet.args(), "container-runtime-endpoint") {
+		for _, endpoint := range cmdline.FlagValues(kubelet.args(), "container-runtime-endpoint") {
 			if slices.Contains([]string{"crio.sock", "cri-dockerd.sock"}, filepath.Base(endpoint)) {
 				h.OtherRuntime = endpoint
 			}
@@ -93,7 +95,7 @@ func (pid process) pathFlag(standard string, names ...string) string {
 	}
 	path := standard
 	for _, name := range names {
-		path = cmp.Or(append(flagValues(args, name), path)...)
+		path = cmp.Or(append(cmdline.FlagValues(args, name), path)...)
 	}
 	if !filepath.IsAbs(path) {
 		path = filepath.Join(pid.link("cwd"), path)

@@ -9,6 +9,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/agentvm/agentvm/internal/cmdline"
 )
 
 // usualConfigs are those of kubeadm and k3s, which serve when no kubelet shows its arguments.
@@ -44,13 +46,13 @@ func ReadFile(path string) string {
 // ClusterDNS follows the kubelet's own order: its flag, its drop-in files from last to first, and its main file.
 func ClusterDNS(args []string, read func(path string) string) (addrs []netip.Addr) {
 	var dropIns []string
-	for _, dir := range flagValues(args, "config-dir") {
+	for _, dir := range cmdline.FlagValues(args, "config-dir") {
 		found, _ := filepath.Glob(filepath.Join(dir, "*.conf")) // A name that is no pattern finds nothing.
 		dropIns = append(dropIns, found...)
 	}
 	slices.Reverse(dropIns)
-	words := flagValues(args, "cluster-dns")
-	for _, path := range slices.Concat(dropIns, flagValues(args, "config"), usualConfigs) {
+	words := cmdline.FlagValues(args, "cluster-dns")
+	for _, path := range slices.Concat(dropIns, cmdline.FlagValues(args, "config"), usualConfigs) {
 		if len(words) > 0 {
 			break
 		}
@@ -66,16 +68,4 @@ func ClusterDNS(args []string, read func(path string) string) (addrs []netip.Add
 		}
 	}
 	return addrs
-}
-
-// flagValues returns the values of --name in a command line.
-func flagValues(args []string, name string) (values []string) {
-	for i, arg := range args {
-		if value, ok := strings.CutPrefix(arg, "--"+name+"="); ok {
-			values = append(values, value)
-		} else if arg == "--"+name && i+1 < len(args) {
-			values = append(values, args[i+1])
-		}
-	}
-	return values
 }
