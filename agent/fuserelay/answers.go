@@ -26,8 +26,6 @@ var order = binary.NativeEndian
 type answers struct {
 	// forget takes references that the kernel will never get. It may not block.
 	forget func(node, references uint64)
-	// holdsDue hears that holds is no longer empty. It may not block.
-	holdsDue func()
 
 	mu      sync.Mutex
 	nodes   map[uint64]*held
@@ -183,10 +181,7 @@ func (a *answers) compose(request fuselink.Request) (status unix.Errno, ok bool)
 		ok, h.due = a.list(h.directory, offset, size, opcode == fuselink.ReadDirPlus), true
 	case fuselink.Hold:
 		if ok = h.content != nil; ok {
-			if a.holds = append(a.holds, h.node); len(a.holds) == 1 {
-				a.holdsDue()
-			}
-			a.reply = fuselink.AppendNumbers(a.reply, 0)
+			a.holds, a.reply = append(a.holds, h.node), fuselink.AppendNumbers(a.reply, 0)
 		}
 	case fuselink.Readlink:
 		ok = a.read(h, 0, len(h.content))

@@ -169,3 +169,14 @@ func TestAnswersAreBoundedInSizeAndAge(t *testing.T) {
 	r.passesOn("an old entry", fuselink.Lookup, dir, "file\x00")
 	r.hasForgotten(map[uint64]uint64{file: 1, other: 2})
 }
+
+func TestOpenOfAFileThatWasSentIsAnsweredAndReportedLater(t *testing.T) {
+	r := newRig(t)
+	r.take(fuselink.Content, file, []byte("text"))
+	if r.ask(fuselink.Hold, file, "") == nil || r.ask(fuselink.Hold, other, "") != nil {
+		t.Error("the relay must answer for the file whose content it has, and for no other")
+	}
+	if first, second := r.takeHolds(), r.takeHolds(); !slices.Equal(first, []uint64{file}) || second != nil {
+		t.Errorf("the server would hear of %v, and then of %v", first, second)
+	}
+}

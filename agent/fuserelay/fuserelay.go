@@ -135,7 +135,7 @@ func (r *Relay) notify(message []byte) {
 
 func (r *Relay) sendRequests() {
 	buf := make([]byte, fuselink.MaxMessage)
-	for {
+	for sent := 0; ; {
 		n, err := quiet.File{Raw: r.raw}.Read(buf)
 		if err != nil {
 			return
@@ -149,6 +149,9 @@ func (r *Relay) sendRequests() {
 			r.afterNotifications(to, fuselink.AppendHeader(nil, 0, 0, request.Unique()))
 		} else if !to.answers.answer(request, r.write) {
 			to.send(request)
+			if sent++; sent%requestsPerHolds == 0 {
+				to.sendHolds()
+			}
 		}
 	}
 }

@@ -4,7 +4,6 @@ import (
 	"io"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
@@ -12,9 +11,9 @@ import (
 const (
 	// maxBatch keeps a list of nodes well within a message.
 	maxBatch = 4096
-	// holdDelay gathers the opens that the relay answers into one request. The server has just read those files, so
-	// its cache has their descriptors for longer than this.
-	holdDelay = time.Second
+	// requestsPerHolds is how often the server hears of the opens that the relay has answered. It has read those files
+	// lately, and so few requests do not push their descriptors out of its cache.
+	requestsPerHolds = 64
 )
 
 // server is the stream to one file server, and what that has answered in advance.
@@ -34,7 +33,6 @@ type forgotten struct{ node, references uint64 }
 func newServer(stream io.ReadWriter, forget func(node, references uint64)) *server {
 	s := &server{stream: stream, answers: newAnswers(forget)}
 	s.forgets.handle = s.sendForgets
-	s.answers.holdsDue = func() { time.AfterFunc(holdDelay, s.sendHolds) }
 	return s
 }
 
