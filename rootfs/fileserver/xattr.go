@@ -27,7 +27,8 @@ func (e *exported) checkXattr(name string) error {
 }
 
 func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (size uint32, status fuse.Status) {
-	if !visibleXattr(name) {
+	// The kernel asks for the access list of the top too, when somebody other than root passes through it.
+	if !visibleXattr(name) || in.NodeId == fuse.FUSE_ROOT_ID {
 		return 0, fuse.ENODATA
 	}
 	status = fs.withFD(in.NodeId, func(file *node, fd int) error {
