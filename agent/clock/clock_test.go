@@ -29,7 +29,7 @@ func TestCorrection(t *testing.T) {
 
 // The model corrects once a minute, as the host does, and slews no faster than the kernel does.
 func TestADriftingClockStaysJustAheadForAWeek(t *testing.T) {
-	const maxSlew = 30 * time.Millisecond // in a minute
+	const kernelSlew = 30 * time.Millisecond // in a minute
 	random := rand.New(rand.NewPCG(1, 2))
 	delay := func() time.Duration {
 		if random.IntN(50) == 0 {
@@ -41,7 +41,7 @@ func TestADriftingClockStaysJustAheadForAWeek(t *testing.T) {
 		ahead := lead
 		for minute := range 7 * 24 * 60 {
 			offset, step := correction(&wire.ClockSample{Earliest: -int64(delay()), Latest: int64(delay())}, int64(ahead))
-			ahead += min(max(offset, -maxSlew), maxSlew) + ppm*time.Minute/1e6
+			ahead += min(max(offset, -kernelSlew), kernelSlew) + ppm*time.Minute/1e6
 			if step || ahead < 0 || ahead > maxSlew {
 				t.Fatalf("at %d ppm, after %d minutes, the guest is %s ahead, and step is %t", ppm, minute, ahead, step)
 			}

@@ -180,7 +180,11 @@ func TestServersCloseEndsHTTP2(t *testing.T) {
 			(&http2.Server{IdleTimeout: time.Second}).ServeConn(server.Conn, &http2.ServeConnOpts{Handler: http.NotFoundHandler()})
 		}, func(guest peer, ended <-chan struct{}) {
 			client := must(new(http2.Transport).NewClientConn(guest.Conn)) //nolint:staticcheck // Its replacement dials by itself.
-			response := must(client.RoundTrip(must(http.NewRequest(http.MethodGet, "https://api.test/", nil))))
+			response, err := client.RoundTrip(must(http.NewRequest(http.MethodGet, "https://api.test/", nil)))
+			if err != nil {
+				t.Error(err)
+				return
+			}
 			expect(t, "the status", response.StatusCode, http.StatusNotFound)
 			_, _ = io.Copy(io.Discard, response.Body)
 			_ = response.Body.Close()
