@@ -13,13 +13,13 @@ import (
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/disk"
-	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/stored"
+	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs/disk"
 	"github.com/agentvm/agentvm/rootfs/image"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 const (
@@ -129,7 +129,7 @@ func (c *container) makeDisks(ctx context.Context, slots int) (err error) {
 		return err
 	}
 	if b.layers, err = c.imageCache().Disks(ctx, b.host, slots, c.layersDir()); err != nil {
-		return machine.ExplainFullDisk(c.node.StateDir, fmt.Errorf("make the image's disk: %w", err))
+		return vm.ExplainFullDisk(c.node.StateDir, fmt.Errorf("make the image's disk: %w", err))
 	}
 	if filepath.Base(b.layers[0]) == image.OwnName && len(b.layers) > 1 {
 		b.own = 1
@@ -139,7 +139,7 @@ func (c *container) makeDisks(ctx context.Context, slots int) (err error) {
 		return nil
 	}
 	if err := disk.Format(ctx, b.disk, int64(c.wishes.DiskSize)); err != nil {
-		return machine.ExplainFullDisk(filepath.Dir(b.disk), err)
+		return vm.ExplainFullDisk(filepath.Dir(b.disk), err)
 	}
 	return nil
 }

@@ -17,13 +17,13 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/agentvm/agentvm/internal/hooks"
-	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/host/hooks"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/podvolumes"
-	"github.com/agentvm/agentvm/shim/ocispec"
 	"github.com/agentvm/agentvm/shim/stdio"
 )
 
@@ -129,7 +129,7 @@ func (c *container) planToFound(r *task.CreateTaskRequest, spec *specs.Spec, beg
 		c.memoryCap = c.sandbox.PodMemory()
 	}
 	if err := writeDebts(c.bundle, &c.sandbox.Footprint); err != nil {
-		return nil, machine.ExplainFullDisk(c.bundle, err)
+		return nil, vm.ExplainFullDisk(c.bundle, err)
 	}
 	return translation, nil
 }
@@ -190,7 +190,7 @@ func (c *container) found(ctx context.Context, r *task.CreateTaskRequest, t *oci
 		return err
 	}
 	if err := c.sandbox.Footprint.WriteTask(sandbox.Task{ID: c.id, Namespace: c.namespace, Bundle: c.bundle, Spec: c.hooks.Spec()}); err != nil {
-		return machine.ExplainFullDisk(c.node.StateDir, err)
+		return vm.ExplainFullDisk(c.node.StateDir, err)
 	}
 	c.step("prepare host")
 	// The hooks are left to finish if the VM fails: one that is killed may leave what its poststop cannot undo.
@@ -262,7 +262,7 @@ func (c *container) createInGuest(ctx context.Context, t *ocispec.Translation) e
 
 // explain replaces the failure of a call by the loss of the VM, if that was its cause.
 func (p *pod) explain(err error) error {
-	if errors.Is(err, machine.ErrLost) {
+	if errors.Is(err, vm.ErrLost) {
 		return p.sandbox.Why()
 	}
 	return err

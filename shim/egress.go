@@ -6,13 +6,14 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/cni-plugin/enforcer"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/rootfs/share"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 const resolvConf = "/etc/resolv.conf"
@@ -20,7 +21,7 @@ const resolvConf = "/etc/resolv.conf"
 func (p *pod) planEgress() error {
 	choice, err := policy.Choose(p.annotations, p.record.PodNamespace)
 	if err == nil {
-		p.egress, err = warden.New(p.node, p.record.Identity(), choice)
+		p.egress, err = enforcer.New(p.node, p.record.Identity(), choice)
 	}
 	return err
 }
@@ -35,12 +36,15 @@ func (p *pod) prepareEgress(founder *ocispec.Translation) (err error) {
 		return err
 	}
 	s := p.sandbox
-	p.guestResolvConf, err = p.egress.Prepare(warden.Host{
-		Network: s.Network, Dir: filepath.Join(s.Footprint.Dir, "egress"), Socket: sandbox.ControlSocket(s.Footprint.Record),
+	p.guestResolvConf, err = p.egress.Prepare(enforcer.Host{
+		Network: s.Network, Dir: filepath.Join(s.Footprint.Dir, "egress"),
 		Gateway: settings.LibFile("agentvm-gateway"), UID: sandbox.GatewayUser(), Launch: s.Launch, Protect: p.protect, Fail: s.Kill,
-		Commands: p.commands(), Override: override, KeepOverride: p.persistent().KeepPolicyOverride,
+		Override: override, KeepOverride: p.persistent().KeepPolicyOverride,
 		Changed: func(name string) { p.note(func(r *sandbox.Record) { r.Policy = name }) },
 	}, p.resolvConf)
+	if err == nil {
+		p.control, err = control.Listen(sandbox.ControlSocket(s.Footprint.Record), p.commands())
+	}
 	return err
 }
 
@@ -54,7 +58,7 @@ func (c *container) provide(ctx context.Context, t *ocispec.Translation) error {
 			t.Shares[i].Source = c.guestResolvConf
 		}
 	}
-	mounts, err := c.egress.Provide(ctx, warden.Container{ID: c.id, Root: t.Shares[0].Source, Env: t.Guest.Process.Env})
+	mounts, err := c.egress.Provide(ctx, enforcer.Container{ID: c.id, Root: t.Shares[0].Source, Env: t.Guest.Process.Env})
 	for _, target := range slices.Sorted(maps.Keys(mounts)) {
 		t.BindReadOnly(mounts[target], target)
 	}

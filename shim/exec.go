@@ -12,9 +12,9 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/shim/ocispec"
 	"github.com/agentvm/agentvm/shim/stdio"
 )
 
@@ -109,7 +109,7 @@ func (c *container) deleteExec(p *process) error {
 	c.mu.Unlock()
 	if p.spec != nil {
 		// A guest that has gone has forgotten it too.
-		go func() { _, _ = c.agent.Delete(machine.Aside(c.life), p.ref) }()
+		go func() { _, _ = c.agent.Delete(vm.Aside(c.life), p.ref) }()
 	}
 	p.io.Close()
 	p.giveUp()

@@ -13,8 +13,8 @@ import (
 	"github.com/containerd/log"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -79,12 +79,12 @@ func (c *container) deliver(p *process, exit *wire.Exit) error {
 	go func() {
 		select {
 		case <-c.sandbox.Machine.Lost():
-			cancel(machine.ErrLost)
+			cancel(vm.ErrLost)
 		case <-ctx.Done():
 		}
 	}()
 	p.io.Deliver(ctx, exit)
-	if cause := context.Cause(ctx); cause == machine.ErrLost {
+	if cause := context.Cause(ctx); cause == vm.ErrLost {
 		return cause
 	}
 	return nil
@@ -92,7 +92,7 @@ func (c *container) deliver(p *process, exit *wire.Exit) error {
 
 // lost ends the output of a process whose VM has died, or has to, with the reason.
 func (c *container) lost(p *process, err error) {
-	if err != machine.ErrLost {
+	if err != vm.ErrLost {
 		c.sandbox.Kill(fmt.Errorf("the guest lost track of a process: %w", err))
 	}
 	reason, message := c.sandbox.Why(), ""

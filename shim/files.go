@@ -12,9 +12,9 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/share"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // rootMount is where containerd expects a shim to mount the root. Docker mounts its own elsewhere.

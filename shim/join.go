@@ -10,10 +10,10 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/machine"
 	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/shim/ocispec"
+	"github.com/agentvm/agentvm/internal/vm"
 )
 
 // planToJoin checks a container against the pod that it is to join.
@@ -46,7 +46,7 @@ func (c *container) planToJoin(r *task.CreateTaskRequest, spec *specs.Spec, peer
 		c.sandbox.RaiseOOMScore(*adjust)
 	}
 	if err := writeDebts(c.bundle, nil); err != nil {
-		return nil, machine.ExplainFullDisk(c.bundle, err)
+		return nil, vm.ExplainFullDisk(c.bundle, err)
 	}
 	return translation, nil
 }

@@ -13,8 +13,8 @@ import (
 	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // Time limits on hardware.

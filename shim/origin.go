@@ -11,14 +11,14 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/snapshot"
-	"github.com/agentvm/agentvm/internal/sparse"
-	"github.com/agentvm/agentvm/internal/stored"
-	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/sys/sparse"
+	"github.com/agentvm/agentvm/internal/sys/stored"
+	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // sharedMemory is the one mount that a clone keeps, because its processes may have mapped files there.
@@ -127,18 +127,18 @@ func (c *container) startFromOrigin(ctx context.Context) error {
 	}
 	disks, err := c.placeOrigin(ctx)
 	if err != nil {
-		return machine.ExplainFullDisk(c.node.StateDir, err)
+		return vm.ExplainFullDisk(c.node.StateDir, err)
 	}
 	c.step("copy the disk")
 	if err := c.sandbox.Restore(ctx, c.originDir(), o.Purpose, disks); err != nil {
 		return o.refuse(err)
 	}
 	// The VMM has its own link or copy, which goes at the first suspend.
-	return os.Remove(filepath.Join(c.originDir(), vmm.MemoryFile))
+	return os.Remove(filepath.Join(c.originDir(), driver.MemoryFile))
 }
 
 // placeOrigin lays out the snapshot to restore.
-func (c *container) placeOrigin(ctx context.Context) (disks vmm.Disks, err error) {
+func (c *container) placeOrigin(ctx context.Context) (disks driver.Disks, err error) {
 	o := c.origin
 	if !o.resumes {
 		if err := os.RemoveAll(o.disk); err != nil {

@@ -8,7 +8,7 @@ import (
 
 	"github.com/containerd/log"
 
-	"github.com/agentvm/agentvm/internal/snapshot"
+	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 )
 
 // A sandbox of the API has a snapshot.Persistent. Each suspend stores its memory there, and its next task resumes from that

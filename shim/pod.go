@@ -3,6 +3,7 @@ package shim
 import (
 	"cmp"
 	"context"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -11,12 +12,12 @@ import (
 	tasktypes "github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/log"
 
-	"github.com/agentvm/agentvm/cni-plugin/warden"
-	"github.com/agentvm/agentvm/internal/disk"
+	"github.com/agentvm/agentvm/cni-plugin/enforcer"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs/disk"
 	"github.com/agentvm/agentvm/rootfs/podvolumes"
 )
 
@@ -25,9 +26,10 @@ import (
 type pod struct {
 	node    settings.Node
 	sandbox *sandbox.Sandbox
-	egress  *warden.Warden
+	egress  *enforcer.Enforcer
 	agent   wire.AgentService
 	link    link
+	control net.Listener
 	meter   *usage.Meter
 	// containers lists those whose create has succeeded.
 	containers func() []*container
@@ -126,6 +128,9 @@ func (p *pod) stop(ctx context.Context) {
 		claim.Release()
 	}
 	p.link.close()
+	if p.control != nil {
+		_ = p.control.Close()
+	}
 	if err := p.egress.Close(ctx); err != nil {
 		log.G(ctx).WithError(err).Warn("stop the egress control")
 	}

@@ -3,8 +3,8 @@ package shim
 import (
 	"sync"
 
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/rootfs/share"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // protection keeps protected and hidden paths off the disks of a pod's containers, whichever of the two comes first.

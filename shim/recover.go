@@ -11,10 +11,10 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/log"
 
-	"github.com/agentvm/agentvm/internal/hooks"
+	"github.com/agentvm/agentvm/internal/host/hooks"
 	"github.com/agentvm/agentvm/internal/sandbox"
-	"github.com/agentvm/agentvm/internal/stored"
-	"github.com/agentvm/agentvm/shim/ocispec"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const debtsVersion = 1

@@ -16,13 +16,13 @@ import (
 	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/agentvm/agentvm/internal/control"
-	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/snapshot"
-	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 var errPodCheckpoint = fmt.Errorf("a pod's container has no checkpoints, but `agentvm template save` saves it: %w", errdefs.ErrNotImplemented)
@@ -56,7 +56,7 @@ func (c *container) save(ctx context.Context, purpose wire.Purpose, store func(c
 		return errors.New("only a pod of one container can be saved")
 	}
 	c.sampleAll(ctx)
-	return c.explain(c.sandbox.Machine.Snapshot(&wire.QuiesceRequest{Purpose: purpose, Container: c.guestID}, func(dir string, disks vmm.Disks) error {
+	return c.explain(c.sandbox.Machine.Snapshot(&wire.QuiesceRequest{Purpose: purpose, Container: c.guestID}, func(dir string, disks driver.Disks) error {
 		if err := m.Describe(c.sandbox.Driver.Info(), dir, disks); err != nil {
 			return err
 		}
@@ -101,7 +101,7 @@ func (p *pod) saveTemplate(to control.Template) error {
 		err = templates.Publish(scratch, to.Ref, to.Replace)
 	}
 	if errors.Is(err, syscall.ENOSPC) {
-		return machine.ExplainFullDisk(p.node.StateDir, err)
+		return vm.ExplainFullDisk(p.node.StateDir, err)
 	}
 	return err
 }

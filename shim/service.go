@@ -16,7 +16,7 @@ import (
 	"github.com/containerd/errdefs"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/agentvm/agentvm/internal/version"
+	"github.com/agentvm/agentvm/internal/sys/version"
 	"github.com/agentvm/agentvm/shim/events"
 )
 

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
-	"github.com/agentvm/agentvm/internal/machine"
+	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -24,7 +24,7 @@ func (c *container) stats(ctx context.Context) (*stats.Metrics, error) {
 		fresh, err := c.agent.Stats(ctx, c.first.ref)
 		if err == nil {
 			c.sample.Store(fresh)
-		} else if err != machine.ErrSuspended {
+		} else if err != vm.ErrSuspended {
 			return nil, c.explain(err)
 		}
 		response = c.sample.Load()

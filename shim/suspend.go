@@ -12,9 +12,9 @@ import (
 
 	"github.com/containerd/log"
 
-	"github.com/agentvm/agentvm/internal/calls"
-	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 // errBusy means that a pod was used before it could be suspended for being idle.
@@ -27,35 +27,36 @@ type alarm struct {
 }
 
 // commands is what the agentvm command can ask of the pod.
-func (p *pod) commands() calls.Handlers {
-	handlers := calls.Handlers{}
-	control.Suspend.Handle(handlers, func(until time.Time) (none control.Nothing, err error) {
+func (p *pod) commands() rpc.Handlers {
+	handlers := rpc.Handlers{}
+	control.Suspend.Handle(handlers, func(until time.Time) (none rpc.Nothing, err error) {
 		if err = p.suspendOnRequest(); err == nil {
 			p.setAlarm(until)
 		}
 		return none, err
 	})
-	control.Detain.Handle(handlers, func(none control.Nothing) (control.Nothing, error) {
+	control.Detain.Handle(handlers, func(none rpc.Nothing) (rpc.Nothing, error) {
 		if err := p.requireStarted("suspend"); err != nil {
 			return none, err
 		}
 		p.sampleAll(p.life)
 		return none, p.explain(p.sandbox.Machine.Detain(p.checkMayDetain))
 	})
-	control.Resume.Handle(handlers, func(none control.Nothing) (_ control.Nothing, err error) {
+	control.Resume.Handle(handlers, func(none rpc.Nothing) (_ rpc.Nothing, err error) {
 		if err = p.requireStarted("resume"); err == nil {
 			p.setAlarm(time.Time{})
 			err = p.explain(p.sandbox.Machine.Wake())
 		}
 		return none, err
 	})
-	control.SaveTemplate.Handle(handlers, func(to control.Template) (control.Nothing, error) { return control.Nothing{}, p.saveTemplate(to) })
-	control.RoundTrips.Handle(handlers, func(control.Nothing) (int, error) {
+	control.SaveTemplate.Handle(handlers, func(to control.Template) (rpc.Nothing, error) { return rpc.Nothing{}, p.saveTemplate(to) })
+	control.RoundTrips.Handle(handlers, func(rpc.Nothing) (int, error) {
 		if err := p.requireStarted("ask about"); err != nil {
 			return 0, err
 		}
 		return p.sandbox.Machine.RoundTrips(), nil
 	})
+	control.SetPolicy.Handle(handlers, p.egress.SetPolicy)
 	return handlers
 }
 

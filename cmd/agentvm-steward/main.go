@@ -4,7 +4,7 @@ package main
 import (
 	"os"
 
-	"github.com/agentvm/agentvm/internal/sandboxes/steward"
+	"github.com/agentvm/agentvm/internal/api/toolbox"
 )
 
-func main() { os.Exit(steward.Main(os.Args[1:])) }
+func main() { os.Exit(toolbox.Main(os.Args[1:])) }

@@ -4,7 +4,7 @@ package main
 import (
 	"os"
 
-	"github.com/agentvm/agentvm/internal/cli"
+	"github.com/agentvm/agentvm/internal/ops/cli"
 )
 
 func main() {

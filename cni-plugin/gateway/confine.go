@@ -6,7 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/syscalls"
+	"github.com/agentvm/agentvm/internal/sys/syscalls"
 )
 
 // confine leaves the process with an empty root, a user of its own, no capabilities, and IP sockets.

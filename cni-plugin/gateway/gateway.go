@@ -26,7 +26,7 @@ import (
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/policy"
-	"github.com/agentvm/agentvm/internal/redirect"
+	"github.com/agentvm/agentvm/internal/sys/redirect"
 )
 
 // softMemoryLimit is half of what the sandbox's cgroup allows for the gateway.

@@ -15,7 +15,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/policy"
-	"github.com/agentvm/agentvm/internal/redirect"
+	"github.com/agentvm/agentvm/internal/sys/redirect"
 )
 
 const (

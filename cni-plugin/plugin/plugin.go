@@ -17,11 +17,11 @@ import (
 	cniversion "github.com/containernetworking/cni/pkg/version"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/suggest"
-	"github.com/agentvm/agentvm/internal/version"
+	"github.com/agentvm/agentvm/internal/sys/suggest"
+	"github.com/agentvm/agentvm/internal/sys/version"
 )
 
 // errPluginNotAvailable is the specification's code for a STATUS that fails.

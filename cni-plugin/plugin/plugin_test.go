@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/network"
 )
 
 // The test's own program stands in for the plugin's, so that it is called as a runtime calls it.

@@ -44,9 +44,6 @@ const (
 	Fetch calls.Method[string, Secret] = "Fetch"
 )
 
-// SetPolicy is what the agentvm command asks of the shim. The answer is what the operator should know.
-const SetPolicy calls.Method[string, []string] = "SetPolicy"
-
 // Config is all that the gateway decides by.
 type Config struct {
 	Stack policy.Stack

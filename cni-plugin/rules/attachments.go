@@ -14,9 +14,9 @@ import (
 	"github.com/google/nftables/expr"
 	"github.com/google/nftables/userdata"
 
-	"github.com/agentvm/agentvm/internal/nft"
+	"github.com/agentvm/agentvm/internal/host/nft"
 	"github.com/agentvm/agentvm/internal/policy"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const (

@@ -17,7 +17,7 @@ import (
 	"github.com/google/nftables/xt"
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/nft"
+	"github.com/agentvm/agentvm/internal/host/nft"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/tail"
+	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
 // The values of Record.Event.

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/suggest"
+	"github.com/agentvm/agentvm/internal/sys/suggest"
 )
 
 // The annotations that choose a container's egress.

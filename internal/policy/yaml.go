@@ -12,7 +12,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/agentvm/agentvm/internal/suggest"
+	"github.com/agentvm/agentvm/internal/sys/suggest"
 )
 
 // lineError is a fault that has been placed in the file.

@@ -9,9 +9,9 @@ import (
 	"strconv"
 	"syscall"
 
-	"github.com/agentvm/agentvm/internal/lean"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/tail"
+	"github.com/agentvm/agentvm/internal/sys/lean"
+	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
 // Anchor is the host process whose PID stands for a container: see cmd/agentvm-anchor.

@@ -8,9 +8,9 @@ import (
 	"sync"
 
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/machine"
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/usage"
+	"github.com/agentvm/agentvm/internal/vm"
 )
 
 // vmmTotals adds up what a sandbox's VMMs have read from the host's disks and written to them for the workload. That leaves
@@ -41,7 +41,7 @@ func (t *vmmTotals) read() transfers {
 
 // countingObserver stops the count for the length of a suspend.
 type countingObserver struct {
-	machine.Observer
+	vm.Observer
 	s *Sandbox
 }
 

@@ -6,8 +6,8 @@ import (
 	"path/filepath"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/cgroup"
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/cgroup"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/usage"
 )

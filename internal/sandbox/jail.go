@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 // A sandbox's directory is its jail. Its owner keeps it locked, which tells it from one that a crash has left. The

@@ -9,8 +9,8 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/cgroup"
-	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/host/cgroup"
+	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
@@ -37,9 +37,9 @@ type Limits struct {
 }
 
 // fit returns the size of the VM.
-func (s *Sandbox) fit() (vmm.Shape, error) {
+func (s *Sandbox) fit() (driver.Shape, error) {
 	l, node := s.options.Limits, s.options.Node
-	if saved := s.options.Shape; saved != (vmm.Shape{}) {
+	if saved := s.options.Shape; saved != (driver.Shape{}) {
 		if l.Memory > saved.Room() {
 			return saved, fmt.Errorf("a limit of %d MiB is more than the saved VM holds (%d MiB), and a VM cannot grow", l.Memory>>20, saved.Room()>>20)
 		}
@@ -48,7 +48,7 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 		}
 		return saved, nil
 	}
-	unlimited := vmm.Shape{VCPUs: node.DefaultVCPUs, Memory: int64(node.DefaultMemory)}
+	unlimited := driver.Shape{VCPUs: node.DefaultVCPUs, Memory: int64(node.DefaultMemory)}
 	// kubelet limits a pod's cgroup only if each container has that limit, and such a pod is of the class Burstable.
 	if l.Pod && strings.Contains(s.options.Cgroup, "burstable") {
 		quota, memory := s.group.ParentLimits()
@@ -64,11 +64,11 @@ func (s *Sandbox) fit() (vmm.Shape, error) {
 		l.CPUs = int((*l.CPU.Shares-1)/sharesPerCPU + 1) // It has requested more than the default.
 	}
 	unlimited.Slots = s.options.Slots
-	return vmm.Fit(l.CPUs, l.Memory, unlimited)
+	return driver.Fit(l.CPUs, l.Memory, unlimited)
 }
 
 // diskRate is the lowest of the node's limits and those that the container has for any device of the host.
-func (s *Sandbox) diskRate() vmm.Rate {
+func (s *Sandbox) diskRate() driver.Rate {
 	lowest := func(limit int64, lists ...[]specs.LinuxThrottleDevice) int64 {
 		for _, device := range slices.Concat(lists...) {
 			if rate := int64(min(device.Rate, 1<<40)); rate > 0 && (limit == 0 || rate < limit) {
@@ -78,7 +78,7 @@ func (s *Sandbox) diskRate() vmm.Rate {
 		return limit
 	}
 	own := cmp.Or(s.options.Limits.BlockIO, &specs.LinuxBlockIO{})
-	return vmm.Rate{
+	return driver.Rate{
 		Bytes:      lowest(int64(s.options.Node.DiskBandwidth), own.ThrottleReadBpsDevice, own.ThrottleWriteBpsDevice),
 		Operations: lowest(s.options.Node.DiskIOPS, own.ThrottleReadIOPSDevice, own.ThrottleWriteIOPSDevice),
 	}
@@ -101,7 +101,7 @@ func (s *Sandbox) PodMemory() int64 {
 
 // podMemory falls short of the limits only where the pod's overhead does not cover the VM's usual cost. Most of that
 // is the guest's page structures.
-func podMemory(limits, outer int64, shape vmm.Shape) int64 {
+func podMemory(limits, outer int64, shape driver.Shape) int64 {
 	if outer == 0 {
 		return 0
 	}

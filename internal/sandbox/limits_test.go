@@ -3,7 +3,7 @@ package sandbox
 import (
 	"testing"
 
-	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/vm/driver"
 )
 
 func TestPodMemory(t *testing.T) {
@@ -13,7 +13,7 @@ func TestPodMemory(t *testing.T) {
 		"the VM outgrows it":       {8192, 8448, 16384, 7994},
 		"no overhead, a small pod": {128, 128, 256, 64},
 	} {
-		if got := podMemory(c.limits<<20, c.outer<<20, vmm.Shape{Memory: c.vm << 20}) >> 20; got != c.want {
+		if got := podMemory(c.limits<<20, c.outer<<20, driver.Shape{Memory: c.vm << 20}) >> 20; got != c.want {
 			t.Errorf("%s: got %d MiB, want %d", name, got, c.want)
 		}
 	}

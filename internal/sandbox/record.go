@@ -13,7 +13,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const (

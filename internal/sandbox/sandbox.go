@@ -21,11 +21,11 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/cgroup"
-	"github.com/agentvm/agentvm/internal/machine"
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/cgroup"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
@@ -60,22 +60,22 @@ type Options struct {
 	// Slots is true if the VM is to have disks.
 	Slots bool
 	// Shape, unless it is zero, is the size of a VM that will be restored.
-	Shape vmm.Shape
+	Shape driver.Shape
 	// Seccomp is the first container's profile as JSON, or nil.
 	Seccomp []byte
 	// Observer is needed if the VM is ever suspended.
-	Observer machine.Observer
+	Observer vm.Observer
 }
 
 // Sandbox is one VM and its place on the host.
 type Sandbox struct {
 	Footprint Footprint
-	Shape     vmm.Shape
-	Driver    vmm.Driver
+	Shape     driver.Shape
+	Driver    driver.Driver
 	// Network and Files are set by Open, and Machine by Start.
 	Network *network.Namespace
 	Files   *share.Server
-	Machine *machine.Machine
+	Machine *vm.Machine
 
 	options   Options
 	group     *cgroup.Group
@@ -96,7 +96,7 @@ func Plan(o Options) (s *Sandbox, err error) {
 	}
 	s = &Sandbox{options: o, vmmOOMScore: o.OOMScoreAdj, Footprint: footprintOf(o.Node, name)}
 	s.Footprint.Cgroup, s.Footprint.Netns = o.Cgroup, o.Netns
-	if s.Driver, err = machine.NewDriver(o.Node); err != nil {
+	if s.Driver, err = vm.NewDriver(o.Node); err != nil {
 		return nil, err
 	}
 	if s.group, err = cgroup.Open(o.Cgroup); err != nil {
@@ -114,7 +114,7 @@ func Plan(o Options) (s *Sandbox, err error) {
 // Open makes the directory, the cgroup and the network namespace, and starts the file server.
 func (s *Sandbox) Open() (err error) {
 	if s.leaveJail, err = claimJail(s.Footprint.Dir); err != nil {
-		return machine.ExplainFullDisk(s.options.Node.StateDir, err)
+		return vm.ExplainFullDisk(s.options.Node.StateDir, err)
 	}
 	if s.options.Netns == "" {
 		s.Network, err = network.New()
@@ -173,15 +173,15 @@ func (s *Sandbox) launchVMM(cmd *exec.Cmd) error {
 // Start brings up the VM and connects it to the file server. The limits come last, so that they neither slow the
 // building of a template nor count it.
 func (s *Sandbox) Start(ctx context.Context) error {
-	return s.Restore(ctx, "", wire.Purpose_SUSPEND, vmm.Disks{})
+	return s.Restore(ctx, "", wire.Purpose_SUSPEND, driver.Disks{})
 }
 
 // Restore is Start from a workload's snapshot. After a checkpoint's, the caller connects the file server.
-func (s *Sandbox) Restore(ctx context.Context, snapshot string, purpose wire.Purpose, disks vmm.Disks) error {
-	m, err := machine.Start(ctx, machine.Options{
+func (s *Sandbox) Restore(ctx context.Context, snapshot string, purpose wire.Purpose, disks driver.Disks) error {
+	m, err := vm.Start(ctx, vm.Options{
 		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step, Observer: countingObserver{s.options.Observer, s},
 		From: snapshot, Purpose: purpose, Seccomp: s.options.Seccomp,
-		Config: vmm.Config{
+		Config: driver.Config{
 			Shape: s.Shape, Dir: filepath.Join(s.Footprint.Dir, "vm"), UID: vmmUsers + os.Getpid(),
 			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launchVMM,
 			Disks: disks, Rate: s.diskRate(), Programs: filepath.Join(s.options.Node.StateDir, "vmms"),

@@ -10,9 +10,9 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/cgroup"
-	"github.com/agentvm/agentvm/internal/network"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/host/cgroup"
+	"github.com/agentvm/agentvm/internal/host/network"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agentvm/agentvm/internal/suggest"
+	"github.com/agentvm/agentvm/internal/sys/suggest"
 )
 
 // The annotations that this package reads.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"unicode"
 
-	"github.com/agentvm/agentvm/internal/suggest"
+	"github.com/agentvm/agentvm/internal/sys/suggest"
 )
 
 // UsagePrefix starts each annotation that becomes a label in usage records.

@@ -15,7 +15,7 @@ import (
 	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
 
-	"github.com/agentvm/agentvm/internal/suggest"
+	"github.com/agentvm/agentvm/internal/sys/suggest"
 )
 
 // DecodeTOML reads a settings file into the struct that into points to, and then calls check. Errors name the file, the

@@ -14,8 +14,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/filelock"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
 // Recover moves to the ledger what meters have left behind, because their shim died or the disk was full. Any process

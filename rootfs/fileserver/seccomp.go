@@ -3,7 +3,7 @@ package fileserver
 import (
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/syscalls"
+	"github.com/agentvm/agentvm/internal/sys/syscalls"
 )
 
 // filterSystemCalls refuses all but what serving files needs. So there are no new sockets, processes, mounts or

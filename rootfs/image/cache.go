@@ -14,10 +14,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/atomicfile"
-	"github.com/agentvm/agentvm/internal/filelock"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/atomicfile"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const (

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/lean"
-	"github.com/agentvm/agentvm/internal/tail"
+	"github.com/agentvm/agentvm/internal/sys/lean"
+	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
 // Share is a host file or directory that a guest may use.

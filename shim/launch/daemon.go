@@ -24,10 +24,10 @@ import (
 	"github.com/sirupsen/logrus"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/agentvm/agentvm/internal/lean"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/sys/lean"
 	"github.com/agentvm/agentvm/shim"
 	"github.com/agentvm/agentvm/shim/events"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 const (

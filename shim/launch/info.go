@@ -12,7 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/anypb"
 
-	"github.com/agentvm/agentvm/internal/version"
+	"github.com/agentvm/agentvm/internal/sys/version"
 )
 
 // printInfo describes the runtime, and echoes the options on its input.

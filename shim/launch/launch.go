@@ -16,9 +16,9 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"github.com/agentvm/agentvm/internal/version"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/sys/version"
 	"github.com/agentvm/agentvm/shim"
-	"github.com/agentvm/agentvm/shim/ocispec"
 )
 
 // Runtime is the name that clients ask for.

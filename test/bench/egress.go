@@ -16,9 +16,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/agentvm/agentvm/cni-plugin/warden"
+	"github.com/agentvm/agentvm/cni-plugin/enforcer"
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/test/e2e/world"
@@ -91,13 +91,13 @@ func guard(guest *network.Namespace) (stop func() error, err error) {
 		container.Path(), guest.Path(), network.TapName, "02:00:00:00:00:01"); err != nil {
 		return nil, err
 	}
-	w, err := warden.New(node, audit.Identity{Sandbox: "bench", Namespace: "bench"}, policy.Choice{Policy: "bench"})
+	w, err := enforcer.New(node, audit.Identity{Sandbox: "bench", Namespace: "bench"}, policy.Choice{Policy: "bench"})
 	if err != nil {
 		return nil, err
 	}
 	ctx := context.Background()
-	if _, err := w.Prepare(warden.Host{
-		Network: container, Dir: dir + "/egress", Socket: dir + "/socket", Gateway: settings.LibFile("agentvm-gateway"), UID: 65534,
+	if _, err := w.Prepare(enforcer.Host{
+		Network: container, Dir: dir + "/egress", Gateway: settings.LibFile("agentvm-gateway"), UID: 65534,
 		Launch:  func(cmd *exec.Cmd) error { return container.Do(cmd.Start) },
 		Protect: func(_, _ []string) error { return nil }, Changed: func(string) {}, Fail: func(err error) { fmt.Fprintln(os.Stderr, err) },
 	}, dir+"/resolv.conf"); err != nil {

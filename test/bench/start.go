@@ -9,8 +9,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 const starts topic = "Start"
@@ -76,7 +77,7 @@ func roundTrips() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	return control.Call(context.Background(), sandbox.ControlSocket(record.Path), control.RoundTrips, control.Nothing{})
+	return control.Call(context.Background(), sandbox.ControlSocket(record.Path), control.RoundTrips, rpc.Nothing{})
 }
 
 func timeExecs() error {

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sparse"
+	"github.com/agentvm/agentvm/internal/sys/sparse"
 )
 
 // timeSuspends varies the VM's size and the memory in use, one at a time.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/vmm"
+	"github.com/agentvm/agentvm/internal/vm/driver"
 )
 
 const (
@@ -28,14 +28,14 @@ var inLab = os.Getenv("AGENTVM_LAB") == "1"
 func fewRounds() int { return min(*rounds, 3) }
 
 func where() string {
-	driver := map[string]string{"firecracker": "Firecracker", "qemu": "QEMU"}[os.Getenv("AGENTVM_VMM")]
+	vmm := map[string]string{"firecracker": "Firecracker", "qemu": "QEMU"}[os.Getenv("AGENTVM_VMM")]
 	switch {
 	case inLab:
-		return driver + " in the lab, with everything emulated"
-	case vmm.CheckKVM() != nil:
-		return driver + " emulating the guest, with the rest native"
+		return vmm + " in the lab, with everything emulated"
+	case driver.CheckKVM() != nil:
+		return vmm + " emulating the guest, with the rest native"
 	}
-	return driver + " on hardware"
+	return vmm + " on hardware"
 }
 
 // patience stretches a wait as the environment does its deadlines.

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/api/apitest"
+	"github.com/agentvm/agentvm/test/apitest"
 )
 
 // startWaiting returns once a foreground command runs, which ends when the file go appears.

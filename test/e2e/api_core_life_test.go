@@ -14,16 +14,16 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
-	"github.com/agentvm/agentvm/internal/snapshot"
+	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 )
 
 func TestCoreForkHasFilesAndBackgroundCommands(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
-	parent := r.newBox(sandboxes.Spec{Name: "first", Memory: 128 << 20})
+	r := onCore(t, backend.Config{})
+	parent := r.newBox(backend.Spec{Name: "first", Memory: 128 << 20})
 	job, err := r.StartCommand(r.ctx, parent, coreScript("mkfifo /tmp/go; echo waiting; cat /tmp/go"))
 	r.check(err)
-	terminal, err := r.OpenTerminal(r.ctx, parent, sandboxes.TerminalSpec{Argv: []string{"sleep", "100000"}})
+	terminal, err := r.OpenTerminal(r.ctx, parent, backend.TerminalSpec{Argv: []string{"sleep", "100000"}})
 	r.check(err)
 	r.shell(parent, "echo before >file; until [ -e /tmp/go ] && pidof sleep; do usleep 100000; done")
 	fork := r.forkBox(parent)
@@ -35,22 +35,22 @@ func TestCoreForkHasFilesAndBackgroundCommands(t *testing.T) {
 	r.check(r.Expire(r.ctx))
 	all, err := r.List(r.ctx, "alice")
 	r.check(err)
-	r.equal("the list", fmt.Sprint(len(all), all[0].ID, all[1].Name, all[1].Status, all[1].Memory), fmt.Sprint(2, parent.ID, "first", sandboxes.Suspended, 128<<20))
+	r.equal("the list", fmt.Sprint(len(all), all[0].ID, all[1].Name, all[1].Status, all[1].Memory), fmt.Sprint(2, parent.ID, "first", backend.Suspended, 128<<20))
 	r.check(r.Delete(r.ctx, parent))
 	r.equal("the fork's file, and its inherited terminals", r.shell(fork, "echo fork >/tmp/go; cat file; pidof sleep | wc -w"), "before\n0")
 	r.within(10*time.Second, "the fork's command ends", func() bool {
 		job, err = r.GetCommand(r.ctx, fork, job.ID)
 		r.check(err)
-		return job.Outcome == sandboxes.Completed
+		return job.Outcome == backend.Completed
 	})
 	r.equal("its output", string(job.Stdout), "waiting\nfork\n")
 }
 
 func TestCoreExpiry(t *testing.T) {
 	var logged buffer
-	r := onCore(t, sandboxes.Config{KeepExpired: limit(time.Second), Log: slog.New(slog.NewTextHandler(&logged, nil))})
+	r := onCore(t, backend.Config{KeepExpired: limit(time.Second), Log: slog.New(slog.NewTextHandler(&logged, nil))})
 	after := limit(500 * time.Millisecond)
-	box := r.newBox(sandboxes.Spec{ExpiresAfter: after + time.Second})
+	box := r.newBox(backend.Spec{ExpiresAfter: after + time.Second})
 	busy := make(chan error)
 	go func() {
 		busy <- coreError(r.RunCommand(r.ctx, box, coreScript(fmt.Sprint("sleep ", after.Seconds()+2)), nil))
@@ -65,18 +65,18 @@ func TestCoreExpiry(t *testing.T) {
 			return false
 		}
 	})
-	r.within(5*time.Second, "it expires", func() bool { return r.statusOf(box) == sandboxes.Expired })
-	r.refused("a command", coreError(r.RunCommand(r.ctx, box, coreScript("true"), nil)), sandboxes.ErrExpired)
+	r.within(5*time.Second, "it expires", func() bool { return r.statusOf(box) == backend.Expired })
+	r.refused("a command", coreError(r.RunCommand(r.ctx, box, coreScript("true"), nil)), backend.ErrExpired)
 	r.check(r.Expire(r.ctx))
-	r.equal("its status after the sweep", r.statusOf(box), sandboxes.Expired)
+	r.equal("its status after the sweep", r.statusOf(box), backend.Expired)
 	r.equal("its task and disk", strings.Contains(r.must("ctr", "task", "ls")+r.must("ctr", "snapshot", "ls"), box.ID), false)
 	r.within(5*time.Second, "it is forgotten", func() bool {
 		r.check(r.Expire(r.ctx))
-		return errors.Is(coreError(r.Get(r.ctx, box)), sandboxes.ErrNotFound)
+		return errors.Is(coreError(r.Get(r.ctx, box)), backend.ErrNotFound)
 	})
 
-	ended := r.newBox(sandboxes.Spec{MaxLifetime: limit(2 * time.Second), Network: coreOffline})
-	r.refused("a command that outlasts the lifetime", coreError(r.RunCommand(r.ctx, ended, coreScript("sleep 100000"), nil)), sandboxes.ErrExpired)
+	ended := r.newBox(backend.Spec{MaxLifetime: limit(2 * time.Second), Network: coreOffline})
+	r.refused("a command that outlasts the lifetime", coreError(r.RunCommand(r.ctx, ended, coreScript("sleep 100000"), nil)), backend.ErrExpired)
 	r.check(r.Expire(r.ctx))
 	r.equal("its task", strings.Contains(r.must("ctr", "task", "ls"), ended.ID), false)
 	r.contains("the log", logged.String(), box.ID+` token=alice reason="it has expired`, ended.ID+` token=alice reason="it has reached its lifetime`)
@@ -90,25 +90,25 @@ func init() {
 	if id == "" {
 		return
 	}
-	fmt.Println(forkDuringACommand(sandboxes.Ref{Owner: "alice", ID: id}))
+	fmt.Println(forkDuringACommand(backend.Ref{Owner: "alice", ID: id}))
 	os.Exit(1)
 }
 
-func forkDuringACommand(box sandboxes.Ref) error {
+func forkDuringACommand(box backend.Ref) error {
 	program, _ := exec.LookPath("agentvm")
-	service, err := sandboxes.Open(context.Background(), sandboxes.Config{Program: program})
+	service, err := backend.Open(context.Background(), backend.Config{Program: program})
 	if err != nil {
 		return err
 	}
-	return coreError(service.RunCommand(context.Background(), box, coreScript("echo started; sleep 100000"), func(sandboxes.Chunk) error {
+	return coreError(service.RunCommand(context.Background(), box, coreScript("echo started; sleep 100000"), func(backend.Chunk) error {
 		fmt.Println("forking")
-		return coreError(service.Fork(context.Background(), box, sandboxes.ForkSpec{}))
+		return coreError(service.Fork(context.Background(), box, backend.ForkSpec{}))
 	}))
 }
 
 func TestCoreCollectsWhatAKilledClientLeaves(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
-	box := r.newBox(sandboxes.Spec{})
+	r := onCore(t, backend.Config{})
+	box := r.newBox(backend.Spec{})
 	job, err := r.StartCommand(r.ctx, box, coreScript("tail -f /dev/null"))
 	r.check(err)
 	self, _ := os.Executable()
@@ -136,12 +136,12 @@ func TestCoreCollectsWhatAKilledClientLeaves(t *testing.T) {
 	r.equal("the dead client's commands", r.shell(box, "pidof sleep | wc -w"), "0")
 	job, err = r.GetCommand(r.ctx, box, job.ID)
 	r.check(err)
-	r.equal("the background command", job.Outcome, sandboxes.InProgress)
+	r.equal("the background command", job.Outcome, backend.InProgress)
 }
 
 func TestCoreNetworkGoesWithTheTask(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
-	box := r.newBox(sandboxes.Spec{Network: sandboxes.Network{Secrets: []sandboxes.Secret{{Domain: "api.test", Name: "TOKEN", Value: "real"}}}})
+	r := onCore(t, backend.Config{})
+	box := r.newBox(backend.Spec{Network: backend.Network{Secrets: []backend.Secret{{Domain: "api.test", Name: "TOKEN", Value: "real"}}}})
 	held := func() int {
 		return len(glob("/var/lib/cni/networks/agentvm-api/10.*")) + len(glob("/etc/agentvm/policies/cntr_*"))
 	}
@@ -149,7 +149,7 @@ func TestCoreNetworkGoesWithTheTask(t *testing.T) {
 	r.must("ctr", "task", "rm", "-f", box.ID)
 	r.equal("what is left of them", held(), 0)
 	r.check(r.Expire(r.ctx))
-	r.equal("the status", r.statusOf(box), sandboxes.Stopped)
+	r.equal("the status", r.statusOf(box), backend.Stopped)
 	secrets := stateDir + "/api/*/secrets/*"
 	r.equal("the secrets of the stopped sandbox", len(glob(secrets)), 1)
 	r.must("ctr", "container", "rm", box.ID)

@@ -10,23 +10,23 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
 func TestCoreDomainsAndSecrets(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
+	r := onCore(t, backend.Config{})
 	w := r.startWorld()
 	const secret = "the-real-secret"
-	network := sandboxes.Network{
+	network := backend.Network{
 		Widest:         r.policy(fmt.Sprintf("allow: [\"*.test\"]\ndeny: [denied.wide.test]\ntrust: [%s]", r.write(r.TempDir()+"/ca.pem", string(w.CA)))),
 		Policy:         r.policy("allow: [api.test, other.test, unlisted.test, \"*.wide.test\"]"),
 		AllowedDomains: []string{"outside.test"},
-		Secrets:        []sandboxes.Secret{{Domain: "api.test", Name: "TOKEN", Value: secret}},
+		Secrets:        []backend.Secret{{Domain: "api.test", Name: "TOKEN", Value: secret}},
 	}
-	r.refused("a domain beyond the policy", coreError(r.Create(r.ctx, sandboxes.Spec{Owner: "alice", Image: python, Network: network})), sandboxes.ErrForbidden)
+	r.refused("a domain beyond the policy", coreError(r.Create(r.ctx, backend.Spec{Owner: "alice", Image: python, Network: network})), backend.ErrForbidden)
 	network.AllowedDomains = []string{"api.test", "other.test", "*.wide.test"}
-	parent := r.newBox(sandboxes.Spec{Image: python, Network: network})
+	parent := r.newBox(backend.Spec{Image: python, Network: network})
 	placeholder := r.shell(parent, `for url in https://api.test/parent http://other.test/plain http://a.wide.test/ http://denied.wide.test/ http://unlisted.test/; do
 		curl -so /dev/null -H "Authorization: Bearer $(echo $TOKEN | cut -c1-60)" $url || true; done; echo $TOKEN`)
 	r.contains("the guest's variable", placeholder, "placeholder")
@@ -43,7 +43,7 @@ func TestCoreDomainsAndSecrets(t *testing.T) {
 }
 
 func TestCoreSandboxesReachNeitherEachOtherNorTheNode(t *testing.T) {
-	r := onCore(t, sandboxes.Config{Subnet: "10.88.7.0/24"})
+	r := onCore(t, backend.Config{Subnet: "10.88.7.0/24"})
 	r.startWorld()
 	listener, err := net.Listen("tcp", ":0")
 	r.check(err)
@@ -52,7 +52,7 @@ func TestCoreSandboxesReachNeitherEachOtherNorTheNode(t *testing.T) {
 	r.Cleanup(func() { _ = server.Close() })
 	port := fmt.Sprint(":", listener.Addr().(*net.TCPAddr).Port)
 
-	open := sandboxes.Spec{Network: sandboxes.Network{Widest: "open"}}
+	open := backend.Spec{Network: backend.Network{Widest: "open"}}
 	one, other := r.newBox(open), r.newBox(open)
 	address := r.shell(one, `echo up >index.html; httpd -p 8000; ip -4 -o addr show eth0 | awk -F '[ /]+' '{print $4}'`)
 	r.equal("the node's answer from the sandbox", r.must("curl", "-fsS", "http://"+address+":8000/"), "up")

@@ -6,13 +6,13 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 )
 
 func TestCoreSleepsUntilItsTimeWithoutExpiring(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
+	r := onCore(t, backend.Config{})
 	expiry := limit(time.Second)
-	box := r.newBox(sandboxes.Spec{ExpiresAfter: expiry, Network: coreOffline})
+	box := r.newBox(backend.Spec{ExpiresAfter: expiry, Network: coreOffline})
 	r.check(coreError(r.StartCommand(r.ctx, box, coreScript("exec httpd -f -p 8000"))))
 	var closePort func() error
 	r.within(5*time.Second, "the port answers", func() bool {
@@ -26,5 +26,5 @@ func TestCoreSleepsUntilItsTimeWithoutExpiring(t *testing.T) {
 	r.check(closePort())
 	time.Sleep(expiry + time.Second)
 	r.check(r.Expire(r.ctx))
-	r.equal("its status after a connection has closed and its expiry has passed", r.statusOf(box), sandboxes.Suspended)
+	r.equal("its status after a connection has closed and its expiry has passed", r.statusOf(box), backend.Suspended)
 }

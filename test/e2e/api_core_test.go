@@ -15,28 +15,28 @@ import (
 	"testing/iotest"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
 // coreRig drives package sandboxes, without a server.
 type coreRig struct {
 	*rig
-	sandboxes.Service
+	backend.Service
 }
 
-func onCore(t *testing.T, c sandboxes.Config) coreRig {
+func onCore(t *testing.T, c backend.Config) coreRig {
 	r := onAgentvm(t)
 	var err error
 	c.Program, err = exec.LookPath("agentvm")
 	r.check(err)
 	c.Resolvers = []string{world.Resolver}
-	service, err := sandboxes.Open(r.ctx, c)
+	service, err := backend.Open(r.ctx, c)
 	r.check(err)
 	r.Cleanup(func() {
-		all, err := service.List(context.Background(), sandboxes.AnyOwner)
+		all, err := service.List(context.Background(), backend.AnyOwner)
 		for _, s := range all {
-			err = errors.Join(err, service.Delete(context.Background(), sandboxes.Ref{Owner: s.Owner, ID: s.ID}))
+			err = errors.Join(err, service.Delete(context.Background(), backend.Ref{Owner: s.Owner, ID: s.ID}))
 		}
 		r.check(errors.Join(err, service.Close()))
 	})
@@ -44,30 +44,30 @@ func onCore(t *testing.T, c sandboxes.Config) coreRig {
 }
 
 // newBox makes a sandbox of alice's, from busybox unless the spec says otherwise.
-func (r coreRig) newBox(spec sandboxes.Spec) sandboxes.Ref {
+func (r coreRig) newBox(spec backend.Spec) backend.Ref {
 	r.Helper()
 	if spec.Owner = "alice"; spec.Image == "" && spec.Template == "" {
 		spec.Image = busybox
 	}
 	s, err := r.Create(r.ctx, spec)
 	r.check(err)
-	r.equal("a new sandbox's status", s.Status, sandboxes.Running)
-	return sandboxes.Ref{Owner: s.Owner, ID: s.ID}
+	r.equal("a new sandbox's status", s.Status, backend.Running)
+	return backend.Ref{Owner: s.Owner, ID: s.ID}
 }
 
-func (r coreRig) forkBox(parent sandboxes.Ref) sandboxes.Ref {
+func (r coreRig) forkBox(parent backend.Ref) backend.Ref {
 	r.Helper()
-	s, err := r.Fork(r.ctx, parent, sandboxes.ForkSpec{})
+	s, err := r.Fork(r.ctx, parent, backend.ForkSpec{})
 	r.check(err)
 	r.equal("a fork's parent", s.Parent, parent.ID)
-	return sandboxes.Ref{Owner: s.Owner, ID: s.ID}
+	return backend.Ref{Owner: s.Owner, ID: s.ID}
 }
 
-func coreScript(script string) sandboxes.Command {
-	return sandboxes.Command{Argv: []string{"sh", "-ec", script}}
+func coreScript(script string) backend.Command {
+	return backend.Command{Argv: []string{"sh", "-ec", script}}
 }
 
-func (r coreRig) shell(ref sandboxes.Ref, script string) string {
+func (r coreRig) shell(ref backend.Ref, script string) string {
 	r.Helper()
 	result, err := r.RunCommand(r.ctx, ref, coreScript(script), nil)
 	r.check(err)
@@ -77,7 +77,7 @@ func (r coreRig) shell(ref sandboxes.Ref, script string) string {
 	return strings.TrimSpace(string(result.Stdout))
 }
 
-func (r coreRig) statusOf(ref sandboxes.Ref) sandboxes.Status {
+func (r coreRig) statusOf(ref backend.Ref) backend.Status {
 	r.Helper()
 	s, err := r.Get(r.ctx, ref)
 	r.check(err)
@@ -93,24 +93,24 @@ func (r coreRig) refused(what string, err, want error) {
 
 func coreError[T any](_ T, err error) error { return err }
 
-func coreFiles(files []sandboxes.File) string {
+func coreFiles(files []backend.File) string {
 	var each []string
 	for _, f := range files {
-		each = append(each, fmt.Sprint(strings.TrimPrefix(f.Path, sandboxes.DataDir+"/"), " ", f.Source))
+		each = append(each, fmt.Sprint(strings.TrimPrefix(f.Path, backend.DataDir+"/"), " ", f.Source))
 	}
 	return lines(each...)
 }
 
-var coreOffline = sandboxes.Network{Disabled: true}
+var coreOffline = backend.Network{Disabled: true}
 
 func TestCoreFiles(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
-	box := r.newBox(sandboxes.Spec{Network: coreOffline})
+	r := onCore(t, backend.Config{})
+	box := r.newBox(backend.Spec{Network: coreOffline})
 	content := make([]byte, scaled(3<<20))
 	rand.Read(content)
 	written, err := r.WriteFile(r.ctx, box, "in/data.bin", bytes.NewReader(content))
 	r.check(err)
-	path, err := sandboxes.FilePath(written.ID)
+	path, err := backend.FilePath(written.ID)
 	r.check(err)
 	file, reader, err := r.ReadFile(r.ctx, box, path)
 	r.check(err)
@@ -126,27 +126,27 @@ func TestCoreFiles(t *testing.T) {
 	r.check(err)
 	r.equal("the files", coreFiles(files), "in/data.bin user\nout assistant")
 
-	r.refused("a path through a link", coreError(r.StatFile(r.ctx, box, "etc/passwd")), sandboxes.ErrInvalid)
-	r.refused("a path outside", coreError(r.StatFile(r.ctx, box, "../../etc/passwd")), sandboxes.ErrInvalid)
-	r.refused("a large write to a directory", coreError(r.WriteFile(r.ctx, box, "in", bytes.NewReader(content))), sandboxes.ErrInvalid)
-	r.refused("another owner", coreError(r.StatFile(r.ctx, sandboxes.Ref{Owner: "bob", ID: box.ID}, path)), sandboxes.ErrNotFound)
+	r.refused("a path through a link", coreError(r.StatFile(r.ctx, box, "etc/passwd")), backend.ErrInvalid)
+	r.refused("a path outside", coreError(r.StatFile(r.ctx, box, "../../etc/passwd")), backend.ErrInvalid)
+	r.refused("a large write to a directory", coreError(r.WriteFile(r.ctx, box, "in", bytes.NewReader(content))), backend.ErrInvalid)
+	r.refused("another owner", coreError(r.StatFile(r.ctx, backend.Ref{Owner: "bob", ID: box.ID}, path)), backend.ErrNotFound)
 	r.check(r.DeleteFile(r.ctx, box, path))
-	r.refused("a deleted file", coreError(r.StatFile(r.ctx, box, path)), sandboxes.ErrNotFound)
-	r.refused("code in busybox", coreError(r.RunCode(r.ctx, box, sandboxes.Code{Source: "1"})), sandboxes.ErrNoKernel)
+	r.refused("a deleted file", coreError(r.StatFile(r.ctx, box, path)), backend.ErrNotFound)
+	r.refused("code in busybox", coreError(r.RunCode(r.ctx, box, backend.Code{Source: "1"})), backend.ErrNoKernel)
 }
 
 func TestCoreCommandsLeaveNoProcess(t *testing.T) {
-	r := onCore(t, sandboxes.Config{MaxOutput: 1000})
-	box := r.newBox(sandboxes.Spec{Network: coreOffline})
-	result, err := r.RunCommand(r.ctx, box, sandboxes.Command{
+	r := onCore(t, backend.Config{MaxOutput: 1000})
+	box := r.newBox(backend.Spec{Network: coreOffline})
+	result, err := r.RunCommand(r.ctx, box, backend.Command{
 		Argv: []string{"sh", "-c", "cat; echo $A $PWD; seq 2000 >&2; exit 3"}, Stdin: []byte("in "), Env: map[string]string{"A": "a"}, Dir: "/tmp",
 	}, nil)
 	r.check(err)
 	r.equal("the result", fmt.Sprintf("%s %d %s %d %t", result.Outcome, result.ExitCode, result.Stdout, len(result.Stderr), result.Truncated), "completed 3 in a /tmp\n 1000 true")
-	r.refused("a missing program", coreError(r.RunCommand(r.ctx, box, sandboxes.Command{Argv: []string{"nonesuch"}}, nil)), sandboxes.ErrInvalid)
+	r.refused("a missing program", coreError(r.RunCommand(r.ctx, box, backend.Command{Argv: []string{"nonesuch"}}, nil)), backend.ErrInvalid)
 
 	escaping := coreScript("(setsid sleep 100000 &); echo started; sleep 100000")
-	r.refused("a stream that fails", coreError(r.RunCommand(r.ctx, box, escaping, func(sandboxes.Chunk) error { return io.ErrClosedPipe })), io.ErrClosedPipe)
+	r.refused("a stream that fails", coreError(r.RunCommand(r.ctx, box, escaping, func(backend.Chunk) error { return io.ErrClosedPipe })), io.ErrClosedPipe)
 	background, err := r.StartCommand(r.ctx, box, escaping)
 	r.check(err)
 	escaping.Timeout = limit(250 * time.Millisecond)
@@ -161,9 +161,9 @@ func TestCoreCommandsLeaveNoProcess(t *testing.T) {
 }
 
 func TestCoreTerminalAndPort(t *testing.T) {
-	r := onCore(t, sandboxes.Config{})
-	box := r.newBox(sandboxes.Spec{})
-	terminal, err := r.OpenTerminal(r.ctx, box, sandboxes.TerminalSpec{Rows: 30, Columns: 100, Argv: []string{"sh", "-c", "stty size; read x; stty size; pwd; exit 7"}})
+	r := onCore(t, backend.Config{})
+	box := r.newBox(backend.Spec{})
+	terminal, err := r.OpenTerminal(r.ctx, box, backend.TerminalSpec{Rows: 30, Columns: 100, Argv: []string{"sh", "-c", "stty size; read x; stty size; pwd; exit 7"}})
 	r.check(err)
 	first := make([]byte, len("30 100"))
 	r.check(coreError(io.ReadFull(terminal, first)))
@@ -171,10 +171,10 @@ func TestCoreTerminalAndPort(t *testing.T) {
 	r.check(coreError(io.WriteString(terminal, "\n")))
 	rest, err := io.ReadAll(terminal)
 	r.check(errors.Join(err, terminal.Close()))
-	r.contains("the screen", string(first)+string(rest), "30 100", "40 120", sandboxes.DataDir)
+	r.contains("the screen", string(first)+string(rest), "30 100", "40 120", backend.DataDir)
 	r.equal("the terminal's status", terminal.ExitCode(), 7)
 
-	r.refused("a closed port", coreError(r.DialPort(r.ctx, box, 8000)), sandboxes.ErrUnreachable)
+	r.refused("a closed port", coreError(r.DialPort(r.ctx, box, 8000)), backend.ErrUnreachable)
 	r.shell(box, "echo served >index.html; httpd -p 127.0.0.1:8000")
 	conn, err := r.DialPort(r.ctx, box, 8000)
 	r.check(err)

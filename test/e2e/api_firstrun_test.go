@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/agentvm/agentvm/internal/doctor"
+	"github.com/agentvm/agentvm/internal/ops/doctor"
 )
 
 func TestAPIImageWithoutATagIsLatest(t *testing.T) {

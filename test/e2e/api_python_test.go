@@ -17,7 +17,7 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 
-	"github.com/agentvm/agentvm/internal/api/apitest"
+	"github.com/agentvm/agentvm/test/apitest"
 )
 
 //go:embed api_session.py

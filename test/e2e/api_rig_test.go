@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/api/apitest"
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/test/apitest"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
@@ -55,12 +55,12 @@ func (r *apiRig) configure(lines ...string) {
 
 func (r *apiRig) deleteAll() {
 	ctx := context.Background()
-	service, err := sandboxes.Open(ctx, sandboxes.Config{})
+	service, err := backend.Open(ctx, backend.Config{})
 	r.check(err)
-	all, err := service.List(ctx, sandboxes.AnyOwner)
+	all, err := service.List(ctx, backend.AnyOwner)
 	r.check(err)
 	for _, box := range all {
-		r.check(service.Delete(ctx, sandboxes.Ref{Owner: box.Owner, ID: box.ID}))
+		r.check(service.Delete(ctx, backend.Ref{Owner: box.Owner, ID: box.ID}))
 	}
 	r.check(service.Close())
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/disk"
+	"github.com/agentvm/agentvm/rootfs/disk"
 )
 
 var (

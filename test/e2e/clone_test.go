@@ -13,7 +13,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
 
-	"github.com/agentvm/agentvm/internal/snapshot"
+	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 

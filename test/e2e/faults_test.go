@@ -12,7 +12,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/doctor"
+	"github.com/agentvm/agentvm/internal/ops/doctor"
 )
 
 func TestDeathOfAHostProcessEndsTheTaskWithTheReason(t *testing.T) {

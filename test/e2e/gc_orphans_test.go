@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/gc"
+	"github.com/agentvm/agentvm/internal/ops/gc"
 )
 
 // gcKinds lists the kinds of leftover that gc finds, apart from usage records.

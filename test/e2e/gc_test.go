@@ -13,9 +13,9 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/cgroup"
-	"github.com/agentvm/agentvm/internal/gc"
-	"github.com/agentvm/agentvm/internal/nft"
+	"github.com/agentvm/agentvm/internal/host/cgroup"
+	"github.com/agentvm/agentvm/internal/host/nft"
+	"github.com/agentvm/agentvm/internal/ops/gc"
 	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/test/e2e/world"

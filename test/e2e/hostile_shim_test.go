@@ -17,8 +17,9 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/typeurl/v2"
 
-	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 func TestHostileGuestIsNotBelieved(t *testing.T) {
@@ -201,7 +202,7 @@ func (g *guest) detain() error {
 	records, err := sandbox.List(nodeSettings(g.r))
 	g.r.check(err)
 	record := records[slices.IndexFunc(records, func(r sandbox.Record) bool { return r.ID == g.ID() })]
-	_, err = control.Call(g.r.ctx, sandbox.ControlSocket(record.Path), control.Detain, control.Nothing{})
+	_, err = control.Call(g.r.ctx, sandbox.ControlSocket(record.Path), control.Detain, rpc.Nothing{})
 	return err
 }
 

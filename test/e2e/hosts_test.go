@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 

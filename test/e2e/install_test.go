@@ -16,7 +16,7 @@ import (
 	"github.com/pelletier/go-toml/v2"
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/version"
+	"github.com/agentvm/agentvm/internal/sys/version"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 

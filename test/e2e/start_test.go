@@ -10,9 +10,10 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/cio"
 
-	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
@@ -24,7 +25,7 @@ func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	records, err := sandbox.List(node)
 	r.check(err)
 	trips := func() int {
-		count, err := control.Call(r.ctx, sandbox.ControlSocket(records[0].Path), control.RoundTrips, control.Nothing{})
+		count, err := control.Call(r.ctx, sandbox.ControlSocket(records[0].Path), control.RoundTrips, rpc.Nothing{})
 		r.check(err)
 		return count
 	}

@@ -19,9 +19,10 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/control"
 	"github.com/agentvm/agentvm/internal/sandbox"
-	"github.com/agentvm/agentvm/internal/sparse"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
+	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
@@ -191,7 +192,7 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 
 func (r *rig) detainTheOnlySandbox() {
 	r.Helper()
-	_, err := control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, control.Nothing{})
+	_, err := control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, rpc.Nothing{})
 	r.check(err)
 }
 

@@ -17,7 +17,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/cio"
 	"github.com/containerd/containerd/v2/pkg/oci"
 
-	"github.com/agentvm/agentvm/internal/doctor"
+	"github.com/agentvm/agentvm/internal/ops/doctor"
 )
 
 func TestContainerHasItsOwnKernelInAConfinedVMM(t *testing.T) {

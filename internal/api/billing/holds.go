@@ -7,8 +7,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/agentvm/agentvm/internal/atomicfile"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/atomicfile"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 // Holds is a directory with a file for each token whose balance is spent. So a hold outlasts the server, and binds

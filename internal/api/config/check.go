@@ -14,7 +14,7 @@ import (
 	"github.com/agentvm/agentvm/internal/api/tokens"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 // MinMemory is the least that a sandbox may ask for.

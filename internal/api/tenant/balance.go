@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/api/billing"
-	"github.com/agentvm/agentvm/internal/sandboxes"
 )
 
 const (
@@ -28,7 +28,7 @@ func refusal(v billing.Verdict) error {
 	return fmt.Errorf("%w: %s", ErrPayment, cmp.Or(v.Message, "billing refuses this token"))
 }
 
-func billed(box sandboxes.Sandbox) billing.Container {
+func billed(box backend.Sandbox) billing.Container {
 	return billing.Container{ID: box.ID, Status: string(box.Status), Image: box.Image, Template: box.Template, Memory: box.Memory, Parent: box.Parent}
 }
 
@@ -104,11 +104,11 @@ func (g *Gate) Maintain(ctx context.Context) {
 }
 
 // forEachOwner calls do, for several at a time, with each token's sandboxes that have not expired.
-func (g *Gate) forEachOwner(ctx context.Context, do func(*Account, []sandboxes.Sandbox) error) error {
-	all, err := g.service.List(ctx, sandboxes.AnyOwner)
-	owned := map[string][]sandboxes.Sandbox{}
+func (g *Gate) forEachOwner(ctx context.Context, do func(*Account, []backend.Sandbox) error) error {
+	all, err := g.service.List(ctx, backend.AnyOwner)
+	owned := map[string][]backend.Sandbox{}
 	for _, box := range all {
-		if box.Status != sandboxes.Expired {
+		if box.Status != backend.Expired {
 			owned[box.Owner] = append(owned[box.Owner], box)
 		}
 	}
@@ -122,7 +122,7 @@ func (g *Gate) forEachOwner(ctx context.Context, do func(*Account, []sandboxes.S
 
 func (g *Gate) checkBalances(ctx context.Context) error {
 	days := sync.OnceValue(func() map[string][]billing.Day { return g.recentDays(ctx) })
-	return g.forEachOwner(ctx, func(a *Account, boxes []sandboxes.Sandbox) error {
+	return g.forEachOwner(ctx, func(a *Account, boxes []backend.Sandbox) error {
 		event := billing.Event{Type: billing.Check, Token: a.Token, Days: days()[a.Token]}
 		for _, box := range boxes {
 			event.Containers = append(event.Containers, billed(box))

@@ -11,10 +11,10 @@ import (
 	"unicode"
 	"unicode/utf8"
 
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/api/billing"
 	"github.com/agentvm/agentvm/internal/api/config"
 	"github.com/agentvm/agentvm/internal/policy"
-	"github.com/agentvm/agentvm/internal/sandboxes"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -29,22 +29,22 @@ type Request struct {
 	// Offline allows nothing. Otherwise, Domains narrows the policy unless it is empty.
 	Offline bool
 	Domains []string
-	Secrets []sandboxes.Secret
+	Secrets []backend.Secret
 }
 
 // Create returns once the sandbox runs.
-func (a *Account) Create(ctx context.Context, r Request) (sandboxes.Sandbox, error) {
+func (a *Account) Create(ctx context.Context, r Request) (backend.Sandbox, error) {
 	spec, err := a.spec(r)
 	if err != nil {
-		return sandboxes.Sandbox{}, err
+		return backend.Sandbox{}, err
 	}
-	return a.add(ctx, sandboxes.Sandbox{Spec: spec}, func(ctx context.Context) (sandboxes.Sandbox, error) {
+	return a.add(ctx, backend.Sandbox{Spec: spec}, func(ctx context.Context) (backend.Sandbox, error) {
 		return a.gate.service.Create(ctx, spec)
 	})
 }
 
 // Fork copies a sandbox. Without a name, the copy has its parent's.
-func (a *Account) Fork(ctx context.Context, id, name string) (sandboxes.Sandbox, error) {
+func (a *Account) Fork(ctx context.Context, id, name string) (backend.Sandbox, error) {
 	parent, err := a.Get(ctx, id)
 	if err == nil {
 		err = checkName(cmp.Or(name, parent.Name))
@@ -53,25 +53,25 @@ func (a *Account) Fork(ctx context.Context, id, name string) (sandboxes.Sandbox,
 		err = a.mayFork(parent)
 	}
 	if err != nil {
-		return sandboxes.Sandbox{}, err
+		return backend.Sandbox{}, err
 	}
-	return a.add(ctx, sandboxes.Sandbox{Spec: parent.Spec, Parent: id}, func(ctx context.Context) (sandboxes.Sandbox, error) {
-		return a.gate.service.Fork(ctx, a.ref(id), sandboxes.ForkSpec{Name: name})
+	return a.add(ctx, backend.Sandbox{Spec: parent.Spec, Parent: id}, func(ctx context.Context) (backend.Sandbox, error) {
+		return a.gate.service.Fork(ctx, a.ref(id), backend.ForkSpec{Name: name})
 	})
 }
 
 // mayFork refuses a copy of what the operator has withdrawn since the parent was made.
-func (a *Account) mayFork(parent sandboxes.Sandbox) error {
+func (a *Account) mayFork(parent backend.Sandbox) error {
 	s := a.gate.Settings
 	if !parent.Network.Disabled && parent.Network.Widest != s.WidestPolicy || parent.Memory > int64(s.Limits.Memory) ||
 		parent.Template != "" && !slices.Contains(a.grant.Templates, parent.Template) {
-		return fmt.Errorf("%w: the server's widest policy, templates or limit on memory have changed since this sandbox was made", sandboxes.ErrForbidden)
+		return fmt.Errorf("%w: the server's widest policy, templates or limit on memory have changed since this sandbox was made", backend.ErrForbidden)
 	}
 	return a.mayUsePolicy(parent.Network.Policy)
 }
 
 // Named returns the newest sandbox of a name that has not expired, and makes one if there is none.
-func (a *Account) Named(ctx context.Context, name string) (box sandboxes.Sandbox, made bool, err error) {
+func (a *Account) Named(ctx context.Context, name string) (box backend.Sandbox, made bool, err error) {
 	unlock, err := a.turn(ctx, a.naming, "named")
 	if err != nil {
 		return box, false, err
@@ -82,7 +82,7 @@ func (a *Account) Named(ctx context.Context, name string) (box sandboxes.Sandbox
 		return box, false, err
 	}
 	for _, box := range slices.Backward(all) {
-		if box.Name == name && box.Status != sandboxes.Expired {
+		if box.Name == name && box.Status != backend.Expired {
 			return box, false, nil
 		}
 	}
@@ -90,8 +90,8 @@ func (a *Account) Named(ctx context.Context, name string) (box sandboxes.Sandbox
 	return box, true, err
 }
 
-func (a *Account) add(ctx context.Context, wanted sandboxes.Sandbox, create func(context.Context) (sandboxes.Sandbox, error)) (sandboxes.Sandbox, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (none sandboxes.Sandbox, err error) {
+func (a *Account) add(ctx context.Context, wanted backend.Sandbox, create func(context.Context) (backend.Sandbox, error)) (backend.Sandbox, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (none backend.Sandbox, err error) {
 		release, err := a.reserve(ctx, wanted.Memory)
 		if err != nil {
 			return none, err
@@ -111,9 +111,9 @@ func checkName(name string) error {
 	return nil
 }
 
-func (a *Account) spec(r Request) (spec sandboxes.Spec, err error) {
+func (a *Account) spec(r Request) (spec backend.Spec, err error) {
 	s := a.gate.Settings
-	spec = sandboxes.Spec{
+	spec = backend.Spec{
 		Owner: a.Token, Name: r.Name, Disk: int64(s.Limits.Disk), MaxLifetime: time.Duration(s.Limits.Lifetime),
 		ExpiresAfter: cmp.Or(r.ExpiresAfter, time.Duration(s.Defaults.ExpiresAfter)),
 		IdleSuspend:  time.Duration(*cmp.Or(r.IdleSuspend, &s.Defaults.IdleSuspend)),
@@ -166,24 +166,24 @@ func (a *Account) source(r Request) (ref, template string, err error) {
 
 func (a *Account) mayUsePolicy(name string) error {
 	if _, _, policies := a.Offers(); name != "" && !slices.Contains(policies, name) {
-		return fmt.Errorf("%w: this token has no policy %.80q; it has %q", sandboxes.ErrForbidden, name, policies)
+		return fmt.Errorf("%w: this token has no policy %.80q; it has %q", backend.ErrForbidden, name, policies)
 	}
 	return nil
 }
 
-func (a *Account) network(r Request) (sandboxes.Network, error) {
+func (a *Account) network(r Request) (backend.Network, error) {
 	s := a.gate.Settings
 	if r.Policy == "" && len(r.Domains) == 0 {
 		r.Policy = s.Defaults.Policy
 	}
 	if err := a.mayUsePolicy(r.Policy); err != nil {
-		return sandboxes.Network{}, err
+		return backend.Network{}, err
 	}
 	if r.Offline || r.Policy == policy.None {
 		if len(r.Domains)+len(r.Secrets) > 0 {
-			return sandboxes.Network{}, Invalid("a sandbox without a network can have no allowed_domains or domain_secrets")
+			return backend.Network{}, Invalid("a sandbox without a network can have no allowed_domains or domain_secrets")
 		}
-		return sandboxes.Network{Disabled: true, Widest: s.WidestPolicy}, nil
+		return backend.Network{Disabled: true, Widest: s.WidestPolicy}, nil
 	}
-	return sandboxes.Network{Widest: s.WidestPolicy, Policy: r.Policy, AllowedDomains: r.Domains, Secrets: r.Secrets}, nil
+	return backend.Network{Widest: s.WidestPolicy, Policy: r.Policy, AllowedDomains: r.Domains, Secrets: r.Secrets}, nil
 }

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 )
 
 // detention is one attempt to suspend a held token's sandbox. A guest decides how long that takes, so it runs in the
@@ -26,7 +26,7 @@ func (d *detention) isUnderWay() bool {
 
 // enforceHolds returns the failures of the attempts that earlier sweeps have started.
 func (g *Gate) enforceHolds(ctx context.Context, background *sync.WaitGroup) error {
-	return g.forEachOwner(ctx, func(a *Account, boxes []sandboxes.Sandbox) (err error) {
+	return g.forEachOwner(ctx, func(a *Account, boxes []backend.Sandbox) (err error) {
 		before := a.detained
 		a.detained = map[string]*detention{}
 		held := refusal(g.holds.Get(a.Token))
@@ -36,7 +36,7 @@ func (g *Gate) enforceHolds(ctx context.Context, background *sync.WaitGroup) err
 		for _, box := range boxes {
 			// One that was asleep before the hold may have an alarm, so it is detained too.
 			if last := before[box.ID]; last != nil {
-				if last.isUnderWay() || last.err == nil && box.Status != sandboxes.Running {
+				if last.isUnderWay() || last.err == nil && box.Status != backend.Running {
 					a.detained[box.ID] = last
 					continue
 				}
@@ -54,13 +54,13 @@ func (g *Gate) enforceHolds(ctx context.Context, background *sync.WaitGroup) err
 	})
 }
 
-func (a *Account) detain(ctx context.Context, box sandboxes.Sandbox) error {
+func (a *Account) detain(ctx context.Context, box backend.Sandbox) error {
 	err := a.gate.service.Detain(ctx, a.ref(box.ID))
-	if err == nil && box.Status == sandboxes.Running && a.gate.holds.Get(a.Token).Allow {
+	if err == nil && box.Status == backend.Running && a.gate.holds.Get(a.Token).Allow {
 		// The hold was lifted meanwhile, so a new request may be waiting for the sandbox.
 		_, err = a.gate.service.Resume(ctx, a.ref(box.ID))
 	}
-	if errors.Is(err, sandboxes.ErrNotFound) {
+	if errors.Is(err, backend.ErrNotFound) {
 		return nil
 	}
 	return err

@@ -7,17 +7,17 @@ import (
 	"net"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
 // Get wakes nothing, so like List, Delete and Suspend it works when the balance is spent.
-func (a *Account) Get(ctx context.Context, id string) (sandboxes.Sandbox, error) {
+func (a *Account) Get(ctx context.Context, id string) (backend.Sandbox, error) {
 	return a.gate.service.Get(ctx, a.ref(id))
 }
 
 // List returns the token's sandboxes, oldest first.
-func (a *Account) List(ctx context.Context) ([]sandboxes.Sandbox, error) {
+func (a *Account) List(ctx context.Context) ([]backend.Sandbox, error) {
 	return a.gate.service.List(ctx, a.Token)
 }
 
@@ -27,18 +27,18 @@ func (a *Account) Delete(ctx context.Context, id string) error {
 }
 
 // Suspend puts a sandbox on disk until something needs it, or until a time that is not zero.
-func (a *Account) Suspend(ctx context.Context, id string, until time.Time) (sandboxes.Sandbox, error) {
+func (a *Account) Suspend(ctx context.Context, id string, until time.Time) (backend.Sandbox, error) {
 	if until.IsZero() {
 		return a.gate.service.Suspend(ctx, a.ref(id), until)
 	}
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.Sandbox, error) { // An alarm is a way to wake it.
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.Sandbox, error) { // An alarm is a way to wake it.
 		return a.gate.service.Suspend(ctx, a.ref(id), until)
 	})
 }
 
 // Resume wakes a sandbox.
-func (a *Account) Resume(ctx context.Context, id string) (sandboxes.Sandbox, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.Sandbox, error) { return a.gate.service.Resume(ctx, a.ref(id)) })
+func (a *Account) Resume(ctx context.Context, id string) (backend.Sandbox, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.Sandbox, error) { return a.gate.service.Resume(ctx, a.ref(id)) })
 }
 
 // FileTooLarge is the refusal of a file over the limit.
@@ -61,14 +61,14 @@ func (f *boundedFile) Read(p []byte) (int, error) {
 }
 
 // WriteFile writes nothing if content fails, or is over the limit.
-func (a *Account) WriteFile(ctx context.Context, id, path string, content io.Reader) (sandboxes.File, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.File, error) {
+func (a *Account) WriteFile(ctx context.Context, id, path string, content io.Reader) (backend.File, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.File, error) {
 		return a.gate.service.WriteFile(ctx, a.ref(id), path, &boundedFile{content, a.gate.Settings.Limits.File, a.gate})
 	})
 }
 
 // ReadFile lends a file's content to use.
-func (a *Account) ReadFile(ctx context.Context, id, path string, use func(sandboxes.File, io.Reader) error) error {
+func (a *Account) ReadFile(ctx context.Context, id, path string, use func(backend.File, io.Reader) error) error {
 	return a.awake(ctx, func(ctx context.Context) error {
 		file, content, err := a.gate.service.ReadFile(ctx, a.ref(id), path)
 		if err != nil {
@@ -80,14 +80,14 @@ func (a *Account) ReadFile(ctx context.Context, id, path string, use func(sandbo
 }
 
 // StatFile describes a file.
-func (a *Account) StatFile(ctx context.Context, id, path string) (sandboxes.File, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.File, error) {
+func (a *Account) StatFile(ctx context.Context, id, path string) (backend.File, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.File, error) {
 		return a.gate.service.StatFile(ctx, a.ref(id), path)
 	})
 }
 
 // ListFiles returns the files below dir, oldest first.
-func (a *Account) ListFiles(ctx context.Context, id, dir string) (files []sandboxes.File, truncated bool, err error) {
+func (a *Account) ListFiles(ctx context.Context, id, dir string) (files []backend.File, truncated bool, err error) {
 	err = a.awake(ctx, func(ctx context.Context) error {
 		files, truncated, err = a.gate.service.ListFiles(ctx, a.ref(id), dir)
 		return err
@@ -127,17 +127,17 @@ func (a *Account) timeout(seconds *float64, background bool) (time.Duration, err
 }
 
 // RunCode runs Python on the sandbox's kernel.
-func (a *Account) RunCode(ctx context.Context, id, source string, timeoutSeconds *float64) (sandboxes.CodeResult, error) {
+func (a *Account) RunCode(ctx context.Context, id, source string, timeoutSeconds *float64) (backend.CodeResult, error) {
 	timeout, err := a.timeout(timeoutSeconds, false)
 	if err != nil {
-		return sandboxes.CodeResult{}, err
+		return backend.CodeResult{}, err
 	}
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.CodeResult, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.CodeResult, error) {
 		// The sandbox keeps the timeout, unless its code has tampered with that. The run may wait behind another.
 		limit := timeout + time.Duration(a.gate.Settings.Limits.Timeout) + time.Minute
-		ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w: it did not answer within %s", sandboxes.ErrSandbox, limit))
+		ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("%w: it did not answer within %s", backend.ErrSandbox, limit))
 		defer cancel()
-		return a.gate.service.RunCode(ctx, a.ref(id), sandboxes.Code{Source: source, Timeout: timeout})
+		return a.gate.service.RunCode(ctx, a.ref(id), backend.Code{Source: source, Timeout: timeout})
 	})
 }
 
@@ -154,20 +154,20 @@ type Command struct {
 	TimeoutSeconds *float64
 	Background     bool
 	// Stream, unless it is nil, takes the output in place of the result.
-	Stream func(sandboxes.Chunk) error
+	Stream func(backend.Chunk) error
 }
 
 // Shell is the Argv of a shell's command.
 func Shell(command string) []string { return []string{"/bin/sh", "-c", command} }
 
 // RunCommand waits for the command's end, unless it is in the background.
-func (a *Account) RunCommand(ctx context.Context, id string, c Command) (sandboxes.CommandResult, error) {
+func (a *Account) RunCommand(ctx context.Context, id string, c Command) (backend.CommandResult, error) {
 	timeout, err := a.timeout(c.TimeoutSeconds, c.Background)
 	if err != nil {
-		return sandboxes.CommandResult{}, err
+		return backend.CommandResult{}, err
 	}
-	command := sandboxes.Command{Argv: c.Argv, Dir: c.Dir, Env: c.Env, Stdin: []byte(c.Stdin), Timeout: timeout}
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.CommandResult, error) {
+	command := backend.Command{Argv: c.Argv, Dir: c.Dir, Env: c.Env, Stdin: []byte(c.Stdin), Timeout: timeout}
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.CommandResult, error) {
 		if c.Background {
 			return a.gate.service.StartCommand(ctx, a.ref(id), command)
 		}
@@ -176,14 +176,14 @@ func (a *Account) RunCommand(ctx context.Context, id string, c Command) (sandbox
 }
 
 // GetCommand returns a background command's state.
-func (a *Account) GetCommand(ctx context.Context, id, command string) (sandboxes.CommandResult, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (sandboxes.CommandResult, error) {
+func (a *Account) GetCommand(ctx context.Context, id, command string) (backend.CommandResult, error) {
+	return awakeFor(ctx, a, func(ctx context.Context) (backend.CommandResult, error) {
 		return a.gate.service.GetCommand(ctx, a.ref(id), command)
 	})
 }
 
 // KillCommand ends a background command.
-func (a *Account) KillCommand(ctx context.Context, id, command string) (result sandboxes.CommandResult, err error) {
+func (a *Account) KillCommand(ctx context.Context, id, command string) (result backend.CommandResult, err error) {
 	err = a.stopping(ctx, func(ctx context.Context) error {
 		result, err = a.gate.service.KillCommand(ctx, a.ref(id), command)
 		return err
@@ -192,7 +192,7 @@ func (a *Account) KillCommand(ctx context.Context, id, command string) (result s
 }
 
 // UseTerminal lends a new terminal to use, which must return once its context ends.
-func (a *Account) UseTerminal(ctx context.Context, id string, spec sandboxes.TerminalSpec, use func(context.Context, sandboxes.Terminal)) error {
+func (a *Account) UseTerminal(ctx context.Context, id string, spec backend.TerminalSpec, use func(context.Context, backend.Terminal)) error {
 	return a.awake(ctx, func(ctx context.Context) error {
 		terminal, err := a.gate.service.OpenTerminal(ctx, a.ref(id), spec)
 		if err != nil {

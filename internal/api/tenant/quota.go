@@ -12,9 +12,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/filelock"
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
 // A token's creates run side by side, in any number of processes. Each holds a claim until its sandbox is listed:
@@ -98,10 +98,10 @@ func (a *Account) reserve(ctx context.Context, memory int64) (release func(), er
 func (a *Account) fits(l load) error {
 	switch {
 	case l.sandboxes > a.grant.Sandboxes:
-		return fmt.Errorf("%w: this token may have %d sandboxes; delete one first", sandboxes.ErrQuota, a.grant.Sandboxes)
+		return fmt.Errorf("%w: this token may have %d sandboxes; delete one first", backend.ErrQuota, a.grant.Sandboxes)
 	case l.memory > int64(a.grant.Memory):
 		return fmt.Errorf("%w: this token's sandboxes may have %s of memory together, and with this one would have %s",
-			sandboxes.ErrQuota, a.grant.Memory, settings.Size(l.memory))
+			backend.ErrQuota, a.grant.Memory, settings.Size(l.memory))
 	}
 	return nil
 }
@@ -109,7 +109,7 @@ func (a *Account) fits(l load) error {
 func (a *Account) used(ctx context.Context) (l load, err error) {
 	all, err := a.List(ctx)
 	for _, box := range all {
-		if box.Status != sandboxes.Expired {
+		if box.Status != backend.Expired {
 			l = load{l.sandboxes + 1, l.memory + box.Memory}
 		}
 	}

@@ -12,9 +12,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/api/billing"
 	"github.com/agentvm/agentvm/internal/api/config"
-	"github.com/agentvm/agentvm/internal/sandboxes"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -28,8 +28,8 @@ var (
 // Public reports whether an error's text is meant for the caller. Any other may tell of the node, and is only logged.
 func Public(err error) bool {
 	for _, kind := range []error{
-		ErrTooLarge, ErrPayment, ErrBilling, sandboxes.ErrNotFound, sandboxes.ErrInvalid, sandboxes.ErrForbidden, sandboxes.ErrQuota,
-		sandboxes.ErrExpired, sandboxes.ErrStopped, sandboxes.ErrBusy, sandboxes.ErrNoKernel, sandboxes.ErrUnreachable, sandboxes.ErrSandbox,
+		ErrTooLarge, ErrPayment, ErrBilling, backend.ErrNotFound, backend.ErrInvalid, backend.ErrForbidden, backend.ErrQuota,
+		backend.ErrExpired, backend.ErrStopped, backend.ErrBusy, backend.ErrNoKernel, backend.ErrUnreachable, backend.ErrSandbox,
 	} {
 		if errors.Is(err, kind) {
 			return true
@@ -40,7 +40,7 @@ func Public(err error) bool {
 
 // Invalid is an error in a request.
 func Invalid(format string, args ...any) error {
-	return fmt.Errorf("%w: %s", sandboxes.ErrInvalid, fmt.Sprintf(format, args...))
+	return fmt.Errorf("%w: %s", backend.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
 // Gate gives each token its Account.
@@ -48,7 +48,7 @@ type Gate struct {
 	Settings *config.Settings
 	Log      *slog.Logger
 
-	service sandboxes.Service
+	service backend.Service
 	node    settings.Node
 	webhook *billing.Webhook // nil without billing
 	holds   billing.Holds
@@ -62,7 +62,7 @@ type Gate struct {
 }
 
 // New touches no sandbox. Maintain must run beside the gate's users.
-func New(service sandboxes.Service, s *config.Settings, node settings.Node, log *slog.Logger) (g *Gate, err error) {
+func New(service backend.Service, s *config.Settings, node settings.Node, log *slog.Logger) (g *Gate, err error) {
 	g = &Gate{
 		Settings: s, Log: log, service: service, node: node, holds: billing.Holds(filepath.Join(node.StateDir, "billing-holds")),
 		ledger: make(chan struct{}, 1), accounts: map[string]*Account{},
@@ -110,12 +110,12 @@ func (a *Account) Admit() (leave func(), err error) {
 	const spare = 64
 	if a.open.Add(1) > int64(a.grant.Requests+spare) {
 		a.open.Add(-1)
-		return nil, fmt.Errorf("%w: this token has too many requests under way", sandboxes.ErrQuota)
+		return nil, fmt.Errorf("%w: this token has too many requests under way", backend.ErrQuota)
 	}
 	return func() { a.open.Add(-1) }, nil
 }
 
-func (a *Account) ref(id string) sandboxes.Ref { return sandboxes.Ref{Owner: a.Token, ID: id} }
+func (a *Account) ref(id string) backend.Ref { return backend.Ref{Owner: a.Token, ID: id} }
 
 // awake carries out anything that runs or wakes a sandbox. That counts as one of the token's requests, and is
 // refused or cut short once its balance is spent.
@@ -160,7 +160,7 @@ func (a *Account) enter(ctx context.Context, cancel context.CancelCauseFunc, req
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if len(a.calls) >= requests {
-		return fmt.Errorf("%w: this token may have %d requests under way", sandboxes.ErrQuota, a.grant.Requests)
+		return fmt.Errorf("%w: this token may have %d requests under way", backend.ErrQuota, a.grant.Requests)
 	}
 	a.calls[ctx] = cancel
 	return nil

@@ -17,8 +17,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/atomicfile"
-	"github.com/agentvm/agentvm/internal/stored"
+	"github.com/agentvm/agentvm/internal/sys/atomicfile"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
 const (

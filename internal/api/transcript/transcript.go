@@ -5,7 +5,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agentvm/agentvm/internal/sandboxes"
+	"github.com/agentvm/agentvm/internal/api/backend"
 )
 
 // Join starts each part that is not empty on a line of its own.
@@ -21,7 +21,7 @@ func Join(parts ...string) string {
 }
 
 // Code is the text that a notebook would show below the cell.
-func Code(r sandboxes.CodeResult) string {
+func Code(r backend.CodeResult) string {
 	parts := []string{r.Stdout, r.Stderr, r.Value}
 	if e := r.Error; e != nil {
 		parts = append(parts, e.Traceback...)

@@ -16,7 +16,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/agentvm/agentvm/internal/network"
+	"github.com/agentvm/agentvm/internal/host/network"
 )
 
 // The mocks' addresses. Every name leads to the good ones, unless Point says otherwise.

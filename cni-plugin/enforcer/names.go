@@ -1,0 +1,131 @@
+package enforcer
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/agentvm/agentvm/cni-plugin/protocol"
+	"github.com/agentvm/agentvm/cni-plugin/rules"
+	"github.com/agentvm/agentvm/internal/policy"
+)
+
+const (
+	// nameLifetime is longer than most TTLs, because programs keep addresses for longer than they are told. After it,
+	// a name is looked up again before it opens a connection.
+	nameLifetime    = 2 * time.Hour
+	namesPerAddress = 8
+	// untilDisplaced is a lifetime that never ends.
+	untilDisplaced = 100 * 365 * 24 * time.Hour
+	// recheckDeadline covers the gateway's lookup.
+	recheckDeadline = 15 * time.Second
+)
+
+// names is the allowed names that the gateway has resolved to each address.
+type names struct {
+	mu     sync.Mutex
+	byAddr recent[netip.Addr, []lookup]
+}
+
+type lookup struct {
+	name string
+	at   time.Time
+}
+
+func (n *names) learn(name string, addrs []netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for _, addr := range addrs {
+		others := n.without(name, addr)
+		n.byAddr.young[addr] = append([]lookup{{name, time.Now()}}, others[:min(len(others), namesPerAddress-1)]...)
+	}
+}
+
+func (n *names) forget(name string, addr netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	others := n.without(name, addr)
+	n.byAddr.young[addr] = others
+}
+
+func (n *names) without(name string, addr netip.Addr) []lookup {
+	n.byAddr.age(untilDisplaced)
+	known, _ := n.byAddr.get(addr)
+	return slices.DeleteFunc(slices.Clone(known), func(l lookup) bool { return l.name == name })
+}
+
+func (n *names) clear() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.byAddr = recent[netip.Addr, []lookup]{}
+}
+
+// of lists an address's names, latest first. The expired ones are past nameLifetime.
+func (n *names) of(addr netip.Addr) (current, expired []string) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	known, _ := n.byAddr.get(addr)
+	for _, l := range known {
+		if time.Since(l.at) < nameLifetime {
+			current = append(current, l.name)
+		} else {
+			expired = append(expired, l.name)
+		}
+	}
+	return current, expired
+}
+
+// namesOf lists the names by which a connection to an address is judged.
+func (w *Enforcer) namesOf(addr netip.Addr) []string {
+	current, _ := w.names.of(addr)
+	return append(current, w.stack.Place.Hosts.Names(addr)...)
+}
+
+// SetHosts tells the warden which names the container's creator has given addresses.
+func (w *Enforcer) SetHosts(hosts policy.Hosts) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.stack.Place.Hosts = hosts; w.queue == nil {
+		return nil
+	}
+	return w.configureGateway()
+}
+
+// expiredNames lists the names that would allow a flow which is refused without them.
+func (w *Enforcer) expiredNames(f flow) []string {
+	_, expired := w.names.of(f.to.Addr())
+	if len(expired) == 0 {
+		return nil
+	}
+	current := w.namesOf(f.to.Addr())
+	if mark, _ := judge(&w.stack, f, current); mark != rules.Refuse {
+		return nil
+	}
+	return slices.DeleteFunc(expired, func(name string) bool {
+		mark, _ := judge(&w.stack, f, append(slices.Clone(current), name))
+		return mark != rules.Direct
+	})
+}
+
+// recheck renews the first of some names that still leads to an address, and forgets those that no longer do. So a
+// program that looked a name up once can connect for as long as the address is right. It runs without the warden's lock.
+func (w *Enforcer) recheck(g *gateway, names []string, addr netip.Addr) {
+	for _, name := range names {
+		stillLeads, err, _ := w.rechecks.Do(fmt.Sprint(name, " ", addr), func() (any, error) {
+			ctx, cancel := context.WithTimeout(context.Background(), w.node.Deadline(recheckDeadline))
+			defer cancel()
+			return protocol.Recheck.Call(ctx, g.peer, policy.Target{Name: name, Addr: addr})
+		})
+		switch {
+		case err != nil: // The connection is refused, and the next one asks again.
+		case stillLeads.(bool):
+			w.names.learn(name, []netip.Addr{addr})
+			return
+		default:
+			w.names.forget(name, addr)
+		}
+	}
+}

@@ -1,0 +1,94 @@
+package enforcer
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/containerd/log"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/agentvm/agentvm/internal/host/network"
+	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+// nodeSettleTime gathers the changes to the node's networks, which come in bursts, before open connections are judged again.
+const nodeSettleTime = time.Second
+
+// NodeAddresses lists the addresses of the calling thread's network namespace.
+func NodeAddresses() ([]netip.Addr, error) {
+	node, err := network.ReadNode()
+	return node.Addresses, err
+}
+
+// NodePlace returns the part of a sandbox's place that all on the node share. It reads the calling thread's network namespace.
+func NodePlace(s settings.Node) (policy.Place, error) {
+	node, err := network.ReadNode()
+	// Some network plugins add such a route for each pod. It is private anyway, and would only cause updates.
+	links := slices.DeleteFunc(node.Links, func(p netip.Prefix) bool { return p.IsSingleIP() && policy.IsPrivate(p.Addr()) })
+	return policy.Place{Node: node.Addresses, Links: links, Near: slices.Clone(s.ClusterCIDRs)}, err
+}
+
+// watchNode reads the node's networks, and follows them from then on.
+func (w *Enforcer) watchNode() error {
+	if w.nodeChanges != nil {
+		return nil
+	}
+	// The caller's thread is in the sandbox's namespace, and a new goroutine is not.
+	var onHost errgroup.Group
+	onHost.Go(func() error {
+		changes, err := network.WatchNode()
+		if err != nil {
+			return err
+		}
+		if _, err := w.readNode(); err != nil {
+			changes.Close()
+			return err
+		}
+		w.nodeChanges = changes
+		go w.followNode(changes)
+		return nil
+	})
+	return onHost.Wait()
+}
+
+func (w *Enforcer) followNode(changes *network.Watcher) {
+	for changes.Wait() {
+		time.Sleep(nodeSettleTime)
+		w.mu.Lock()
+		if err := w.catchUpWithNode(); err != nil {
+			log.L.WithError(err).Warn("new connections are refused until the node's networks can be read")
+		}
+		w.mu.Unlock()
+	}
+}
+
+func (w *Enforcer) readNode() (changed bool, err error) {
+	now, err := NodePlace(w.node)
+	if w.nodeUnread = err != nil; err != nil {
+		return false, err
+	}
+	place := &w.stack.Place
+	changed = !slices.Equal(now.Node, place.Node) || !slices.Equal(now.Links, place.Links)
+	place.Node, place.Links = now.Node, now.Links
+	return changed, nil
+}
+
+// catchUpWithNode puts any change to the node's networks in force. It comes before each verdict, so that a new address
+// is never open for a moment.
+func (w *Enforcer) catchUpWithNode() error {
+	if w.closed.Load() || w.queue == nil || !w.nodeChanges.Take() && !w.nodeUnread {
+		return nil
+	}
+	changed, err := w.readNode()
+	if !changed {
+		return err
+	}
+	if err = errors.Join(w.configureGateway(), w.flows.cut(w.rejudge)); err != nil {
+		w.fail(fmt.Errorf("a change to the node's networks could not be put in force: %w", err))
+	}
+	return err
+}

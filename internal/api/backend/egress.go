@@ -1,0 +1,182 @@
+package backend
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/agentvm/agentvm/cni-plugin/enforcer"
+	"github.com/agentvm/agentvm/internal/policy"
+)
+
+// A sandbox's egress is the intersection of the node's ceiling and of these layers:
+//
+//   - the widest policy and the named one, which the hook attaches to the network namespace;
+//   - a policy of its own, which has its secrets, and denies the other sandboxes and the node;
+//   - its allowed domains, in the annotation that narrows.
+
+const (
+	maxDomains = 256
+	maxSecrets = 64
+)
+
+var variableName = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]{0,127}$`)
+
+// operatorPolicies are the names of the first layers.
+func (n Network) operatorPolicies() []string {
+	names := []string{cmp.Or(n.Widest, policy.Public)}
+	if n.Policy != "" {
+		names = append(names, n.Policy)
+	}
+	return names
+}
+
+// sampleOf refuses what is not a name or a wildcard, and returns a name that stands for it.
+func sampleOf(domain string) (string, error) {
+	rule, err := policy.ParseRule(domain)
+	if err != nil {
+		return "", fmt.Errorf("%w: the domain %.300s", ErrInvalid, err)
+	}
+	// No rule is likely to name this label, so only a wildcard allows it.
+	sample := strings.Replace(rule.String(), "*.", "any-name-at-all.", 1)
+	one, err := policy.ParseRule(sample)
+	if target, ok := one.Target(); err != nil || !ok || target.Name == "" || target.Port != 0 || len(domain) > 255 {
+		return "", fmt.Errorf("%w: %.300q is not a domain, such as example.com or *.example.com", ErrInvalid, domain)
+	}
+	return sample, nil
+}
+
+// checkNetwork refuses a domain that could never be reached, and returns the values of the secrets by name.
+func (s *service) checkNetwork(n Network) (map[string]string, error) {
+	switch {
+	case n.Disabled && len(n.AllowedDomains)+len(n.Secrets) > 0:
+		return nil, fmt.Errorf("%w: a sandbox without a network has no domains or secrets", ErrInvalid)
+	case len(n.AllowedDomains) > maxDomains || len(n.Secrets) > maxSecrets:
+		return nil, fmt.Errorf("%w: a sandbox has at most %d domains and %d secrets", ErrInvalid, maxDomains, maxSecrets)
+	case n.Disabled:
+		return nil, nil
+	}
+	layers, _, err := policy.NewLibrary(s.node).Resolve(policy.Request{Networks: n.operatorPolicies(), Override: policy.Open})
+	if err != nil {
+		return nil, err
+	}
+	stack := policy.Stack{Layers: layers}
+	allows := func(name string, port uint16) bool { return stack.Decide(policy.Target{Name: name, Port: port}).Allow }
+	for _, domain := range n.AllowedDomains {
+		sample, err := sampleOf(domain)
+		if err != nil {
+			return nil, err
+		}
+		if !allows(sample, policy.TLSPort) && !allows(sample, policy.HTTPPort) {
+			return nil, fmt.Errorf("%w: the operator's policy does not allow the domain %q", ErrForbidden, domain)
+		}
+	}
+	listed, err := policy.Narrowing("allowed domains", strings.Join(n.AllowedDomains, ","))
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	values := map[string]string{}
+	for _, secret := range n.Secrets {
+		sample, err := secret.check(values)
+		switch {
+		case err != nil:
+			return nil, err
+		case !allows(sample, policy.TLSPort):
+			return nil, fmt.Errorf("%w: the operator's policy does not allow HTTPS to the domain %q", ErrForbidden, secret.Domain)
+		case len(n.AllowedDomains) > 0 && !(&policy.Stack{Layers: []*policy.Policy{listed}}).Lookup(sample).Allow:
+			return nil, fmt.Errorf("%w: the domain %q of the secret %s is not among the allowed domains", ErrInvalid, secret.Domain, secret.Name)
+		}
+		values[secret.Name] = secret.Value
+	}
+	return values, nil
+}
+
+// check returns a sample of the secret's domain. Its errors never have the value.
+func (secret Secret) check(earlier map[string]string) (string, error) {
+	if !variableName.MatchString(secret.Name) {
+		return "", fmt.Errorf("%w: a secret's name must be that of a variable, and %.80q is not", ErrInvalid, secret.Name)
+	}
+	if _, err := enforcer.CleanSecret([]byte(secret.Value)); err != nil {
+		return "", fmt.Errorf("%w: %s: %w", ErrInvalid, secret.Name, err)
+	}
+	if value, ok := earlier[secret.Name]; ok && value != secret.Value {
+		return "", fmt.Errorf("%w: the secret %s has two values", ErrInvalid, secret.Name)
+	}
+	return sampleOf(secret.Domain)
+}
+
+func (s *service) policyFile(id string) string { return policy.NewLibrary(s.node).Path(id) }
+
+// writeFiles makes the files that the sandbox's spec refers to. They last only as long as one task.
+func (s *service) writeFiles(p plan) error {
+	if err := os.MkdirAll(s.dirOf(p.ID), 0o700); err != nil {
+		return err
+	}
+	forGuest := func(name, content string) error {
+		path := filepath.Join(s.dirOf(p.ID), name)
+		return errors.Join(os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644))
+	}
+	if err := forGuest("hosts", "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 "+hostname+"\n"); err != nil || p.Network.Disabled {
+		return err
+	}
+	node, err := enforcer.NodeAddresses()
+	if err != nil {
+		return err
+	}
+	own, err := s.ownPolicy(p.box, node)
+	if err != nil {
+		return err
+	}
+	return errors.Join(forGuest("resolv.conf", s.resolvConf()), os.MkdirAll(s.node.PolicyDir, 0o755), os.WriteFile(s.policyFile(p.ID), own, 0o600))
+}
+
+func (s *service) ownPolicy(b *box, node []netip.Addr) ([]byte, error) {
+	deny := []string{s.subnet.String()}
+	for _, addr := range node {
+		if addr.IsGlobalUnicast() && !s.subnet.Contains(addr) {
+			deny = append(deny, addr.String())
+		}
+	}
+	hosts := map[string][]string{}
+	for _, secret := range b.Network.Secrets {
+		hosts[secret.Name] = append(hosts[secret.Name], secret.Domain)
+	}
+	credentials := []map[string]any{}
+	for _, name := range slices.Sorted(maps.Keys(hosts)) {
+		credentials = append(credentials, map[string]any{"env": name, "file": filepath.Join(s.secretsDir(b.ID), name), "hosts": hosts[name]})
+	}
+	content, err := yaml.Marshal(map[string]any{"version": 1, "allow": []string{policy.Open}, "deny": deny, "credentials": credentials})
+	return append([]byte("# `agentvm serve` made this for one sandbox, and removes it. The operator's policies apply beside it.\n"), content...), err
+}
+
+func (s *service) resolvConf() string {
+	resolvers := s.resolvers
+	// Under systemd-resolved the first names only loopback.
+	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
+		if len(resolvers) > 0 {
+			break
+		}
+		content, _ := os.ReadFile(path) // It need not exist.
+		for line := range strings.Lines(string(content)) {
+			if words := strings.Fields(line); len(words) >= 2 && words[0] == "nameserver" {
+				if addr, err := netip.ParseAddr(words[1]); err == nil && addr.Is4() && !addr.IsLoopback() {
+					resolvers = append(resolvers, addr)
+				}
+			}
+		}
+	}
+	var text strings.Builder
+	for _, addr := range resolvers {
+		fmt.Fprintln(&text, "nameserver", addr)
+	}
+	return text.String()
+}

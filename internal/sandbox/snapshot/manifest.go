@@ -1,0 +1,169 @@
+// Package snapshot stores running workloads for another sandbox to go on with: as named templates, as checkpoints,
+// and as the memory of a suspended sandbox that must outlast its shim.
+package snapshot
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/agentvm/agentvm/cni-plugin/enforcer"
+	"github.com/agentvm/agentvm/internal/sys/stored"
+	"github.com/agentvm/agentvm/internal/vm/driver"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+const formatVersion = 1
+
+// SharesFile is the part that has the file server's state. Only a checkpoint has it.
+const SharesFile = "shares"
+
+// Manifest describes a saved workload.
+type Manifest struct {
+	Version int `json:"version"`
+	// Protocol is the wire.Version of the agent in it.
+	Protocol int       `json:"agent_protocol"`
+	Created  time.Time `json:"created"`
+	// Source names the container that was saved, and Container is its ID in the guest.
+	Source    string `json:"source"`
+	Container string `json:"container"`
+
+	VMM      string       `json:"vmm"`
+	Emulated bool         `json:"emulated"`
+	CPU      CPU          `json:"cpu"`
+	Shape    driver.Shape `json:"shape"`
+
+	// Image is the digest of a block root's image.
+	Image string `json:"image,omitempty"`
+	// Own has the slots of the layers that lie over that image, from the top.
+	Own      []int `json:"own_layers,omitempty"`
+	Terminal bool  `json:"terminal"`
+	// Resources are the limits in the guest, as in an OCI spec.
+	Resources json.RawMessage `json:"resources"`
+	// Binds are the container's paths of what it has mounted from outside, parents first.
+	Binds   []string         `json:"binds"`
+	Lineage enforcer.Lineage `json:"lineage"`
+
+	Parts []Part `json:"parts"`
+}
+
+// Part is one of the files.
+type Part struct {
+	Name string `json:"name"`
+	Size int64  `json:"size"`
+	// path is where it is while it is being saved.
+	path string
+}
+
+// CPU is what a guest has found out about the processor.
+type CPU struct {
+	Model    string   `json:"model"`
+	Features []string `json:"features"`
+}
+
+func thisCPU() CPU {
+	info := driver.CPU()
+	var model []string
+	for _, field := range []string{"vendor_id", "cpu family", "model", "CPU implementer", "CPU part"} {
+		if value := info[field]; value != "" {
+			model = append(model, field+" "+value)
+		}
+	}
+	return CPU{strings.Join(model, ", "), strings.Fields(info["flags"] + " " + info["Features"])}
+}
+
+// Describe completes a manifest, for a snapshot that a driver has made on this node. The files must stay as they are until
+// they have been stored.
+func (m *Manifest) Describe(driver driver.Info, snapshot string, disks driver.Disks) error {
+	m.Version, m.Protocol, m.Created = formatVersion, wire.Version, time.Now().UTC()
+	m.VMM, m.Emulated, m.CPU = driver.Name, driver.Emulated, thisCPU()
+	entries, err := os.ReadDir(snapshot)
+	for _, entry := range entries {
+		err = errors.Join(err, m.Add(entry.Name(), filepath.Join(snapshot, entry.Name())))
+	}
+	for slot, d := range disks {
+		if d != "" {
+			err = errors.Join(err, m.Add(wire.SlotName(slot), string(d)))
+		}
+	}
+	return err
+}
+
+// Add makes a file a part.
+func (m *Manifest) Add(name, path string) error {
+	info, err := os.Stat(path)
+	if err == nil {
+		m.Parts = append(m.Parts, Part{name, info.Size(), path})
+	}
+	return err
+}
+
+// slot is that of a part that is a disk.
+func (p Part) slot() (slot int, isDisk bool) {
+	for slot := range wire.Slots {
+		if p.Name == wire.SlotName(slot) {
+			return slot, true
+		}
+	}
+	return 0, false
+}
+
+// changes reports whether a guest writes to the part, which therefore cannot be shared.
+func (p Part) changes() bool {
+	slot, isDisk := p.slot()
+	return isDisk && wire.IsWritableSlot(slot)
+}
+
+func (m *Manifest) read(content []byte) error {
+	if err := stored.Decode("it", content, formatVersion, m); err != nil {
+		return err
+	}
+	return m.check()
+}
+
+// check refuses what no release has written.
+func (m *Manifest) check() error {
+	sizes, writable := map[string]int64{}, 0
+	for _, p := range m.Parts {
+		_, isDisk := p.slot()
+		_, repeated := sizes[p.Name]
+		if repeated || !isDisk && !slices.Contains([]string{driver.StateFile, driver.MemoryFile, driver.ProgramFile, SharesFile}, p.Name) {
+			return fmt.Errorf("it is damaged: it has a part %q", p.Name)
+		}
+		if sizes[p.Name] = p.Size; p.changes() {
+			writable++
+		}
+	}
+	if sizes[driver.StateFile] <= 0 || m.Shape.VCPUs <= 0 || m.Shape.Memory <= 0 || sizes[driver.MemoryFile] != m.Shape.Memory || writable != min(len(m.Image), 1) {
+		return errors.New("it is damaged: its parts do not make a VM")
+	}
+	return nil
+}
+
+// RunsUnder says why this node cannot go on with the workload, if it cannot.
+func (m *Manifest) RunsUnder(driver driver.Info) error {
+	describe := func(name string, emulated bool) string {
+		if emulated {
+			return name + " with emulation"
+		}
+		return name
+	}
+	here := thisCPU()
+	missing := slices.DeleteFunc(slices.Clone(m.CPU.Features), func(feature string) bool { return slices.Contains(here.Features, feature) })
+	switch {
+	case m.Protocol != wire.Version:
+		return fmt.Errorf("its agent speaks version %d of the protocol, and this release speaks %d", m.Protocol, wire.Version)
+	case m.VMM != driver.Name || m.Emulated != driver.Emulated:
+		return fmt.Errorf("it was saved under %s, and this node runs %s", describe(m.VMM, m.Emulated), describe(driver.Name, driver.Emulated))
+	case m.CPU.Model != here.Model:
+		return fmt.Errorf("it was saved on another CPU (%s) than this node's (%s)", m.CPU.Model, here.Model)
+	case len(missing) > 0:
+		return fmt.Errorf("it was saved on a CPU with features that this node's lacks: %s", strings.Join(missing, " "))
+	}
+	return nil
+}

@@ -1,0 +1,68 @@
+package snapshot
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/agentvm/agentvm/internal/vm/driver"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// Saved is a template or checkpoint that is open. It stays whole if its name is removed or given to another meanwhile, or
+// else Place fails.
+type Saved struct {
+	Manifest
+	Purpose wire.Purpose
+	// Title names it in messages.
+	Title string
+
+	source *os.File
+	// fetch is called for each part in order.
+	fetch func(ctx context.Context, p Part, to string) error
+}
+
+// Place puts the parts in a new directory, which is then a snapshot to restore, apart from the writable disk. That goes
+// to the path disk, as a copy of its own.
+func (s *Saved) Place(ctx context.Context, dir, disk string) (disks driver.Disks, err error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return disks, err
+	}
+	for _, p := range s.Parts {
+		to := filepath.Join(dir, p.Name)
+		if p.changes() {
+			to = disk
+		}
+		if err := s.fetch(ctx, p, to); err != nil {
+			return disks, fmt.Errorf("%s, part %s: %w", s.Title, p.Name, err)
+		}
+		if info, err := os.Stat(to); err != nil || info.Size() != p.Size {
+			return disks, fmt.Errorf("%s is damaged: its part %s has changed since it was saved", s.Title, p.Name)
+		}
+		if slot, isDisk := p.slot(); isDisk {
+			disks[slot] = driver.Disk(to)
+		}
+	}
+	return disks, nil
+}
+
+// DiskSize is that of the writable disk, or 0.
+func (s *Saved) DiskSize() int64 {
+	if i := slices.IndexFunc(s.Parts, Part.changes); i >= 0 {
+		return s.Parts[i].Size
+	}
+	return 0
+}
+
+// Close can be repeated.
+func (s *Saved) Close() { _ = s.source.Close() }
+
+// modeOf lets a VMM read a part through a link or a mount. The directories that hold parts are root's alone.
+func modeOf(p Part) os.FileMode {
+	if p.changes() {
+		return 0o600
+	}
+	return 0o444
+}

@@ -1,0 +1,120 @@
+package vm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/containerd/ttrpc"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/agentvm/agentvm/internal/sys/tail"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// ErrSuspended is the failure of a call that is not worth a wake.
+var ErrSuspended = errors.New("the VM is suspended")
+
+func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, response *ttrpc.Response, _ *ttrpc.UnaryClientInfo, invoke ttrpc.Invoker) error {
+	call := func(ctx context.Context) error {
+		defer m.trips.begin(ctx)()
+		m.control.owed.Add(1)
+		return explainCall(ctx, invoke(ctx, request, response), response)
+	}
+	switch request.Method {
+	case "Wait", "WaitOOM":
+		return m.wait(ctx, call)
+	case "Init", "Quiesce", "SyncClock": // These are the machine's own, made under its gate.
+	case "Stats":
+		if m.resting.Load() || !m.gate.TryRLock() {
+			return ErrSuspended
+		}
+		defer m.gate.RUnlock()
+		if m.asleep() {
+			return ErrSuspended
+		}
+		defer func(began time.Time) { m.watching.Add(int64(time.Since(began))) }(time.Now())
+	default:
+		use := m.use
+		if isAside(ctx) {
+			use = m.useOnceAwake
+		}
+		done, err := use()
+		if err != nil {
+			return err
+		}
+		defer done()
+		if request.Method == "Start" || request.Method == "Freeze" {
+			m.awaitClock(ctx)
+		}
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, m.callDeadline, fmt.Errorf("the guest did not answer %s within %s", request.Method, m.callDeadline))
+	defer cancel()
+	defer m.hold()()
+	return call(ctx)
+}
+
+// explainCall keeps only the text of the guest's errors, or it could pass for containerd's "not found" or a closed shim.
+func explainCall(ctx context.Context, err error, response *ttrpc.Response) error {
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return context.Cause(ctx)
+	case errors.Is(err, ttrpc.ErrClosed), errors.Is(err, net.ErrClosed), errors.Is(err, syscall.EPIPE):
+		return ErrLost
+	case err != nil:
+		return errors.New(tail.Printable(err.Error()))
+	case response.Status.GetCode() != 0:
+		return errors.New(tail.Printable(status.FromProto(response.Status).Message()))
+	}
+	return nil
+}
+
+// wait makes a call again in each session, until it is answered.
+func (m *Machine) wait(ctx context.Context, call func(context.Context) error) error {
+	for {
+		s, err := m.control.await()
+		if err != nil {
+			return ErrLost
+		}
+		inSession, cancel := context.WithCancel(ctx)
+		stop := context.AfterFunc(s.life, cancel)
+		err = call(inSession)
+		stop()
+		cancel()
+		if err == nil {
+			m.Rouse() // It may have come as the VM was being saved, and the output is still there.
+		}
+		if err == nil || s.life.Err() == nil || ctx.Err() != nil {
+			return err
+		}
+	}
+}
+
+// rehearse fails only if the guest does not answer. A template is of use without it.
+func (m *Machine) rehearse(ctx context.Context) error {
+	_, err := m.Agent.Rehearse(ctx, &emptypb.Empty{})
+	if err != nil && err != ErrLost && ctx.Err() == nil {
+		log.G(ctx).WithError(err).Warn("the guest's rehearsal failed, so containers start more slowly")
+		return nil
+	}
+	return err
+}
+
+func (m *Machine) initialize(ctx context.Context, purpose wire.Purpose, filter *wire.Filter) error {
+	entropy := make([]byte, 64)
+	_, _ = rand.Read(entropy) // It never fails.
+	_, err := m.Agent.Init(ctx, &wire.InitRequest{UnixNanos: time.Now().UnixNano(), Entropy: entropy, Purpose: purpose, Filter: filter})
+	return err
+}
+
+// Activity returns a count that rises with each call and with the traffic of each stream. Stats calls are left out, and
+// watching is the time that they have taken.
+func (m *Machine) Activity() (uses uint64, watching time.Duration) {
+	return m.uses.Load(), time.Duration(m.watching.Load())
+}

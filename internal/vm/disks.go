@@ -1,0 +1,67 @@
+package vm
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/agentvm/agentvm/internal/vm/driver"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+// Disks returns what is in each slot.
+func (m *Machine) Disks() driver.Disks {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.disks
+}
+
+// FreeSlots lists those of one kind.
+func (m *Machine) FreeSlots(writable bool) (slots []int) {
+	for slot, d := range m.Disks() {
+		if d == "" && wire.IsWritableSlot(slot) == writable {
+			slots = append(slots, slot)
+		}
+	}
+	return slots
+}
+
+// Attach puts a file in a free slot, and returns how the guest is to find it. Calls to it and Detach come one at a time.
+func (m *Machine) Attach(ctx context.Context, path string, writable bool) (*wire.Disk, error) {
+	free := m.FreeSlots(writable)
+	if len(free) == 0 {
+		return nil, fmt.Errorf("a VM has room for %d block roots and volumes in all", wire.Slots/2)
+	}
+	info, err := os.Stat(path)
+	if err == nil {
+		err = m.setDisk(ctx, free[0], driver.Disk(path))
+	}
+	if err != nil {
+		return nil, err
+	}
+	const sector = 512
+	return &wire.Disk{Slot: uint32(free[0]), Size: info.Size() / sector * sector}, nil
+}
+
+// Detach makes the VMM let go of a disk.
+func (m *Machine) Detach(ctx context.Context, d *wire.Disk) error {
+	return m.setDisk(ctx, int(d.GetSlot()), "")
+}
+
+func (m *Machine) setDisk(ctx context.Context, slot int, d driver.Disk) error {
+	done, err := m.use()
+	if err != nil {
+		return err
+	}
+	defer done()
+	defer m.hold()()
+	ctx, cancel := context.WithTimeout(ctx, m.callDeadline)
+	defer cancel()
+	if err := m.current().Attach(ctx, slot, d); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.disks[slot] = d
+	return nil
+}

@@ -1,0 +1,55 @@
+package driver
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// KVMDevice is the kernel's virtualization device.
+const KVMDevice = "/dev/kvm"
+
+// CheckKVM says why this machine cannot run a guest in hardware, if it cannot.
+func CheckKVM() error {
+	// Some hosts offer a KVM that interprets the guest's kernel. It creates VMs and then cannot run them.
+	if flags := strings.Fields(CPU()["flags"]); runtime.GOARCH == "amd64" && !slices.Contains(flags, "vmx") && !slices.Contains(flags, "svm") {
+		return errors.New("the CPU has no vmx or svm flag, so KVM cannot run a guest")
+	}
+	f, err := os.OpenFile(KVMDevice, os.O_RDWR, 0)
+	if err != nil {
+		return fmt.Errorf("KVM is not available: %w", err)
+	}
+	defer f.Close() //nolint:errcheck // Nothing was written.
+	const getAPIVersion, stableAPI = 0xae00, 12
+	if version, err := unix.IoctlRetInt(int(f.Fd()), getAPIVersion); err != nil || version != stableAPI {
+		return fmt.Errorf("%s does not answer as KVM", KVMDevice)
+	}
+	return nil
+}
+
+// CPU returns what /proc/cpuinfo says of the first processor. The caller may not change it.
+var CPU = sync.OnceValue(func() map[string]string {
+	f, err := os.Open("/proc/cpuinfo")
+	if err != nil {
+		return nil
+	}
+	defer f.Close() //nolint:errcheck // It is only read.
+	return parseCPU(f)
+})
+
+func parseCPU(r io.Reader) map[string]string {
+	fields := map[string]string{}
+	for lines := bufio.NewScanner(r); lines.Scan() && lines.Text() != ""; {
+		key, value, _ := strings.Cut(lines.Text(), ":")
+		fields[strings.TrimSpace(key)] = strings.TrimSpace(value)
+	}
+	return fields
+}

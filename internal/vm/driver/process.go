@@ -1,0 +1,127 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/sys/tail"
+)
+
+// Process is a running VMM.
+type Process struct {
+	cmd    *exec.Cmd
+	output *tail.Buffer
+	done   chan struct{}
+	// killed is true once Kill has been called.
+	killed atomic.Bool
+}
+
+// Start launches a VMM in a PID namespace of its own, and keeps the end of its output and the guest's console.
+func Start(cmd *exec.Cmd, c Config) (*Process, error) {
+	p := &Process{cmd: cmd, output: tail.New(), done: make(chan struct{})}
+	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = p.output, p.output, "/", []string{}
+	if cmd.SysProcAttr == nil {
+		cmd.SysProcAttr = &syscall.SysProcAttr{}
+	}
+	cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWPID | syscall.CLONE_NEWIPC
+	cmd.SysProcAttr.Setsid = true
+	if err := c.Launch(cmd); err != nil {
+		return nil, fmt.Errorf("start %s: %w", filepath.Base(cmd.Path), err)
+	}
+	go func() {
+		defer close(p.done)
+		_ = cmd.Wait() // Err reads the outcome.
+	}()
+	return p, nil
+}
+
+// PID is the VMM's process ID.
+func (p *Process) PID() int { return p.cmd.Process.Pid }
+
+// Exited reports whether Done is closed, after which the PID may be another's.
+func (p *Process) Exited() bool {
+	select {
+	case <-p.done:
+		return true
+	default:
+		return false
+	}
+}
+
+// CPUTime is what the VMM and its guest have used. It is 0 until Done is closed.
+func (p *Process) CPUTime() time.Duration {
+	if !p.Exited() {
+		return 0
+	}
+	return p.cmd.ProcessState.UserTime() + p.cmd.ProcessState.SystemTime()
+}
+
+// Done is closed when the VMM has exited.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
+// Wrote receives after the VMM has written output.
+func (p *Process) Wrote() <-chan struct{} { return p.output.Wrote() }
+
+// Err says how the VMM ended. It is valid once Done is closed.
+func (p *Process) Err() error {
+	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+		return fmt.Errorf("the VMM was ended by signal %d (%s)", status.Signal(), status.Signal())
+	}
+	return fmt.Errorf("the VMM exited with status %d: %s", p.cmd.ProcessState.ExitCode(), lastWords(p.output.Lines()))
+}
+
+// Signal sends sig to the VMM, unless it has exited.
+func (p *Process) Signal(sig syscall.Signal) error {
+	if err := p.cmd.Process.Signal(sig); !errors.Is(err, os.ErrProcessDone) {
+		return err
+	}
+	return nil
+}
+
+// Kill ends the VMM and waits for it. Anything gentler can deadlock Firecracker's logger.
+func (p *Process) Kill() {
+	p.killed.Store(true)
+	_ = p.Signal(syscall.SIGKILL) // Root can always signal its own child.
+	<-p.done
+}
+
+// Watch returns a context that also ends, with Err as its cause, when the VMM exits.
+func (p *Process) Watch(ctx context.Context) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		select {
+		case <-p.done:
+			cancel(p.Err())
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, func() { cancel(nil) }
+}
+
+// Abandon kills a VMM that failed to start, and returns the best account of why. A broken connection says less
+// than the exit that broke it.
+func (p *Process) Abandon(err error) error {
+	byAnother := !p.killed.Load() && p.isDying()
+	p.Kill()
+	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL || byAnother {
+		return p.Err()
+	}
+	return err
+}
+
+// isDying sees a SIGKILL at once, while the VMM's sockets close some time before it can be waited for.
+func (p *Process) isDying() bool {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
+	_, pending, _ := strings.Cut(string(status), "\nShdPnd:")
+	var signals uint64
+	_, _ = fmt.Sscanf(pending, "%x", &signals) // A process that has gone has none.
+	return err != nil || signals&(1<<(syscall.SIGKILL-1)) != 0 || p.Exited()
+}

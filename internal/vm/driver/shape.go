@@ -1,0 +1,62 @@
+package driver
+
+import (
+	"fmt"
+	"math/bits"
+
+	"github.com/agentvm/agentvm/internal/settings"
+)
+
+const (
+	minMemory = 256 << 20
+	maxMemory = 1 << 40
+)
+
+// Shape is a VM's size. Each shape has a template of its own.
+type Shape struct {
+	VCPUs  int   `json:"vcpus"`
+	Memory int64 `json:"memory_bytes"`
+	// Slots is true for a VM that can take disks. Others are spared the time that their devices add to a restore.
+	Slots bool `json:"slots,omitempty"`
+}
+
+// Fit returns the smallest size class that holds the limits and the guest's own need. Classes are powers of two.
+// A limit of zero takes its value from unlimited.
+func Fit(cpus int, memory int64, unlimited Shape) (Shape, error) {
+	s := unlimited
+	s.Memory = s.Memory >> 21 << 21 // The VMMs want whole huge pages.
+	if cpus > 0 {
+		// A CPU limit is a ceiling, which a smaller VM also keeps.
+		s.VCPUs = min(1<<bits.Len(uint(cpus-1)), settings.MaxVCPUs)
+	}
+	if memory > 0 {
+		for s.Memory = minMemory; s.Room() < memory; s.Memory *= 2 {
+			if s.Memory == maxMemory {
+				return Shape{}, fmt.Errorf("a memory limit of %d MiB does not fit the largest VM, which holds %d MiB", memory>>20, s.Room()>>20)
+			}
+		}
+	}
+	return s, nil
+}
+
+// Reserve is the memory that the guest needs for itself: the kernel and its page structures, the initramfs, the
+// agent with its buffers, and the free pages that keep the allocator working.
+func (s Shape) Reserve() int64 {
+	return 88<<20 + s.Memory/32
+}
+
+// Room is the largest memory limit that the VM holds.
+func (s Shape) Room() int64 {
+	return s.Memory - s.Reserve()
+}
+
+// Holds reports why the VM is too small for the limits, if it is.
+func (s Shape) Holds(cpus int, memory int64) error {
+	switch {
+	case min(cpus, settings.MaxVCPUs) > s.VCPUs:
+		return fmt.Errorf("%d CPUs is more than the container's VM has (%d); a VM cannot grow, so create the container again with that limit", cpus, s.VCPUs)
+	case memory > s.Room():
+		return fmt.Errorf("%d MiB is more than the container's VM holds (%d MiB); a VM cannot grow, so create the container again with that limit", memory>>20, s.Room()>>20)
+	}
+	return nil
+}
