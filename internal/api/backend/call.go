@@ -26,7 +26,7 @@ var failures = map[string]error{
 
 // complete fills in what every request has.
 func (s *service) complete(b *box, r toolbox.Request) toolbox.Request {
-	r.Version, r.User, r.Origin, r.DataDir, r.StateDir = toolbox.Version, b.user, b.origin, DataDir, stateDir
+	r.Version, r.User, r.Origin, r.DataDir, r.StateDir = toolbox.Version, b.user, b.origin, DataDir, toolbox.StateDir
 	r.MaxOutput, r.Grace = s.MaxOutput, s.node.Deadline(stopGrace)
 	return r
 }

@@ -257,11 +257,11 @@ func (s *service) startTask(ctx context.Context, id string) error {
 func (s *service) greet(ctx context.Context, p plan, op toolbox.Op) error {
 	program := toolbox.First
 	if op == toolbox.OpReady {
-		program = boundSteward
+		program = toolbox.MountPath
 	}
 	ctx, cancel := s.bounded(ctx, 0)
 	defer cancel()
-	e, err := s.startExec(ctx, p.box, process(p.env, program, toolbox.Serve), false)
+	e, err := s.startExec(ctx, p.box, toolbox.Process(p.env, program, toolbox.Serve), false)
 	if err != nil {
 		return err
 	}

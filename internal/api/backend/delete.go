@@ -85,7 +85,7 @@ func (s *service) removeAbandonedJail(id string) {
 }
 
 func (s *service) removeFiles(ctx context.Context, id string) error {
-	err := errors.Join(s.wiring(id).downIfUp(ctx), s.removeForkTemplate(id))
+	err := errors.Join(s.wiring(id).DownIfUp(ctx), s.removeForkTemplate(id))
 	for _, path := range []string{s.policyFile(id), s.dirOf(id), s.persistent(id).Dir + newSuffix, s.persistent(id).Dir} {
 		err = errors.Join(err, os.RemoveAll(path))
 	}

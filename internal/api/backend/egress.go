@@ -121,11 +121,7 @@ func (s *service) writeFiles(p plan) error {
 	if err := os.MkdirAll(s.dirOf(p.ID), 0o700); err != nil {
 		return err
 	}
-	forGuest := func(name, content string) error {
-		path := filepath.Join(s.dirOf(p.ID), name)
-		return errors.Join(os.WriteFile(path, []byte(content), 0o644), os.Chmod(path, 0o644))
-	}
-	if err := forGuest("hosts", "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 "+hostname+"\n"); err != nil || p.Network.Disabled {
+	if err := s.subnet.WriteFiles(s.dirOf(p.ID)); err != nil || p.Network.Disabled {
 		return err
 	}
 	node, err := enforcer.NodeAddresses()
@@ -136,16 +132,10 @@ func (s *service) writeFiles(p plan) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(forGuest("resolv.conf", s.resolvConf()), os.MkdirAll(s.node.PolicyDir, 0o755), os.WriteFile(s.policyFile(p.ID), own, 0o600))
+	return errors.Join(os.MkdirAll(s.node.PolicyDir, 0o755), os.WriteFile(s.policyFile(p.ID), own, 0o600))
 }
 
 func (s *service) ownPolicy(b *box, node []netip.Addr) ([]byte, error) {
-	deny := []string{s.subnet.String()}
-	for _, addr := range node {
-		if addr.IsGlobalUnicast() && !s.subnet.Contains(addr) {
-			deny = append(deny, addr.String())
-		}
-	}
 	hosts := map[string][]string{}
 	for _, secret := range b.Network.Secrets {
 		hosts[secret.Name] = append(hosts[secret.Name], secret.Domain)
@@ -154,29 +144,6 @@ func (s *service) ownPolicy(b *box, node []netip.Addr) ([]byte, error) {
 	for _, name := range slices.Sorted(maps.Keys(hosts)) {
 		credentials = append(credentials, map[string]any{"env": name, "file": filepath.Join(s.secretsDir(b.ID), name), "hosts": hosts[name]})
 	}
-	content, err := yaml.Marshal(map[string]any{"version": 1, "allow": []string{policy.Open}, "deny": deny, "credentials": credentials})
+	content, err := yaml.Marshal(map[string]any{"version": 1, "allow": []string{policy.Open}, "deny": s.subnet.Neighbours(node), "credentials": credentials})
 	return append([]byte("# `agentvm serve` made this for one sandbox, and removes it. The operator's policies apply beside it.\n"), content...), err
-}
-
-func (s *service) resolvConf() string {
-	resolvers := s.resolvers
-	// Under systemd-resolved the first names only loopback.
-	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
-		if len(resolvers) > 0 {
-			break
-		}
-		content, _ := os.ReadFile(path) // It need not exist.
-		for line := range strings.Lines(string(content)) {
-			if words := strings.Fields(line); len(words) >= 2 && words[0] == "nameserver" {
-				if addr, err := netip.ParseAddr(words[1]); err == nil && addr.Is4() && !addr.IsLoopback() {
-					resolvers = append(resolvers, addr)
-				}
-			}
-		}
-	}
-	var text strings.Builder
-	for _, addr := range resolvers {
-		fmt.Fprintln(&text, "nameserver", addr)
-	}
-	return text.String()
 }

@@ -53,7 +53,7 @@ func (s *service) startSteward(ctx context.Context, ref Ref, foreground bool) (e
 	err = s.withVM(ctx, ref, func(b *box, c containers.Container) error {
 		first, err := processOf(c)
 		if err == nil {
-			e, err = s.startExec(ctx, b, process(first.Env, toolbox.First, toolbox.Serve), foreground)
+			e, err = s.startExec(ctx, b, toolbox.Process(first.Env, toolbox.First, toolbox.Serve), foreground)
 		}
 		return err
 	})

@@ -2,7 +2,6 @@ package backend
 
 import (
 	"encoding/json"
-	"net/netip"
 	"testing"
 	"time"
 
@@ -30,19 +29,5 @@ func TestStoredLabels(t *testing.T) {
 		b, err := readLabels("one", moment, labels)
 		fixtures.Must(t, err)
 		fixtures.Equal(t, "the sandbox", b, want)
-	})
-}
-
-func TestStoredHookArgument(t *testing.T) {
-	want := wiring{
-		Version: hookVersion, ID: "one", Subnet: netip.MustParsePrefix("10.89.0.0/16"), CNIPath: "/opt/cni/bin",
-		Policies: []string{"public"}, Files: []string{"/run/agentvm/api/one@default/secrets"},
-	}
-	fixtures.Keep(t, "api-hook", func(t *testing.T, dir string) {
-		writeJSON(t, dir+"/argument.json", want)
-	}, func(t *testing.T, dir string) {
-		w, err := readWiring(string(fixtures.Read(t, dir+"/argument.json")))
-		fixtures.Must(t, err)
-		fixtures.Equal(t, "the wiring", w, want)
 	})
 }

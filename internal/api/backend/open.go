@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"sync"
@@ -16,6 +15,7 @@ import (
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/defaults"
 
+	"github.com/agentvm/agentvm/cni-plugin/subnet"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
@@ -32,10 +32,9 @@ const (
 
 type service struct {
 	Config
-	node      settings.Node
-	subnet    netip.Prefix
-	resolvers []netip.Addr
-	client    *containerd.Client
+	node   settings.Node
+	subnet subnet.Subnet
+	client *containerd.Client
 	// collecting has the ID of each sandbox whose leftover execs are being ended.
 	collecting sync.Map
 }
@@ -58,7 +57,7 @@ func Open(ctx context.Context, c Config) (Service, error) {
 func configure(c Config) (_ *service, err error) {
 	c.Address = cmp.Or(c.Address, os.Getenv("CONTAINERD_ADDRESS"), defaults.DefaultAddress)
 	c.Namespace, c.Snapshotter = cmp.Or(c.Namespace, "default"), cmp.Or(c.Snapshotter, defaults.DefaultSnapshotter)
-	c.Subnet, c.Log = cmp.Or(c.Subnet, "10.87.0.0/16"), cmp.Or(c.Log, slog.Default())
+	c.Log = cmp.Or(c.Log, slog.Default())
 	c.MaxOutput, c.KeepExpired = cmp.Or(c.MaxOutput, 1<<20), cmp.Or(c.KeepExpired, 24*time.Hour)
 	if c.MaxOutput < 0 || c.MaxOutput > 64<<20 {
 		return nil, fmt.Errorf("the limit on output is %d bytes, but may be 64 MiB at most", c.MaxOutput)
@@ -78,15 +77,8 @@ func configure(c Config) (_ *service, err error) {
 		}
 	}
 	s := &service{Config: c}
-	if s.subnet, err = netip.ParsePrefix(c.Subnet); err != nil || !s.subnet.Addr().Is4() || s.subnet != s.subnet.Masked() || s.subnet.Bits() > 30 {
-		return nil, fmt.Errorf("the subnet %q is not an IPv4 network, such as 10.87.0.0/16", c.Subnet)
-	}
-	for _, text := range c.Resolvers {
-		addr, err := netip.ParseAddr(text)
-		if err != nil || addr.IsLoopback() {
-			return nil, fmt.Errorf("the resolver %q is not an address that a sandbox can reach", text)
-		}
-		s.resolvers = append(s.resolvers, addr)
+	if s.subnet, err = subnet.Parse(c.Subnet, c.Resolvers); err != nil {
+		return nil, err
 	}
 	s.node, err = settings.Load(c.NodeSettings)
 	return s, err

@@ -119,7 +119,7 @@ func (s *service) newTask(ctx context.Context, p plan, greeting toolbox.Op) (err
 	}()
 	if !p.Network.Disabled {
 		// After a reboot, the last run still has its address.
-		if err := s.wiring(p.ID).down(ctx); err != nil {
+		if err := s.wiring(p.ID).Down(ctx); err != nil {
 			return err
 		}
 	}

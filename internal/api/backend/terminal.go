@@ -44,7 +44,7 @@ func (s *service) startTerminal(ctx context.Context, b *box, c containers.Contai
 	if len(request) > maxTerminalRequest {
 		return nil, fmt.Errorf("%w: a terminal's command and variables have at most %d KiB", ErrInvalid, maxTerminalRequest>>10)
 	}
-	p := process(first.Env, toolbox.First, toolbox.Terminal, string(request))
+	p := toolbox.Process(first.Env, toolbox.First, toolbox.Terminal, string(request))
 	p.Terminal, p.ConsoleSize = true, &specs.Box{Height: uint(cmp.Or(spec.Rows, 24)), Width: uint(cmp.Or(spec.Columns, 80))}
 	return s.startExec(ctx, b, p, false)
 }

@@ -15,14 +15,13 @@ import (
 )
 
 const (
-	name = "agentvm-steward"
 	// First is the program of the first process, which nothing in the sandbox can remove or change.
 	First = "/proc/1/exe"
 )
 
 // moveToMemory runs the steward again from a copy. A sandbox cannot be saved while it uses a file of the host's.
 func moveToMemory() error {
-	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
+	fd, err := unix.MemfdCreate(processName, unix.MFD_CLOEXEC)
 	if err != nil {
 		return err
 	}
@@ -30,11 +29,11 @@ func moveToMemory() error {
 	if err != nil {
 		return err
 	}
-	inMemory := os.NewFile(uintptr(fd), name)
+	inMemory := os.NewFile(uintptr(fd), processName)
 	if _, err := io.Copy(inMemory, program); err != nil {
 		return err
 	}
-	return errors.Join(syscall.Exec(fmt.Sprint("/proc/self/fd/", fd), []string{name, modeReap}, os.Environ()), inMemory.Close())
+	return errors.Join(syscall.Exec(fmt.Sprint("/proc/self/fd/", fd), []string{processName, modeReap}, os.Environ()), inMemory.Close())
 }
 
 // reap lets the kernel collect orphans, until SIGTERM. A stray `killall` with another signal does not end the sandbox.
@@ -54,7 +53,7 @@ func (c *call) ready() (Reply, error) {
 		_ = os.Remove(part) // It only takes space.
 	}
 	for {
-		if program, _ := os.Readlink(First); strings.HasPrefix(program, "/memfd:"+name) {
+		if program, _ := os.Readlink(First); strings.HasPrefix(program, "/memfd:"+processName) {
 			return Reply{}, nil
 		}
 		time.Sleep(5 * time.Millisecond)

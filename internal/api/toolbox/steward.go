@@ -50,7 +50,7 @@ func Main(args []string) int {
 		err = terminal(args[1])
 	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, "agentvm-steward:", err)
+		fmt.Fprintln(os.Stderr, Program+":", err)
 		return 127
 	}
 	return 0
@@ -142,7 +142,7 @@ func onSignal(cleanUp func(), signals ...os.Signal) {
 
 // detached returns a steward that outlives this one.
 func detached(mode string) *exec.Cmd {
-	return &exec.Cmd{Path: self, Args: []string{name, mode}, Dir: "/", SysProcAttr: &syscall.SysProcAttr{Setsid: true}}
+	return &exec.Cmd{Path: self, Args: []string{processName, mode}, Dir: "/", SysProcAttr: &syscall.SysProcAttr{Setsid: true}}
 }
 
 // drain reads its standard input to the end.

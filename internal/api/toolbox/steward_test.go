@@ -19,7 +19,7 @@ import (
 
 // The test program is its own steward.
 func TestMain(m *testing.M) {
-	if os.Args[0] == name {
+	if os.Args[0] == processName {
 		os.Exit(Main(os.Args[1:]))
 	}
 	m.Run()
@@ -78,7 +78,7 @@ func (r rig) begin(request Request) (s running) {
 		request.Version = Version
 	}
 	request.DataDir, request.StateDir, request.MaxOutput, request.MaxFiles = r.data, r.state, 100, 3
-	s.Cmd = &exec.Cmd{Path: self, Args: []string{name, Serve}}
+	s.Cmd = &exec.Cmd{Path: self, Args: []string{processName, Serve}}
 	var inErr, outErr error
 	s.in, inErr = s.StdinPipe()
 	s.out, outErr = s.StdoutPipe()

@@ -113,7 +113,7 @@ func checkGuestFile(setting, path string) Result {
 }
 
 func checkPrograms(context.Context, settings.Node) Result {
-	for _, helper := range []string{"agentvm-fs", "agentvm-anchor", "agentvm-gateway", "agentvm-steward"} {
+	for _, helper := range []string{"agentvm-fs", "agentvm-anchor", "agentvm-gateway", "agentvm-toolbox"} {
 		if _, err := exec.LookPath(settings.LibFile(helper)); err != nil {
 			return fail(settings.LibFile(helper)+" is missing", reinstall)
 		}

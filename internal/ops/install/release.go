@@ -27,7 +27,7 @@ const (
 var (
 	required = []string{
 		"bin/agentvm", "bin/containerd-shim-agentvm-v2", "bin/" + cniPlugin, libDir + "/vmlinux", libDir + "/initramfs.cpio",
-		libDir + "/agentvm-fs", libDir + "/agentvm-anchor", libDir + "/agentvm-gateway", libDir + "/agentvm-steward",
+		libDir + "/agentvm-fs", libDir + "/agentvm-anchor", libDir + "/agentvm-gateway", libDir + "/agentvm-toolbox",
 	}
 	// cniDirs are where plugins are kept. The first is made if there is none.
 	cniDirs = []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni", "/var/lib/rancher/k3s/data/cni"}

@@ -1,4 +1,4 @@
-// Command agentvm-steward runs inside each sandbox of `agentvm serve`, whatever its image has.
+// Command agentvm-toolbox runs inside each sandbox of `agentvm serve`, whatever its image has.
 package main
 
 import (

@@ -1,4 +1,4 @@
-package backend
+package subnet
 
 import (
 	"context"
@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/containernetworking/cni/libcni"
 	"github.com/google/nftables"
@@ -34,39 +35,38 @@ const (
 	hookVersion = 1
 )
 
-// wiring is the hook's argument. It stays in the container's spec, so a later release may read it.
-type wiring struct {
-	Version  int          `json:"version"`
-	ID       string       `json:"id"`
-	Subnet   netip.Prefix `json:"subnet"`
-	CNIPath  string       `json:"cni_path"`
-	Policies []string     `json:"policies"`
-	// Files go when the task ends.
+// Wiring connects one sandbox to a subnet. It is the hook's argument, and is stored in the container's spec, so a later
+// release may read it.
+type Wiring struct {
+	Version int          `json:"version"`
+	ID      string       `json:"id"`
+	Subnet  netip.Prefix `json:"subnet"`
+	// CNIPath is the directory of the standard CNI plugins.
+	CNIPath string `json:"cni_path"`
+	// Policies are attached to the network namespace. The sandbox's own policy can only narrow them.
+	Policies []string `json:"policies"`
+	// Files are removed when the sandbox stops.
 	Files []string `json:"files"`
 }
 
-func (s *service) wiring(id string) wiring {
-	return wiring{Version: hookVersion, ID: id, Subnet: s.subnet, CNIPath: s.CNIPath, Files: []string{s.policyFile(id)}}
-}
-
-// hooks have the runtime set up the network, and take it down even if no server runs by then.
-func (s *service) hooks(b *box) *specs.Hooks {
-	w := s.wiring(b.ID)
-	w.Policies = b.Network.operatorPolicies()
+// Hooks returns OCI hooks that run program, which is agentvm. The runtime runs them, so the network is taken down even if the
+// process that created the sandbox has died.
+func (w Wiring) Hooks(program string, timeout time.Duration) *specs.Hooks {
+	w.Version = hookVersion
 	argument, _ := json.Marshal(w) // Its types cannot fail.
 	hook := []specs.Hook{{
-		Path: s.Program, Args: []string{"agentvm", HookCommand, string(argument)},
-		Env: []string{defaultPath}, Timeout: new(int(s.node.Deadline(callDeadline).Seconds())),
+		Path: program, Args: []string{"agentvm", HookCommand, string(argument)},
+		Env: []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"}, Timeout: new(int(timeout.Seconds())),
 	}}
 	return &specs.Hooks{CreateRuntime: hook, Poststop: hook}
 }
 
-func readWiring(argument string) (w wiring, err error) {
+func readWiring(argument string) (w Wiring, err error) {
 	err = stored.Decode("the hook's argument", []byte(argument), hookVersion, &w)
 	return w, err
 }
 
-// Hook is a sandbox's OCI hook. state is the container's, from the runtime.
+// Hook connects or disconnects a sandbox, depending on the OCI state that the runtime passes.
 func Hook(ctx context.Context, argument string, state io.Reader) error {
 	w, err := readWiring(argument)
 	var container specs.State
@@ -75,22 +75,22 @@ func Hook(ctx context.Context, argument string, state io.Reader) error {
 	}
 	switch {
 	case container.Status == specs.StateStopped:
-		return w.down(ctx)
+		return w.Down(ctx)
 	case container.Pid <= 0:
 		return errors.New("the container has no process")
 	}
 	return w.up(ctx, fmt.Sprintf("/proc/%d/ns/net", container.Pid))
 }
 
-func (w wiring) cni() *libcni.CNIConfig { return libcni.NewCNIConfig([]string{w.CNIPath}, nil) }
+func (w Wiring) cni() *libcni.CNIConfig { return libcni.NewCNIConfig([]string{w.CNIPath}, nil) }
 
 // networkList uses ptp, so that there is no bridge on which sandboxes are neighbours.
-func (w wiring) networkList() (*libcni.NetworkConfigList, error) {
+func (w Wiring) networkList() (*libcni.NetworkConfigList, error) {
 	type object = map[string]any
 	plugins := []object{{
 		"type": "ptp", "ipam": object{"type": "host-local", "subnet": w.Subnet, "routes": []object{{"dst": "0.0.0.0/0"}}},
 	}}
-	// Docker, for one, has iptables drop what is forwarded.
+	// Docker and other programs set iptables to drop forwarded packets, which the firewall plugin overrides.
 	if _, err := exec.LookPath("iptables"); err == nil {
 		plugins = append(plugins, object{"type": "firewall"})
 	}
@@ -101,7 +101,7 @@ func (w wiring) networkList() (*libcni.NetworkConfigList, error) {
 	return libcni.NetworkConfFromBytes(list)
 }
 
-func (w wiring) up(ctx context.Context, netns string) error {
+func (w Wiring) up(ctx context.Context, netns string) error {
 	inside, err := network.Open(netns, nil)
 	if err != nil {
 		return err
@@ -121,9 +121,9 @@ func (w wiring) up(ctx context.Context, netns string) error {
 	return err
 }
 
-// routeSubnet masquerades the subnet, and lets no connection be forwarded into it. These rules stay. ptp's own would be
-// left behind for each sandbox, because it removes them only while the namespace is there.
-func (w wiring) routeSubnet() error {
+// routeSubnet masquerades the subnet, and drops connections that are forwarded into it. All sandboxes share these rules, which
+// are never removed. The ptp plugin's rules would leak for each sandbox, because it removes them only while the namespace exists.
+func (w Wiring) routeSubnet() error {
 	inSubnet := func(field nft.AddressField) nft.Part {
 		return append(nft.LoadAddress(unix.NFPROTO_IPV4, field),
 			&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: net.CIDRMask(w.Subnet.Bits(), 32), Xor: make([]byte, 4)},
@@ -142,8 +142,8 @@ func (w wiring) routeSubnet() error {
 	})
 }
 
-// down can be repeated. The link goes with the namespace.
-func (w wiring) down(ctx context.Context) (err error) {
+// Down releases the sandbox's address and removes Files. It can be repeated. The link disappears with the namespace.
+func (w Wiring) Down(ctx context.Context) (err error) {
 	for _, path := range w.Files {
 		err = errors.Join(err, os.RemoveAll(path))
 	}
@@ -154,11 +154,11 @@ func (w wiring) down(ctx context.Context) (err error) {
 	return errors.Join(err, w.cni().DelNetworkList(ctx, list, &libcni.RuntimeConf{ContainerID: w.ID, IfName: linkName}))
 }
 
-// downIfUp is for a sandbox whose hook has not run, as after a reboot.
-func (w wiring) downIfUp(ctx context.Context) error {
+// DownIfUp calls Down if the sandbox still has an address, as it does after a reboot, when the hook has not run.
+func (w Wiring) DownIfUp(ctx context.Context) error {
 	attached, err := w.cni().GetCachedAttachments(w.ID)
 	if err != nil || !slices.ContainsFunc(attached, func(a *libcni.NetworkAttachment) bool { return a.Network == networkName }) {
 		return err
 	}
-	return w.down(ctx)
+	return w.Down(ctx)
 }
