@@ -14,15 +14,15 @@ import (
 const captureSize = 32 << 20
 
 // setCapture starts or stops the capture that a policy asks for. Starting needs a thread in the namespace.
-func (w *Enforcer) setCapture(wanted bool) error {
-	if running := w.capture; !wanted && running != nil {
-		w.capture = nil
+func (e *Enforcer) setCapture(wanted bool) error {
+	if running := e.capture; !wanted && running != nil {
+		e.capture = nil
 		return running.Close()
 	}
-	if !wanted || w.capture != nil {
+	if !wanted || e.capture != nil {
 		return nil
 	}
-	file, err := w.log.Open(audit.CaptureFile, captureSize, capture.Header())
+	file, err := e.log.Open(audit.CaptureFile, captureSize, capture.Header())
 	if err != nil {
 		return fmt.Errorf("start the capture: %w", err)
 	}
@@ -37,7 +37,7 @@ func (w *Enforcer) setCapture(wanted bool) error {
 			log.L.WithError(err).Warnf("the capture is incomplete: %d packets came too fast", lost)
 		}
 	}()
-	w.capture = closerFunc(func() error {
+	e.capture = closerFunc(func() error {
 		tap.Stop()
 		<-done
 		return file.Close()

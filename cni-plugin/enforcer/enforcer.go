@@ -94,49 +94,49 @@ type Enforcer struct {
 
 // New checks a container's choice of policy, and takes nothing yet.
 func New(node settings.Node, identity audit.Identity, choice policy.Choice) (*Enforcer, error) {
-	w := &Enforcer{node: node, log: audit.New(node, identity), library: policy.NewLibrary(node), choice: choice, placeholders: map[string]string{}}
-	_, _, err := w.library.Resolve(policy.Request{Choices: []policy.Choice{choice}})
-	return w, err
+	e := &Enforcer{node: node, log: audit.New(node, identity), library: policy.NewLibrary(node), choice: choice, placeholders: map[string]string{}}
+	_, _, err := e.library.Resolve(policy.Request{Choices: []policy.Choice{choice}})
+	return e, err
 }
 
 // Prepare resolves the policy and puts it in force for files. resolvConf is the host's file that the sandbox has at
 // /etc/resolv.conf, if any. Prepare returns a copy for the guest to have in its place: the gateway believes those
 // resolvers, so a guest must not be able to choose them.
-func (w *Enforcer) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.host, w.resolvConf, w.override = host, resolvConf, host.Override
+func (e *Enforcer) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.host, e.resolvConf, e.override = host, resolvConf, host.Override
 	if _, err := os.Stat(host.Gateway); err != nil {
 		return "", fmt.Errorf("the egress gateway is not installed: %w", err)
 	}
-	if err := w.findResolvers(); err != nil {
+	if err := e.findResolvers(); err != nil {
 		return "", err
 	}
-	attachments, err := w.attachments()
+	attachments, err := e.attachments()
 	if err != nil {
 		return "", err
 	}
-	r, err := w.resolve(w.library, w.override, attachments)
+	r, err := e.resolve(e.library, e.override, attachments)
 	if err != nil {
 		return "", err
 	}
-	if w.trusted = len(r.credentials) > 0 || w.inherited != nil; w.trusted {
-		if err := w.startGateway(true); err != nil {
+	if e.trusted = len(r.credentials) > 0 || e.inherited != nil; e.trusted {
+		if err := e.startGateway(true); err != nil {
 			return "", err
 		}
-		if err := w.passOnAuthority(); err != nil {
+		if err := e.passOnAuthority(); err != nil {
 			return "", err
 		}
 	}
-	if _, err := w.adopt(r); err != nil {
+	if _, err := e.adopt(r); err != nil {
 		return "", err
 	}
 	return filepath.Join(host.Dir, resolvConfCopy), nil
 }
 
 // write makes a file that any of the container's users can read, whatever the shim's umask.
-func (w *Enforcer) write(name string, content []byte) (string, error) {
-	path := filepath.Join(w.host.Dir, name)
+func (e *Enforcer) write(name string, content []byte) (string, error) {
+	path := filepath.Join(e.host.Dir, name)
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, content, 0o644)); err != nil {
 		return "", err
 	}
@@ -144,13 +144,13 @@ func (w *Enforcer) write(name string, content []byte) (string, error) {
 }
 
 // Record adds to the sandbox's audit log.
-func (w *Enforcer) Record(r audit.Record) {
+func (e *Enforcer) Record(r audit.Record) {
 	if r.Event == audit.Lookup && r.Verdict == audit.Allow {
-		w.names.learn(r.Target, r.Answers)
+		e.names.learn(r.Target, r.Answers)
 	}
 	// A resolver asks for both kinds of address at once, and that is one denial.
-	if r.Event != audit.Lookup || r.Verdict == audit.Allow || !w.repeats.seen(r.Target+" "+r.Protocol+" "+strings.Replace(r.Detail, "AAAA", "A", 1)) {
-		w.log.Add(r)
+	if r.Event != audit.Lookup || r.Verdict == audit.Allow || !e.repeats.seen(r.Target+" "+r.Protocol+" "+strings.Replace(r.Detail, "AAAA", "A", 1)) {
+		e.log.Add(r)
 	}
 }
 
@@ -163,8 +163,8 @@ type resolution struct {
 }
 
 // resolve adds what the CNI plugin has recorded by now to the container's own choice.
-func (w *Enforcer) resolve(library *policy.Library, override string, attachments map[string]rules.Attachment) (r resolution, err error) {
-	request := policy.Request{Choices: []policy.Choice{w.choice}, Override: override}
+func (e *Enforcer) resolve(library *policy.Library, override string, attachments map[string]rules.Attachment) (r resolution, err error) {
+	request := policy.Request{Choices: []policy.Choice{e.choice}, Override: override}
 	for _, key := range slices.Sorted(maps.Keys(attachments)) {
 		request.Networks = append(request.Networks, attachments[key].Network)
 		request.Choices = append(request.Choices, attachments[key].Pod)
@@ -173,15 +173,15 @@ func (w *Enforcer) resolve(library *policy.Library, override string, attachments
 	if err != nil {
 		return r, err
 	}
-	r.stack, r.chosen = policy.Stack{Layers: layers, Imposed: library.Imposed(request), Place: w.stack.Place}, strings.Join(chosen, ",")
+	r.stack, r.chosen = policy.Stack{Layers: layers, Imposed: library.Imposed(request), Place: e.stack.Place}, strings.Join(chosen, ",")
 	if r.credentials, err = Available(r.stack.Credentials()); err == nil {
 		r.roots, err = ReadRoots(r.stack.Trust())
 	}
 	return r, err
 }
 
-func (w *Enforcer) attachments() (found map[string]rules.Attachment, err error) {
-	err = w.host.Network.Do(func() error {
+func (e *Enforcer) attachments() (found map[string]rules.Attachment, err error) {
+	err = e.host.Network.Do(func() error {
 		found, err = rules.Attachments()
 		return err
 	})
@@ -189,142 +189,142 @@ func (w *Enforcer) attachments() (found map[string]rules.Attachment, err error) 
 }
 
 // adopt puts a resolution in force for files and new connections, and returns what the operator should know.
-func (w *Enforcer) adopt(r resolution) (notes []string, err error) {
+func (e *Enforcer) adopt(r resolution) (notes []string, err error) {
 	protect, hide := r.stack.Protect(), r.stack.Hide()
-	if w.stack.Layers == nil || !slices.Equal(protect, w.stack.Protect()) || !slices.Equal(hide, w.stack.Hide()) {
-		if err := w.host.Protect(protect, hide); err != nil {
+	if e.stack.Layers == nil || !slices.Equal(protect, e.stack.Protect()) || !slices.Equal(hide, e.stack.Hide()) {
+		if err := e.host.Protect(protect, hide); err != nil {
 			return nil, fmt.Errorf("protect paths: %w", err)
 		}
 	}
-	w.stack, w.roots, w.inUse, w.newFlows = r.stack, r.roots, map[string]string{}, nil
-	if note := w.chooseResolvers(); note != "" {
+	e.stack, e.roots, e.inUse, e.newFlows = r.stack, r.roots, map[string]string{}, nil
+	if note := e.chooseResolvers(); note != "" {
 		notes = append(notes, note)
 	}
-	if perSecond := w.stack.Limits().ConnectionsPerSecond; perSecond > 0 {
-		w.newFlows = rate.NewLimiter(rate.Limit(perSecond), max(int(perSecond), 1))
+	if perSecond := e.stack.Limits().ConnectionsPerSecond; perSecond > 0 {
+		e.newFlows = rate.NewLimiter(rate.Limit(perSecond), max(int(perSecond), 1))
 	}
 	for _, c := range r.credentials {
-		switch known := w.placeholders[c.ID()] != ""; {
-		case !w.trusted:
+		switch known := e.placeholders[c.ID()] != ""; {
+		case !e.trusted:
 			notes = append(notes, fmt.Sprintf("the credential %s is not in use: the container was created without any, so it does not trust the gateway", c.ID()))
 			continue
 		case !known:
 			notes = append(notes, fmt.Sprintf("only processes that exec starts from now on get the credential %s", c.ID()))
-			w.placeholders[c.ID()] = newPlaceholder(c)
+			e.placeholders[c.ID()] = newPlaceholder(c)
 		}
-		w.inUse[c.ID()] = w.placeholders[c.ID()]
+		e.inUse[c.ID()] = e.placeholders[c.ID()]
 	}
-	w.secrets.use(r.credentials, w.node)
-	if r.chosen != w.chosen {
-		w.chosen = r.chosen
-		w.host.Changed(r.chosen)
+	e.secrets.use(r.credentials, e.node)
+	if r.chosen != e.chosen {
+		e.chosen = r.chosen
+		e.host.Changed(r.chosen)
 	}
 	return notes, nil
 }
 
 // Guard starts to judge the guest's connections, and is called again when its networks change. It runs on a thread in
 // the sandbox's network namespace.
-func (w *Enforcer) Guard(own []netip.Prefix) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.closed.Load() {
+func (e *Enforcer) Guard(own []netip.Prefix) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed.Load() {
 		return errStopped
 	}
-	if err := w.watchNode(); err != nil {
+	if err := e.watchNode(); err != nil {
 		return err
 	}
-	w.addresses, w.stack.Place.Near = nil, slices.Clone(w.node.ClusterCIDRs)
+	e.addresses, e.stack.Place.Near = nil, slices.Clone(e.node.ClusterCIDRs)
 	for _, prefix := range own {
-		w.addresses, w.stack.Place.Near = append(w.addresses, prefix.Addr()), append(w.stack.Place.Near, prefix.Masked())
+		e.addresses, e.stack.Place.Near = append(e.addresses, prefix.Addr()), append(e.stack.Place.Near, prefix.Masked())
 	}
 	attachments, err := rules.Attachments()
 	if err != nil {
 		return err
 	}
-	r, err := w.resolve(w.library, w.override, attachments)
+	r, err := e.resolve(e.library, e.override, attachments)
 	if err != nil {
 		return err
 	}
-	notes, err := w.adopt(r)
+	notes, err := e.adopt(r)
 	if err != nil {
 		return err
 	}
 	for _, note := range notes {
-		w.log.Add(audit.Record{Event: audit.Policy, Target: w.chosen, Verdict: audit.Deny, Rule: note})
+		e.log.Add(audit.Record{Event: audit.Policy, Target: e.chosen, Verdict: audit.Deny, Rule: note})
 	}
-	if w.queue != nil {
-		return errors.Join(w.enforce(), w.flows.cut(w.rejudge))
+	if e.queue != nil {
+		return errors.Join(e.enforce(), e.flows.cut(e.rejudge))
 	}
-	w.flows = newFlows(w.host.Network, w.log.Add)
-	if err := w.enforce(); err != nil {
+	e.flows = newFlows(e.host.Network, e.log.Add)
+	if err := e.enforce(); err != nil {
 		return err
 	}
-	w.queue, err = w.listenForPackets()
+	e.queue, err = e.listenForPackets()
 	return err
 }
 
 // enforce brings the kernel and the gateway up to date. It runs on a thread in the namespace.
-func (w *Enforcer) enforce() error {
-	err := errors.Join(rules.Install(w.stack.Limits().BytesPerSecond), w.setCapture(w.stack.Capture()), w.configureGateway())
-	w.forgetPodsAnswers()
+func (e *Enforcer) enforce() error {
+	err := errors.Join(rules.Install(e.stack.Limits().BytesPerSecond), e.setCapture(e.stack.Capture()), e.configureGateway())
+	e.forgetPodsAnswers()
 	return err
 }
 
 // SetPolicy replaces the chosen policy by one that is read now. If it cannot be read, nothing changes.
-func (w *Enforcer) SetPolicy(name string) ([]string, error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.closed.Load() {
+func (e *Enforcer) SetPolicy(name string) ([]string, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed.Load() {
 		return nil, errStopped
 	}
-	attachments, err := w.attachments()
+	attachments, err := e.attachments()
 	if err != nil {
 		return nil, err
 	}
-	library := policy.NewLibrary(w.node)
-	r, err := w.resolve(library, name, attachments)
+	library := policy.NewLibrary(e.node)
+	r, err := e.resolve(library, name, attachments)
 	if err != nil {
 		return nil, err
 	}
-	notes, err := w.adopt(r)
+	notes, err := e.adopt(r)
 	if err != nil {
 		return nil, err
 	}
-	w.library, w.override = library, name
-	if keep := w.host.KeepOverride; keep != nil {
+	e.library, e.override = library, name
+	if keep := e.host.KeepOverride; keep != nil {
 		if err := keep(name); err != nil {
 			notes = append(notes, fmt.Sprintf("the policy will not outlast this VM: %v", err))
 		}
 	}
-	w.log.Add(audit.Record{Event: audit.Policy, Target: name, Verdict: audit.Allow, Rule: "agentvm policy set"})
-	if w.queue == nil {
+	e.log.Add(audit.Record{Event: audit.Policy, Target: name, Verdict: audit.Allow, Rule: "agentvm policy set"})
+	if e.queue == nil {
 		return notes, nil
 	}
-	if err := errors.Join(w.host.Network.Do(w.enforce), w.flows.cut(w.rejudge)); err != nil {
-		w.fail(fmt.Errorf("a new policy could not be put in force: %w", err))
+	if err := errors.Join(e.host.Network.Do(e.enforce), e.flows.cut(e.rejudge)); err != nil {
+		e.fail(fmt.Errorf("a new policy could not be put in force: %w", err))
 		return nil, fmt.Errorf("the container was killed, because the policy could not be put in force: %w", err)
 	}
 	return notes, nil
 }
 
-func (w *Enforcer) fail(err error) {
-	if !w.closed.Load() {
-		w.host.Fail(err)
+func (e *Enforcer) fail(err error) {
+	if !e.closed.Load() {
+		e.host.Fail(err)
 	}
 }
 
 // Close records the connections that were still open, and stops everything. It can be repeated.
-func (w *Enforcer) Close(ctx context.Context) error {
-	w.closed.Store(true)
-	w.mu.Lock()
-	queue, gateway, flows := w.queue, w.gateway, w.flows
-	w.queue, w.gateway, w.flows = nil, nil, nil
-	err := w.setCapture(false)
-	w.release()
-	if w.nodeChanges != nil {
-		w.nodeChanges.Close()
+func (e *Enforcer) Close(ctx context.Context) error {
+	e.closed.Store(true)
+	e.mu.Lock()
+	queue, gateway, flows := e.queue, e.gateway, e.flows
+	e.queue, e.gateway, e.flows = nil, nil, nil
+	err := e.setCapture(false)
+	e.release()
+	if e.nodeChanges != nil {
+		e.nodeChanges.Close()
 	}
-	w.mu.Unlock()
+	e.mu.Unlock()
 	if queue != nil {
 		err = errors.Join(err, queue.Close())
 	}
@@ -334,5 +334,5 @@ func (w *Enforcer) Close(ctx context.Context) error {
 	if flows != nil {
 		flows.close()
 	}
-	return errors.Join(err, w.log.Close())
+	return errors.Join(err, e.log.Close())
 }

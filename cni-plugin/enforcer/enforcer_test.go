@@ -130,16 +130,16 @@ func TestImagesLinksDoNotLeadToTheHost(t *testing.T) {
 
 func TestResolversAreCopiedAfterAFailedWrite(t *testing.T) {
 	const content = "nameserver 198.51.100.53\n"
-	w := &Enforcer{resolvConf: t.TempDir() + "/resolv.conf", host: Host{Dir: t.TempDir()}}
-	guests := w.host.Dir + "/" + resolvConfCopy
-	if err := errors.Join(os.WriteFile(w.resolvConf, []byte(content), 0o644), os.Mkdir(guests, 0o700)); err != nil {
+	e := &Enforcer{resolvConf: t.TempDir() + "/resolv.conf", host: Host{Dir: t.TempDir()}}
+	guests := e.host.Dir + "/" + resolvConfCopy
+	if err := errors.Join(os.WriteFile(e.resolvConf, []byte(content), 0o644), os.Mkdir(guests, 0o700)); err != nil {
 		t.Fatal(err)
 	}
-	if w.RereadResolvers() == nil {
+	if e.RereadResolvers() == nil {
 		t.Fatal("a directory took the copy")
 	}
-	err := errors.Join(os.Remove(guests), w.RereadResolvers())
-	if got, _ := os.ReadFile(guests); err != nil || string(got) != content || len(w.resolvers.named) != 1 {
-		t.Errorf("the copy is %q, and the resolvers %v: %v", got, w.resolvers.named, err)
+	err := errors.Join(os.Remove(guests), e.RereadResolvers())
+	if got, _ := os.ReadFile(guests); err != nil || string(got) != content || len(e.resolvers.named) != 1 {
+		t.Errorf("the copy is %q, and the resolvers %v: %v", got, e.resolvers.named, err)
 	}
 }

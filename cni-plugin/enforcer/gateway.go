@@ -15,43 +15,40 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/sys/lean"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
-// Time limits on hardware.
-const (
-	gatewayDeadline = 10 * time.Second
-	finishDeadline  = time.Second
-)
+// Timeouts on hardware, which the node's deadline factor scales.
+const gatewayTimeout, finishTimeout = 10 * time.Second, time.Second
 
-// gateway is the running process.
+// gateway is the running gateway process.
 type gateway struct {
-	peer    *calls.Peer
+	client  *rpc.Client
 	process *os.Process
 	exited  chan struct{}
-	// ended says why it has exited, once it has.
-	ended error
-	grace time.Duration
+	exitErr error // set before exited is closed
+	// timeout limits a call, and grace the wait for the process to finish or exit.
+	timeout, grace time.Duration
 }
 
 // needGateway starts the gateway at the first lookup or proxied connection, so that a sandbox that makes none does
 // not pay for it.
-func (w *Enforcer) needGateway() error {
-	if w.gateway != nil {
+func (e *Enforcer) needGateway() error {
+	if e.gateway != nil {
 		return nil
 	}
-	if err := w.startGateway(false); err != nil {
+	if err := e.startGateway(false); err != nil {
 		return err
 	}
-	return w.configureGateway()
+	return e.configureGateway()
 }
 
-func (w *Enforcer) startGateway(decrypts bool) (err error) {
-	root := filepath.Join(w.host.Dir, "gateway")
+func (e *Enforcer) startGateway(decrypts bool) (err error) {
+	root := filepath.Join(e.host.Dir, "gateway")
 	output := tail.New()
-	cmd := exec.Command(w.host.Gateway, strconv.Itoa(w.host.UID), root, strconv.FormatBool(decrypts))
+	cmd := exec.Command(e.host.Gateway, strconv.Itoa(e.host.UID), root, strconv.FormatBool(decrypts))
 	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = output, output, "/", lean.Env(4)
 	for _, name := range []string{"SSL_CERT_FILE", "SSL_CERT_DIR"} {
 		cmd.Env = append(cmd.Env, name+"="+os.Getenv(name))
@@ -65,40 +62,58 @@ func (w *Enforcer) startGateway(decrypts bool) (err error) {
 			err = fmt.Errorf("start the egress gateway: %w", err)
 		}
 	}()
-	pair, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC|syscall.SOCK_NONBLOCK, 0)
+	// After a failure both connections close themselves, because the deferred function closes their other ends.
+	toGateway, err := addSocketPair(cmd)
 	if err != nil {
 		return err
 	}
-	near := os.NewFile(uintptr(pair[0]), "gateway")
-	cmd.ExtraFiles = []*os.File{os.NewFile(uintptr(pair[1]), "shim")}
-	err = errors.Join(os.MkdirAll(root, 0o755), w.host.Network.Do(func() error { return listen(cmd) }))
-	if err == nil {
-		err = w.host.Launch(cmd)
-	}
+	client := rpc.NewClient(toGateway)
+	fromGateway, err := addSocketPair(cmd)
 	if err != nil {
-		return errors.Join(err, near.Close())
+		return err
+	}
+	handlers := rpc.Handlers{}
+	protocol.Fetch.Handle(handlers, e.secrets.fetch)
+	protocol.Report.Handle(handlers, func(r audit.Record) (rpc.Nothing, error) {
+		e.Record(r)
+		return rpc.Nothing{}, nil
+	})
+	go rpc.ServeConn(fromGateway, handlers)
+	if err := errors.Join(os.MkdirAll(root, 0o755), e.host.Network.Do(func() error { return listen(cmd) })); err != nil {
+		return err
+	}
+	if err := e.host.Launch(cmd); err != nil {
+		return err
 	}
 
-	g := &gateway{peer: calls.NewPeer(near), process: cmd.Process, exited: make(chan struct{}), grace: w.node.Deadline(finishDeadline)}
-	w.gateway = g
-	handlers := calls.Handlers{}
-	protocol.Fetch.Handle(handlers, w.secrets.fetch)
-	protocol.Report.Handle(handlers, func(r audit.Record) (protocol.Nothing, error) {
-		w.Record(r)
-		return protocol.Nothing{}, nil
-	})
-	go g.peer.Serve(handlers)
+	g := &gateway{
+		client: client, process: cmd.Process, exited: make(chan struct{}),
+		timeout: e.node.Deadline(gatewayTimeout), grace: e.node.Deadline(finishTimeout),
+	}
+	e.gateway = g
 	go func() {
 		defer close(g.exited)
-		_ = cmd.Wait() // Any end is a failure, until the warden is closed.
+		_ = cmd.Wait() // Any exit is a failure, until the enforcer is closed.
 		reason := cmd.ProcessState.String()
 		if lines := output.Lines(); len(lines) > 0 {
 			reason = lines[0]
 		}
-		g.ended = fmt.Errorf("the egress gateway ended (%s)", reason)
-		w.fail(g.ended)
+		g.exitErr = fmt.Errorf("the egress gateway ended (%s)", reason)
+		e.fail(g.exitErr)
 	}()
 	return nil
+}
+
+// addSocketPair adds one end of a new connection to the gateway's files, and returns the other end.
+func addSocketPair(cmd *exec.Cmd) (net.Conn, error) {
+	pair, err := syscall.Socketpair(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, err
+	}
+	cmd.ExtraFiles = append(cmd.ExtraFiles, os.NewFile(uintptr(pair[1]), "enforcer"))
+	near := os.NewFile(uintptr(pair[0]), "gateway")
+	defer near.Close() //nolint:errcheck // FileConn makes a copy.
+	return net.FileConn(near)
 }
 
 // listen adds the gateway's sockets to its files, in the order of package protocol.
@@ -121,38 +136,41 @@ func listen(cmd *exec.Cmd) error {
 	)
 }
 
-func (w *Enforcer) configureGateway() error {
-	if w.gateway == nil {
+func (e *Enforcer) configureGateway() error {
+	if e.gateway == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), w.node.Deadline(gatewayDeadline))
-	defer cancel()
-	if _, err := protocol.Configure.Call(ctx, w.gateway.peer, protocol.Config{
-		Stack: w.stack, Addresses: w.addresses, PodsResolvers: w.resolvers.podsOwn,
-		Placeholders: w.inUse, Roots: w.roots, DeadlineFactor: w.node.DeadlineFactor,
-	}); err != nil {
-		return fmt.Errorf("configure the egress gateway: %w", w.gateway.explain(err))
-	}
-	return nil
+	return e.gateway.call(context.Background(), "configure the egress gateway", func(ctx context.Context) error {
+		_, err := protocol.Configure.Call(ctx, e.gateway.client, protocol.Config{
+			Stack: e.stack, Addresses: e.addresses, PodsResolvers: e.resolvers.podsOwn,
+			Placeholders: e.inUse, Roots: e.roots, DeadlineFactor: e.node.DeadlineFactor,
+		})
+		return err
+	})
 }
 
-// explain replaces the failure of a call by the gateway's end, if that was its cause.
-func (g *gateway) explain(err error) error {
-	if !errors.Is(err, calls.ErrClosed) {
-		return err
+// call makes a request of the gateway with a timeout. If the gateway has died, the error says why.
+func (g *gateway) call(ctx context.Context, purpose string, request func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(ctx, g.timeout)
+	defer cancel()
+	err := request(ctx)
+	if err == nil {
+		return nil
 	}
-	select {
-	case <-g.exited:
-		return g.ended
-	case <-time.After(g.grace):
-		return err
+	if errors.Is(err, rpc.ErrClosed) {
+		select {
+		case <-g.exited:
+			err = g.exitErr
+		case <-time.After(g.grace):
+		}
 	}
+	return fmt.Errorf("%s: %w", purpose, err)
 }
 
 func (g *gateway) stop(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, g.grace)
 	defer cancel()
-	_, _ = protocol.Finish.Call(ctx, g.peer, protocol.Nothing{}) // At worst the last byte counts are lost.
+	_, _ = protocol.Finish.Call(ctx, g.client, rpc.Nothing{}) // At worst the last byte counts are lost.
 	_ = g.process.Kill()
 	<-g.exited
 }

@@ -20,11 +20,11 @@ import (
 const maxEndings = 256
 
 // Waiting reports whether the guest has opened a TCP connection that neither side has closed.
-func (w *Enforcer) Waiting() (waiting bool, err error) {
-	w.mu.Lock()
-	addresses := w.addresses
-	w.mu.Unlock()
-	err = w.host.Network.Do(func() error {
+func (e *Enforcer) Waiting() (waiting bool, err error) {
+	e.mu.Lock()
+	addresses := e.addresses
+	e.mu.Unlock()
+	err = e.host.Network.Do(func() error {
 		entries, err := netlink.ConntrackTableList(netlink.ConntrackTable, unix.AF_UNSPEC)
 		waiting = slices.ContainsFunc(entries, func(entry *netlink.ConntrackFlow) bool {
 			tcp, _ := entry.ProtoInfo.(*netlink.ProtoInfoTCP)
@@ -78,16 +78,16 @@ type hold struct {
 }
 
 // Hold keeps back what is sent to the guest until Release, and calls wake for each packet that wants an answer.
-func (w *Enforcer) Hold(wake func()) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.closed.Load() {
+func (e *Enforcer) Hold(wake func()) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.closed.Load() {
 		return errStopped
 	}
-	if w.queue == nil || w.hold != nil {
+	if e.queue == nil || e.hold != nil {
 		return nil // Without the first queue the guest has no link.
 	}
-	return w.host.Network.Do(func() (err error) {
+	return e.host.Network.Do(func() (err error) {
 		const waiting = 1024
 		h := &hold{}
 		if h.queue, err = openQueue(rules.HoldQueue, waiting); err != nil {
@@ -105,7 +105,7 @@ func (w *Enforcer) Hold(wake func()) error {
 			h.stop()
 			return errors.Join(fmt.Errorf("hold the guest's packets: %w", err), h.queue.Close())
 		}
-		w.hold = h
+		e.hold = h
 		return nil
 	})
 }
@@ -130,15 +130,15 @@ func (h *hold) take(a nfqueue.Attribute) errand {
 }
 
 // Release sends on what Hold has kept back.
-func (w *Enforcer) Release() {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	w.release()
+func (e *Enforcer) Release() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.release()
 }
 
-func (w *Enforcer) release() {
-	h := w.hold
-	if w.hold = nil; h == nil {
+func (e *Enforcer) release() {
+	h := e.hold
+	if e.hold = nil; h == nil {
 		return
 	}
 	h.mu.Lock()

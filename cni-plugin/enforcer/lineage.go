@@ -2,10 +2,10 @@ package enforcer
 
 import (
 	"context"
-	"fmt"
 	"maps"
 
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 // Lineage is what running programs have read, and so must be the same in a clone. It has no real credential.
@@ -17,39 +17,36 @@ type Lineage struct {
 }
 
 // Lineage returns the sandbox's.
-func (w *Enforcer) Lineage(ctx context.Context) (l Lineage, err error) {
-	w.mu.Lock()
-	gateway, trusted := w.gateway, w.trusted
-	l.Placeholders = maps.Clone(w.placeholders)
-	w.mu.Unlock()
+func (e *Enforcer) Lineage(ctx context.Context) (l Lineage, err error) {
+	e.mu.Lock()
+	gateway, trusted := e.gateway, e.trusted
+	l.Placeholders = maps.Clone(e.placeholders)
+	e.mu.Unlock()
 	if !trusted {
 		return l, nil
 	}
 	if gateway == nil {
 		return l, errStopped
 	}
-	ctx, cancel := context.WithTimeout(ctx, w.node.Deadline(gatewayDeadline))
-	defer cancel()
-	if l.Authority, err = protocol.ExportAuthority.Call(ctx, gateway.peer, protocol.Nothing{}); err != nil {
-		return l, fmt.Errorf("save the sandbox's CA: %w", gateway.explain(err))
-	}
-	return l, nil
+	err = gateway.call(ctx, "save the sandbox's CA", func(ctx context.Context) (err error) {
+		l.Authority, err = protocol.ExportAuthority.Call(ctx, gateway.client, rpc.Nothing{})
+		return err
+	})
+	return l, err
 }
 
 // Inherit comes before Prepare. The placeholders then stand for this sandbox's own secrets, where its policy has any.
-func (w *Enforcer) Inherit(l Lineage) {
-	w.inherited = l.Authority
-	maps.Copy(w.placeholders, l.Placeholders)
+func (e *Enforcer) Inherit(l Lineage) {
+	e.inherited = l.Authority
+	maps.Copy(e.placeholders, l.Placeholders)
 }
 
-func (w *Enforcer) passOnAuthority() error {
-	if w.inherited == nil {
+func (e *Enforcer) passOnAuthority() error {
+	if e.inherited == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), w.node.Deadline(gatewayDeadline))
-	defer cancel()
-	if _, err := protocol.ImportAuthority.Call(ctx, w.gateway.peer, w.inherited); err != nil {
-		return fmt.Errorf("take over the saved CA: %w", w.gateway.explain(err))
-	}
-	return nil
+	return e.gateway.call(context.Background(), "take over the saved CA", func(ctx context.Context) error {
+		_, err := protocol.ImportAuthority.Call(ctx, e.gateway.client, e.inherited)
+		return err
+	})
 }

@@ -79,53 +79,53 @@ func (n *names) of(addr netip.Addr) (current, expired []string) {
 }
 
 // namesOf lists the names by which a connection to an address is judged.
-func (w *Enforcer) namesOf(addr netip.Addr) []string {
-	current, _ := w.names.of(addr)
-	return append(current, w.stack.Place.Hosts.Names(addr)...)
+func (e *Enforcer) namesOf(addr netip.Addr) []string {
+	current, _ := e.names.of(addr)
+	return append(current, e.stack.Place.Hosts.Names(addr)...)
 }
 
 // SetHosts tells the warden which names the container's creator has given addresses.
-func (w *Enforcer) SetHosts(hosts policy.Hosts) error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if w.stack.Place.Hosts = hosts; w.queue == nil {
+func (e *Enforcer) SetHosts(hosts policy.Hosts) error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.stack.Place.Hosts = hosts; e.queue == nil {
 		return nil
 	}
-	return w.configureGateway()
+	return e.configureGateway()
 }
 
 // expiredNames lists the names that would allow a flow which is refused without them.
-func (w *Enforcer) expiredNames(f flow) []string {
-	_, expired := w.names.of(f.to.Addr())
+func (e *Enforcer) expiredNames(f flow) []string {
+	_, expired := e.names.of(f.to.Addr())
 	if len(expired) == 0 {
 		return nil
 	}
-	current := w.namesOf(f.to.Addr())
-	if mark, _ := judge(&w.stack, f, current); mark != rules.Refuse {
+	current := e.namesOf(f.to.Addr())
+	if mark, _ := judge(&e.stack, f, current); mark != rules.Refuse {
 		return nil
 	}
 	return slices.DeleteFunc(expired, func(name string) bool {
-		mark, _ := judge(&w.stack, f, append(slices.Clone(current), name))
+		mark, _ := judge(&e.stack, f, append(slices.Clone(current), name))
 		return mark != rules.Direct
 	})
 }
 
 // recheck renews the first of some names that still leads to an address, and forgets those that no longer do. So a
 // program that looked a name up once can connect for as long as the address is right. It runs without the warden's lock.
-func (w *Enforcer) recheck(g *gateway, names []string, addr netip.Addr) {
+func (e *Enforcer) recheck(g *gateway, names []string, addr netip.Addr) {
 	for _, name := range names {
-		stillLeads, err, _ := w.rechecks.Do(fmt.Sprint(name, " ", addr), func() (any, error) {
-			ctx, cancel := context.WithTimeout(context.Background(), w.node.Deadline(recheckDeadline))
+		stillLeads, err, _ := e.rechecks.Do(fmt.Sprint(name, " ", addr), func() (any, error) {
+			ctx, cancel := context.WithTimeout(context.Background(), e.node.Deadline(recheckDeadline))
 			defer cancel()
-			return protocol.Recheck.Call(ctx, g.peer, policy.Target{Name: name, Addr: addr})
+			return protocol.Recheck.Call(ctx, g.client, policy.Target{Name: name, Addr: addr})
 		})
 		switch {
 		case err != nil: // The connection is refused, and the next one asks again.
 		case stillLeads.(bool):
-			w.names.learn(name, []netip.Addr{addr})
+			e.names.learn(name, []netip.Addr{addr})
 			return
 		default:
-			w.names.forget(name, addr)
+			e.names.forget(name, addr)
 		}
 	}
 }

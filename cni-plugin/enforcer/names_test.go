@@ -13,9 +13,9 @@ import (
 
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 func TestNamesStayBounded(t *testing.T) {
@@ -32,18 +32,17 @@ func TestNameOpensItsAddressForAsLongAsItLeadsThere(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		near, far := net.Pipe()
 		defer near.Close() //nolint:errcheck // It only ends the peers.
-		g, handlers, leads, asked := &gateway{peer: calls.NewPeer(near)}, calls.Handlers{}, true, 0
+		g, handlers, leads, asked := &gateway{client: rpc.NewClient(near)}, rpc.Handlers{}, true, 0
 		protocol.Recheck.Handle(handlers, func(policy.Target) (bool, error) {
 			asked++
 			return leads, nil
 		})
-		go g.peer.Serve(nil)
-		go calls.NewPeer(far).Serve(handlers)
+		go rpc.ServeConn(far, handlers)
 
-		w := &Enforcer{node: settings.Default(), stack: *stackOf(t, "allow: ['db.test:5432', web.test]")}
+		e := &Enforcer{node: settings.Default(), stack: *stackOf(t, "allow: ['db.test:5432', web.test]")}
 		f := flow{protocol: unix.IPPROTO_TCP, to: netip.MustParseAddrPort("198.51.100.1:5432")}
-		w.names.learn("db.test", []netip.Addr{f.to.Addr()})
-		w.names.learn("web.test", []netip.Addr{f.to.Addr()})
+		e.names.learn("db.test", []netip.Addr{f.to.Addr()})
+		e.names.learn("web.test", []netip.Addr{f.to.Addr()})
 		for _, step := range []struct {
 			after       time.Duration
 			leads, open bool
@@ -51,8 +50,8 @@ func TestNameOpensItsAddressForAsLongAsItLeadsThere(t *testing.T) {
 		}{{nameLifetime - 1, true, true, 0}, {1000 * time.Hour, true, true, 1}, {time.Hour, false, true, 1}, {time.Hour, false, false, 2}, {time.Hour, true, false, 2}} {
 			time.Sleep(step.after)
 			leads = step.leads
-			w.recheck(g, w.expiredNames(f), f.to.Addr())
-			if mark, r := judge(&w.stack, f, w.namesOf(f.to.Addr())); (mark == rules.Direct) != step.open || asked != step.asked {
+			e.recheck(g, e.expiredNames(f), f.to.Addr())
+			if mark, r := judge(&e.stack, f, e.namesOf(f.to.Addr())); (mark == rules.Direct) != step.open || asked != step.asked {
 				t.Errorf("%+v: %d questions, and %+v", step, asked, r)
 			}
 		}
@@ -82,10 +81,10 @@ func TestPodCannotChooseTheResolversThatThePolicyDependsOn(t *testing.T) {
 		{"pods", public, nil, cluster, own, own},
 		{"", byName, cluster, nil, own, own},
 	} {
-		w := &Enforcer{choice: policy.Choice{Namespace: c.namespace}, stack: *stackOf(t, c.policy), resolvers: resolvers{named: c.named, cluster: c.kubelets, host: host}}
-		w.node.ClusterDNS = c.setting
-		if note := w.chooseResolvers(); !slices.Equal(w.Resolvers(), c.want) || (note == "") != slices.Equal(c.named, c.want) {
-			t.Errorf("%+v: it asks %v, and notes %q", c, w.Resolvers(), note)
+		e := &Enforcer{choice: policy.Choice{Namespace: c.namespace}, stack: *stackOf(t, c.policy), resolvers: resolvers{named: c.named, cluster: c.kubelets, host: host}}
+		e.node.ClusterDNS = c.setting
+		if note := e.chooseResolvers(); !slices.Equal(e.Resolvers(), c.want) || (note == "") != slices.Equal(c.named, c.want) {
+			t.Errorf("%+v: it asks %v, and notes %q", c, e.Resolvers(), note)
 		}
 	}
 }

@@ -33,8 +33,8 @@ func NodePlace(s settings.Node) (policy.Place, error) {
 }
 
 // watchNode reads the node's networks, and follows them from then on.
-func (w *Enforcer) watchNode() error {
-	if w.nodeChanges != nil {
+func (e *Enforcer) watchNode() error {
+	if e.nodeChanges != nil {
 		return nil
 	}
 	// The caller's thread is in the sandbox's namespace, and a new goroutine is not.
@@ -44,34 +44,34 @@ func (w *Enforcer) watchNode() error {
 		if err != nil {
 			return err
 		}
-		if _, err := w.readNode(); err != nil {
+		if _, err := e.readNode(); err != nil {
 			changes.Close()
 			return err
 		}
-		w.nodeChanges = changes
-		go w.followNode(changes)
+		e.nodeChanges = changes
+		go e.followNode(changes)
 		return nil
 	})
 	return onHost.Wait()
 }
 
-func (w *Enforcer) followNode(changes *network.Watcher) {
+func (e *Enforcer) followNode(changes *network.Watcher) {
 	for changes.Wait() {
 		time.Sleep(nodeSettleTime)
-		w.mu.Lock()
-		if err := w.catchUpWithNode(); err != nil {
+		e.mu.Lock()
+		if err := e.catchUpWithNode(); err != nil {
 			log.L.WithError(err).Warn("new connections are refused until the node's networks can be read")
 		}
-		w.mu.Unlock()
+		e.mu.Unlock()
 	}
 }
 
-func (w *Enforcer) readNode() (changed bool, err error) {
-	now, err := NodePlace(w.node)
-	if w.nodeUnread = err != nil; err != nil {
+func (e *Enforcer) readNode() (changed bool, err error) {
+	now, err := NodePlace(e.node)
+	if e.nodeUnread = err != nil; err != nil {
 		return false, err
 	}
-	place := &w.stack.Place
+	place := &e.stack.Place
 	changed = !slices.Equal(now.Node, place.Node) || !slices.Equal(now.Links, place.Links)
 	place.Node, place.Links = now.Node, now.Links
 	return changed, nil
@@ -79,16 +79,16 @@ func (w *Enforcer) readNode() (changed bool, err error) {
 
 // catchUpWithNode puts any change to the node's networks in force. It comes before each verdict, so that a new address
 // is never open for a moment.
-func (w *Enforcer) catchUpWithNode() error {
-	if w.closed.Load() || w.queue == nil || !w.nodeChanges.Take() && !w.nodeUnread {
+func (e *Enforcer) catchUpWithNode() error {
+	if e.closed.Load() || e.queue == nil || !e.nodeChanges.Take() && !e.nodeUnread {
 		return nil
 	}
-	changed, err := w.readNode()
+	changed, err := e.readNode()
 	if !changed {
 		return err
 	}
-	if err = errors.Join(w.configureGateway(), w.flows.cut(w.rejudge)); err != nil {
-		w.fail(fmt.Errorf("a change to the node's networks could not be put in force: %w", err))
+	if err = errors.Join(e.configureGateway(), e.flows.cut(e.rejudge)); err != nil {
+		e.fail(fmt.Errorf("a change to the node's networks could not be put in force: %w", err))
 	}
 	return err
 }

@@ -26,23 +26,23 @@ type resolvers struct {
 
 // findResolvers reads the sandbox's file, and renews the guest's copy if that has changed. The image's own resolvers
 // are not believed.
-func (w *Enforcer) findResolvers() error {
-	if w.resolvConf == "" {
-		w.resolvers = resolvers{named: hostResolvers()}
-		w.resolvers.host = w.resolvers.named
+func (e *Enforcer) findResolvers() error {
+	if e.resolvConf == "" {
+		e.resolvers = resolvers{named: hostResolvers()}
+		e.resolvers.host = e.resolvers.named
 		return nil
 	}
-	content, err := os.ReadFile(w.resolvConf)
-	if err != nil || w.resolvText != nil && bytes.Equal(content, w.resolvText) {
+	content, err := os.ReadFile(e.resolvConf)
+	if err != nil || e.resolvText != nil && bytes.Equal(content, e.resolvText) {
 		return err
 	}
-	if _, err := w.write(resolvConfCopy, content); err != nil {
+	if _, err := e.write(resolvConfCopy, content); err != nil {
 		return err
 	}
-	w.resolvText, w.resolvers.named = content, nameservers(content)
-	if w.choice.Namespace != "" {
-		if w.resolvers.host, w.resolvers.cluster = hostResolvers(), w.node.ClusterDNS; len(w.node.ClusterDNS) == 0 {
-			w.resolvers.cluster = kubelet.ClusterDNS(kubelet.Args(), kubelet.ReadFile)
+	e.resolvText, e.resolvers.named = content, nameservers(content)
+	if e.choice.Namespace != "" {
+		if e.resolvers.host, e.resolvers.cluster = hostResolvers(), e.node.ClusterDNS; len(e.node.ClusterDNS) == 0 {
+			e.resolvers.cluster = kubelet.ClusterDNS(kubelet.Args(), kubelet.ReadFile)
 		}
 	}
 	return nil
@@ -50,18 +50,18 @@ func (w *Enforcer) findResolvers() error {
 
 // chooseResolvers settles which the gateway asks under the present policy, and returns what the operator should know.
 // A pod's author can name any resolver, and one of their own could give an allowed name any address.
-func (w *Enforcer) chooseResolvers() (note string) {
-	r := &w.resolvers
+func (e *Enforcer) chooseResolvers() (note string) {
+	r := &e.resolvers
 	var known, unknown []netip.Addr
 	for _, addr := range r.named {
-		if w.choice.Namespace == "" || slices.Contains(r.cluster, addr) || slices.Contains(r.host, addr) {
+		if e.choice.Namespace == "" || slices.Contains(r.cluster, addr) || slices.Contains(r.host, addr) {
 			known = append(known, addr)
 		} else {
 			unknown = append(unknown, addr)
 		}
 	}
-	if r.podsOwn = len(unknown) > 0 && len(w.node.ClusterDNS) == 0 && !w.stack.DependsOnResolvers(); r.podsOwn {
-		w.stack.Place.Resolvers, r.podsAnswers = r.named, true
+	if r.podsOwn = len(unknown) > 0 && len(e.node.ClusterDNS) == 0 && !e.stack.DependsOnResolvers(); r.podsOwn {
+		e.stack.Place.Resolvers, r.podsAnswers = r.named, true
 		return ""
 	}
 	for _, fallback := range [][]netip.Addr{r.cluster, r.host} {
@@ -69,7 +69,7 @@ func (w *Enforcer) chooseResolvers() (note string) {
 			known = fallback
 		}
 	}
-	if w.stack.Place.Resolvers = known; len(unknown) == 0 {
+	if e.stack.Place.Resolvers = known; len(unknown) == 0 {
 		return ""
 	}
 	return fmt.Sprintf("the gateway asks %s, and not the pod's resolvers %s: the cluster_dns setting lists those that are trusted", known, unknown)
@@ -77,11 +77,11 @@ func (w *Enforcer) chooseResolvers() (note string) {
 
 // forgetPodsAnswers keeps the answers of a pod's own resolver from opening anything under a later, stricter policy.
 // It comes after the gateway has stopped asking that resolver.
-func (w *Enforcer) forgetPodsAnswers() {
-	if r := &w.resolvers; r.podsAnswers && !r.podsOwn {
+func (e *Enforcer) forgetPodsAnswers() {
+	if r := &e.resolvers; r.podsAnswers && !r.podsOwn {
 		r.podsAnswers = false
-		w.names.clear()
-		w.flows.forgetNames()
+		e.names.clear()
+		e.flows.forgetNames()
 	}
 }
 
@@ -97,17 +97,17 @@ func hostResolvers() (addrs []netip.Addr) {
 }
 
 // RereadResolvers follows a change to the file that Prepare was given. The next Guard puts that in force.
-func (w *Enforcer) RereadResolvers() error {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.findResolvers()
+func (e *Enforcer) RereadResolvers() error {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.findResolvers()
 }
 
 // Resolvers returns those that the gateway asks.
-func (w *Enforcer) Resolvers() []netip.Addr {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	return w.stack.Place.Resolvers
+func (e *Enforcer) Resolvers() []netip.Addr {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return e.stack.Place.Resolvers
 }
 
 func nameservers(resolvConf []byte) (addrs []netip.Addr) {

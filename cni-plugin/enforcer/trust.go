@@ -49,27 +49,28 @@ func trustDir(container string) string { return "trust/" + container }
 
 // Provide makes the trust stores that a container needs, if any. It maps paths in the container to their sources, which
 // are to be bound read-only.
-func (w *Enforcer) Provide(ctx context.Context, c Container) (mounts map[string]string, err error) {
-	w.mu.Lock()
-	gateway, trusted := w.gateway, w.trusted
-	w.mu.Unlock()
+func (e *Enforcer) Provide(ctx context.Context, c Container) (mounts map[string]string, err error) {
+	e.mu.Lock()
+	gateway, trusted := e.gateway, e.trusted
+	e.mu.Unlock()
 	if !trusted || gateway == nil {
 		return nil, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, w.node.Deadline(gatewayDeadline))
-	defer cancel()
-	stores, err := protocol.Trust.Call(ctx, gateway.peer, imageRoots(c))
-	if err != nil {
-		return nil, fmt.Errorf("make the sandbox's CA: %w", gateway.explain(err))
+	var stores protocol.TrustStores
+	if err := gateway.call(ctx, "make the sandbox's CA", func(ctx context.Context) (err error) {
+		stores, err = protocol.Trust.Call(ctx, gateway.client, imageRoots(c))
+		return err
+	}); err != nil {
+		return nil, err
 	}
 	for name, content := range map[string][]byte{
 		"ca.pem": stores.CA, "ca-bundle.pem": stores.Bundle, "truststore.p12": stores.PKCS12, "chromium.json": stores.Chromium,
 	} {
-		if _, err := w.write(trustDir(c.ID)+"/"+name, content); err != nil {
+		if _, err := e.write(trustDir(c.ID)+"/"+name, content); err != nil {
 			return nil, err
 		}
 	}
-	dir := filepath.Join(w.host.Dir, trustDir(c.ID))
+	dir := filepath.Join(e.host.Dir, trustDir(c.ID))
 	mounts = map[string]string{guestDir: dir}
 	for browser, policy := range chromiumPolicies {
 		if fd, err := openInRoot(c.Root, browser); err == nil {
@@ -81,8 +82,8 @@ func (w *Enforcer) Provide(ctx context.Context, c Container) (mounts map[string]
 }
 
 // Forget removes what Provide made.
-func (w *Enforcer) Forget(container string) error {
-	return os.RemoveAll(filepath.Join(w.host.Dir, trustDir(container)))
+func (e *Enforcer) Forget(container string) error {
+	return os.RemoveAll(filepath.Join(e.host.Dir, trustDir(container)))
 }
 
 // imageRoots returns the roots that the container has, or the host's if it has none.
@@ -147,10 +148,10 @@ func getenv(env []string, name string) (value string) {
 }
 
 // Env returns a process's environment with the placeholders, and with what makes programs trust the gateway.
-func (w *Enforcer) Env(env []string) []string {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if !w.trusted {
+func (e *Enforcer) Env(env []string) []string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if !e.trusted {
 		return env
 	}
 	var ours []string
@@ -160,8 +161,8 @@ func (w *Enforcer) Env(env []string) []string {
 	ours = append(ours,
 		"JAVA_TOOL_OPTIONS="+strings.TrimSpace(getenv(env, "JAVA_TOOL_OPTIONS")+" -Djavax.net.ssl.trustStore="+guestDir+"/truststore.p12"))
 	replaced := map[string]bool{}
-	for _, id := range slices.Sorted(maps.Keys(w.inUse)) {
-		if placeholder := w.inUse[id]; strings.HasPrefix(placeholder, awsKeyPrefix) {
+	for _, id := range slices.Sorted(maps.Keys(e.inUse)) {
+		if placeholder := e.inUse[id]; strings.HasPrefix(placeholder, awsKeyPrefix) {
 			ours = append(ours, "AWS_ACCESS_KEY_ID="+placeholder, "AWS_SECRET_ACCESS_KEY="+strings.Repeat("dummy", 8))
 			replaced["AWS_SESSION_TOKEN"] = true
 		} else {

@@ -105,12 +105,12 @@ func judge(stack *policy.Stack, f flow, names []string) (mark uint32, r audit.Re
 }
 
 // rejudge is the decision about an open connection, which cannot be moved to the gateway.
-func (w *Enforcer) rejudge(f flow, names []string) audit.Record {
-	mark, r := judge(&w.stack, f, names)
+func (e *Enforcer) rejudge(f flow, names []string) audit.Record {
+	mark, r := judge(&e.stack, f, names)
 	if mark == rules.ToProxy || mark == rules.ToDNS {
 		// The name on it has not been read, so only its address can keep it open.
-		decision, name := w.stack.DecideAny(f.to.Addr(), f.to.Port(), names)
-		if decision.Allow && (mark == rules.ToDNS || !w.stack.Decide(policy.Target{Addr: f.to.Addr(), Port: f.to.Port()}).Allow) {
+		decision, name := e.stack.DecideAny(f.to.Addr(), f.to.Port(), names)
+		if decision.Allow && (mark == rules.ToDNS || !e.stack.Decide(policy.Target{Addr: f.to.Addr(), Port: f.to.Port()}).Allow) {
 			decision = policy.Decision{Rule: "built in: the new policy checks the name on this port, which an open connection is past"}
 		}
 		return f.record(name, decision)
@@ -119,33 +119,33 @@ func (w *Enforcer) rejudge(f flow, names []string) audit.Record {
 }
 
 // decide returns the mark for a first packet, and does what must come before the packet goes on.
-func (w *Enforcer) decide(packet []byte) uint32 {
+func (e *Enforcer) decide(packet []byte) uint32 {
 	f, plain := parseFlow(packet)
-	nodeErr := w.catchUpWithNode()
-	names := w.namesOf(f.to.Addr())
-	mark, r := judge(&w.stack, f, names)
+	nodeErr := e.catchUpWithNode()
+	names := e.namesOf(f.to.Addr())
+	mark, r := judge(&e.stack, f, names)
 	refuse := func(rule string) { mark, r = rules.Refuse, f.record("", policy.Decision{Rule: rule}) }
 	switch {
 	case !plain:
 		refuse("built in: no IP options, extension headers or IPv4-mapped addresses")
 	case nodeErr != nil:
 		refuse("built in: the node's own networks are not known")
-	case mark == rules.Direct && w.flows.has(f):
+	case mark == rules.Direct && e.flows.has(f):
 		return mark // The packet was sent again before the first had passed.
-	case (mark == rules.Direct || mark == rules.ToProxy) && w.newFlows != nil && !w.newFlows.Allow():
+	case (mark == rules.Direct || mark == rules.ToProxy) && e.newFlows != nil && !e.newFlows.Allow():
 		refuse("limits: new_connections")
-	case mark == rules.Direct && !w.flows.add(f, names, r):
+	case mark == rules.Direct && !e.flows.add(f, names, r):
 		refuse("built in: too many open connections")
 	case mark == rules.ToProxy || mark == rules.ToDNS:
-		if err := w.needGateway(); err != nil {
-			w.fail(err)
+		if err := e.needGateway(); err != nil {
+			e.fail(err)
 			return rules.Refuse
 		}
 		return mark
 	}
 	// Each packet of a refused flow asks again.
-	if mark == rules.Direct || !w.repeats.seen(fmt.Sprint(f)) {
-		w.log.Add(r)
+	if mark == rules.Direct || !e.repeats.seen(fmt.Sprint(f)) {
+		e.log.Add(r)
 	}
 	return mark
 }
@@ -169,7 +169,7 @@ func openQueue(number uint16, waiting uint32) (*nfqueue.Nfqueue, error) {
 }
 
 // listenForPackets judges the first packets in the calling thread's namespace.
-func (w *Enforcer) listenForPackets() (io.Closer, error) {
+func (e *Enforcer) listenForPackets() (io.Closer, error) {
 	const waiting = 4096
 	queue, err := openQueue(rules.Queue, waiting)
 	if err != nil {
@@ -181,27 +181,27 @@ func (w *Enforcer) listenForPackets() (io.Closer, error) {
 		return queue.Close()
 	})
 	giveVerdict := func(id uint32, packet []byte) {
-		if !w.closed.Load() {
+		if !e.closed.Load() {
 			// A packet whose verdict is lost goes nowhere.
-			_ = queue.SetVerdictWithOption(id, nfqueue.NfAccept, nfqueue.WithMark(w.decide(packet)))
+			_ = queue.SetVerdictWithOption(id, nfqueue.NfAccept, nfqueue.WithMark(e.decide(packet)))
 		}
 	}
 	err = queue.RegisterWithErrorFunc(ctx, func(a nfqueue.Attribute) int {
 		if a.PacketID == nil || a.Payload == nil {
 			return 0
 		}
-		w.mu.Lock()
-		defer w.mu.Unlock()
+		e.mu.Lock()
+		defer e.mu.Unlock()
 		f, _ := parseFlow(*a.Payload)
-		expired, gateway := w.expiredNames(f), w.gateway
+		expired, gateway := e.expiredNames(f), e.gateway
 		if len(expired) == 0 || gateway == nil {
 			giveVerdict(*a.PacketID, *a.Payload)
 			return 0
 		}
 		go func(id uint32, packet []byte) {
-			w.recheck(gateway, expired, f.to.Addr())
-			w.mu.Lock()
-			defer w.mu.Unlock()
+			e.recheck(gateway, expired, f.to.Addr())
+			e.mu.Lock()
+			defer e.mu.Unlock()
 			giveVerdict(id, packet)
 		}(*a.PacketID, slices.Clone(*a.Payload))
 		return 0
@@ -209,7 +209,7 @@ func (w *Enforcer) listenForPackets() (io.Closer, error) {
 		if errors.Is(err, unix.ENOENT) { // The kernel has dropped a packet that was waiting.
 			return 0
 		}
-		w.fail(fmt.Errorf("read the netfilter queue: %w", err))
+		e.fail(fmt.Errorf("read the netfilter queue: %w", err))
 		return 1
 	})
 	if err != nil {

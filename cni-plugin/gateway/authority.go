@@ -17,6 +17,7 @@ import (
 	"software.sslmate.com/src/go-pkcs12"
 
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 // authority is the CA that only one sandbox trusts, and those that are made from it.
@@ -77,7 +78,7 @@ func (g *gateway) trust(roots []byte) (stores protocol.TrustStores, err error) {
 	return stores, err
 }
 
-func (g *gateway) exportAuthority(protocol.Nothing) ([]byte, error) {
+func (g *gateway) exportAuthority(rpc.Nothing) ([]byte, error) {
 	a := g.authority.Load()
 	if a == nil {
 		return nil, errors.New("there is no CA yet")
@@ -88,7 +89,7 @@ func (g *gateway) exportAuthority(protocol.Nothing) ([]byte, error) {
 	), err
 }
 
-func (g *gateway) importAuthority(saved []byte) (none protocol.Nothing, err error) {
+func (g *gateway) importAuthority(saved []byte) (none rpc.Nothing, err error) {
 	pair, err := tls.X509KeyPair(saved, saved)
 	if err != nil {
 		return none, err

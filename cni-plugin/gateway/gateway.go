@@ -24,9 +24,9 @@ import (
 
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/sys/redirect"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
 // softMemoryLimit is half of what the sandbox's cgroup allows for the gateway.
@@ -78,42 +78,47 @@ func Run(uid int, root string, decrypts bool) error {
 			roots = system
 		}
 	}
-	shim, shimErr := net.FileConn(os.NewFile(protocol.ShimFD, "shim"))
+	fromEnforcer, fromErr := net.FileConn(os.NewFile(protocol.FromEnforcerFD, "enforcer"))
+	toEnforcer, toErr := net.FileConn(os.NewFile(protocol.ToEnforcerFD, "enforcer"))
 	proxy, proxyErr := net.FileListener(os.NewFile(protocol.ProxyFD, "proxy"))
 	dnsStream, streamErr := net.FileListener(os.NewFile(protocol.DNSStreamFD, "dns"))
 	dnsPacket, packetErr := net.FilePacketConn(os.NewFile(protocol.DNSPacketFD, "dns"))
-	if err := errors.Join(shimErr, proxyErr, streamErr, packetErr); err != nil {
+	if err := errors.Join(fromErr, toErr, proxyErr, streamErr, packetErr); err != nil {
 		return err
 	}
 	if err := confine(uid, root); err != nil {
 		return fmt.Errorf("confine the process: %w", err)
 	}
 
-	g, peer := newGateway(roots), calls.NewPeer(shim)
-	g.report = func(r audit.Record) { _, _ = protocol.Report.Call(context.Background(), peer, r) } // Without the shim it exits.
+	g, enforcer := newGateway(roots), rpc.NewClient(toEnforcer)
+	g.report = func(r audit.Record) {
+		if _, err := protocol.Report.Call(context.Background(), enforcer, r); errors.Is(err, rpc.ErrClosed) {
+			_ = fromEnforcer.Close() // This ends the process, which must not pass traffic that it cannot record.
+		}
+	}
 	g.fetch = func(ctx context.Context, id string) (protocol.Secret, error) {
-		return protocol.Fetch.Call(ctx, peer, id)
+		return protocol.Fetch.Call(ctx, enforcer, id)
 	}
 	serve := sync.OnceFunc(func() {
 		go g.accept(proxy, maxSessions, g.proxy)
 		go g.accept(dnsStream, maxLookups, g.serveDNSStream)
 		go g.serveDNSPackets(dnsPacket.(*net.UDPConn))
 	})
-	handlers := calls.Handlers{}
+	handlers := rpc.Handlers{}
 	protocol.Trust.Handle(handlers, g.trust)
 	protocol.ExportAuthority.Handle(handlers, g.exportAuthority)
 	protocol.ImportAuthority.Handle(handlers, g.importAuthority)
 	protocol.Recheck.Handle(handlers, g.recheck)
-	protocol.Configure.Handle(handlers, func(c protocol.Config) (protocol.Nothing, error) {
+	protocol.Configure.Handle(handlers, func(c protocol.Config) (rpc.Nothing, error) {
 		g.configure(c)
 		serve()
-		return protocol.Nothing{}, nil
+		return rpc.Nothing{}, nil
 	})
-	protocol.Finish.Handle(handlers, func(protocol.Nothing) (protocol.Nothing, error) {
+	protocol.Finish.Handle(handlers, func(rpc.Nothing) (rpc.Nothing, error) {
 		g.finish()
-		return protocol.Nothing{}, nil
+		return rpc.Nothing{}, nil
 	})
-	peer.Serve(handlers)
+	rpc.ServeConn(fromEnforcer, handlers)
 	return nil
 }
 

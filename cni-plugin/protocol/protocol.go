@@ -1,47 +1,45 @@
-// Package protocol is what the shim, a sandbox's gateway and the agentvm command say to each other about egress.
+// Package protocol defines the calls between a sandbox's enforcer, which runs in the shim, and its gateway.
 package protocol
 
 import (
 	"net/netip"
 
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/calls"
 	"github.com/agentvm/agentvm/internal/policy"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
-// The gateway's descriptors.
+// The descriptors that the gateway inherits. The first two are connections to the enforcer, one for each direction of calls.
 const (
-	ShimFD = 3 + iota
+	FromEnforcerFD = 3 + iota
+	ToEnforcerFD
 	ProxyFD
 	DNSStreamFD
 	DNSPacketFD
 )
 
-// Nothing is the argument or answer of a call that has none.
-type Nothing struct{}
-
-// What the shim asks of the gateway.
+// The calls that the gateway answers.
 const (
-	// Configure replaces the configuration, and cuts the connections that it denies.
-	Configure calls.Method[Config, Nothing] = "Configure"
-	// Trust adds the sandbox's CA to some roots in PEM.
-	Trust calls.Method[[]byte, TrustStores] = "Trust"
-	// ExportAuthority returns the CA's certificate and key, for a template or checkpoint. ImportAuthority takes them, and
-	// comes before Trust.
-	ExportAuthority calls.Method[Nothing, []byte] = "ExportAuthority"
-	ImportAuthority calls.Method[[]byte, Nothing] = "ImportAuthority"
-	// Recheck reports whether a name, which the guest looked up long ago, still leads to an address.
-	Recheck calls.Method[policy.Target, bool] = "Recheck"
-	// Finish ends every connection, and answers once they are in the audit log.
-	Finish calls.Method[Nothing, Nothing] = "Finish"
+	// Configure replaces the configuration, and cuts the connections that the new policy denies.
+	Configure rpc.LargeMethod[Config, rpc.Nothing] = "Configure"
+	// Trust returns trust stores that contain the sandbox's CA and the given PEM roots.
+	Trust rpc.LargeMethod[[]byte, TrustStores] = "Trust"
+	// ExportAuthority returns the CA's certificate and key, for a template or checkpoint.
+	ExportAuthority rpc.Method[rpc.Nothing, []byte] = "ExportAuthority"
+	// ImportAuthority restores an exported CA. It must be called before Trust.
+	ImportAuthority rpc.Method[[]byte, rpc.Nothing] = "ImportAuthority"
+	// Recheck reports whether a name, which the guest looked up long ago, still resolves to an address.
+	Recheck rpc.Method[policy.Target, bool] = "Recheck"
+	// Finish closes every connection, and returns once they are all in the audit log.
+	Finish rpc.Method[rpc.Nothing, rpc.Nothing] = "Finish"
 )
 
-// What the gateway asks of the shim.
+// The calls that the enforcer answers.
 const (
-	// Report adds to the audit log. The answers to a lookup are in force by the time that it returns.
-	Report calls.Method[audit.Record, Nothing] = "Report"
-	// Fetch returns the present value of a credential, by its ID.
-	Fetch calls.Method[string, Secret] = "Fetch"
+	// Report adds a record to the audit log. When it returns for a lookup, the guest can connect to the answers.
+	Report rpc.Method[audit.Record, rpc.Nothing] = "Report"
+	// Fetch returns the current value of a credential, by its ID.
+	Fetch rpc.Method[string, Secret] = "Fetch"
 )
 
 // Config is all that the gateway decides by.
