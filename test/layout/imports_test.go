@@ -17,7 +17,7 @@ func TestImports(t *testing.T) {
 		{"cmd/agentvm-anchor", ``, `.*\..*/.*|fmt`},
 		{"cmd/agentvm-fs", `rootfs/.*|internal/(wire.*|lean|syscalls|tail)`, heavy},
 		{"cmd/agentvm-toolbox", `internal/(sandboxes/steward|tail)`, heavy},
-		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/(share|podvolumes|image)|internal/.*|cni-plugin/(protocol|rules|warden)`, heavy + `|github.com/hanwen/.*`},
+		{"cmd/containerd-shim-agentvm-v2", `shim.*|rootfs/(share|podvolumes|image)|internal/.*|cni-plugin/(protocol|rules|warden)`, strings.TrimPrefix(heavy, `net/http|`) + `|github.com/hanwen/.*`},
 		{"cmd/agentvm-gateway", `cni-plugin/(gateway|protocol)|internal/(audit|policy|redirect|sys/rpc|settings|suggest|syscalls|tail)`, ``},
 		{"internal/...", `rootfs/(share|image)|internal/.*|cni-plugin/(protocol|rules|warden)`, ``},
 	} {

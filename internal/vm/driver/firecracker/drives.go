@@ -5,34 +5,41 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
 
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/sys/thread"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// driveName is also an empty file in the jail, which a disk is mounted over.
-func driveName(slot int) string { return wire.SlotName(slot) }
-
+// Attach mounts the disk over the slot's empty file in the jail, and then has Firecracker open that path again.
 func (v *vm) Attach(ctx context.Context, slot int, d driver.Disk) error {
 	if err := v.mount(slot, d); err != nil {
 		return fmt.Errorf("give the VMM the disk %s: %w", d, err)
 	}
-	// A bucket of size zero is no limit. A small one keeps a burst short.
-	const refillsPerSecond = 4
-	bucket := func(perSecond int64) object {
-		return object{"size": (perSecond + refillsPerSecond - 1) / refillsPerSecond, "refill_time": 1000 / refillsPerSecond}
-	}
-	return v.call(ctx, "PATCH", "/drives/"+driveName(slot), object{
-		"drive_id": driveName(slot), "path_on_host": driveName(slot),
-		"rate_limiter": object{"bandwidth": bucket(v.config.Rate.Bytes), "ops": bucket(v.config.Rate.Operations)},
-	})
+	return v.reopenDrive(ctx, wire.SlotName(slot))
 }
 
-// mount works in the VMM's own mount namespace. A disk is often on another filesystem than the jail, and this way the host
-// has no mount to clean up.
+func (v *vm) reopenDrive(ctx context.Context, name string) error {
+	limiter := &models.RateLimiter{Bandwidth: tokenBucket(v.config.Rate.Bytes), Ops: tokenBucket(v.config.Rate.Operations)}
+	_, err := v.api().PatchGuestDriveByID(&operations.PatchGuestDriveByIDParams{
+		Context: ctx, DriveID: name, Body: &models.PartialDrive{DriveID: &name, PathOnHost: name, RateLimiter: limiter},
+	})
+	return err
+}
+
+// tokenBucket holds a fraction of a second's allowance, which keeps bursts short. A size of zero means no limit.
+func tokenBucket(perSecond int64) *models.TokenBucket {
+	const refillsPerSecond = 4
+	size := (perSecond + refillsPerSecond - 1) / refillsPerSecond
+	return &models.TokenBucket{Size: &size, RefillTime: new(int64(1000 / refillsPerSecond))}
+}
+
+// mount bind-mounts a disk into the jail, or unmounts the slot if d is empty. A hard link would not do, since disks are often on
+// another filesystem. The mount is made in the VMM's mount namespace, which leaves the host nothing to clean up.
 func (v *vm) mount(slot int, d driver.Disk) error {
 	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", v.process.PID()))
 	if err != nil {
@@ -49,12 +56,12 @@ func (v *vm) mount(slot int, d driver.Disk) error {
 		}
 		defer unix.Close(tree) //nolint:errcheck // It is only a path.
 	}
-	return onSpareThread(func() error {
+	return thread.Disposable(func() error {
 		if err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS)); err != nil {
 			return err
 		}
 		// The jail is this thread's root now.
-		path := "/" + driveName(slot)
+		path := "/" + wire.SlotName(slot)
 		if d == "" {
 			return unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW)
 		}
@@ -77,20 +84,4 @@ func (v *vm) detachedMount(path string, writable bool) (int, error) {
 		return -1, errors.Join(err, unix.Close(tree))
 	}
 	return tree, nil
-}
-
-// onSpareThread runs fn on a thread that ends with it, so fn may change the thread for good.
-func onSpareThread(fn func() error) error {
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread()
-		if unix.Gettid() != os.Getpid() {
-			done <- fn()
-			return
-		}
-		// The main thread cannot end. Holding it forces another.
-		defer runtime.UnlockOSThread()
-		done <- onSpareThread(fn)
-	}()
-	return <-done
 }

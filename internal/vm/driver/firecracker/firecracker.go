@@ -1,4 +1,7 @@
 // Package firecracker drives Firecracker, always under its jailer.
+//
+// Requests use the generated client and models of firecracker-go-sdk. The SDK's top-level package is not imported: it polls for
+// sockets, sets short timeouts, forwards signals to the VMM, and would link CNI into the shim.
 package firecracker
 
 import (
@@ -10,6 +13,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"strconv"
+
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -31,8 +36,6 @@ type Driver struct {
 	Guest       driver.Guest
 }
 
-type object = map[string]any
-
 // Info implements driver.Driver.
 func (d Driver) Info() driver.Info {
 	return driver.Info{
@@ -44,30 +47,11 @@ func (d Driver) Info() driver.Info {
 
 // Boot implements driver.Driver.
 func (d Driver) Boot(_ context.Context, c driver.Config) (driver.VM, error) {
-	drives := []object{}
-	for slot := range c.Shape.SlotCount() {
-		// Without Writeback, a guest's fsync would not reach the host's disk.
-		drives = append(drives, object{
-			"drive_id": driveName(slot), "path_on_host": driveName(slot), "is_root_device": false,
-			"is_read_only": !wire.IsWritableSlot(slot), "cache_type": "Writeback",
-		})
-	}
 	j, err := d.newJail(c, map[string]string{kernelFile: d.Guest.Kernel, initrdFile: d.Guest.Initramfs})
 	if err != nil {
 		return nil, err
 	}
-	args := driver.KernelArgs + " console=ttyS0 reboot=k"
-	if runtime.GOARCH == "amd64" {
-		args += " pci=off"
-	}
-	config, err := json.Marshal(object{
-		"boot-source":        object{"kernel_image_path": kernelFile, "initrd_path": initrdFile, "boot_args": args},
-		"machine-config":     object{"vcpu_count": c.Shape.VCPUs, "mem_size_mib": c.Shape.Memory >> 20, "track_dirty_pages": true},
-		"drives":             drives,
-		"network-interfaces": []object{{"iface_id": "net", "host_dev_name": c.Tap}},
-		"vsock":              object{"guest_cid": 3, "uds_path": vsockSocket},
-		"balloon":            object{"amount_mib": 0, "deflate_on_oom": false, "free_page_reporting": true},
-	})
+	config, err := json.Marshal(newBootConfig(c))
 	if err != nil {
 		return nil, err
 	}
@@ -77,10 +61,38 @@ func (d Driver) Boot(_ context.Context, c driver.Config) (driver.VM, error) {
 	return d.start(c, j, "--config-file", configFile)
 }
 
+// newBootConfig describes the whole VM for --config-file, so that a boot needs no API request.
+func newBootConfig(c driver.Config) bootConfig {
+	args := driver.KernelArgs + " console=ttyS0 reboot=k"
+	if runtime.GOARCH == "amd64" {
+		args += " pci=off"
+	}
+	drives := []*models.Drive{} // Firecracker refuses null.
+	for slot := range c.Shape.SlotCount() {
+		name := wire.SlotName(slot)
+		drives = append(drives, &models.Drive{
+			DriveID: &name, PathOnHost: &name, IsRootDevice: new(false), IsReadOnly: new(!wire.IsWritableSlot(slot)),
+			CacheType: new(models.DriveCacheTypeWriteback), // Otherwise a guest's fsync would not reach the host's disk.
+		})
+	}
+	return bootConfig{
+		FullVMConfiguration: models.FullVMConfiguration{
+			BootSource: &models.BootSource{KernelImagePath: new(kernelFile), InitrdPath: initrdFile, BootArgs: args},
+			MachineConfig: &models.MachineConfiguration{
+				VcpuCount: new(int64(c.Shape.VCPUs)), MemSizeMib: new(c.Shape.Memory >> 20), TrackDirtyPages: true,
+			},
+			Drives:            drives,
+			NetworkInterfaces: []*models.NetworkInterface{{IfaceID: new("net"), HostDevName: &c.Tap}},
+			Vsock:             &models.Vsock{GuestCid: new(int64(3)), UdsPath: new(vsockSocket)},
+		},
+		Balloon: balloon{Balloon: models.Balloon{AmountMib: new(int64(0)), DeflateOnOom: new(false)}, FreePageReporting: true},
+	}
+}
+
 // Restore implements driver.Driver.
 func (d Driver) Restore(ctx context.Context, c driver.Config, snapshot string) (driver.VM, error) {
 	var err error
-	if d.Firecracker, err = programOf(snapshot, c.Programs, d.Firecracker); err != nil {
+	if d.Firecracker, err = binaryForSnapshot(snapshot, c.Programs, d.Firecracker); err != nil {
 		return nil, err
 	}
 	j, err := d.newJail(c, map[string]string{
@@ -90,7 +102,7 @@ func (d Driver) Restore(ctx context.Context, c driver.Config, snapshot string) (
 	if err != nil {
 		return nil, err
 	}
-	// It is opened before the VMM owns the jail.
+	// Open the file now, because the VMM will own the jail and could replace it.
 	base, err := os.Open(j.path(driver.MemoryFile))
 	if err != nil {
 		return nil, err
@@ -115,15 +127,15 @@ type vm struct {
 	config  driver.Config
 	program string
 	process *driver.Process
-	// base is the memory that the VM was restored from, or nil.
+	// base is the memory file that the VM was restored from, or nil after a boot.
 	base *os.File
-	// untracked is true once Firecracker has forgotten which pages differ from that.
-	untracked bool
+	// dirtyLogLost is true once Firecracker may have forgotten which pages differ from base, so a diff snapshot is unsafe.
+	dirtyLogLost bool
 }
 
 func (d Driver) start(c driver.Config, j jail, args ...string) (*vm, error) {
 	uid := strconv.Itoa(c.UID)
-	// The jailer inherits its cgroup and network namespace from Launch, and becomes Firecracker in place.
+	// The jailer inherits its cgroup and network namespace from Launch, and execs Firecracker under the same PID.
 	cmd := exec.Command(d.Jailer, append([]string{
 		"--id", jailID, "--exec-file", d.Firecracker, "--uid", uid, "--gid", uid, "--chroot-base-dir", c.Dir,
 		"--", "--api-sock", apiSocket,

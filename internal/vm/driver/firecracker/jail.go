@@ -12,9 +12,10 @@ import (
 
 	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/vm/driver"
+	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// jailID can be the same for all, because each VM has a base directory of its own.
+// jailID is the same for every VM, because each VM has a separate base directory.
 const jailID = "vm"
 
 // jail is the directory that the jailer makes the VMM's root.
@@ -31,7 +32,7 @@ func (d Driver) newJail(c driver.Config, files map[string]string) (jail, error) 
 		}
 	}
 	for slot := range c.Shape.SlotCount() {
-		if err := errors.Join(j.write(driveName(slot), nil), os.Chmod(j.path(driveName(slot)), 0o666)); err != nil {
+		if err := errors.Join(j.write(wire.SlotName(slot), nil), os.Chmod(j.path(wire.SlotName(slot)), 0o666)); err != nil {
 			return "", err
 		}
 	}
@@ -44,7 +45,7 @@ func (j jail) write(name string, content []byte) error {
 	return errors.Join(os.WriteFile(j.path(name), content, 0o444), os.Chmod(j.path(name), 0o444))
 }
 
-// place gives the VMM a file to read: a hard link if that is readable and cannot be written through, else a copy.
+// place puts a read-only file in the jail. It makes a hard link if other users can read but not write the source, or else a copy.
 func (j jail) place(name, source string) error {
 	info, err := os.Stat(source)
 	if err != nil {
@@ -56,8 +57,8 @@ func (j jail) place(name, source string) error {
 	return sparse.CopyFile(context.Background(), j.path(name), source, 0o444)
 }
 
-// dial connects to a socket that the VMM made. The VMM owns the directory, so a link in its place is not followed,
-// and going through a descriptor also avoids the limit on the length of a socket's path.
+// dial connects to a socket that the VMM made. It does not follow a symlink, because the VMM owns the directory. Connecting
+// through a descriptor also avoids the length limit on socket paths.
 func (j jail) dial(name string) (*net.UnixConn, error) {
 	fd, err := unix.Open(j.path(name), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {

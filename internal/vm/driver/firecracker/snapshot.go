@@ -10,20 +10,24 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
+	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
+	"golang.org/x/sys/unix"
+
 	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 )
 
-// nextPrefix marks the files of a snapshot in the jail, while it is made.
+// nextPrefix starts the names that a snapshot's files have in the jail while Firecracker writes them.
 const nextPrefix = "next-"
 
 func (v *vm) load(ctx context.Context) error {
 	hasDisks := v.config.Disks != driver.Disks{}
-	err := v.call(ctx, "PUT", "/snapshot/load", object{
-		"snapshot_path":     driver.StateFile,
-		"mem_backend":       object{"backend_type": "File", "backend_path": driver.MemoryFile},
-		"track_dirty_pages": true,
-		"resume_vm":         !hasDisks,
+	err := v.loadSnapshot(ctx, loadParams{
+		SnapshotPath:    driver.StateFile,
+		MemBackend:      memoryBackend{Type: "File", Path: driver.MemoryFile},
+		TrackDirtyPages: true,
+		ResumeVM:        !hasDisks,
 	})
 	if err != nil || !hasDisks {
 		return err
@@ -31,20 +35,22 @@ func (v *vm) load(ctx context.Context) error {
 	if err := v.config.Disks.AttachTo(ctx, v); err != nil {
 		return err
 	}
-	return v.resume(ctx)
+	return v.setState(ctx, models.VMStateResumed)
 }
 
-// resume may come only once after a snapshot is loaded or attempted. In 1.16.1 any other stops vsock for good.
-func (v *vm) resume(ctx context.Context) error {
-	return v.call(ctx, "PATCH", "/vm", object{"state": "Resumed"})
+// setState pauses or resumes the VM. Resume exactly once after a snapshot is loaded or attempted: in Firecracker 1.16.1, any other
+// resume stops vsock for good.
+func (v *vm) setState(ctx context.Context, state string) error {
+	_, err := v.api().PatchVM(&operations.PatchVMParams{Context: ctx, Body: &models.VM{State: &state}})
+	return err
 }
 
-// Save has Firecracker write the pages that have changed over a copy of the memory that the VM came from. That copy shares
-// its blocks where the filesystem can. A separate file of changes would depend on exact holes, which not all report.
+// Save copies the memory file that the VM was restored from, as a reflink if possible, and has Firecracker write the dirty pages
+// over the copy. A separate diff file would rely on exact holes, which not every filesystem reports.
 func (v *vm) Save(ctx context.Context, snapshot string) error {
 	var files [2]*os.File
 	for i, name := range []string{driver.StateFile, driver.MemoryFile} {
-		f, err := v.lend(snapshot, name)
+		f, err := v.createInJail(snapshot, name)
 		defer os.Remove(v.jail.path(nextPrefix + name)) //nolint:errcheck // The jail is removed in the end.
 		if err != nil {
 			return err
@@ -53,44 +59,45 @@ func (v *vm) Save(ctx context.Context, snapshot string) error {
 		files[i] = f
 	}
 	memory := files[1]
-	if v.base != nil && !v.untracked {
+	if v.base != nil && !v.dirtyLogLost {
 		if err := sparse.Copy(memory, v.base); err != nil {
 			return err
 		}
-		v.dropReturned(memory)
+		v.punchFreedPages(memory)
 	}
-	if err := v.keepProgram(snapshot); err != nil {
+	if err := v.archiveBinary(snapshot); err != nil {
 		return err
 	}
-	if err := v.create(ctx); err != nil {
+	if err := v.createSnapshot(ctx, memory); err != nil {
 		return err
 	}
 	v.process.Kill()
-	// Other jails get hard links, so the files must be readable there and belong to no VM's user. None of this can fail
-	// in a way that makes the snapshot useless.
+	// The files will be hard-linked into other jails, so they must be world-readable and belong to no VM's user. The snapshot
+	// stays usable if these last steps fail.
 	for _, f := range files {
 		_, _ = f.Chown(0, 0), f.Chmod(0o444)
 	}
-	_ = sparse.Dig(memory) // Pages that the guest has given back were written as zeros.
+	_ = sparse.Dig(memory) // Firecracker wrote the pages that the guest has freed as zeros.
 	return nil
 }
 
-// dropReturned takes out of a copy of the base what the guest has given back since. Firecracker does not count that as a change,
-// but maps other memory in the file's place. Any failure only leaves the snapshot larger.
-func (v *vm) dropReturned(memory *os.File) {
+// punchFreedPages removes from a copy of the base the pages that the guest has since freed through the balloon. Firecracker does
+// not mark those dirty, but maps anonymous memory over them. A failure only leaves the snapshot larger.
+func (v *vm) punchFreedPages(memory *os.File) {
 	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/maps", v.process.PID()))
-	kept := mappedParts(string(maps), "/"+driver.MemoryFile)
+	kept := mappedRanges(string(maps), "/"+driver.MemoryFile)
 	if err != nil || len(kept) == 0 {
 		return
 	}
 	var from int64
 	for _, part := range append(kept, [2]int64{v.config.Shape.Memory}) {
-		_, from = sparse.Punch(memory, from, part[0]), max(from, part[1])
+		_ = sparse.Punch(memory, from, part[0])
+		from = max(from, part[1])
 	}
 }
 
-// mappedParts returns the start and end of each part of a file that is in a process's maps, in order.
-func mappedParts(maps, suffix string) (parts [][2]int64) {
+// mappedRanges returns the sorted start and end offsets of a file's mappings, given the text of /proc/PID/maps.
+func mappedRanges(maps, suffix string) (parts [][2]int64) {
 	for line := range strings.Lines(maps) {
 		var start, end, offset int64
 		var mode string
@@ -106,8 +113,9 @@ func mappedParts(maps, suffix string) (parts [][2]int64) {
 	return parts
 }
 
-// lend makes one of a snapshot's files, and links it into the jail. The host never opens what the VMM has named.
-func (v *vm) lend(snapshot, name string) (*os.File, error) {
+// createInJail creates one of a snapshot's files and links it into the jail, so the host never opens a path that the VMM
+// controls.
+func (v *vm) createInJail(snapshot, name string) (*os.File, error) {
 	f, err := os.OpenFile(filepath.Join(snapshot, name), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return nil, err
@@ -118,22 +126,34 @@ func (v *vm) lend(snapshot, name string) (*os.File, error) {
 	return f, nil
 }
 
-func (v *vm) create(ctx context.Context) error {
-	if err := v.call(ctx, "PATCH", "/vm", object{"state": "Paused"}); err != nil {
+func (v *vm) createSnapshot(ctx context.Context, memory *os.File) error {
+	if err := v.setState(ctx, models.VMStatePaused); err != nil {
 		return err
 	}
-	kind := "Diff"
-	if v.untracked {
-		kind = "Full"
+	kind := models.SnapshotCreateParamsSnapshotTypeDiff
+	if v.dirtyLogLost {
+		kind = models.SnapshotCreateParamsSnapshotTypeFull
 	}
-	err := v.call(ctx, "PUT", "/snapshot/create", object{
-		"snapshot_type": kind, "snapshot_path": nextPrefix + driver.StateFile, "mem_file_path": nextPrefix + driver.MemoryFile,
-	})
+	_, err := v.api().CreateSnapshot(&operations.CreateSnapshotParams{Context: ctx, Body: &models.SnapshotCreateParams{
+		SnapshotType: kind, SnapshotPath: new(nextPrefix + driver.StateFile), MemFilePath: new(nextPrefix + driver.MemoryFile),
+	}})
 	if err != nil {
-		// Firecracker keeps its record of changed pages only if it fails before it syncs them.
-		v.untracked = v.untracked || ctx.Err() != nil || strings.Contains(err.Error(), "sync_all")
-		// It may still be writing. The caller finds out whether the guest answers.
-		_ = v.resume(context.WithoutCancel(ctx))
+		v.dirtyLogLost = v.dirtyLogLost || !failedToWrite(err, memory)
+		// This waits if Firecracker is still writing. The caller checks whether the guest answers.
+		_ = v.setState(context.WithoutCancel(ctx), models.VMStateResumed)
 	}
 	return err
+}
+
+// failedToWrite reports whether a snapshot failed because a write found the disk full. Firecracker then keeps its log of dirty
+// pages, whereas a failed fsync comes after it has cleared the log. Assuming the worst here too would be safe, but the next save
+// would need room for all of the guest's memory, on a disk that has just been full.
+func failedToWrite(err error, memory *os.File) bool {
+	const nearlyFull = 16 << 20
+	var disk unix.Statfs_t
+	if !errors.As(err, &refusal{}) || unix.Fstatfs(int(memory.Fd()), &disk) != nil {
+		return false
+	}
+	// The kernel reports a writeback error to every descriptor of a file, so an fsync that failed in Firecracker fails here too.
+	return disk.Bavail*uint64(disk.Bsize) < nearlyFull && memory.Sync() == nil
 }

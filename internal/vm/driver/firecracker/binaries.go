@@ -14,11 +14,14 @@ import (
 	"github.com/agentvm/agentvm/internal/vm/driver"
 )
 
-// A release of Firecracker reads only its own snapshots. So the build that makes one is kept, by its hash.
+// archivedBinary is where the Firecracker binary with a given hash is kept. A release reads only the snapshots that it made, so a
+// snapshot needs that binary after an upgrade.
 
-func keptProgram(programs, hash string) string { return filepath.Join(programs, hash, "firecracker") }
+func archivedBinary(programs, hash string) string {
+	return filepath.Join(programs, hash, "firecracker")
+}
 
-// hashOf does not hold the program in memory, which a suspended sandbox's shim would keep.
+// hashOf streams the file, because a suspended sandbox's shim would hold on to a buffer of the binary's size.
 func hashOf(program string) (string, error) {
 	f, err := os.Open(program)
 	if err != nil {
@@ -29,17 +32,18 @@ func hashOf(program string) (string, error) {
 	return fmt.Sprintf("%x", sum.Sum(nil)), errors.Join(err, f.Close())
 }
 
-// keepProgram reads the running program, since the node's may have been replaced by now.
-func (v *vm) keepProgram(snapshot string) error {
+// archiveBinary archives the running binary and records its hash in the snapshot. The installed binary may be newer by now.
+func (v *vm) archiveBinary(snapshot string) error {
 	if v.config.Programs == "" {
 		return nil
 	}
 	hash := filepath.Base(filepath.Dir(v.program))
-	if v.program != keptProgram(v.config.Programs, hash) {
+	if v.program != archivedBinary(v.config.Programs, hash) {
 		running := fmt.Sprintf("/proc/%d/exe", v.process.PID())
 		var err error
-		if hash, err = hashOf(running); err == nil {
-			err = keep(keptProgram(v.config.Programs, hash), running)
+		hash, err = hashOf(running)
+		if err == nil {
+			err = copyIfMissing(archivedBinary(v.config.Programs, hash), running)
 		}
 		if v.process.Exited() {
 			return v.process.Err()
@@ -51,7 +55,7 @@ func (v *vm) keepProgram(snapshot string) error {
 	return os.WriteFile(filepath.Join(snapshot, driver.ProgramFile), []byte(hash), 0o400)
 }
 
-func keep(path, program string) error {
+func copyIfMissing(path, program string) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
@@ -65,8 +69,8 @@ func keep(path, program string) error {
 	return errors.Join(atomicfile.Write(path, f, 0o755), f.Close())
 }
 
-// programOf returns the build that made a snapshot. installed is the node's own.
-func programOf(snapshot, programs, installed string) (string, error) {
+// binaryForSnapshot returns the Firecracker binary that made a snapshot: an archived copy, or the installed binary.
+func binaryForSnapshot(snapshot, programs, installed string) (string, error) {
 	hash, err := os.ReadFile(filepath.Join(snapshot, driver.ProgramFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return installed, nil
@@ -77,11 +81,11 @@ func programOf(snapshot, programs, installed string) (string, error) {
 	if !regexp.MustCompile(`^[0-9a-f]{64}$`).Match(hash) {
 		return "", errors.New("the snapshot's record of its VMM is damaged")
 	}
-	kept := keptProgram(programs, string(hash))
+	kept := archivedBinary(programs, string(hash))
 	if _, err := os.Stat(kept); err == nil {
 		return kept, nil
 	}
-	if own, err := hashOf(installed); err != nil || own == string(hash) {
+	if installedHash, err := hashOf(installed); err != nil || installedHash == string(hash) {
 		return installed, err
 	}
 	return "", fmt.Errorf("the snapshot was made by another build of Firecracker: copy %s from the node that made it", kept)
