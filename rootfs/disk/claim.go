@@ -16,19 +16,19 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
-// A listing holds the lock for a moment, and a VMM can outlive its killed shim by one.
-const patience, retry = 2 * time.Second, 10 * time.Millisecond
+// A claim waits briefly, because List holds the lock for a moment, and a VMM can briefly outlive its killed shim.
+const claimTimeout, claimRetryInterval = 2 * time.Second, 10 * time.Millisecond
 
-// Claim is the right to write to a volume. It ends with the process at the latest.
+// Claim is the exclusive right to write to a volume. It ends with Release or when the process exits.
 type Claim struct {
 	// Path is the disk's file.
 	Path string
 	lock *os.File
 }
 
-// Claim takes a volume for one writer. Whoever else asks for it is told the holder.
+// Claim locks a volume for one writer. holder names that writer in the error that other claimants get.
 func (v Volumes) Claim(ref stored.Ref, holder string) (*Claim, error) {
-	claim, err := v.take(ref, holder)
+	claim, err := v.lock(ref, holder)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, v.missing(ref)
 	} else if err != nil {
@@ -41,20 +41,20 @@ func (v Volumes) Claim(ref stored.Ref, holder string) (*Claim, error) {
 	return claim, nil
 }
 
-// Release can be repeated, and called on nil.
+// Release ends the claim. It can be repeated, and called on nil.
 func (c *Claim) Release() {
 	if c != nil {
 		_ = c.lock.Close() // The lock ends whatever this returns.
 	}
 }
 
-func (v Volumes) take(ref stored.Ref, holder string) (*Claim, error) {
+func (v Volumes) lock(ref stored.Ref, holder string) (*Claim, error) {
 	if err := ref.Check(); err != nil {
 		return nil, err
 	}
 	dir := ref.Dir(v.Dir)
-	for deadline := time.Now().Add(patience); ; time.Sleep(retry) {
-		claim, err := tryTake(dir, holder)
+	for deadline := time.Now().Add(claimTimeout); ; time.Sleep(claimRetryInterval) {
+		claim, err := tryLock(dir, holder)
 		if err != unix.EAGAIN {
 			return claim, err
 		}
@@ -65,8 +65,8 @@ func (v Volumes) take(ref stored.Ref, holder string) (*Claim, error) {
 	}
 }
 
-// tryTake returns EAGAIN itself if a later try may succeed.
-func tryTake(dir, holder string) (_ *Claim, err error) {
+// tryLock returns an unwrapped EAGAIN if a later attempt may succeed.
+func tryLock(dir, holder string) (_ *Claim, err error) {
 	lock, err := os.OpenFile(filepath.Join(dir, holderFile), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
@@ -107,7 +107,7 @@ func hasWriter(path string) bool {
 	return err == unix.EAGAIN
 }
 
-// holderOf is empty if the volume in dir is not claimed.
+// holderOf returns the holder of the volume in dir, or "" if it is not claimed.
 func holderOf(dir string) string {
 	f, err := os.Open(filepath.Join(dir, holderFile))
 	if err != nil {

@@ -102,7 +102,7 @@ func TestOneWriter(t *testing.T) {
 		_, err = v.Claim(data, "second")
 		wantError(t, err, "has its disk open")
 
-		time.AfterFunc(patience/2, func() { _ = vmm.Close() })
+		time.AfterFunc(claimTimeout/2, func() { _ = vmm.Close() })
 		second, err := v.Claim(data, "second")
 		must(t, err)
 		defer second.Release()

@@ -1,5 +1,5 @@
-// Package disk makes the files that guests use as disks, and keeps the named ones, which are volumes. Once a guest may
-// have written to a disk, the host neither mounts nor reads it.
+// Package disk creates the files that guests use as disks, and stores volumes, which are named disks. Once a guest may have
+// written to a disk, the host neither mounts nor parses it.
 package disk
 
 import (
@@ -33,7 +33,7 @@ const (
 	prezeroed = "assume_storage_prezeroed"
 )
 
-// FindMkfs returns the path of mkfs.ext4. A daemon's PATH may lack the directories that usually have it.
+// FindMkfs returns the path of mkfs.ext4. It also looks in the sbin directories, which a daemon's PATH may lack.
 func FindMkfs() (string, error) {
 	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
 		if path, err := exec.LookPath(name); err == nil {
@@ -43,7 +43,7 @@ func FindMkfs() (string, error) {
 	return "", errors.New("mkfs.ext4 is not on the PATH, or in /usr/sbin or /sbin: install e2fsprogs")
 }
 
-// CheckSize refuses a size that Format would.
+// CheckSize returns an error for a size that Format would refuse.
 func CheckSize(size int64) error {
 	if size < MinSize || size > MaxSize {
 		return fmt.Errorf("a disk's size must be from %s to %s, not %s", settings.SmallestDisk, settings.LargestDisk, settings.Size(size))
@@ -51,8 +51,8 @@ func CheckSize(size int64) error {
 	return nil
 }
 
-// Format makes a new sparse file with an empty ext4, of size rounded down to whole blocks. path appears only when it is
-// whole, and must not exist.
+// Format creates a sparse file that contains an empty ext4 filesystem, with size rounded down to whole blocks. path must not
+// exist, and appears only when the file is complete.
 func Format(ctx context.Context, path string, size int64) error {
 	if err := CheckSize(size); err != nil {
 		return err
@@ -80,16 +80,16 @@ func mkfs(ctx context.Context, path string) error {
 		return err
 	}
 	run := func(options string) ([]byte, error) {
-		// The inodes are twice as many as by default, for trees of small files.
+		// Make twice the default number of inodes, for trees of small files.
 		cmd := exec.CommandContext(ctx, program, "-q", "-F", "-b", fmt.Sprint(blockSize), "-I", "256", "-i", "8192", "-m", "0",
 			"-O", features, "-E", options, "--", path)
-		// The host's mke2fs.conf is for the host's kernel.
+		// Ignore the host's mke2fs.conf, which suits the host's kernel and not the guest's.
 		cmd.Env = []string{"MKE2FS_CONFIG=/dev/null", "LC_ALL=C"}
 		return cmd.CombinedOutput()
 	}
 	output, err := run(extended + "," + prezeroed + "=1")
 	if err != nil && bytes.Contains(output, []byte(prezeroed)) {
-		output, err = run(extended) // e2fsprogs has the option since 1.47.
+		output, err = run(extended) // e2fsprogs before 1.47 lacks the option.
 	}
 	switch {
 	case err == nil:

@@ -20,7 +20,7 @@ const (
 	formatVersion = 1
 	manifestFile  = "volume.json"
 	diskFile      = "disk.ext4"
-	// holderFile is locked by the volume's one writer, and names it.
+	// holderFile is locked by the volume's writer, and contains the writer's name.
 	holderFile = "holder"
 )
 
@@ -40,10 +40,10 @@ type Volume struct {
 	Name      string `json:"name"`
 	Namespace string `json:"namespace"`
 	Size      int64  `json:"size_bytes"`
-	// Used is the space that it takes on the host.
+	// Used is the space that the volume takes on the host.
 	Used    int64     `json:"used_bytes"`
 	Created time.Time `json:"created"`
-	// Holder is empty if it is not claimed.
+	// Holder is empty if the volume is not claimed.
 	Holder string `json:"holder"`
 }
 
@@ -78,8 +78,8 @@ func (v Volumes) Create(ctx context.Context, ref stored.Ref, size int64) error {
 
 // Remove deletes a volume that is not in use, even a damaged one.
 func (v Volumes) Remove(ref stored.Ref) error {
-	_ = stored.Collect(v.Dir) // What it cannot delete is no reason to keep this one.
-	claim, err := v.take(ref, "agentvm volume rm")
+	_ = stored.Collect(v.Dir) // Failing to delete leftovers must not block this removal.
+	claim, err := v.lock(ref, "agentvm volume rm")
 	if errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("there is no volume %s; `agentvm volume ls` lists them", ref)
 	} else if err != nil {
@@ -89,7 +89,7 @@ func (v Volumes) Remove(ref stored.Ref) error {
 	return stored.Remove(ref.Dir(v.Dir))
 }
 
-// List returns the volumes. One that cannot be read is an error beside the others.
+// List returns the readable volumes, together with an error for any volume that cannot be read.
 func (v Volumes) List() (volumes []Volume, err error) {
 	refs, err := stored.List(v.Dir)
 	for _, ref := range refs {
@@ -97,7 +97,7 @@ func (v Volumes) List() (volumes []Volume, err error) {
 		if readErr == nil {
 			volume.Holder = holderOf(ref.Dir(v.Dir))
 			volumes = append(volumes, volume)
-		} else if _, gone := os.Stat(ref.Dir(v.Dir)); !errors.Is(gone, fs.ErrNotExist) {
+		} else if _, statErr := os.Stat(ref.Dir(v.Dir)); !errors.Is(statErr, fs.ErrNotExist) {
 			err = errors.Join(err, readErr)
 		}
 	}
@@ -118,7 +118,7 @@ func (v Volumes) read(ref stored.Ref) (Volume, error) {
 	return Volume{Name: ref.Name, Namespace: ref.Namespace, Size: info.Size(), Used: sparse.Used(path), Created: m.Created}, nil
 }
 
-// missing is read by a pod's author, who must not learn the names of other namespaces.
+// missing returns the error for an unknown volume. A pod's author sees it, so it must not reveal other namespaces' names.
 func (v Volumes) missing(ref stored.Ref) error {
 	hint := ""
 	if refs, _ := stored.List(v.Dir); slices.ContainsFunc(refs, func(r stored.Ref) bool { return r.Name == ref.Name }) {

@@ -34,12 +34,12 @@ type Cache struct {
 	MaxBytes int64
 }
 
-// CacheOf returns the node's.
+// CacheOf returns the node's image cache.
 func CacheOf(node settings.Node) Cache {
 	return Cache{Dir: filepath.Join(node.StateDir, "images"), MaxBytes: int64(node.ImageCacheSize)}
 }
 
-// record is what is known of a set of layers. It outlasts the eviction of their disk.
+// record stores the digest and the origins of a set of layers. It is kept when their disk is evicted.
 type record struct {
 	Version int      `json:"version"`
 	Digest  string   `json:"digest"`
@@ -80,14 +80,14 @@ func (c Cache) lock(ctx context.Context, key string) (unlock func(), err error) 
 	return filelock.Lock(ctx, filepath.Join(c.Dir, key+lockSuffix))
 }
 
-// link makes path a hard link to the flattened image, which it builds if it must.
+// link makes path a hard link to the flattened image, and builds the image if it is not cached.
 func (c Cache) link(ctx context.Context, root Root, path string) error {
 	key := root.key()
-	take := func() error {
+	tryLink := func() error {
 		_ = os.Chtimes(filepath.Join(c.Dir, key), time.Time{}, time.Now()) // The time only orders eviction.
 		return os.Link(filepath.Join(c.Dir, key, imageFile), path)
 	}
-	if err := take(); !errors.Is(err, fs.ErrNotExist) {
+	if err := tryLink(); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	unlock, err := c.lock(ctx, key)
@@ -95,25 +95,25 @@ func (c Cache) link(ctx context.Context, root Root, path string) error {
 		return err
 	}
 	defer unlock()
-	if err := take(); !errors.Is(err, fs.ErrNotExist) {
+	if err := tryLink(); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	c.collect(key) // Garbage may hold the room that the build needs.
+	c.collect(key) // Free space for the build.
 	if err := c.build(ctx, key, root); err != nil {
 		return err
 	}
 	c.collect(key)
-	return take()
+	return tryLink()
 }
 
-// build gives the file its name only when it is on disk, so that no power loss leaves one that looks whole.
+// build syncs the image before renaming it into place, so that a power loss cannot leave a truncated image.
 func (c Cache) build(ctx context.Context, key string, root Root) error {
 	dir := filepath.Join(c.Dir, key)
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	removeScraps(dir)
-	defer removeScraps(dir)
+	removePartialFiles(dir)
+	defer removePartialFiles(dir)
 	partial := filepath.Join(dir, "partial")
 	var tree *node
 	if err := writeDisk(partial, func(d *disk) (_ *node, err error) {
@@ -131,8 +131,8 @@ func (c Cache) build(ctx context.Context, key string, root Root) error {
 	return os.Rename(partial, filepath.Join(dir, imageFile))
 }
 
-// scraps lists what a build that failed or was killed has left.
-func scraps(dir string) (paths []string) {
+// partialFiles lists the files that a failed or killed build left behind.
+func partialFiles(dir string) (paths []string) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
 		if name := entry.Name(); name != recordFile && name != imageFile {
@@ -142,20 +142,20 @@ func scraps(dir string) (paths []string) {
 	return paths
 }
 
-func removeScraps(dir string) {
-	for _, path := range scraps(dir) {
+func removePartialFiles(dir string) {
+	for _, path := range partialFiles(dir) {
 		_ = os.Remove(path)
 	}
 }
 
-// Leftovers visits the scraps of builds, and the entries whose layers are gone, at a time when nothing else uses them.
+// Leftovers visits the files of failed builds, and the entries whose layers are gone. It skips entries that are locked.
 func (c Cache) Leftovers(visit func(path string) error) (err error) {
 	for _, key := range c.keys() {
 		c.ifIdle(key, func() {
 			dir := filepath.Join(c.Dir, key)
 			garbage := []string{dir}
 			if r, err := c.record(key); err == nil && !slices.ContainsFunc(r.Layers, origin.gone) {
-				garbage = scraps(dir)
+				garbage = partialFiles(dir)
 			}
 			for _, path := range garbage {
 				if !absent(path) {
@@ -163,7 +163,7 @@ func (c Cache) Leftovers(visit func(path string) error) (err error) {
 				}
 			}
 			if absent(dir) {
-				_ = os.Remove(dir + lockSuffix) // It is empty.
+				_ = os.Remove(dir + lockSuffix) // A lock file that stays takes no space.
 			}
 		})
 	}
@@ -175,30 +175,27 @@ func absent(path string) bool {
 	return errors.Is(err, fs.ErrNotExist)
 }
 
-// collect removes garbage, and then the least recently used disks until the cache fits its cap. The caller holds the
-// lock of keep, which stays. Containers have their own links. What cannot be removed now is tried at the next build.
+// collect removes leftovers, and then the least recently used disks until the cache fits MaxBytes. It spares keep, whose lock the
+// caller holds. Containers are unaffected, since they hold hard links. A removal that fails is retried at the next build.
 func (c Cache) collect(keep string) {
-	type candidate struct {
-		key  string
-		used time.Time
-	}
-	var others []candidate
+	var others []fs.FileInfo
 	for _, key := range c.keys() {
 		if info, err := os.Stat(filepath.Join(c.Dir, key)); err == nil && key != keep {
-			others = append(others, candidate{key, info.ModTime()})
+			others = append(others, info)
 		}
 	}
 	_ = c.Leftovers(os.RemoveAll)
-	slices.SortFunc(others, func(a, b candidate) int { return b.used.Compare(a.used) })
+	slices.SortFunc(others, func(a, b fs.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
 	total := c.size(keep)
 	for _, other := range others {
-		if total += c.size(other.key); total > c.MaxBytes {
-			c.ifIdle(other.key, func() { _ = os.Remove(filepath.Join(c.Dir, other.key, imageFile)) })
+		total += c.size(other.Name())
+		if total > c.MaxBytes {
+			c.ifIdle(other.Name(), func() { _ = os.Remove(filepath.Join(c.Dir, other.Name(), imageFile)) })
 		}
 	}
 }
 
-// keys lists the entries, whole or not, and nothing else that shares their directory.
+// keys lists the entries, including incomplete entries, and ignores other files in the directory.
 func (c Cache) keys() (keys []string) {
 	isKey := regexp.MustCompile(`^[0-9a-f]{32}$`).MatchString
 	entries, _ := os.ReadDir(c.Dir)

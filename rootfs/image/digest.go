@@ -11,8 +11,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Digest identifies the image's content, without the container's own layers, as "sha256:HEX". It is not the digest
-// that a registry knows.
+// Digest identifies the image's content, without the container's upper layers, as "sha256:HEX". It differs from the registry's
+// digest.
 func (c Cache) Digest(ctx context.Context, root Root) (string, error) {
 	key := root.key()
 	if r, err := c.record(key); err == nil {
@@ -51,8 +51,8 @@ func (c Cache) readImage(ctx context.Context, root Root, consume func(*node, io.
 	return w.merged(root.imageDirs(), root.features, c.Dir)
 }
 
-// digest leaves out what unpackers differ in: all times, the top directory's attributes, a symlink's mode, which names
-// share an inode, and the trusted.* and security.* attributes other than capabilities.
+// digest omits what differs between unpackers: timestamps, the top directory's attributes, a symlink's mode, which names share an
+// inode, and the trusted.* and security.* attributes other than capabilities.
 func digest(tree *node) string {
 	h := sha256.New()
 	hashEntries(h, tree)
@@ -65,7 +65,7 @@ func hashEntries(h hash.Hash, dir *node) {
 		if e.is(unix.S_IFLNK) {
 			mode = unix.S_IFLNK
 		}
-		// Strings go by length and bytes, since what %q escapes changes with Unicode's version.
+		// Strings are length-prefixed, because what %q escapes changes with the Unicode version.
 		_, _ = fmt.Fprintf(h, "(%d:%s %o %d %d %d %x %d:%s", len(e.name), e.name, mode, e.uid, e.gid, e.rdev, e.sum, len(e.target), e.target)
 		for _, x := range e.xattrs {
 			if x.name == "security.capability" || strings.HasPrefix(x.name, "user.") || strings.HasPrefix(x.name, "system.") {

@@ -36,14 +36,14 @@ var (
 	}
 )
 
-// disk writes an uncompressed EROFS file in one pass: the files' content as it is walked, then the inodes, then the
-// directories and links that are too long to follow their inodes. The same tree gives the same bytes.
+// disk writes an uncompressed EROFS file in one pass: file content during the walk, then the inodes, then the directories and
+// symlink targets that are too long to inline. The same tree always gives the same bytes.
 type disk struct {
-	out    *bufio.Writer // It keeps its first error for Flush.
+	out    *bufio.Writer // Flush returns its first write error.
 	offset int64
 }
 
-// writeDisk makes a disk of the tree that fill reads. If it fails, there is no file.
+// writeDisk writes the tree that fill returns to a new file at path, and removes the file on failure.
 func writeDisk(path string, fill func(*disk) (*node, error)) (err error) {
 	f, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o444)
 	if err != nil {
@@ -67,7 +67,7 @@ func writeDisk(path string, fill func(*disk) (*node, error)) (err error) {
 	if _, err := f.WriteAt(super, superOffset); err != nil {
 		return err
 	}
-	return f.Chmod(0o444) // The VMM has a uid of its own, and the umask may have shut it out.
+	return f.Chmod(0o444) // The VMM runs as another user, whom the umask may have locked out.
 }
 
 // onlyWriter hides a file's ReadFrom, to which bufio would hand whole files unbuffered.
@@ -88,14 +88,14 @@ func (d *disk) addContent(n *node, content io.Reader) error {
 	return err
 }
 
-// inode is a node with its place among the others.
+// inode is a node with the layout details that only the writer needs.
 type inode struct {
 	*node
 	parent *node
 	inline bool
 }
 
-// addTree writes all but the files' content, and returns the superblock.
+// addTree writes everything except file content, and returns the superblock.
 func (d *disk) addTree(root *node) ([]byte, error) {
 	start := d.offset
 	inodes, size, err := layOut(root)
@@ -106,7 +106,8 @@ func (d *disk) addTree(root *node) ([]byte, error) {
 	var spilled []inode
 	for i, n := range inodes {
 		if !n.inline && !n.is(unix.S_IFREG) && n.size > 0 {
-			n.block, spilled = uint32(next), append(spilled, n)
+			n.block = uint32(next)
+			spilled = append(spilled, n)
 			next += blocks(n.size)
 		}
 		d.write(zeros[:start+int64(n.nid)*slotSize-d.offset])
@@ -151,7 +152,8 @@ func layOut(root *node) (inodes []inode, size int64, err error) {
 		length := int64(inodeSize + len(xattrs))
 		if !n.is(unix.S_IFREG) {
 			n.size = int64(len(n.body()))
-			if inodes[i].inline = n.size > 0 && length+n.size <= blockSize; inodes[i].inline {
+			if n.size > 0 && length+n.size <= blockSize {
+				inodes[i].inline = true
 				length += n.size
 			}
 		}
@@ -200,8 +202,8 @@ func (n inode) encode(serial uint32, xattrCount uint16) []byte {
 	return b
 }
 
-// body returns a link's target, or a directory's blocks. Each of those has entries and then their names, in the order
-// that the kernel's binary search expects.
+// body returns a symlink's target or a directory's blocks. Each block contains entries followed by their names, sorted for the
+// kernel's binary search.
 func (n inode) body() (body []byte) {
 	if !n.is(unix.S_IFDIR) {
 		return []byte(n.target)
@@ -212,7 +214,8 @@ func (n inode) body() (body []byte) {
 		body = append(body, zeros[:-len(body)&(blockSize-1)]...)
 		count := 0
 		for used := 0; count < len(entries); count++ {
-			if used += direntSize + len(entries[count].name); used > blockSize {
+			used += direntSize + len(entries[count].name)
+			if used > blockSize {
 				break
 			}
 		}

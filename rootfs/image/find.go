@@ -14,7 +14,7 @@ import (
 
 var errNotOverlay = errors.New("a block root needs containerd's overlayfs or EROFS snapshotter, or Docker's overlay2")
 
-// Root is a container's overlay root on the host. It is good for as long as its snapshot is in use.
+// Root is a container's overlay root on the host. It stays valid while the container's snapshot is in use.
 type Root struct {
 	// Upper is the overlay's upperdir, as an absolute path.
 	Upper string
@@ -24,15 +24,15 @@ type Root struct {
 	features []string // the mount options that change what the layers mean
 }
 
-// Find reads the layers of the root at mountpoint. options are those of containerd's one overlay mount, which need not
-// have been made yet, or nil to ask the kernel.
+// Find reads the layers of the root at mountpoint. options are those of containerd's overlay mount, which need not be mounted
+// yet. If they name no layers, Find reads the kernel's mount table.
 func Find(mountpoint string, options []string, containerID string) (Root, error) {
 	mountpoint, err := filepath.EvalSymlinks(mountpoint)
 	if err != nil {
 		return Root{}, err
 	}
 	mounts := mountTable(sync.OnceValues(func() ([]*mountinfo.Info, error) { return mountinfo.GetMounts(nil) }))
-	if !slices.ContainsFunc(options, namesLayers) {
+	if !slices.ContainsFunc(options, isLowerdirOption) {
 		if !isOn(unix.OVERLAYFS_SUPER_MAGIC, mountpoint) {
 			return Root{}, fmt.Errorf("the container's root is not an overlay: %w", errNotOverlay)
 		}
@@ -50,7 +50,8 @@ func Find(mountpoint string, options []string, containerID string) (Root, error)
 		return Root{}, err
 	}
 	root := Root{Upper: o.upper, own: []string{o.upper}, features: o.features}
-	// On the containerd snapshotter, the init layer is numbered like any other, but Docker names the mount.
+	// Detect Docker's init layer. overlay2 gives it an "-init" suffix. With the containerd snapshotter it is numbered like any
+	// other layer, but Docker names the mount point after the container.
 	if top := o.lowers[0]; filepath.Dir(top) == filepath.Dir(o.upper)+"-init" ||
 		filepath.Base(mountpoint) == containerID && looksLikeInit(top) {
 		root.own, o.lowers = append(root.own, top), o.lowers[1:]
@@ -67,7 +68,7 @@ func Find(mountpoint string, options []string, containerID string) (Root, error)
 
 // looksLikeInit recognises what moby's daemon/initlayer makes.
 func looksLikeInit(dir string) bool {
-	entries, _ := os.ReadDir(dir) // What cannot be read fails later, as a layer of the image.
+	entries, _ := os.ReadDir(dir) // An unreadable directory fails later, as a layer of the image.
 	marked := false
 	for _, entry := range entries {
 		switch entry.Name() {
@@ -98,7 +99,7 @@ func isOn(magic int64, path string) bool {
 // mountTable is read only when it is needed, since a busy node's is long.
 type mountTable func() ([]*mountinfo.Info, error)
 
-// at returns the uppermost mount at path, which must show the whole of its filesystem.
+// at returns the uppermost mount at path that shows the root of its filesystem.
 func (t mountTable) at(path string) (*mountinfo.Info, error) {
 	mounts, err := t()
 	if err != nil {

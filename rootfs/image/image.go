@@ -1,8 +1,11 @@
 // Package image turns a container's overlay root on the host into the read-only EROFS disks of a block root.
 //
-// The image's layers become one file, which all its containers share. What a container has of its own becomes a
-// second, on top. The package has its own writer because go-erofs 0.3.1 cannot make hard links, and mkfs.erofs would
-// be one more program for each node to install.
+// The image's layers become one disk, which all of its containers share. The container's upper layers become a second disk on
+// top.
+//
+// The package contains an EROFS writer because go-erofs 0.3.1 cannot make hard links: each name gets a separate inode and a copy
+// of the content, which multiplies the size of an image such as busybox. mkfs.erofs would be one more program to install on every
+// node.
 package image
 
 import (
@@ -14,15 +17,14 @@ import (
 	"slices"
 )
 
-// DiskName is the file at the top of Root.Upper that holds the guest's writes. It is no part of the container's files.
+// DiskName is the file at the top of Root.Upper that holds the guest's writes. It is left out of the container's files.
 const DiskName = ".agentvm-disk"
 
-// OwnName is the name of the disk that has the container's own files, if it has any.
+// OwnName is the file name of the disk that contains the container's upper layers, if they are not empty.
 const OwnName = "container.erofs"
 
-// Disks returns at most `most` EROFS files, top layer first, for the guest to stack as overlayfs lowerdirs. dir is a
-// new directory on the cache's filesystem, which the caller removes. The files are in it, except for the layers of the
-// EROFS snapshotter, which keep their paths and modes.
+// Disks returns up to `most` EROFS files, top layer first, for the guest to stack as overlayfs lowerdirs. It creates them in dir,
+// a new directory on the cache's filesystem that the caller removes. Layers of the EROFS snapshotter are used in place.
 func (c Cache) Disks(ctx context.Context, root Root, most int, dir string) ([]string, error) {
 	if most < 1 {
 		return nil, errors.New("the VM has no disk to spare for the image")
@@ -37,10 +39,11 @@ func (c Cache) Disks(ctx context.Context, root Root, most int, dir string) ([]st
 	var disks []string
 	if changed {
 		own := filepath.Join(dir, OwnName)
-		if err := writeOwn(ctx, root, most == 1, own); err != nil {
+		if err := writeContainerDisk(ctx, root, most == 1, own); err != nil {
 			return nil, fmt.Errorf("make a disk of the container's own files: %w", err)
 		}
-		if disks = append(disks, own); most == 1 {
+		disks = append(disks, own)
+		if most == 1 {
 			return disks, nil
 		}
 	}
@@ -54,7 +57,7 @@ func (c Cache) Disks(ctx context.Context, root Root, most int, dir string) ([]st
 	return append(disks, flat), nil
 }
 
-// changed reports whether the container has files of its own.
+// changed reports whether the container's upper layers contain any files.
 func (r Root) changed() (bool, error) {
 	if len(r.own) > 1 {
 		return true, nil
@@ -74,9 +77,9 @@ func (r Root) blobs() (paths []string) {
 	return paths
 }
 
-// writeOwn writes the container's own layers, and with them the image if there is to be no other disk. The file does
-// not outlive a crash, so it is not synced.
-func writeOwn(ctx context.Context, root Root, withImage bool, path string) error {
+// writeContainerDisk writes the container's upper layers to a disk, merged with the image if withImage is set. The file is not needed after
+// a crash, so it is not synced.
+func writeContainerDisk(ctx context.Context, root Root, withImage bool, path string) error {
 	w := walker{ctx: ctx, omit: DiskName, userXattr: root.userXattr()}
 	return writeDisk(path, func(d *disk) (*node, error) {
 		w.content = d.addContent

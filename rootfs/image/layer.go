@@ -21,7 +21,7 @@ type layer struct {
 // origin is where a snapshotter keeps a layer: a directory, or an EROFS file, which each container mounts elsewhere.
 type origin struct {
 	Path string `json:"path"`
-	// Stamp tells the layer from a later one at the same path.
+	// Stamp distinguishes the layer from a later layer at the same path.
 	Stamp string `json:"stamp"`
 }
 
@@ -38,7 +38,8 @@ func findLayer(dir string, mounts mountTable) (l layer, err error) {
 	return l, err
 }
 
-// backingFile finds the file behind an EROFS mount. It is not direct under dm-verity, whose checks the guest would skip.
+// backingFile finds the file behind an EROFS mount. direct is false under dm-verity, whose checks the guest would bypass by
+// mounting the file.
 func backingFile(dir string, mounts mountTable) (path string, direct bool, err error) {
 	m, err := mounts.at(dir)
 	if err != nil {
@@ -52,7 +53,8 @@ func backingFile(dir string, mounts mountTable) (path string, direct bool, err e
 	}
 	device := fmt.Sprintf("/sys/dev/block/%d:%d", m.Major, m.Minor)
 	below, _ := filepath.Glob(device + "/slaves/*") // The pattern is well formed.
-	if direct = len(below) == 0; !direct {
+	direct = len(below) == 0
+	if !direct {
 		device = below[0]
 	}
 	name, err := os.ReadFile(device + "/loop/backing_file")
@@ -84,8 +86,8 @@ func guestCanMount(path string) bool {
 		features&^knownFeatures == 0 && (features&listsCodecs == 0 || codecs&^lz4 == 0)
 }
 
-// stamp leaves out the device, whose number may change at a boot. It prefers the time of birth, which a new link to
-// the file does not move.
+// stamp identifies a file by inode and times. It omits the device number, which may change across boots, and prefers the birth
+// time to ctime, which a new hard link changes.
 func stamp(path string) (string, error) {
 	var stat unix.Statx_t
 	if err := unix.Statx(unix.AT_FDCWD, path, 0, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &stat); err != nil {

@@ -4,39 +4,27 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/sys/thread"
 )
 
-// merge has the kernel stack layers, so that they mean what they mean to runc, and returns a descriptor of the result.
-// The mount is in no namespace by then, and ends with the descriptor. scratch is any directory, and is not changed.
+// merge mounts the layers as an overlay, so that the kernel interprets them as it does for runc, and returns a descriptor of the
+// root. The mount is left in no namespace and disappears when the descriptor is closed. scratch can be any directory: it is only
+// mounted over.
 func merge(layers, features []string, scratch string) (fd int, err error) {
-	onDoomedThread(func() { fd, err = mountOverlay(layers, features, scratch) })
+	err = thread.Disposable(func() (err error) {
+		fd, err = mountOverlay(layers, features, scratch)
+		return err
+	})
 	if err != nil {
 		return -1, fmt.Errorf("merge the layers: %w", err)
 	}
 	return fd, nil
-}
-
-// onDoomedThread runs f on a thread that ends with it.
-func onDoomedThread(f func()) {
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		runtime.LockOSThread()
-		if unix.Gettid() != unix.Getpid() {
-			f()
-			return
-		}
-		// The first thread never ends, and is what /proc/self shows. Holding it makes the next try get another.
-		onDoomedThread(f)
-		runtime.UnlockOSThread()
-	}()
-	<-done
 }
 
 // mountOverlay uses mount(2) in a namespace, because before Linux 6.8 fsconfig takes only 256 bytes of lowerdirs.
@@ -47,7 +35,8 @@ func mountOverlay(layers, features []string, scratch string) (int, error) {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return -1, err
 	}
-	// Layers are named by descriptor, so that the most that overlayfs takes fit into a page and need no escapes.
+	// Name the layers by descriptor number, so that the maximum number of layers fits in one page of options and needs no
+	// escaping.
 	var fds []int
 	defer func() { closeAll(fds) }()
 	var names []string

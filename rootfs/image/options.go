@@ -9,16 +9,16 @@ import (
 	"strings"
 )
 
-// overlay is what an overlay's mount options say.
+// overlay is the parsed form of an overlay mount's options.
 type overlay struct {
 	upper    string
 	lowers   []string // top first
 	features []string
 }
 
-func namesLayers(option string) bool { return strings.HasPrefix(option, "lowerdir") }
+func isLowerdirOption(option string) bool { return strings.HasPrefix(option, "lowerdir") }
 
-// splitKernelOptions undoes mountinfo's commas and octal escapes.
+// splitKernelOptions splits mountinfo's options at commas, and decodes their octal escapes.
 func splitKernelOptions(all string) (options []string) {
 	for option := range strings.SplitSeq(all, ",") {
 		var plain []byte
@@ -36,7 +36,7 @@ func splitKernelOptions(all string) (options []string) {
 	return options
 }
 
-// splitPaths undoes overlayfs's colons and backslashes.
+// splitPaths splits an overlayfs path list at colons, and decodes its backslash escapes.
 func splitPaths(list string) (paths []string) {
 	var path []byte
 	for i := 0; i < len(list); i++ {
@@ -79,8 +79,8 @@ func parseOverlay(options []string) (o overlay, err error) {
 	return o, nil
 }
 
-// resolve makes the paths absolute and free of links. To fit many layers into a page of options, containerd mounts
-// from the directory that holds each N/fs, and Docker from the one that holds each ID/diff, ID/merged and l/LINK.
+// resolve makes the paths absolute and resolves symlinks. To fit many layers into a page of options, containerd uses paths
+// relative to the directory that contains each N/fs, and Docker to the directory that contains ID/diff, ID/merged and l/LINK.
 func (o *overlay) resolve(mountpoint string) (err error) {
 	if !filepath.IsAbs(o.upper) {
 		o.upper = filepath.Join(mountpoint, "../..", o.upper)

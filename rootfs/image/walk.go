@@ -15,7 +15,7 @@ import (
 
 const (
 	maxDepth = 1024
-	// maxMemory bounds a tree, at about two million files. entryCost is what one takes without its name and xattrs.
+	// maxMemory bounds the in-memory tree, at about two million files. entryCost is one file's size without name and xattrs.
 	maxMemory = 512 << 20
 	entryCost = 240
 )
@@ -32,8 +32,8 @@ type node struct {
 	entries        []entry // of a directory, sorted
 	sum            [sha256.Size]byte
 
-	block uint32 // where the disk has the content
-	nid   uint64 // where it has the inode
+	block uint32 // first block of the content
+	nid   uint64 // EROFS inode number
 }
 
 type entry struct {
@@ -43,20 +43,20 @@ type entry struct {
 
 func (n *node) is(kind uint32) bool { return n.mode&unix.S_IFMT == kind }
 
-// walker reads a tree that may be hostile. It holds each file by an O_PATH descriptor, and opens that only when it has
-// proved to be a directory or a regular file. So it follows no link and wakes no device, even if the tree changes.
+// walker reads a tree that may be hostile. It takes an O_PATH descriptor of each file, and reopens it only after checking that it
+// is a directory or a regular file. So it never follows a symlink or opens a device, even if the tree changes.
 type walker struct {
 	ctx       context.Context
 	content   func(*node, io.Reader) error // gets each regular file once
 	omit      string                       // a name to leave out of the top directory
-	userXattr bool                         // overlayfs keeps its marks in user.overlay.*
+	userXattr bool                         // overlayfs keeps its markers in user.overlay.*
 
 	linked map[[2]uint64]*node
 	memory int
 	buffer []byte
 }
 
-// merged reads layers as one whole tree.
+// merged reads layers as a complete root filesystem, with whiteouts applied.
 func (w *walker) merged(layers, features []string, scratch string) (*node, error) {
 	fd, err := merge(layers, features, scratch)
 	if err != nil {
@@ -66,7 +66,7 @@ func (w *walker) merged(layers, features []string, scratch string) (*node, error
 	return w.top([]int{fd}, false)
 }
 
-// stacked reads layers as one layer, which keeps their whiteouts and opaque marks for what will lie below.
+// stacked combines layers into one layer, and keeps their whiteouts and opaque markers for the layers that will lie below.
 func (w *walker) stacked(layers []string) (*node, error) {
 	var fds []int
 	defer func() { closeAll(fds) }()
@@ -82,19 +82,19 @@ func (w *walker) stacked(layers []string) (*node, error) {
 
 func (w *walker) top(dirs []int, raw bool) (*node, error) {
 	w.linked, w.buffer = map[[2]uint64]*node{}, make([]byte, maxXattrBytes)
-	return w.read(dirs, ".", place{raw: raw})
+	return w.read(dirs, ".", position{raw: raw})
 }
 
-// place is where in a tree the walker is.
-type place struct {
+// position is the walker's location in a tree.
+type position struct {
 	path   string
 	depth  int
-	raw    bool // the directories are layers, with overlayfs's marks in them
-	opaque bool // nothing below shows here
+	raw    bool // the directories are unmerged layers, which contain overlayfs markers
+	opaque bool // lower layers are hidden here
 }
 
-// read returns the node that name has in a stack of directories, or nil if it has none.
-func (w *walker) read(parents []int, name string, at place) (*node, error) {
+// read returns the subtree called name in a stack of directories, or nil if there is none.
+func (w *walker) read(parents []int, name string, at position) (*node, error) {
 	n, dirs, err := w.lookup(parents, name, &at)
 	defer closeAll(dirs)
 	var names []string
@@ -105,11 +105,11 @@ func (w *walker) read(parents []int, name string, at place) (*node, error) {
 		return nil, fmt.Errorf("%.200q: %w", at.path, err)
 	}
 	for _, name := range names {
-		child, err := w.read(dirs, name, place{at.path + "/" + name, at.depth + 1, at.raw, at.opaque})
+		child, err := w.read(dirs, name, position{at.path + "/" + name, at.depth + 1, at.raw, at.opaque})
 		if err != nil {
 			return nil, err
 		}
-		// With nothing to hide, overlayfs would list a whiteout as a file that cannot be opened.
+		// Drop whiteouts under an opaque directory, where overlayfs would list them as files that cannot be opened.
 		if child != nil && (!at.opaque || !child.is(unix.S_IFCHR) || child.rdev != 0) {
 			n.entries = append(n.entries, entry{name, child})
 		}
@@ -117,8 +117,8 @@ func (w *walker) read(parents []int, name string, at place) (*node, error) {
 	return n, nil
 }
 
-// lookup finds the uppermost file of a name. For a directory, it also returns descriptors of all that merge into it.
-func (w *walker) lookup(parents []int, name string, at *place) (n *node, dirs []int, err error) {
+// lookup finds the uppermost file called name. For a directory, it also returns a descriptor for each layer that merges into it.
+func (w *walker) lookup(parents []int, name string, at *position) (n *node, dirs []int, err error) {
 	for _, parent := range parents {
 		fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 		if errors.Is(err, unix.ENOENT) {
@@ -130,7 +130,7 @@ func (w *walker) lookup(parents []int, name string, at *place) (n *node, dirs []
 		if err = unix.Fstat(fd, &stat); err != nil || stat.Mode&unix.S_IFMT != unix.S_IFDIR {
 			if err == nil && n == nil {
 				n, err = w.file(fd, &stat, at.raw)
-			} else if err == nil { // A directory that took a file's place hides all below it.
+			} else if err == nil { // A directory that replaced a file hides all lower layers.
 				n.markOpaque(at)
 			}
 			_ = unix.Close(fd)
@@ -179,7 +179,7 @@ func (w *walker) file(fd int, stat *unix.Stat_t, raw bool) (*node, error) {
 			return nil, err
 		}
 		n.target = string(w.buffer[:size])
-		return n, w.spend(size)
+		return n, w.chargeMemory(size)
 	case n.is(unix.S_IFREG) && stat.Size > 0:
 		f, err := unix.Open(procPath(fd), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 		if err != nil {
@@ -209,7 +209,7 @@ func (w *walker) list(dirs []int, depth int) (names []string, err error) {
 				}
 			}
 			if err == nil {
-				err = w.spend(cost)
+				err = w.chargeMemory(cost)
 			}
 		}
 		_ = f.Close()
@@ -221,8 +221,9 @@ func (w *walker) list(dirs []int, depth int) (names []string, err error) {
 	return slices.Compact(names), context.Cause(w.ctx)
 }
 
-func (w *walker) spend(bytes int) error {
-	if w.memory += bytes; w.memory > maxMemory {
+func (w *walker) chargeMemory(bytes int) error {
+	w.memory += bytes
+	if w.memory > maxMemory {
 		return fmt.Errorf("there are too many files: their names and attributes take more than %d MiB", maxMemory>>20)
 	}
 	return nil

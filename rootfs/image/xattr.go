@@ -16,7 +16,7 @@ const (
 	overlayPrefix   = "trusted.overlay."
 )
 
-// xattrPrefixes are all that EROFS can store, each at the index that stands for it.
+// xattrPrefixes are the name prefixes that EROFS can store, each at its on-disk index.
 var xattrPrefixes = [...]string{1: "user.", 2: "system.posix_acl_access", 3: "system.posix_acl_default", 4: "trusted.", 6: "security."}
 
 type xattr struct{ name, value string }
@@ -25,8 +25,8 @@ func prefixIndex(name string) int {
 	return slices.IndexFunc(xattrPrefixes[:], func(prefix string) bool { return prefix != "" && strings.HasPrefix(name, prefix) })
 }
 
-// xattrs returns a file's attributes, without any that would instruct the guest's overlayfs. In a raw layer, the
-// host's marks are interpreted.
+// xattrs returns a file's extended attributes, without those that the guest's overlayfs would act on. If raw is set, the file is
+// in an unmerged layer, and the host's overlayfs markers are interpreted.
 func (w *walker) xattrs(path string, raw bool) (xattrs []xattr, opaque bool, err error) {
 	size, err := unix.Listxattr(path, w.buffer)
 	if errors.Is(err, unix.ENOTSUP) || err == nil && size == 0 {
@@ -34,9 +34,9 @@ func (w *walker) xattrs(path string, raw bool) (xattrs []xattr, opaque bool, err
 	} else if err != nil {
 		return nil, false, fmt.Errorf("list its attributes: %w", err)
 	}
-	marks := overlayPrefix
+	markerPrefix := overlayPrefix
 	if w.userXattr {
-		marks = "user.overlay."
+		markerPrefix = "user.overlay."
 	}
 	for _, name := range slices.Sorted(strings.SplitSeq(string(w.buffer[:size-1]), "\x00")) {
 		if prefixIndex(name) < 0 || name == "security.selinux" { // The label is the host's, not the image's.
@@ -50,14 +50,14 @@ func (w *walker) xattrs(path string, raw bool) (xattrs []xattr, opaque bool, err
 		}
 		value := string(w.buffer[:size])
 		switch {
-		case raw && name == marks+"opaque":
+		case raw && name == markerPrefix+"opaque":
 			opaque = value == "y"
-		case raw && (name == marks+"redirect" || name == marks+"metacopy"):
+		case raw && (name == markerPrefix+"redirect" || name == markerPrefix+"metacopy"):
 			return nil, false, errors.New("overlayfs keeps its content in the image, since it was renamed or changed " +
 				"on the host: a block root needs a new container")
-		case !strings.HasPrefix(name, marks) && !strings.HasPrefix(name, overlayPrefix):
+		case !strings.HasPrefix(name, markerPrefix) && !strings.HasPrefix(name, overlayPrefix):
 			xattrs = append(xattrs, xattr{name, value})
-			if err := w.spend(entryCost/4 + len(name) + size); err != nil {
+			if err := w.chargeMemory(entryCost/4 + len(name) + size); err != nil {
 				return nil, false, err
 			}
 		}
@@ -65,13 +65,13 @@ func (w *walker) xattrs(path string, raw bool) (xattrs []xattr, opaque bool, err
 	return xattrs, opaque, nil
 }
 
-func (n *node) markOpaque(at *place) {
+func (n *node) markOpaque(at *position) {
 	at.opaque = true
 	n.xattrs = append(n.xattrs, xattr{overlayPrefix + "opaque", "y"})
 	slices.SortFunc(n.xattrs, func(a, b xattr) int { return strings.Compare(a.name, b.name) })
 }
 
-// encodeXattrs returns what follows an inode, and the inode's count of it.
+// encodeXattrs returns the attribute area that follows an inode, and the value for the inode's i_xattr_icount.
 func encodeXattrs(xattrs []xattr) (encoded []byte, count uint16, err error) {
 	if len(xattrs) == 0 {
 		return nil, 0, nil

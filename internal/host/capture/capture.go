@@ -1,6 +1,6 @@
 // Package capture writes the packets on a sandbox's tap as pcapng.
 //
-// The tap is the guest's side of the gateway, so a capture holds placeholders and never a secret.
+// The tap is on the guest's side of the gateway, so a capture contains placeholders and never a real secret.
 package capture
 
 import (
@@ -23,7 +23,7 @@ const snapLength = 128 << 10
 // Tap is a socket that receives a copy of each packet.
 type Tap struct{ socket *os.File }
 
-// Open starts collecting in the calling thread's network namespace.
+// Open starts capturing on the tap in the calling thread's network namespace.
 func Open() (*Tap, error) {
 	link, err := net.InterfaceByName(nft.TapName)
 	if err != nil {
@@ -45,8 +45,8 @@ func Open() (*Tap, error) {
 // Stop makes Run return, once it has written what has arrived.
 func (t *Tap) Stop() { _ = t.socket.SetReadDeadline(time.Unix(1, 0)) }
 
-// Run writes a block for each packet, each in one write, and closes the socket. It returns how many packets came too
-// fast to be kept.
+// Run writes each packet as one block in one write until Stop, and then closes the socket. It returns how many packets the kernel
+// dropped.
 func (t *Tap) Run(w io.Writer) (lost uint32, err error) {
 	defer t.socket.Close() //nolint:errcheck // It is only read.
 	raw, err := t.socket.SyscallConn()
@@ -54,7 +54,7 @@ func (t *Tap) Run(w io.Writer) (lost uint32, err error) {
 		return 0, err
 	}
 	packet, block := make([]byte, snapLength), []byte(nil)
-	// copyOne reports whether there was a packet. The link being down is no error, since it may be about to come up.
+	// copyOne reports whether to read again at once. It ignores read errors, because a link that is down may be about to come up.
 	copyOne := func(fd uintptr) bool {
 		size, _, readErr := unix.Recvfrom(int(fd), packet, unix.MSG_TRUNC)
 		if readErr == nil {
@@ -77,7 +77,7 @@ func (t *Tap) Run(w io.Writer) (lost uint32, err error) {
 
 var little = binary.LittleEndian
 
-// Header starts a file, or a new section in one: version 1.0 of unknown length, with one Ethernet interface.
+// Header starts a pcapng file or section: version 1.0, unknown length, one Ethernet interface.
 func Header() []byte {
 	section := little.AppendUint64(little.AppendUint32(little.AppendUint32(nil, 0x1a2b3c4d), 1), 1<<64-1)
 	return appendBlock(appendBlock(nil, 0x0a0d0d0a, section, nil), 1, little.AppendUint32(little.AppendUint32(nil, 1), snapLength), nil)

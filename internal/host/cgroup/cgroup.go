@@ -1,9 +1,9 @@
-// Package cgroup manages the host cgroup that holds a sandbox's VMM and helper
-// processes, on cgroup v1, v2 and hybrid hosts.
+// Package cgroup manages the host cgroup that holds a sandbox's VMM and helper processes, on cgroup v1, v2 and hybrid hosts.
 //
-// It writes the files itself. The managers of opencontainers/cgroups and
-// containerd/cgroups move a process after it has started, which takes the
-// kernel's global migration lock, and their systemd support links D-Bus.
+// It writes the files itself. The managers of opencontainers/cgroups and containerd/cgroups link D-Bus, and move a process after
+// it has started, which takes the kernel's global migration lock. Using opencontainers/cgroups 0.1.2 for the limits alone would
+// break partial updates on v2: a new CPU period lifts the quota, and a new quota resets the period. It also drops per-device I/O
+// weights without an error on hosts that lack BFQ.
 package cgroup
 
 import (
@@ -35,14 +35,13 @@ type member struct {
 	dir string
 }
 
-// leaf is the child of a v2 group that holds its processes, so that the group
-// can hand its controllers down. No parent can then turn them off, which
-// systemd tries whenever a slice changes, and which would lift every limit.
+// leaf is the child of a v2 group that holds its processes, which lets the group enable controllers in its subtree_control. A
+// parent then cannot disable them. systemd tries to whenever a slice changes, and that would lift every limit.
 const leaf = "vm"
 
-// visiting is held while one of our threads is inside a group, so that nothing
-// here mistakes that group for this process's own.
-var visiting sync.Mutex
+// threadMoveMu is held while a thread of this process is temporarily inside a v1 group. Code that looks up or kills a group's
+// processes takes it too, so that it does not mistake this process for a member.
+var threadMoveMu sync.Mutex
 
 // Open resolves an OCI cgroupsPath: absolute, relative to the caller's cgroup
 // (on v2, to its parent), or systemd's slice:prefix:name. It creates nothing.
@@ -55,8 +54,8 @@ func Open(cgroupsPath string) (*Group, error) {
 	if err != nil {
 		return nil, err
 	}
-	visiting.Lock()
-	defer visiting.Unlock()
+	threadMoveMu.Lock()
+	defer threadMoveMu.Unlock()
 	g := &Group{}
 	for _, h := range hierarchies {
 		base := h.mount
@@ -95,8 +94,8 @@ func (g *Group) Create() error {
 	return nil
 }
 
-// home is where the processes are.
-func (m member) home() string {
+// processDir is the directory of the cgroup that contains the processes.
+func (m member) processDir() string {
 	if m.unified {
 		return filepath.Join(m.dir, leaf)
 	}
@@ -105,7 +104,7 @@ func (m member) home() string {
 
 func (m member) create() error {
 	parent := m.mount
-	for name := range strings.SplitSeq(strings.TrimPrefix(m.home(), m.mount+"/"), "/") {
+	for name := range strings.SplitSeq(strings.TrimPrefix(m.processDir(), m.mount+"/"), "/") {
 		dir := filepath.Join(parent, name)
 		if m.unified {
 			delegate(parent)
@@ -123,8 +122,8 @@ func (m member) create() error {
 	return nil
 }
 
-// delegate offers our controllers to the children of a v2 cgroup. A refusal
-// matters only if a limit needs that controller, and Set reports it then.
+// delegate enables the controllers that limits need for the children of a v2 cgroup. It ignores failures: Set reports a missing
+// controller if a limit needs it.
 func delegate(dir string) {
 	available, _ := read(dir, "cgroup.controllers")
 	enabled, _ := read(dir, "cgroup.subtree_control")
@@ -137,8 +136,8 @@ func delegate(dir string) {
 	if len(missing) == 0 {
 		return
 	}
-	// Below the true root, a cgroup with processes would accept cpu or pids
-	// and become a thread root, whose children no process can join.
+	// A non-root cgroup that contains processes would accept cpu or pids and become a thread root, whose children no process can
+	// join.
 	if _, err := read(dir, "cgroup.type"); err == nil {
 		if procs, _ := read(dir, "cgroup.procs"); procs != "" {
 			return
@@ -151,7 +150,7 @@ func delegate(dir string) {
 	}
 }
 
-// inheritCpuset fills a v1 cpuset, which is born empty and admits no task.
+// inheritCpuset copies the parent's CPUs and memory nodes to a new v1 cpuset, which starts empty and so admits no task.
 func inheritCpuset(parent, dir string) error {
 	for _, file := range []string{"cpuset.cpus", "cpuset.mems"} {
 		value, err := read(dir, file)
@@ -177,13 +176,13 @@ func (g *Group) Start(cmd *exec.Cmd) error {
 	original := cmd.SysProcAttr
 	defer func() { cmd.SysProcAttr = original }()
 
-	var legacy []member
+	var v1Members []member
 	for _, m := range g.members {
 		if !m.unified {
-			legacy = append(legacy, m)
+			v1Members = append(v1Members, m)
 			continue
 		}
-		fd, err := unix.Open(m.home(), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+		fd, err := unix.Open(m.processDir(), unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return fmt.Errorf("open cgroup %s: %w", m.dir, err)
 		}
@@ -195,26 +194,26 @@ func (g *Group) Start(cmd *exec.Cmd) error {
 		attr.UseCgroupFD, attr.CgroupFD = true, fd
 		cmd.SysProcAttr = &attr
 	}
-	if len(legacy) == 0 {
+	if len(v1Members) == 0 {
 		return cmd.Start()
 	}
-	return startFromInside(legacy, cmd)
+	return startInV1(v1Members, cmd)
 }
 
-// startFromInside moves the calling thread into v1 cgroups for the fork. The
-// kernel skips its global lock only for a thread that names itself as "0".
-func startFromInside(members []member, cmd *exec.Cmd) (err error) {
-	visiting.Lock()
-	defer visiting.Unlock()
+// startInV1 moves the calling thread into the v1 cgroups, forks, and moves the thread back. The kernel skips its global
+// migration lock only when a thread moves itself by writing "0".
+func startInV1(members []member, cmd *exec.Cmd) (err error) {
+	threadMoveMu.Lock()
+	defer threadMoveMu.Unlock()
 	runtime.LockOSThread()
 
-	var homes []string
+	var origins []string
 	defer func() {
-		var stuck error
-		for _, home := range homes {
-			stuck = errors.Join(stuck, write(home, "tasks", "0"))
+		var leaveErr error
+		for _, origin := range origins {
+			leaveErr = errors.Join(leaveErr, write(origin, "tasks", "0"))
 		}
-		if stuck == nil {
+		if leaveErr == nil {
 			runtime.UnlockOSThread()
 			return
 		}
@@ -223,17 +222,17 @@ func startFromInside(members []member, cmd *exec.Cmd) (err error) {
 			_ = cmd.Process.Kill()
 			_, _ = cmd.Process.Wait()
 		}
-		err = errors.Join(err, fmt.Errorf("leave cgroup: %w", stuck))
+		err = errors.Join(err, fmt.Errorf("leave cgroup: %w", leaveErr))
 	}()
 	for _, m := range members {
-		home, err := m.dirOf(unix.Gettid())
+		origin, err := m.dirOf(unix.Gettid())
 		if err != nil {
 			return err
 		}
 		if err := write(m.dir, "tasks", "0"); err != nil {
 			return fmt.Errorf("enter cgroup: %w", err)
 		}
-		homes = append(homes, home)
+		origins = append(origins, origin)
 	}
 	return cmd.Start()
 }
@@ -255,7 +254,7 @@ func (g *Group) OOMKills() uint64 {
 	return 0
 }
 
-// CPUTime is what the group's processes have used, or 0 if it has gone.
+// CPUTime is the CPU time that the group's processes have used, or 0 if the group is gone.
 func (g *Group) CPUTime() time.Duration {
 	c := g.controller("cpuacct")
 	if !c.unified {
@@ -279,12 +278,12 @@ func read(dir, file string) (string, error) {
 	return strings.TrimSpace(string(data)), err
 }
 
-// write omits O_CREAT, with which a missing file would read as "permission denied".
+// write omits O_CREAT, which would report a missing file as "permission denied".
 func write(dir, file, value string) error {
 	path := filepath.Join(dir, file)
 	fd, err := unix.Open(path, unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	if err == nil {
-		// Lowering a memory limit gives up on any signal, Go's preemption included.
+		// Any signal, including Go's preemption signal, interrupts the lowering of a memory limit.
 		for err = unix.EINTR; err == unix.EINTR; {
 			_, err = unix.Write(fd, []byte(value))
 		}

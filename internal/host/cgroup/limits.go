@@ -14,8 +14,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// Limits is what a group may use. Memory and Pids are always applied. In CPU
-// and BlockIO, what is unset keeps its present value, as in an OCI update.
+// Limits is what a group may use. Memory and Pids are always applied. Unset fields of CPU and BlockIO keep their current values,
+// as in an OCI update.
 type Limits struct {
 	Memory, Pids int64           // 0: unlimited. Memory includes swap.
 	CPU          *specs.LinuxCPU // quota, period, burst, shares, cpus, mems, idle
@@ -58,7 +58,7 @@ func (g *Group) ParentLimits() (quota, memory int64) {
 		if c.unified {
 			file = v2
 		}
-		// No limit is "max", -1, or nearly the largest number.
+		// The kernel shows no limit as "max", -1, or a number near the maximum.
 		first, _, _ := strings.Cut(c.get("../"+file), " ")
 		if n, _ := strconv.ParseInt(first, 10, 64); n > 0 && n < 1<<62 {
 			return n
@@ -68,15 +68,14 @@ func (g *Group) ParentLimits() (quota, memory int64) {
 	return limit("cpu", "cpu.cfs_quota_us", "cpu.max"), limit("memory", "memory.limit_in_bytes", "memory.max")
 }
 
-// controller is a group's files for one resource. It stops at its first error.
+// controller reads and writes a group's files for one resource. After a failed write it skips the rest, and keeps the error.
 type controller struct {
-	dir     string // empty if the host does not have it
+	dir     string // empty if the host lacks the controller
 	unified bool
 	err     error
 }
 
-// controller finds a controller by its v1 name. One that is in no v1 hierarchy
-// can only be in the unified one.
+// controller finds a controller by its v1 name, and falls back to the unified hierarchy.
 func (g *Group) controller(name string) *controller {
 	c := &controller{}
 	for _, m := range g.members {
@@ -143,7 +142,7 @@ func setMemory(c *controller, bytes int64) {
 		}
 		return
 	}
-	// The kernel keeps memory at or below memory plus swap after each write.
+	// The memory limit may never exceed the memory-plus-swap limit, so the order of the writes depends on the direction.
 	files := []string{"memory.limit_in_bytes"}
 	if c.has("memory.memsw.limit_in_bytes") {
 		files = append(files, "memory.memsw.limit_in_bytes")
@@ -199,7 +198,7 @@ func setBandwidth(c *controller, cpu *specs.LinuxCPU) {
 		}
 		c.set("cpu.max", value)
 	default:
-		// Half of an update may exceed the parent's share; the other order cannot.
+		// The new period with the old quota may exceed the parent's limit. In that case, write the quota first.
 		retry := period != 0 && write(c.dir, "cpu.cfs_period_us", fmt.Sprint(period)) != nil
 		if quota != 0 {
 			c.set("cpu.cfs_quota_us", limit(quota, "-1"))

@@ -56,19 +56,18 @@ func systemdPath(slice, prefix, name string) (string, error) {
 	return filepath.Join(path, name), nil
 }
 
-// hierarchy is one mounted cgroup file system.
+// hierarchy is one mounted cgroup filesystem.
 type hierarchy struct {
 	mount       string
-	root        string // the cgroup at mount, as our cgroup namespace names it
+	root        string // the cgroup at mount, as this process's cgroup namespace names it
 	unified     bool
-	controllers []string // v1 only: the mount's options, which include them
+	controllers []string // v1 only: the mount options, among which are the controllers' names
 }
 
-// mounted lists the hierarchies. The mount table is long on a busy node, and an
-// absolute path on a v2 host does not need it.
+// mounted lists the hierarchies. For an absolute path on a v2 host it skips the mount table, which is long on a busy node.
 func mounted(absolute bool) ([]hierarchy, error) {
-	pure := fsType(mountRoot) == unix.CGROUP2_SUPER_MAGIC
-	if pure && absolute {
+	v2Only := fsType(mountRoot) == unix.CGROUP2_SUPER_MAGIC
+	if v2Only && absolute {
 		return []hierarchy{{mount: mountRoot, unified: true}}, nil
 	}
 	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
@@ -79,7 +78,7 @@ func mounted(absolute bool) ([]hierarchy, error) {
 	// Backwards, because a later mount hides an earlier one.
 	for _, m := range slices.Backward(mounts) {
 		wanted := m.Mountpoint == mountRoot
-		if !pure {
+		if !v2Only {
 			t := fsType(m.Mountpoint)
 			wanted = filepath.Dir(m.Mountpoint) == mountRoot && (t == unix.CGROUP_SUPER_MAGIC || t == unix.CGROUP2_SUPER_MAGIC)
 		}
@@ -106,9 +105,9 @@ func fsType(path string) int64 {
 	return st.Type
 }
 
-// dirOf finds the directory of the cgroup that holds one of our threads.
+// dirOf finds the directory of the cgroup that contains the main thread or the calling thread, as tid says.
 func (h hierarchy) dirOf(tid int) (string, error) {
-	// /proc may number threads as another PID namespace does.
+	// /proc may belong to another PID namespace, so tid cannot be used in the path.
 	file := "/proc/thread-self/cgroup"
 	if tid == os.Getpid() {
 		file = "/proc/self/cgroup"
@@ -137,8 +136,8 @@ func (h hierarchy) locate(path string, tid int) string {
 	if rest, ok := strings.CutPrefix(path+"/", strings.TrimSuffix(h.root, "/")+"/"); ok && !strings.HasPrefix(rest, "../") {
 		return filepath.Join(h.mount, rest)
 	}
-	// A mount from outside our cgroup namespace has a root like "/../..", which
-	// tells how deep the namespace starts, but not under which names.
+	// A mount made outside this cgroup namespace has a root such as "/../..". That gives the depth of the namespace's root but
+	// not its path, so search that depth for the thread.
 	depth := strings.Count(h.root, "/..")
 	for depth > 0 && strings.HasPrefix(path, "/../") {
 		depth, path = depth-1, path[len("/.."):]

@@ -17,8 +17,8 @@ import (
 // removeTimeout fits in the five seconds that containerd gives a shim's delete.
 const removeTimeout = 3 * time.Second
 
-// Remove kills every process in the group and below it, waits for them to go,
-// and removes the group. Its parents stay. A group that is absent is no error.
+// Remove kills every process in the group and its descendants, waits for them to exit, and removes the group but not its parents.
+// A missing group is not an error.
 func (g *Group) Remove() error {
 	deadline := time.Now().Add(removeTimeout)
 	// v1 has no event for a cgroup becoming empty.
@@ -27,7 +27,7 @@ func (g *Group) Remove() error {
 		var busy []string
 		for _, m := range g.members {
 			if m.unified {
-				_ = unix.Rmdir(m.home()) // If it stays, the group is busy.
+				_ = unix.Rmdir(m.processDir()) // If this fails, the next rmdir reports EBUSY.
 			}
 			if err := unix.Rmdir(m.dir); err == unix.EBUSY {
 				busy = append(busy, subtree(m.dir)...)
@@ -46,7 +46,7 @@ func (g *Group) Remove() error {
 		}
 		time.Sleep(pause)
 		for _, dir := range slices.Backward(busy) {
-			_ = unix.Rmdir(dir) // the next round finds what is left
+			_ = unix.Rmdir(dir) // The next round retries what is left.
 		}
 	}
 }
@@ -78,10 +78,10 @@ func pidsIn(dirs []string) (pids []int) {
 }
 
 func kill(dirs []string) error {
-	visiting.Lock()
-	defer visiting.Unlock()
+	threadMoveMu.Lock()
+	defer threadMoveMu.Unlock()
 	pids := pidsIn(dirs)
-	// A path such as /system.slice would take the node's daemons with it.
+	// Guard against a path such as /system.slice, which would kill the node's daemons.
 	if slices.Contains(pids, os.Getpid()) {
 		return fmt.Errorf("remove cgroup %s: it holds this process, so it is not a sandbox's own", dirs[0])
 	}
@@ -89,8 +89,7 @@ func kill(dirs []string) error {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
 	for _, dir := range dirs {
-		// Each file exists in one kind of hierarchy. The first outruns a fork,
-		// and without the second a task frozen by v1 cannot die.
+		// cgroup.kill (v2) also catches processes that are forking. A task frozen by v1 cannot die until it is thawed.
 		_ = write(dir, "cgroup.kill", "1")
 		_ = write(dir, "freezer.state", "THAWED")
 	}

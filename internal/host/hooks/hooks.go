@@ -22,14 +22,14 @@ import (
 
 // Runner runs the hooks of one container.
 type Runner struct {
-	// Grace is how long a create hook may go on once its context has ended. A hook that is killed halfway may leave what
-	// the poststop hooks cannot undo.
+	// Grace is how long a create hook may keep running after its context has ended. A hook that is killed halfway may leave state
+	// that the poststop hooks cannot undo.
 	Grace time.Duration
 
 	hooks specs.Hooks
 	state specs.State
 	spec  *specs.Spec
-	// bundle is zero if the directory was gone from the start.
+	// bundle identifies the bundle directory. It is zero if the directory was already gone in New.
 	bundle dirID
 }
 
@@ -53,7 +53,7 @@ func (r Runner) BundleIsGone() bool {
 	return err == unix.ENOENT || err == nil && now != r.bundle
 }
 
-// dirID includes the time of birth, because a disk may give a new directory the inode of an old one.
+// dirID includes the birth time, because a filesystem may reuse an inode number for a new directory.
 type dirID struct {
 	inode uint64
 	born  unix.StatxTimestamp
@@ -83,7 +83,7 @@ func (r Runner) Create(ctx context.Context, pid int, inNetns func(func() error) 
 	if err := r.run(ctx, "createRuntime", r.hooks.CreateRuntime, (*exec.Cmd).Start); err != nil {
 		return err
 	}
-	// These are the host's programs, and expect that their mounts do not reach the host.
+	// createContainer hooks run on the host here, but expect a private mount namespace.
 	return r.run(ctx, "createContainer", r.hooks.CreateContainer, func(cmd *exec.Cmd) error {
 		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWUTS}
 		return inNetns(cmd.Start)
@@ -96,7 +96,8 @@ func (r Runner) Poststart(ctx context.Context, pid int) error {
 	return r.run(ctx, "poststart", r.hooks.Poststart, (*exec.Cmd).Start)
 }
 
-// Poststop runs the hooks that follow the container's removal. Hooks read the bundle, so they get a stand-in if it is gone.
+// Poststop runs the hooks that follow the container's removal. Hooks read config.json, so they get a temporary bundle if the real
+// bundle is gone.
 func (r Runner) Poststop(ctx context.Context) error {
 	r.state.Status = specs.StateStopped
 	if !r.BundleIsGone() {
@@ -141,7 +142,7 @@ func (r Runner) runOne(ctx context.Context, hook specs.Hook, start func(*exec.Cm
 	if err != nil {
 		return err
 	}
-	// A file, because a hook may leave a child behind that would hold a pipe open. nerdctl's does.
+	// Output goes to a file, because a hook's background child would hold a pipe open. nerdctl's hook leaves such a child.
 	fd, err := unix.MemfdCreate("hook-output", unix.MFD_CLOEXEC)
 	if err != nil {
 		return err
@@ -163,10 +164,10 @@ func (r Runner) runOne(ctx context.Context, hook specs.Hook, start func(*exec.Cm
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
-	said := tail.New()
-	_, _ = io.Copy(said, io.NewSectionReader(output, 0, 1<<30)) // The status alone will do.
-	if said.String() == "" {
+	printed := tail.New()
+	_, _ = io.Copy(printed, io.NewSectionReader(output, 0, 1<<30)) // If this fails, the exit status is enough.
+	if printed.String() == "" {
 		return err
 	}
-	return fmt.Errorf("%w: %s", err, said)
+	return fmt.Errorf("%w: %s", err, printed)
 }

@@ -13,15 +13,15 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/cmdline"
 )
 
-// usualConfigs are those of kubeadm and k3s, which serve when no kubelet shows its arguments.
+// usualConfigs are the kubelet configuration files of kubeadm, k3s and RKE2, the fallback if the arguments name no resolver.
 var usualConfigs = []string{
 	"/var/lib/kubelet/config.yaml",
 	"/var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf",
 	"/var/lib/rancher/rke2/agent/etc/kubelet.conf.d/00-rke2-defaults.conf",
 }
 
-// Args returns the running kubelet's command line, or nil. A process in a container, or of another user than root,
-// can take any name, and does not count.
+// Args returns the running kubelet's command line, or nil. It ignores processes in containers and those not run by root, because
+// any process can call itself kubelet.
 func Args() (args []string) {
 	namespace, _ := os.Readlink("/proc/self/ns/pid")
 	entries, _ := os.ReadDir("/proc")
@@ -30,24 +30,26 @@ func Args() (args []string) {
 		if ReadFile(dir+"comm") != "kubelet\n" {
 			continue
 		}
-		if its, _ := os.Readlink(dir + "ns/pid"); its == namespace && strings.Contains(ReadFile(dir+"status"), "\nUid:\t0\t0\t") {
+		pidNamespace, _ := os.Readlink(dir + "ns/pid")
+		if pidNamespace == namespace && strings.Contains(ReadFile(dir+"status"), "\nUid:\t0\t0\t") {
 			args = append(args, strings.Split(ReadFile(dir+"cmdline"), "\x00")...)
 		}
 	}
 	return args
 }
 
-// ReadFile returns nothing for a file that cannot be read.
+// ReadFile returns a file's content, or "" if it cannot be read.
 func ReadFile(path string) string {
 	content, _ := os.ReadFile(path)
 	return string(content)
 }
 
-// ClusterDNS follows the kubelet's own order: its flag, its drop-in files from last to first, and its main file.
+// ClusterDNS returns the cluster's resolvers. It uses the kubelet's precedence: the flag, the drop-in files from last to first,
+// and then the main configuration file.
 func ClusterDNS(args []string, read func(path string) string) (addrs []netip.Addr) {
 	var dropIns []string
 	for _, dir := range cmdline.FlagValues(args, "config-dir") {
-		found, _ := filepath.Glob(filepath.Join(dir, "*.conf")) // A name that is no pattern finds nothing.
+		found, _ := filepath.Glob(filepath.Join(dir, "*.conf")) // A malformed pattern matches nothing.
 		dropIns = append(dropIns, found...)
 	}
 	slices.Reverse(dropIns)
@@ -59,7 +61,7 @@ func ClusterDNS(args []string, read func(path string) string) (addrs []netip.Add
 		var config struct {
 			ClusterDNS []string `yaml:"clusterDNS"`
 		}
-		_ = yaml.Unmarshal([]byte(read(path)), &config) // A file that is missing or wrong names none.
+		_ = yaml.Unmarshal([]byte(read(path)), &config) // A missing or invalid file names no resolver.
 		words = config.ClusterDNS
 	}
 	for word := range strings.SplitSeq(strings.Join(words, ","), ",") {

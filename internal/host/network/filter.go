@@ -16,21 +16,21 @@ import (
 
 const (
 	tableName = "agentvm"
-	// savedChain is on no hook. Its comments hold the old sysctls, where they
-	// outlive the shim and end with the namespace.
+	// savedChain is attached to no hook. Its rules' comments store the old sysctls, which then outlive the shim and disappear
+	// with the namespace.
 	savedChain = "saved-sysctls"
 )
 
-// installFilter replaces our table in one transaction.
-func installFilter(addresses []netip.Prefix, saved []sysctl, catcher uint16) error {
+// installFilter replaces the agentvm table in one transaction.
+func installFilter(addresses []netip.Prefix, saved []sysctl, loopbackPort uint16) error {
 	return nft.With(tableName, func(t nft.Table) error {
 		conn, table := t.Conn, t.Table
-		conn.AddTable(table) // so that there is one to delete
+		conn.AddTable(table) // DelTable fails if the table is missing.
 		conn.DelTable(table)
 		conn.AddTable(table)
 		addChains(t, addresses)
-		if catcher != 0 {
-			addCatcher(t, catcher)
+		if loopbackPort != 0 {
+			addLoopbackRedirect(t, loopbackPort)
 		}
 		chain := conn.AddChain(&nftables.Chain{Table: table, Name: savedChain})
 		for _, s := range saved {
@@ -44,7 +44,7 @@ func installFilter(addresses []netip.Prefix, saved []sysctl, catcher uint16) err
 	})
 }
 
-// removeFilter hands the saved sysctls to restore, then deletes our table.
+// removeFilter passes the saved sysctls to restore, and then deletes the agentvm table.
 func removeFilter(restore func([]sysctl) error) error {
 	return nft.With(tableName, func(t nft.Table) error {
 		conn, table := t.Conn, t.Table
@@ -59,8 +59,9 @@ func removeFilter(restore func([]sysctl) error) error {
 		var saved []sysctl
 		for _, rule := range rules {
 			comment, _ := userdata.GetString(rule.UserData, userdata.TypeComment)
-			// Whoever administers the namespace can write here, and is not host root.
-			if key, value, ok := strings.Cut(comment, " "); ok && filepath.IsLocal(key) && (strings.HasPrefix(filepath.Clean(key), "ipv") || isConntrackKey(key)) {
+			// Check the key: the namespace's administrator can write these comments, and may not be root on the host.
+			key, value, ok := strings.Cut(comment, " ")
+			if ok && filepath.IsLocal(key) && (strings.HasPrefix(filepath.Clean(key), "ipv") || isConntrackKey(key)) {
 				saved = append(saved, sysctl{key, value})
 			}
 		}
@@ -74,13 +75,13 @@ func removeFilter(restore func([]sysctl) error) error {
 
 func addChains(t nft.Table, addresses []netip.Prefix) {
 	var (
-		accept, drop = nft.Verdict(expr.VerdictAccept), nft.Verdict(expr.VerdictDrop)
-		guests       = nft.Connection(expr.CtKeyMARK, nft.GuestMark, true)
-		claim        = setMark(&expr.Ct{Key: expr.CtKeyMARK, Register: 1}, &expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true})
-		sendToTap    = setMark(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, &expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true})
+		accept, drop    = nft.Verdict(expr.VerdictAccept), nft.Verdict(expr.VerdictDrop)
+		guestConnection = nft.Connection(expr.CtKeyMARK, nft.GuestMark, true)
+		claim           = setMark(&expr.Ct{Key: expr.CtKeyMARK, Register: 1}, &expr.Ct{Key: expr.CtKeyMARK, Register: 1, SourceRegister: true})
+		sendToTap       = setMark(&expr.Meta{Key: expr.MetaKeyMARK, Register: 1}, &expr.Meta{Key: expr.MetaKeyMARK, Register: 1, SourceRegister: true})
 	)
 
-	// Ahead of conntrack, so that a forged packet changes no connection's state.
+	// Drop forged source addresses before conntrack, so that they cannot change a connection's state.
 	rule := t.Hook("source", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRaw)
 	rule(nft.NotFromTap, accept)
 	for _, a := range addresses {
@@ -90,12 +91,12 @@ func addChains(t nft.Table, addresses []netip.Prefix) {
 
 	rule = t.Hook("prerouting", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityMangle)
 	rule(nft.FromTap, nft.FirstPacket, claim)
-	rule(nft.FromTap, guests, accept)
+	rule(nft.FromTap, guestConnection, accept)
 	rule(nft.FromTap, drop)
-	// Neighbour discovery is untracked, so it matches nothing below and stays here.
+	// Neighbour discovery is untracked, so it matches none of these rules and stays in the namespace.
 	for _, a := range addresses {
 		rule(nft.FirstPacket, nft.Address(a.Addr(), nft.Destination), claim)
-		rule(guests, nft.Address(a.Addr(), nft.Destination), sendToTap, accept)
+		rule(guestConnection, nft.Address(a.Addr(), nft.Destination), sendToTap, accept)
 		// The namespace would answer a stray segment with a reset of the guest's connection.
 		rule(nft.Connection(expr.CtKeySTATE, expr.CtStateBitINVALID, true), nft.Address(a.Addr(), nft.Destination), drop)
 	}
@@ -108,14 +109,14 @@ func addChains(t nft.Table, addresses []netip.Prefix) {
 	rule = t.Hook("forward", nftables.ChainTypeFilter, nftables.ChainHookForward, nftables.ChainPriorityFilter)
 	rule(nft.NotFromTap, nft.NotToTap, drop)
 
-	// The namespace's ICMP errors, and replies on redirected connections.
+	// Route the namespace's ICMP errors, and its replies on redirected connections, to the guest.
 	rule = t.Hook("output", nftables.ChainTypeRoute, nftables.ChainHookOutput, nftables.ChainPriorityMangle)
 	for _, a := range addresses {
-		rule(guests, nft.Address(a.Addr(), nft.Destination), sendToTap)
+		rule(guestConnection, nft.Address(a.Addr(), nft.Destination), sendToTap)
 	}
 }
 
-// setMark sets our bit and keeps the others.
+// setMark sets GuestMark and keeps the mark's other bits.
 func setMark(load, store expr.Any) nft.Part {
 	return nft.Part{load, nft.Bitwise(^uint32(nft.GuestMark), nft.GuestMark), store}
 }

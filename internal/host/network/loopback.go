@@ -20,8 +20,8 @@ var (
 	DockerResolver = netip.AddrFrom4([4]byte{127, 0, 0, 11})
 )
 
-// CatchLoopback returns a listener that gets every TCP connection to the namespace's 127.0.0.1. That is how containerd
-// forwards a pod's ports. It comes before Connect.
+// CatchLoopback returns a listener that receives every TCP connection to the namespace's 127.0.0.1, which is where containerd
+// connects to forward a pod's ports. Call it before Connect.
 func (n *Namespace) CatchLoopback() (listener *net.TCPListener, err error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -31,11 +31,11 @@ func (n *Namespace) CatchLoopback() (listener *net.TCPListener, err error) {
 	}); err != nil {
 		return nil, fmt.Errorf("listen on the pod's loopback: %w", err)
 	}
-	n.catcher = listener.Addr().(*net.TCPAddr).AddrPort().Port()
+	n.loopbackPort = listener.Addr().(*net.TCPAddr).AddrPort().Port()
 	return listener, nil
 }
 
-func addCatcher(t nft.Table, port uint16) {
+func addLoopbackRedirect(t nft.Table, port uint16) {
 	rule := t.Hook("loopback", nftables.ChainTypeNAT, nftables.ChainHookOutput, nftables.ChainPriorityNATDest)
 	rule(nft.Is(expr.MetaKeyL4PROTO, unix.IPPROTO_TCP), nft.Address(localhost, nft.Destination), nft.Part{
 		&expr.Immediate{Register: 2, Data: binary.BigEndian.AppendUint16(nil, port)},
@@ -43,12 +43,12 @@ func addCatcher(t nft.Table, port uint16) {
 	})
 }
 
-// RouteToDockerResolver makes the guest send its queries for that address out of the tap. There they are judged like
-// any others, and the gateway asks Docker.
+// RouteToDockerResolver adds a route that sends the guest's queries for DockerResolver through the tap. The egress policy then
+// applies to them, and the gateway forwards them to Docker.
 func RouteToDockerResolver(guest *wire.Network) {
 	for _, address := range guest.GetAddresses() {
-		if own := netip.MustParsePrefix(address).Addr(); own.Is4() {
-			guest.Routes = append(guest.Routes, &wire.Route{Destination: DockerResolver.String() + "/32", Source: own.String()})
+		if source := netip.MustParsePrefix(address).Addr(); source.Is4() {
+			guest.Routes = append(guest.Routes, &wire.Route{Destination: DockerResolver.String() + "/32", Source: source.String()})
 			return
 		}
 	}

@@ -1,6 +1,5 @@
-// Package network routes between a container's network namespace and its VM's
-// tap, so that the guest holds the container's own addresses while netfilter in
-// the namespace sees every packet.
+// Package network routes between a container's network namespace and its VM's tap, so that the guest uses the container's
+// addresses while netfilter in the namespace sees every packet.
 package network
 
 import (
@@ -14,13 +13,15 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/sys/thread"
 )
 
 const threadNamespace = "/proc/thread-self/ns/net"
 
 var (
 	errHostNetwork = errors.New("host networking is not supported: a VM cannot share the host's network stack")
-	// ErrNotNamespace is what Open makes of any other file.
+	// ErrNotNamespace is returned by Open for a file that is not a network namespace.
 	ErrNotNamespace = errors.New("not a network namespace")
 )
 
@@ -28,21 +29,22 @@ var (
 // the VMM starts, Connect once the links are there, and Close after the VMM ends.
 type Namespace struct {
 	file *os.File
-	// unguard is set if the namespace outlives the sandbox, so that changes must be undone.
+	// unguard removes the rules that Connect's guard added. It is set only for a namespace that outlives the sandbox.
 	unguard func() error
 
+	// The fields below are guarded by mu.
 	mu      sync.Mutex
-	claimed bool // the tap is ours, and we hold the lock on file that says so
+	claimed bool // this sandbox owns the tap, and holds the flock on file
 	closed  bool
-	// The guest's link keeps the identity that it got first.
+	// name and mac identify the guest's link. They come from the first uplink and never change.
 	name string
 	mac  []byte
-	// saved is nil until the routing is installed.
+	// saved holds the original sysctls. It is nil until the routing is installed.
 	saved []sysctl
-	// routed is what the routing was last installed for.
-	routed string
-	// catcher is the port that connections to loopback are sent to, or 0.
-	catcher uint16
+	// installedFor is the summary of the topology that the routing was last installed for.
+	installedFor string
+	// loopbackPort is the port that connections to loopback are redirected to, or 0.
+	loopbackPort uint16
 }
 
 // New makes a namespace with loopback up. It lasts while it is open or a process is in it.
@@ -61,22 +63,22 @@ func New() (*Namespace, error) {
 	return n, nil
 }
 
-// Open opens a namespace that someone else made, and changes nothing in it.
-// unguard runs in it, once the tap is down, to undo what Connect's guard did.
+// Open opens an existing namespace without changing it. At cleanup, unguard runs in the namespace once the tap is down, to undo
+// what Connect's guard did.
 func Open(path string, unguard func() error) (*Namespace, error) {
 	// O_NONBLOCK, in case the path is a FIFO.
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("network namespace: %w", err)
 	}
-	if err := checkForeign(file); err != nil {
+	if err := checkJoinable(file); err != nil {
 		_ = file.Close()
 		return nil, fmt.Errorf("network namespace %s: %w", path, err)
 	}
 	return &Namespace{file: file, unguard: unguard}, nil
 }
 
-func checkForeign(file *os.File) error {
+func checkJoinable(file *os.File) error {
 	var st unix.Statfs_t
 	if err := unix.Fstatfs(int(file.Fd()), &st); err != nil || st.Type != unix.NSFS_MAGIC {
 		return ErrNotNamespace
@@ -98,7 +100,7 @@ func checkForeign(file *os.File) error {
 	return nil
 }
 
-// Path names the namespace to other processes, until Close or this process's end.
+// Path returns a path by which other processes can open the namespace, until Close or this process's exit.
 func (n *Namespace) Path() string {
 	return fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), n.file.Fd())
 }
@@ -118,41 +120,25 @@ func setns(file *os.File) error {
 	return errors.Join(closed, err)
 }
 
-// onThread calls enter and then fn on a locked thread. It brings the thread back
-// instead of ending it, which would fire the parent-death signal of fn's children.
+// onThread calls enter and then fn on a locked thread. It returns the thread to its original namespace for reuse, because the
+// thread's exit would send the parent-death signal to fn's children.
 func onThread(enter, fn func() error) error {
-	done := make(chan error, 1)
-	go func() {
-		err := errors.New("a function ended its goroutine inside a network namespace")
-		defer func() { done <- err }()
-		runtime.LockOSThread()
-		if unix.Gettid() == os.Getpid() {
-			// /proc/PID/ns/net is the main thread's. Holding it forces another.
-			err = onThread(enter, fn)
-			runtime.UnlockOSThread()
-			return
+	return thread.Disposable(func() error {
+		original, err := os.Open(threadNamespace)
+		if err != nil {
+			return err
 		}
-		err = visit(enter, fn)
-	}()
-	return <-done
-}
-
-// visit unlocks the thread only once it is home; otherwise it ends with its goroutine.
-func visit(enter, fn func() error) error {
-	home, err := os.Open(threadNamespace)
-	if err != nil {
+		defer original.Close() //nolint:errcheck // It is only a handle.
+		if err = enter(); err != nil {
+			err = fmt.Errorf("enter network namespace: %w", err)
+		} else {
+			err = fn()
+		}
+		if setns(original) == nil {
+			runtime.UnlockOSThread()
+		}
 		return err
-	}
-	defer func() { _ = home.Close() }()
-	if err = enter(); err != nil {
-		err = fmt.Errorf("enter network namespace: %w", err)
-	} else {
-		err = fn()
-	}
-	if setns(home) == nil {
-		runtime.UnlockOSThread()
-	}
-	return err
+	})
 }
 
 // configure runs fn inside the namespace, with one routing socket for all its requests.
@@ -167,8 +153,8 @@ func (n *Namespace) configure(fn func(*netlink.Handle) error) error {
 	})
 }
 
-// lock marks the namespace as a live sandbox's, or reports that another has.
-// The kernel drops the mark with its holder, however that ends.
+// lock takes the flock that marks the namespace as in use, and returns false if another sandbox holds it. The kernel releases the
+// lock however its holder exits.
 func (n *Namespace) lock() (bool, error) {
 	err := unix.Flock(int(n.file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
 	if err != nil && err != unix.EWOULDBLOCK {
@@ -177,8 +163,8 @@ func (n *Namespace) lock() (bool, error) {
 	return err == nil, nil
 }
 
-// Close lets go of the namespace. One from Open is first put back as it was,
-// if CreateTap succeeded on this handle. Close can be repeated.
+// Close releases the namespace. If it came from Open and CreateTap succeeded, Close first undoes all changes. Close can be
+// repeated.
 func (n *Namespace) Close() error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -195,21 +181,22 @@ func (n *Namespace) Close() error {
 	return errors.Join(err, n.file.Close())
 }
 
-// Release undoes what a dead process did to the namespace at path. It leaves
-// alone a namespace that is gone, has no tap of ours, or has a live sandbox.
+// Release undoes the changes that a dead process made to the namespace at path. It does nothing if the namespace is gone,
+// contains no agentvm tap, or belongs to a live sandbox.
 func Release(path string, unguard func() error) error {
 	n, err := Open(path, unguard)
-	for _, nothing := range []error{fs.ErrNotExist, unix.ESRCH, ErrNotNamespace, errHostNetwork} {
-		if errors.Is(err, nothing) {
+	for _, harmless := range []error{fs.ErrNotExist, unix.ESRCH, ErrNotNamespace, errHostNetwork} {
+		if errors.Is(err, harmless) {
 			return nil
 		}
 	}
 	if err != nil {
 		return err
 	}
-	// A dying shim's connection can close a moment before its lock does.
+	// A dying shim may still hold the lock for a moment after its connection has closed.
 	for range 20 {
-		if n.claimed, err = n.lock(); n.claimed || err != nil {
+		n.claimed, err = n.lock()
+		if n.claimed || err != nil {
 			break
 		}
 		time.Sleep(10 * time.Millisecond)
@@ -217,7 +204,7 @@ func Release(path string, unguard func() error) error {
 	return errors.Join(err, n.Close())
 }
 
-// Probe tries, in a namespace of its own, what the host's kernel must have for a sandbox's network.
+// Probe checks, in a temporary namespace, that the host's kernel supports everything a sandbox's network needs.
 func Probe(guard func() error) error {
 	n, err := New()
 	if err != nil {

@@ -11,14 +11,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Node is where the host is on its networks. Both lists are sorted, and leave out what is link-local or multicast.
+// Node describes the host's networks. Both lists are sorted, and omit link-local and multicast entries.
 type Node struct {
 	Addresses []netip.Addr
 	// Links is the prefixes that the host reaches without a router.
 	Links []netip.Prefix
 }
 
-// ReadNode reads the calling thread's network namespace, again if that changed during the reading.
+// ReadNode reads the calling thread's network namespace, and retries if a change interrupts the dump.
 func ReadNode() (n Node, err error) {
 	h, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
@@ -26,7 +26,8 @@ func ReadNode() (n Node, err error) {
 	}
 	defer h.Close()
 	for range 10 {
-		if n, err = readNode(h); !errors.Is(err, netlink.ErrDumpInterrupted) {
+		n, err = readNode(h)
+		if !errors.Is(err, netlink.ErrDumpInterrupted) {
 			break
 		}
 	}
@@ -59,14 +60,14 @@ func readNode(h *netlink.Handle) (n Node, err error) {
 		prefix := toPrefix(a.IPNet)
 		n.Addresses, n.Links = append(n.Addresses, prefix.Addr()), append(n.Links, prefix.Masked())
 	}
-	// The routes add what no address shows: prefixes that a router advertises, each pod's own route, and anycast addresses.
+	// The routes add what no address shows: prefixes that a router advertises, each pod's route, and anycast addresses.
 	everyTable := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
 	err = h.RouteListFilteredIter(netlink.FAMILY_ALL, everyTable, netlink.RT_FILTER_TABLE, func(r netlink.Route) bool {
-		prefix, own := toPrefix(r.Dst), r.Type == unix.RTN_LOCAL || r.Type == unix.RTN_ANYCAST
+		prefix, isLocal := toPrefix(r.Dst), r.Type == unix.RTN_LOCAL || r.Type == unix.RTN_ANYCAST
 		switch {
-		case own && prefix.IsSingleIP():
+		case isLocal && prefix.IsSingleIP():
 			n.Addresses = append(n.Addresses, prefix.Addr())
-		case own, r.Type == unix.RTN_UNICAST && r.LinkIndex != 0 && r.Gw == nil && r.Via == nil && !tunnels[r.LinkIndex]:
+		case isLocal, r.Type == unix.RTN_UNICAST && r.LinkIndex != 0 && r.Gw == nil && r.Via == nil && !tunnels[r.LinkIndex]:
 			n.Links = append(n.Links, prefix)
 		}
 		return true
@@ -74,5 +75,5 @@ func readNode(h *netlink.Handle) (n Node, err error) {
 	return n, err
 }
 
-// isCatchAll finds the prefixes that stand in for a default route, such as 128.0.0.0/1 and 2000::/3.
+// isCatchAll recognises the prefixes that stand in for a default route, such as 128.0.0.0/1 and 2000::/3.
 func isCatchAll(p netip.Prefix) bool { return p.Bits() < 8 || p.Addr().Is6() && p.Bits() < 16 }

@@ -17,45 +17,44 @@ import (
 // guestTable is the routing table that leads to the tap.
 const guestTable = 0xa6e
 
-// Connect routes the namespace's addresses to the tap, brings the tap up, and
-// returns what the guest must hold: nil if there is only loopback. Call it
-// again when links come or go. guard runs in the namespace, with its addresses,
-// before a packet can pass.
+// Connect routes the namespace's addresses to the tap, brings the tap up, and returns the guest's network configuration, or nil
+// if there is only loopback. Call it again when links come or go. guard runs in the namespace with its addresses, before any
+// packet can pass.
 func (n *Namespace) Connect(guard func([]netip.Prefix) error) (*wire.Network, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	var guest *wire.Network
 	err := n.configure(func(h *netlink.Handle) error {
-		s, err := takeSurvey(h)
+		t, err := readTopology(h)
 		switch {
 		case err != nil:
 			return err
-		case len(s.uplinks) == 0 && n.saved == nil:
+		case len(t.uplinks) == 0 && n.saved == nil:
 			return nil
-		case len(s.uplinks) == 0:
-			n.routed = ""
-			return installFilter(nil, n.saved, n.catcher)
-		case s.tap == nil || !n.claimed:
+		case len(t.uplinks) == 0:
+			n.installedFor = ""
+			return installFilter(nil, n.saved, n.loopbackPort)
+		case t.tap == nil || !n.claimed:
 			return errors.New("this sandbox has no tap in the namespace")
 		}
 		if n.name == "" {
-			n.name, n.mac = s.uplinks[0].Name, s.uplinks[0].HardwareAddr
+			n.name, n.mac = t.uplinks[0].Name, t.uplinks[0].HardwareAddr
 			if len(n.mac) != 6 {
-				n.mac = s.tap.Attrs().HardwareAddr
+				n.mac = t.tap.Attrs().HardwareAddr
 			}
 		}
-		guest = &wire.Network{Name: n.name, Mac: slices.Clone(n.mac), Mtu: uint32(s.mtu()), Routes: s.routes}
-		for _, address := range s.addresses {
+		guest = &wire.Network{Name: n.name, Mac: slices.Clone(n.mac), Mtu: uint32(t.mtu()), Routes: t.routes}
+		for _, address := range t.addresses {
 			guest.Addresses = append(guest.Addresses, address.String())
 		}
-		if s.summary() == n.routed {
+		if t.summary() == n.installedFor {
 			return nil
 		}
-		if err = guard(s.addresses); err == nil {
-			err = n.install(h, s)
+		if err = guard(t.addresses); err == nil {
+			err = n.install(h, t)
 		}
 		if err == nil {
-			n.routed = s.summary()
+			n.installedFor = t.summary()
 		}
 		return err
 	})
@@ -65,44 +64,44 @@ func (n *Namespace) Connect(guard func([]netip.Prefix) error) (*wire.Network, er
 	return guest, nil
 }
 
-// install starts with the filter. That guards the tap and records the old
-// sysctls, so a process that dies at any later step can be cleaned up after.
-func (n *Namespace) install(h *netlink.Handle, s *survey) error {
-	wanted, affected := namespaceSysctls(s)
+// install adds the filter first. The filter protects the tap and records the old sysctls, so Release can clean up after a crash
+// at any later step.
+func (n *Namespace) install(h *netlink.Handle, t *topology) error {
+	wanted, affected := namespaceSysctls(t)
 	saved, err := saveSysctls(n.saved, affected)
 	if err != nil {
 		return err
 	}
-	if err := installFilter(s.addresses, saved, n.catcher); err != nil {
+	if err := installFilter(t.addresses, saved, n.loopbackPort); err != nil {
 		return err
 	}
 	n.saved = saved
-	if err := setSysctls(append(wanted, tapSysctls(s)...)); err != nil {
+	if err := setSysctls(append(wanted, tapSysctls(t)...)); err != nil {
 		return err
 	}
-	for _, family := range s.families() {
+	for _, family := range t.families() {
 		if err := divert(h, family); err != nil {
 			return fmt.Errorf("add routing rules: %w", err)
 		}
 	}
-	if err := raiseTap(h, s.tap, n.mac, s.mtu()); err != nil {
+	if err := bringUpTap(h, t.tap, n.mac, t.mtu()); err != nil {
 		return fmt.Errorf("bring up %s: %w", TapName, err)
 	}
 	// The kernel takes routes only through a link that is up.
-	for _, family := range s.families() {
+	for _, family := range t.families() {
 		everything := &net.IPNet{IP: net.IPv6zero, Mask: net.CIDRMask(0, 128)}
 		if family == unix.AF_INET {
 			everything = &net.IPNet{IP: net.IPv4zero, Mask: net.CIDRMask(0, 32)}
 		}
-		if err := h.RouteReplace(&netlink.Route{Dst: everything, LinkIndex: s.tap.Attrs().Index, Table: guestTable}); err != nil {
+		if err := h.RouteReplace(&netlink.Route{Dst: everything, LinkIndex: t.tap.Attrs().Index, Table: guestTable}); err != nil {
 			return fmt.Errorf("route to %s: %w", TapName, err)
 		}
 	}
 	return nil
 }
 
-// rules returns the kernel's own first rule, and the two that replace it so that
-// a marked packet reaches the tap although its address is local.
+// rules returns the kernel's default rule for the local table, and the two rules that replace it so that a marked packet reaches
+// the tap although its destination is local.
 func rules(family int) (stock, marked, local *netlink.Rule) {
 	rule := func(priority, table int) *netlink.Rule {
 		r := netlink.NewRule()
@@ -115,8 +114,8 @@ func rules(family int) (stock, marked, local *netlink.Rule) {
 	return stock, marked, local
 }
 
-// divert and undivert keep a rule for the local table in place at every step.
-// The marked rule comes first and goes last, as the sign that the rest is ours.
+// divert and undivert keep a rule for the local table in place at every step. The marked rule is added first and removed last,
+// because it tells undivert that there is something to undo.
 func divert(h *netlink.Handle, family int) error {
 	stock, marked, local := rules(family)
 	for _, rule := range []*netlink.Rule{marked, local} {
@@ -145,8 +144,8 @@ func undivert(h *netlink.Handle, family int) error {
 	return h.RuleDel(marked)
 }
 
-// undo puts the namespace back, from nothing but what the namespace records.
-// The tap is the sign that there is work to do, so it goes last.
+// undo restores the namespace using only the state recorded in it, so it also works after a crash. The tap is deleted last,
+// because it shows that there is something to undo.
 func (n *Namespace) undo(h *netlink.Handle) error {
 	tap, err := h.LinkByName(TapName)
 	if errors.As(err, &netlink.LinkNotFoundError{}) {
@@ -158,7 +157,7 @@ func (n *Namespace) undo(h *netlink.Handle) error {
 	if tap.Type() != "tuntap" {
 		return nil
 	}
-	// A VMM that is still running must not outlast the filter.
+	// Take the tap down first, so that a VMM that is still running is never unfiltered.
 	if err = h.LinkSetDown(tap); err == nil {
 		err = errors.Join(undivert(h, unix.AF_INET), undivert(h, unix.AF_INET6), removeFilter(setSysctls), n.unguard())
 	}

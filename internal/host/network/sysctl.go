@@ -11,12 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// sysctlRoot shows the namespace of the thread that looks.
+// sysctlRoot shows the sysctls of the calling thread's network namespace.
 const sysctlRoot = "/proc/sys/net/"
 
-// halfClosedTimeout is how many seconds a half-closed connection may be silent. The kernel's one or two minutes would
-// make the rest of a slow answer look like a new connection. It is not endless, because a peer that vanishes leaves
-// its entry behind, and a full table drops every new connection.
+// halfClosedTimeout is how many seconds conntrack remembers a silent half-closed connection. With the kernel's default of one or
+// two minutes, the rest of a slow response would look like a new connection. It is finite because a vanished peer leaves its
+// entry behind, and a full table drops every new connection.
 const halfClosedTimeout = "10800"
 
 type sysctl struct{ key, value string }
@@ -29,22 +29,22 @@ var conntrackSysctls = []sysctl{
 
 // namespaceSysctls returns the settings that routing needs outside the tap, and
 // every key that they can change, in an order in which they can be restored.
-func namespaceSysctls(s *survey) (wanted []sysctl, affected []string) {
+func namespaceSysctls(t *topology) (wanted []sysctl, affected []string) {
 	wanted = []sysctl{
-		// The guest's source address is a local one, which no reverse path leads to.
+		// The guest's source address is local to the namespace, so it would fail the reverse path check.
 		{"ipv4/conf/all/rp_filter", "0"},
-		// Sockets here share their address with the guest's, whose ports start
-		// at 32768. The same port to the same server would be one connection.
+		// Sockets in the namespace share the guest's address, so keep their ports below the guest's range, which starts at 32768.
+		// Otherwise conntrack could take two connections for one.
 		{"ipv4/ip_local_port_range", "10240\t32767"},
 	}
 	wanted = append(wanted, conntrackSysctls...)
-	for _, link := range s.uplinks {
+	for _, link := range t.uplinks {
 		wanted = append(wanted, sysctl{"ipv4/conf/" + link.Name + "/forwarding", "1"})
 	}
-	ipv6 := slices.Contains(s.families(), unix.AF_INET6)
+	ipv6 := slices.Contains(t.families(), unix.AF_INET6)
 	if ipv6 {
-		for _, link := range s.uplinks {
-			// At 1, forwarding discards the routes learnt from advertisements.
+		for _, link := range t.uplinks {
+			// With accept_ra=1, enabling forwarding discards the routes learnt from router advertisements.
 			key := "ipv6/conf/" + link.Name + "/accept_ra"
 			if value, _ := getSysctl(key); value == "1" {
 				wanted = append(wanted, sysctl{key, "2"})
@@ -55,26 +55,26 @@ func namespaceSysctls(s *survey) (wanted []sysctl, affected []string) {
 	for _, w := range wanted {
 		affected = append(affected, w.key)
 	}
-	// IPv6 forwards only by the switch for all links, which overwrites each one's.
+	// IPv6 forwarding needs the "all" setting, and writing it overwrites every link's setting.
 	if value, _ := getSysctl("ipv6/conf/all/forwarding"); ipv6 && value == "0" {
 		affected = append(affected, "ipv6/conf/default/forwarding")
-		for _, link := range s.all {
+		for _, link := range t.all {
 			affected = append(affected, "ipv6/conf/"+link.Attrs().Name+"/forwarding")
 		}
 	}
 	return wanted, affected
 }
 
-// isConntrackKey is true only of the keys that namespaceSysctls sets. Some others apply to the whole host.
+// isConntrackKey accepts only the keys in conntrackSysctls, because some other conntrack keys affect the whole host.
 func isConntrackKey(key string) bool {
 	return slices.ContainsFunc(conntrackSysctls, func(s sysctl) bool { return s.key == key })
 }
 
-// tapSysctls go with the tap, and need no undoing.
-func tapSysctls(s *survey) []sysctl {
+// tapSysctls returns the tap's settings. They disappear with the tap, so they are not saved.
+func tapSysctls(t *topology) []sysctl {
 	const v4, v6 = "ipv4/conf/" + TapName + "/", "ipv6/conf/" + TapName + "/"
 	disableIPv6 := "1"
-	if slices.Contains(s.families(), unix.AF_INET6) {
+	if slices.Contains(t.families(), unix.AF_INET6) {
 		disableIPv6 = "0"
 	}
 	return []sysctl{
@@ -86,7 +86,7 @@ func tapSysctls(s *survey) []sysctl {
 	}
 }
 
-// saveSysctls adds the present value of each key that saved does not have yet.
+// saveSysctls appends the current value of each key that is not yet in saved.
 func saveSysctls(saved []sysctl, keys []string) ([]sysctl, error) {
 	for _, key := range keys {
 		if slices.ContainsFunc(saved, func(s sysctl) bool { return s.key == key }) {

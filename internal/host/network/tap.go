@@ -12,11 +12,11 @@ import (
 	"github.com/agentvm/agentvm/internal/host/nft"
 )
 
-// TapName is the VM's link in the namespace.
+// TapName is the name of the VM's tap in the namespace.
 const TapName = nft.TapName
 
-// CreateTap claims the namespace and makes the tap, down, for a VMM that runs as
-// uid to open by name. It clears whatever a dead sandbox left there.
+// CreateTap locks the namespace, clears whatever a dead sandbox left there, and creates the tap. The tap starts down, and a VMM
+// that runs as uid can open it by name.
 func (n *Namespace) CreateTap(uid int) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -43,7 +43,7 @@ func (n *Namespace) CreateTap(uid int) error {
 }
 
 func createTap(uid int) error {
-	// A child forked now would keep the only queue busy until its exec.
+	// A child forked now would inherit the descriptor, and keep the tap's only queue busy until its exec.
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
 	fd, err := attachTap(unix.IFF_TUN_EXCL)
@@ -85,9 +85,9 @@ func attachTap(flags uint16) (int, error) {
 	return fd, nil
 }
 
-// raiseTap brings the tap up as the twin of the guest's link. A link without ARP
-// sends every frame to its own MAC, so twins need no neighbour discovery.
-func raiseTap(h *netlink.Handle, tap netlink.Link, mac []byte, mtu int) error {
+// bringUpTap brings the tap up with the MAC address of the guest's link. With ARP off, a link sends every frame to its own address,
+// so the two ends need no neighbour discovery.
+func bringUpTap(h *netlink.Handle, tap netlink.Link, mac []byte, mtu int) error {
 	if tap.Attrs().MTU != mtu {
 		if err := h.LinkSetMTU(tap, mtu); err != nil {
 			return err

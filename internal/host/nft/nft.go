@@ -1,4 +1,4 @@
-// Package nft is the vocabulary of the nftables rules in a sandbox's network namespace.
+// Package nft provides the building blocks of the nftables rules in a sandbox's network namespace.
 package nft
 
 import (
@@ -13,12 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// TapName is the VM's link. It is the same for every sandbox, so a template and the CNI plugin can name it. nerdctl
-// and cAdvisor leave links that start with "lo" out of their statistics, where it would count each packet again.
+// TapName is the name of the VM's tap. It is the same for every sandbox, so that snapshots and the CNI plugin can refer to it.
+// The "lo" prefix makes nerdctl and cAdvisor leave it out of their statistics, which would otherwise count each packet twice.
 const TapName = "lo-agentvm"
 
-// GuestMark is one bit. On a connection it says that the guest is a party to it, and on a packet that it is for
-// the tap.
+// GuestMark is a mark bit. On a connection it means that the guest is an endpoint. On a packet it means "route to the tap".
 const GuestMark = 0x10000
 
 // Bits of a connection's status.
@@ -27,7 +26,7 @@ const (
 	StatusDNAT      = 1 << 5
 )
 
-// Part is a match or an action. A rule is several.
+// Part is one match or action of a rule.
 type Part = []expr.Any
 
 // Matches that every table needs.
@@ -36,8 +35,8 @@ var (
 	NotFromTap = link(expr.MetaKeyIIFNAME, expr.CmpOpNeq)
 	ToTap      = link(expr.MetaKeyOIFNAME, expr.CmpOpEq)
 	NotToTap   = link(expr.MetaKeyOIFNAME, expr.CmpOpNeq)
-	// "ct state new" would not do for these: it lasts until a reply, and would let the guest claim a connection that
-	// a socket in the namespace had begun.
+	// These test the confirmed bit because "ct state new" lasts until the first reply, which would let the guest claim a
+	// connection that a socket in the namespace had opened.
 	FirstPacket = Connection(expr.CtKeySTATUS, statusConfirmed, false)
 	LaterPacket = Connection(expr.CtKeySTATUS, statusConfirmed, true)
 )
@@ -51,19 +50,19 @@ type Table struct {
 // With runs fn with a connection to the calling thread's namespace.
 func With(table string, fn func(Table) error) error {
 	conn, err := nftables.New(nftables.AsLasting(), nftables.WithSockOptions(func(c *netlink.Conn) error {
-		// A whole transaction, and then its echo, must fit.
+		// The buffers must fit a whole transaction and its acknowledgements.
 		_, _ = c.SetWriteBuffer(1<<20), c.SetReadBuffer(1<<20)
 		return nil
 	}))
 	if err != nil {
 		return fmt.Errorf("open nftables: %w", err)
 	}
-	// After a transaction, closing waits for an RCU grace period.
+	// Close in the background: after a transaction, closing waits for an RCU grace period.
 	defer func() { go func() { _ = conn.CloseLasting() }() }()
 	return fn(Table{conn, &nftables.Table{Family: nftables.TableFamilyINet, Name: table}})
 }
 
-// Hook adds a base chain, or empties the one that is there, and returns the function that appends a rule to it.
+// Hook adds a base chain, or flushes an existing chain of that name, and returns a function that appends a rule to it.
 func (t Table) Hook(name string, kind nftables.ChainType, hook *nftables.ChainHook, priority *nftables.ChainPriority) func(...Part) {
 	c := t.Conn.AddChain(&nftables.Chain{Table: t.Table, Name: name, Type: kind, Hooknum: hook, Priority: priority})
 	t.Conn.FlushChain(c)
@@ -81,13 +80,13 @@ func link(key expr.MetaKey, op expr.CmpOp) Part {
 	return Part{&expr.Meta{Key: key, Register: 1}, &expr.Cmp{Op: op, Register: 1, Data: name}}
 }
 
-// Is matches a field of one byte, such as the family or the protocol.
+// Is matches a one-byte meta field, such as the family or the protocol.
 func Is(key expr.MetaKey, value byte) Part {
 	return Part{&expr.Meta{Key: key, Register: 1}, &expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: []byte{value}}}
 }
 
-// Connection matches if a bit of a conntrack field is set, or is clear. Only the state can match a packet that has
-// no connection.
+// Connection matches if a bit of a conntrack field is set or clear, as set says. Only the state field can match an untracked
+// packet.
 func Connection(key expr.CtKey, bit uint32, set bool) Part {
 	return hasBit(&expr.Ct{Key: key, Register: 1}, bit, set)
 }
@@ -111,10 +110,10 @@ func Bitwise(mask, xor uint32) expr.Any {
 	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: native.PutUint32(mask), Xor: native.PutUint32(xor)}
 }
 
-// AddressField is a position in an IP header.
+// AddressField selects the source or the destination address of an IP header.
 type AddressField uint32
 
-// The source comes first.
+// The fields are in header order, which LoadAddress relies on.
 const (
 	Source AddressField = iota
 	Destination

@@ -1,8 +1,8 @@
-// Package bootcache is the node's cache of snapshots of freshly booted VMs. The templates that users save are in package
-// snapshot.
+// Package bootcache is the node's cache of snapshots of freshly booted VMs, which the settings call templates. The templates that
+// users save are in package snapshot.
 //
-// Each is a directory, named by a key that covers everything it depends on, so a stale one is never found and
-// ages out. The cache holds nothing that a cold boot cannot make again.
+// Each entry is a directory named by a key that covers all of its inputs, so a stale entry is never looked up and is eventually
+// evicted. A cold boot can rebuild any entry.
 package bootcache
 
 import (
@@ -37,14 +37,14 @@ type Cache struct {
 	MaxBytes int64
 }
 
-// Template is a snapshot that was whole when it was opened.
+// Template is a cached snapshot that matched its manifest when it was opened.
 type Template struct {
 	Dir      string
 	manifest manifest
 }
 
-// manifest shows whether the files are as they were saved. Hashing the memory would cost more than the start it
-// serves, so that is known by its size and time.
+// manifest detects changes to a snapshot's files. The memory file is checked only by size and modification time, because hashing
+// it would take longer than the start.
 type manifest struct {
 	Version     int    `json:"version"`
 	StateSHA256 string `json:"state_sha256"`
@@ -115,9 +115,9 @@ func describe(dir string) (manifest, error) {
 	}, nil
 }
 
-// Build makes a template, unless another process has meanwhile made one other than failed, which may be zero.
-// save writes a snapshot into scratch, a new directory on the cache's filesystem that the caller removes if Build
-// fails or dies.
+// Build makes a template. If another process has built one meanwhile, Build returns that instead, unless it equals failed: the
+// template that the caller could not restore, or zero. Build creates scratch, which must be on the cache's filesystem, and save
+// writes the snapshot there. The caller removes scratch after a failure or a crash.
 func (c Cache) Build(ctx context.Context, key string, failed Template, scratch string, save func() error) (Template, error) {
 	unlock, err := c.lock(ctx, key)
 	if err != nil {
@@ -134,7 +134,7 @@ func (c Cache) Build(ctx context.Context, key string, failed Template, scratch s
 	if err := save(); err != nil {
 		return Template{}, err
 	}
-	if err := seal(scratch); err != nil {
+	if err := writeManifest(scratch); err != nil {
 		return Template{}, err
 	}
 	if err := os.Rename(scratch, dir); err != nil {
@@ -144,8 +144,8 @@ func (c Cache) Build(ctx context.Context, key string, failed Template, scratch s
 	return c.Open(key)
 }
 
-// seal writes the manifest once the snapshot is on disk, so that no power loss leaves one that looks whole.
-func seal(dir string) error {
+// writeManifest syncs the snapshot first, so that a power loss cannot leave a valid manifest beside incomplete files.
+func writeManifest(dir string) error {
 	for _, name := range []string{driver.StateFile, driver.MemoryFile} {
 		if err := stored.Sync(filepath.Join(dir, name)); err != nil {
 			return err
@@ -170,8 +170,8 @@ func (c Cache) lock(ctx context.Context, key string) (unlock func(), err error) 
 	return filelock.Lock(ctx, filepath.Join(c.Dir, key+lockSuffix))
 }
 
-// evict removes the least recently used templates until the cache fits its cap. Running VMs have their own links
-// or copies. What cannot be removed now is tried again after the next build.
+// evict removes the least recently used templates, except keep, until the cache fits MaxBytes. Running VMs are unaffected, since
+// they hold hard links or copies. A removal that fails is retried after the next build.
 func (c Cache) evict(keep string) {
 	entries, _ := os.ReadDir(c.Dir)
 	var others []os.FileInfo
@@ -183,7 +183,8 @@ func (c Cache) evict(keep string) {
 	slices.SortFunc(others, func(a, b os.FileInfo) int { return b.ModTime().Compare(a.ModTime()) })
 	used := c.diskUse(keep)
 	for _, info := range others {
-		if used += c.diskUse(info.Name()); used > c.MaxBytes {
+		used += c.diskUse(info.Name())
+		if used > c.MaxBytes {
 			_ = os.RemoveAll(filepath.Join(c.Dir, info.Name()))
 			_ = os.Remove(filepath.Join(c.Dir, info.Name()+lockSuffix))
 		}

@@ -6,14 +6,14 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Disk is the path of a file that a guest has as a block device. One in a read-only slot must be readable by any user.
-// One in a writable slot is given to the VMM's user, so its directory must keep others out.
+// Disk is the path of a file that the guest sees as a block device. A file in a read-only slot must be readable by any user. A
+// file in a writable slot is chowned to the VMM's user, so its directory must keep other users out.
 type Disk string
 
-// Disks has what is in each slot.
+// Disks lists the disk in each slot. An unused slot is empty.
 type Disks [wire.Slots]Disk
 
-// AttachTo fills a VM's slots.
+// AttachTo attaches each disk to its slot of a VM.
 func (all Disks) AttachTo(ctx context.Context, vm VM) error {
 	for slot, d := range all {
 		if d == "" {
@@ -26,7 +26,7 @@ func (all Disks) AttachTo(ctx context.Context, vm VM) error {
 	return nil
 }
 
-// Rate is the most that a disk does in a second, reads and writes together. Zero means no limit.
+// Rate limits a disk's bytes and operations per second, reads and writes together. Zero means no limit.
 type Rate struct{ Bytes, Operations int64 }
 
 // SlotCount is how many disks a VM of this shape can have.

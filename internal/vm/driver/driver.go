@@ -1,4 +1,4 @@
-// Package driver is what agentvm needs from a virtual machine monitor. The drivers are in the folders below.
+// Package driver defines what agentvm needs from a virtual machine monitor (VMM). Its subpackages are the drivers.
 package driver
 
 import (
@@ -12,16 +12,16 @@ import (
 const (
 	StateFile  = "state"
 	MemoryFile = "memory"
-	// ProgramFile names the build of the VMM that can read the others. It is absent unless Config.Programs has a copy.
+	// ProgramFile identifies the VMM binary that can read the snapshot. It is written only if Config.Programs is set.
 	ProgramFile = "program"
 )
 
-// KernelArgs are the arguments that every driver passes. They end up in templates, so none is about a container.
+// KernelArgs is the part of the kernel command line that all drivers share. It ends up in boot snapshots, so it must not depend
+// on the container.
 //
-// On a tmpfs root, crun would take its read-only program for one that it has to copy, and start three times for each
-// call. The first sysctl caps each CPU's list of free pages. Left to grow, it holds tens of MiB, which the balloon cannot
-// report. The rest spare an idle guest its timers, and most of the table of connections that it would sweep each minute. That
-// still holds 65,536.
+// The root is a ramfs because on a tmpfs crun would copy its own binary and start three times per call. The first sysctl caps
+// each CPU's list of free pages, which otherwise holds tens of MiB that the balloon cannot report. The remaining arguments cut an
+// idle guest's timers, and shrink the conntrack hash table that it scans every minute. The guest still tracks 65,536 connections.
 const KernelArgs = "loglevel=1 panic=-1 nomodule rootfstype=ramfs swiotlb=noforce rcupdate.rcu_expedited=1" +
 	" sysctl.vm.percpu_pagelist_high_fraction=1024 sysctl.vm.stat_interval=10 tsc=nowatchdog nf_conntrack.hashsize=8192"
 
@@ -30,8 +30,8 @@ type Driver interface {
 	Info() Info
 	// Boot starts the guest's kernel, and does not wait for it.
 	Boot(ctx context.Context, c Config) (VM, error)
-	// Restore continues a private copy of a snapshot, which the same driver made for the same shape. Config.Disks are
-	// attached before the guest runs.
+	// Restore runs a private copy of a snapshot that the same driver made for the same shape. It attaches Config.Disks before the
+	// guest runs.
 	Restore(ctx context.Context, c Config, snapshot string) (VM, error)
 }
 
@@ -39,10 +39,10 @@ type Driver interface {
 type VM interface {
 	// Dial connects to the agent, waiting for it to listen if need be.
 	Dial(ctx context.Context) (*net.UnixConn, error)
-	// Attach puts a disk in a slot that the guest has not mounted, or with a zero Disk takes it out.
+	// Attach puts a disk in a slot that the guest has not mounted. An empty Disk empties the slot.
 	Attach(ctx context.Context, slot int, d Disk) error
-	// Save writes a snapshot into an empty directory on the filesystem of Config.Dir, and ends the VM. If it fails, the VM
-	// goes on, and any connection to it may be broken.
+	// Save writes a snapshot into an empty directory on the filesystem of Config.Dir, and kills the VM. If Save fails, the VM
+	// keeps running, but connections to it may be broken.
 	Save(ctx context.Context, snapshot string) error
 	Process() *Process
 }
@@ -54,7 +54,7 @@ type Info struct {
 	Emulated bool
 	// Inputs are the files whose change makes a snapshot stale.
 	Inputs []string
-	// Overhead is the most memory that the VMM uses beside the guest's, in bytes.
+	// Overhead is the most memory that the VMM uses in addition to the guest's, in bytes.
 	Overhead int64
 }
 
@@ -64,23 +64,23 @@ type Guest struct {
 	Initramfs string
 }
 
-// Config is one VM's place on the host.
+// Config holds the host resources of one VM.
 type Config struct {
 	Shape Shape
 	// Dir is an empty directory for the driver's use.
 	Dir string
-	// UID is the user and group that the VMM runs as. No other VM has it.
+	// UID is the user and group ID that the VMM runs as. It is unique to the VM.
 	UID int
-	// Tap is the VM's network device. It has the same name for every VM, and belongs to UID.
+	// Tap is the name of the VM's network device, which is the same for every VM. UID owns the device.
 	Tap string
-	// OpenTap opens it, for a VMM that takes a descriptor.
+	// OpenTap opens the tap, for a VMM that takes a file descriptor.
 	OpenTap func() (*os.File, error)
 	// Launch starts a command in the sandbox's cgroup and network namespace.
 	Launch func(*exec.Cmd) error
-	// Disks are in their slots, if the shape has any.
+	// Disks are the disks to attach, if the shape has slots.
 	Disks Disks
-	// Rate limits each of them.
+	// Rate limits each disk separately.
 	Rate Rate
-	// Programs, unless it is empty, is the directory that keeps each build of the VMM that has made a snapshot.
+	// Programs is the directory that archives each VMM binary that has made a snapshot. If empty, nothing is archived.
 	Programs string
 }

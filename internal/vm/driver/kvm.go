@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"runtime"
 	"slices"
@@ -17,10 +16,11 @@ import (
 // KVMDevice is the kernel's virtualization device.
 const KVMDevice = "/dev/kvm"
 
-// CheckKVM says why this machine cannot run a guest in hardware, if it cannot.
+// CheckKVM returns an error if this machine cannot run a guest with hardware virtualization.
 func CheckKVM() error {
 	// Some hosts offer a KVM that interprets the guest's kernel. It creates VMs and then cannot run them.
-	if flags := strings.Fields(CPU()["flags"]); runtime.GOARCH == "amd64" && !slices.Contains(flags, "vmx") && !slices.Contains(flags, "svm") {
+	flags := strings.Fields(CPU()["flags"])
+	if runtime.GOARCH == "amd64" && !slices.Contains(flags, "vmx") && !slices.Contains(flags, "svm") {
 		return errors.New("the CPU has no vmx or svm flag, so KVM cannot run a guest")
 	}
 	f, err := os.OpenFile(KVMDevice, os.O_RDWR, 0)
@@ -35,21 +35,17 @@ func CheckKVM() error {
 	return nil
 }
 
-// CPU returns what /proc/cpuinfo says of the first processor. The caller may not change it.
+// CPU returns the fields of the first processor in /proc/cpuinfo. The caller must not modify the map.
 var CPU = sync.OnceValue(func() map[string]string {
 	f, err := os.Open("/proc/cpuinfo")
 	if err != nil {
 		return nil
 	}
 	defer f.Close() //nolint:errcheck // It is only read.
-	return parseCPU(f)
-})
-
-func parseCPU(r io.Reader) map[string]string {
 	fields := map[string]string{}
-	for lines := bufio.NewScanner(r); lines.Scan() && lines.Text() != ""; {
+	for lines := bufio.NewScanner(f); lines.Scan() && lines.Text() != ""; {
 		key, value, _ := strings.Cut(lines.Text(), ":")
 		fields[strings.TrimSpace(key)] = strings.TrimSpace(value)
 	}
 	return fields
-}
+})

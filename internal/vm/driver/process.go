@@ -24,7 +24,7 @@ type Process struct {
 	killed atomic.Bool
 }
 
-// Start launches a VMM in a PID namespace of its own, and keeps the end of its output and the guest's console.
+// Start launches a VMM in new PID and IPC namespaces. It keeps the tail of the VMM's output, which includes the guest's console.
 func Start(cmd *exec.Cmd, c Config) (*Process, error) {
 	p := &Process{cmd: cmd, output: tail.New(), done: make(chan struct{})}
 	cmd.Stdout, cmd.Stderr, cmd.Dir, cmd.Env = p.output, p.output, "/", []string{}
@@ -46,7 +46,7 @@ func Start(cmd *exec.Cmd, c Config) (*Process, error) {
 // PID is the VMM's process ID.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
-// Exited reports whether Done is closed, after which the PID may be another's.
+// Exited reports whether Done is closed, after which the PID may be reused.
 func (p *Process) Exited() bool {
 	select {
 	case <-p.done:
@@ -56,7 +56,7 @@ func (p *Process) Exited() bool {
 	}
 }
 
-// CPUTime is what the VMM and its guest have used. It is 0 until Done is closed.
+// CPUTime is the CPU time that the VMM and its guest used. It is 0 until Done is closed.
 func (p *Process) CPUTime() time.Duration {
 	if !p.Exited() {
 		return 0
@@ -67,7 +67,7 @@ func (p *Process) CPUTime() time.Duration {
 // Done is closed when the VMM has exited.
 func (p *Process) Done() <-chan struct{} { return p.done }
 
-// Wrote receives after the VMM has written output.
+// Wrote returns a channel that is signalled when the VMM writes output.
 func (p *Process) Wrote() <-chan struct{} { return p.output.Wrote() }
 
 // Err says how the VMM ended. It is valid once Done is closed.
@@ -75,7 +75,7 @@ func (p *Process) Err() error {
 	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
 		return fmt.Errorf("the VMM was ended by signal %d (%s)", status.Signal(), status.Signal())
 	}
-	return fmt.Errorf("the VMM exited with status %d: %s", p.cmd.ProcessState.ExitCode(), lastWords(p.output.Lines()))
+	return fmt.Errorf("the VMM exited with status %d: %s", p.cmd.ProcessState.ExitCode(), likelyCause(p.output.Lines()))
 }
 
 // Signal sends sig to the VMM, unless it has exited.
@@ -86,7 +86,7 @@ func (p *Process) Signal(sig syscall.Signal) error {
 	return nil
 }
 
-// Kill ends the VMM and waits for it. Anything gentler can deadlock Firecracker's logger.
+// Kill sends SIGKILL to the VMM and waits for it to exit. A signal that Firecracker handles can deadlock its logger.
 func (p *Process) Kill() {
 	p.killed.Store(true)
 	_ = p.Signal(syscall.SIGKILL) // Root can always signal its own child.
@@ -106,22 +106,22 @@ func (p *Process) Watch(ctx context.Context) (context.Context, context.CancelFun
 	return ctx, func() { cancel(nil) }
 }
 
-// Abandon kills a VMM that failed to start, and returns the best account of why. A broken connection says less
-// than the exit that broke it.
+// Abandon kills a VMM after an operation failed with err. If the VMM was already exiting, it returns the reason for the exit,
+// which says more than the broken connection that it caused. Otherwise it returns err.
 func (p *Process) Abandon(err error) error {
-	byAnother := !p.killed.Load() && p.isDying()
+	killedExternally := !p.killed.Load() && p.isDying()
 	p.Kill()
-	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL || byAnother {
+	if status := p.cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL || killedExternally {
 		return p.Err()
 	}
 	return err
 }
 
-// isDying sees a SIGKILL at once, while the VMM's sockets close some time before it can be waited for.
+// isDying reports whether the VMM has exited or has a SIGKILL pending. Its sockets close some time before wait returns.
 func (p *Process) isDying() bool {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.PID()))
 	_, pending, _ := strings.Cut(string(status), "\nShdPnd:")
 	var signals uint64
-	_, _ = fmt.Sscanf(pending, "%x", &signals) // A process that has gone has none.
+	_, _ = fmt.Sscanf(pending, "%x", &signals) // A process that has exited has no pending signals.
 	return err != nil || signals&(1<<(syscall.SIGKILL-1)) != 0 || p.Exited()
 }

@@ -12,21 +12,21 @@ const (
 	maxMemory = 1 << 40
 )
 
-// Shape is a VM's size. Each shape has a template of its own.
+// Shape is a VM's size. The boot cache keeps one snapshot per shape.
 type Shape struct {
 	VCPUs  int   `json:"vcpus"`
 	Memory int64 `json:"memory_bytes"`
-	// Slots is true for a VM that can take disks. Others are spared the time that their devices add to a restore.
+	// Slots is true for a VM that can take disks. It is optional because the block devices slow down a restore.
 	Slots bool `json:"slots,omitempty"`
 }
 
-// Fit returns the smallest size class that holds the limits and the guest's own need. Classes are powers of two.
-// A limit of zero takes its value from unlimited.
+// Fit returns the smallest shape that holds the limits plus the guest's reserve. Sizes are powers of two. Where a limit is zero,
+// the size comes from unlimited.
 func Fit(cpus int, memory int64, unlimited Shape) (Shape, error) {
 	s := unlimited
 	s.Memory = s.Memory >> 21 << 21 // The VMMs want whole huge pages.
 	if cpus > 0 {
-		// A CPU limit is a ceiling, which a smaller VM also keeps.
+		// A CPU limit is only a ceiling, so a VM with fewer vCPUs still satisfies it.
 		s.VCPUs = min(1<<bits.Len(uint(cpus-1)), settings.MaxVCPUs)
 	}
 	if memory > 0 {
@@ -50,7 +50,7 @@ func (s Shape) Room() int64 {
 	return s.Memory - s.Reserve()
 }
 
-// Holds reports why the VM is too small for the limits, if it is.
+// Holds returns an error if the VM is too small for the limits.
 func (s Shape) Holds(cpus int, memory int64) error {
 	switch {
 	case min(cpus, settings.MaxVCPUs) > s.VCPUs:

@@ -9,7 +9,7 @@ const consoleArgs = "console=ttyS0 reboot=t pci=off"
 
 func readTSC() uint64
 
-// emulatedClockArgs tells the guest its clock's rate, which is the host's. Calibrating it under emulation hangs.
+// emulatedClockArgs passes the host's TSC frequency to the guest, whose calibration hangs under emulation.
 func emulatedClockArgs() string {
 	ticks0, time0 := sampleTSC()
 	time.Sleep(20 * time.Millisecond)
@@ -18,7 +18,7 @@ func emulatedClockArgs() string {
 	return fmt.Sprintf(" tsc_early_khz=%.0f tsc=reliable no_timer_check", kHz)
 }
 
-// sampleTSC reads both clocks at one moment: the closest of some tries, since any may be preempted.
+// sampleTSC reads the TSC and the time together. It keeps the tightest of several tries, since any try may be preempted.
 func sampleTSC() (ticks uint64, at time.Time) {
 	closest := ^uint64(0)
 	for range 16 {

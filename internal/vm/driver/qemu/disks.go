@@ -10,8 +10,8 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// slotSize is what the guest takes every disk's size to be, since QEMU does not tell it of a change. No disk is larger, and
-// QEMU refuses to go beyond the real one's end.
+// slotSize is the size that the guest sees for every disk, because QEMU does not announce a new size when a disk is swapped. No
+// disk is larger, and QEMU fails I/O beyond the end of the real file.
 const slotSize = 4 << 40
 
 func blankNode(slot int) string { return "blank-" + wire.SlotName(slot) }
@@ -46,11 +46,12 @@ func (v *vm) Attach(ctx context.Context, slot int, d driver.Disk) error {
 	if err := v.monitor.run(ctx, "qom-set", object{"path": device, "property": "drive", "value": node}, nil); err != nil {
 		return err
 	}
-	before := v.attached[slot]
-	if v.attached[slot] = number; before != 0 {
+	previous := v.attached[slot]
+	v.attached[slot] = number
+	if previous != 0 {
 		return errors.Join(
-			v.monitor.run(ctx, "blockdev-del", object{"node-name": diskNode(before)}, nil),
-			v.monitor.run(ctx, "remove-fd", object{"fdset-id": before}, nil))
+			v.monitor.run(ctx, "blockdev-del", object{"node-name": diskNode(previous)}, nil),
+			v.monitor.run(ctx, "remove-fd", object{"fdset-id": previous}, nil))
 	}
 	if v.config.Rate == (driver.Rate{}) {
 		return nil

@@ -3,7 +3,6 @@ package qemu
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,10 +10,10 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/sparse"
 )
 
-// newMemory returns a VM's RAM, filled from the file at saved unless that is empty.
+// newMemory returns a VM's RAM, filled from the file at saved unless that path is empty.
 //
-// The template is copied, where Firecracker maps it. QEMU before 8.2 opens a memory file for writing even to map
-// it privately, and returns free pages by punching holes in it, so one VM could change every later one.
+// The snapshot is copied, whereas Firecracker maps it. QEMU before 8.2 opens a memory file for writing even to map it privately,
+// and frees pages by punching holes in it, so one VM could corrupt the snapshot for every later VM.
 func newMemory(size int64, saved string) (*os.File, error) {
 	fd, err := unix.MemfdCreate("guest", unix.MFD_CLOEXEC)
 	if err != nil {
@@ -33,20 +32,20 @@ func newMemory(size int64, saved string) (*os.File, error) {
 	return memory, nil
 }
 
-// openForAnyUser returns the file, or a copy if QEMU's user could not open it again through its descriptor.
+// openForAnyUser opens a file, or returns an in-memory copy if QEMU's user could not reopen the file through /proc/self/fd.
 func openForAnyUser(path string) (*os.File, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
-	size, err := f.Seek(0, io.SeekEnd)
-	if info, statErr := f.Stat(); err == nil && statErr == nil && info.Mode().Perm()&0o004 != 0 {
+	info, err := f.Stat()
+	if err == nil && info.Mode().Perm()&0o004 != 0 {
 		return f, nil
 	}
 	if err := errors.Join(err, f.Close()); err != nil {
 		return nil, err
 	}
-	return newMemory(size, path)
+	return newMemory(info.Size(), path)
 }
 
 func descriptorPath(f *os.File) string {

@@ -34,11 +34,11 @@ func newMonitor(conn *net.UnixConn) *monitor {
 	return &monitor{conn: conn, decoder: json.NewDecoder(io.LimitReader(conn, 16<<20))}
 }
 
-// run executes a command, and passes file with it unless that is nil.
+// run executes a command. If file is not nil, its descriptor is sent with the command.
 func (m *monitor) run(ctx context.Context, command string, arguments object, file *os.File) error {
 	if !m.negotiated {
 		m.negotiated = true
-		// QEMU discards what it gets before its greeting.
+		// QEMU discards input that arrives before its greeting.
 		if _, err := m.next(ctx); err != nil {
 			return err
 		}

@@ -73,37 +73,36 @@ type vm struct {
 	link    *mux.Session
 	memory  *os.File
 	config  driver.Config
-	// attached has the number of each slot's disk, or 0. No number is used twice.
+	// attached holds the number of each slot's disk, or 0. Numbers name QEMU's block nodes and descriptor sets, and are never
+	// reused.
 	attached [wire.Slots]int
 	lastDisk int
 }
 
 func (d Driver) start(c driver.Config, savedMemory string, extra ...string) (_ *vm, err error) {
 	cmd := exec.Command(d.Binary)
-	var ours []*net.UnixConn
-	defer func() {
-		for _, f := range cmd.ExtraFiles {
-			_ = f.Close()
-		}
-	}()
-	closeOurs := func() {
-		for _, conn := range ours {
+	var hostEnds []*net.UnixConn
+	closeHostEnds := func() {
+		for _, conn := range hostEnds {
 			_ = conn.Close()
 		}
 	}
 	defer func() {
+		for _, f := range cmd.ExtraFiles {
+			_ = f.Close()
+		}
 		if err != nil {
-			closeOurs()
+			closeHostEnds()
 		}
 	}()
 
 	// Descriptors 3 and 4 are the monitor and the agent's port, 5 the memory, 6 and 7 the guest's files, 8 the tap.
 	for range 2 {
-		near, far, err := socketPair()
+		hostEnd, peerEnd, err := socketPair()
 		if err != nil {
 			return nil, err
 		}
-		ours, cmd.ExtraFiles = append(ours, near), append(cmd.ExtraFiles, far)
+		hostEnds, cmd.ExtraFiles = append(hostEnds, hostEnd), append(cmd.ExtraFiles, peerEnd)
 	}
 	memory, err := newMemory(c.Shape.Memory, savedMemory)
 	if err != nil {
@@ -129,7 +128,7 @@ func (d Driver) start(c driver.Config, savedMemory string, extra ...string) (_ *
 		cmd.SysProcAttr.Credential.Groups = []uint32{kvm.Gid}
 	}
 
-	v := &vm{monitor: newMonitor(ours[0]), link: mux.NewHost(ours[1]), config: c}
+	v := &vm{monitor: newMonitor(hostEnds[0]), link: mux.NewHost(hostEnds[1]), config: c}
 	if v.memory, err = os.Open(descriptorPath(memory)); err != nil {
 		return nil, err
 	}
@@ -138,7 +137,7 @@ func (d Driver) start(c driver.Config, savedMemory string, extra ...string) (_ *
 	}
 	go func() {
 		<-v.process.Done()
-		closeOurs()
+		closeHostEnds()
 		_ = v.memory.Close()
 	}()
 	return v, nil
@@ -175,13 +174,13 @@ func (d Driver) machineArgs(c driver.Config) []string {
 func (v *vm) Process() *driver.Process { return v.process }
 
 func (v *vm) Dial(context.Context) (*net.UnixConn, error) {
-	conn, far, err := socketPair()
+	conn, peerEnd, err := socketPair()
 	if err != nil {
 		return nil, err
 	}
-	carried, err := fileConn(far)
+	peer, err := fileConn(peerEnd)
 	if err == nil {
-		err = v.link.Open(carried)
+		err = v.link.Open(peer)
 	}
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
@@ -194,17 +193,17 @@ func socketPair() (*net.UnixConn, *os.File, error) {
 	if err != nil {
 		return nil, nil, fmt.Errorf("make a socket pair: %w", err)
 	}
-	far := os.NewFile(uintptr(fds[1]), "socket")
-	near, err := fileConn(os.NewFile(uintptr(fds[0]), "socket"))
+	peerEnd := os.NewFile(uintptr(fds[1]), "socket")
+	hostEnd, err := fileConn(os.NewFile(uintptr(fds[0]), "socket"))
 	if err != nil {
-		return nil, nil, errors.Join(err, far.Close())
+		return nil, nil, errors.Join(err, peerEnd.Close())
 	}
-	return near, far, nil
+	return hostEnd, peerEnd, nil
 }
 
 // fileConn turns f into a connection, and closes f.
 func fileConn(f *os.File) (*net.UnixConn, error) {
-	defer f.Close() //nolint:errcheck // The connection has its own copy.
+	defer f.Close() //nolint:errcheck // The connection holds a duplicate.
 	conn, err := net.FileConn(f)
 	if err != nil {
 		return nil, err

@@ -11,12 +11,12 @@ import (
 	"github.com/agentvm/agentvm/internal/vm/driver"
 )
 
-// maxState is far more than the devices' state takes.
+// maxState bounds the device state that is read from QEMU. The real state is far smaller.
 const maxState = 64 << 20
 
 func (v *vm) Save(ctx context.Context, snapshot string) error {
 	if err := v.save(ctx, snapshot); err != nil {
-		_ = v.monitor.run(ctx, "cont", nil, nil) // The caller finds out whether the guest answers.
+		_ = v.monitor.run(ctx, "cont", nil, nil) // The caller checks whether the guest answers.
 		return err
 	}
 	v.process.Kill()
@@ -30,7 +30,7 @@ func (v *vm) save(ctx context.Context, snapshot string) error {
 	if err := v.monitor.run(ctx, "stop", nil, nil); err != nil {
 		return err
 	}
-	// The transfer is finished before anything is written, so that a full disk leaves none half done.
+	// Read all of the state before writing it, so that a full disk cannot leave QEMU in the middle of a migration.
 	var state []byte
 	if err := v.migrate(ctx, "migrate", func(qemu io.ReadWriter) (err error) {
 		state, err = io.ReadAll(io.LimitReader(qemu, maxState))
@@ -69,19 +69,19 @@ func (v *vm) migrate(ctx context.Context, command string, transfer func(io.ReadW
 	}}, nil); err != nil {
 		return err
 	}
-	near, far, err := socketPair()
+	hostEnd, peerEnd, err := socketPair()
 	if err != nil {
 		return err
 	}
-	defer near.Close() //nolint:errcheck // QEMU reports the outcome.
-	defer context.AfterFunc(ctx, func() { _ = near.Close() })()
-	if err := errors.Join(v.monitor.run(ctx, "getfd", object{"fdname": "state"}, far), far.Close()); err != nil {
+	defer hostEnd.Close() //nolint:errcheck // QEMU reports the outcome.
+	defer context.AfterFunc(ctx, func() { _ = hostEnd.Close() })()
+	if err := errors.Join(v.monitor.run(ctx, "getfd", object{"fdname": "state"}, peerEnd), peerEnd.Close()); err != nil {
 		return err
 	}
 	if err := v.monitor.run(ctx, command, object{"uri": "fd:state"}, nil); err != nil {
 		return err
 	}
-	if err := transfer(near); err != nil {
+	if err := transfer(hostEnd); err != nil {
 		return err
 	}
 	return v.monitor.awaitMigration(ctx)

@@ -5,9 +5,9 @@ import (
 	"strings"
 )
 
-// lastWords picks the lines of a VMM's output that most likely name the cause of its end.
-func lastWords(lines []string) string {
-	// A kernel's panic says little without the fault before it, and where that happened.
+// likelyCause picks the lines of a VMM's output that most likely explain its exit.
+func likelyCause(lines []string) string {
+	// A kernel panic says little without the preceding oops and its instruction pointer.
 	for _, marks := range [][]string{{"agent:"}, {"Oops", "] RIP: ", "] pc : ", "Kernel panic"}, {"rror"}} {
 		var found []string
 		for _, mark := range marks {

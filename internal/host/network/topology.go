@@ -16,8 +16,8 @@ import (
 
 const loopbackIndex = 1
 
-// survey is what the container's network provider put in the namespace.
-type survey struct {
+// topology is the links, addresses and routes that the container's network provider put in the namespace.
+type topology struct {
 	tap       netlink.Link
 	all       []netlink.Link
 	uplinks   []*netlink.LinkAttrs // up and with an address, oldest first
@@ -25,33 +25,33 @@ type survey struct {
 	routes    []*wire.Route
 }
 
-// takeSurvey reads the namespace, again if it changed during the reading.
-func takeSurvey(h *netlink.Handle) (*survey, error) {
+// readTopology reads the namespace, and retries if a change interrupts the dump.
+func readTopology(h *netlink.Handle) (*topology, error) {
 	for attempt := 1; ; attempt++ {
-		s := &survey{}
-		err := s.readLinks(h)
-		if err == nil && len(s.uplinks) > 0 {
-			err = s.readRoutes(h)
+		t := &topology{}
+		err := t.readLinks(h)
+		if err == nil && len(t.uplinks) > 0 {
+			err = t.readRoutes(h)
 		}
 		if !errors.Is(err, netlink.ErrDumpInterrupted) || attempt == 10 {
-			return s, err
+			return t, err
 		}
 	}
 }
 
-func (s *survey) readLinks(h *netlink.Handle) (err error) {
-	if s.all, err = h.LinkList(); err != nil {
+func (t *topology) readLinks(h *netlink.Handle) (err error) {
+	if t.all, err = h.LinkList(); err != nil {
 		return fmt.Errorf("list links: %w", err)
 	}
 	addresses, err := h.AddrList(nil, netlink.FAMILY_ALL)
 	if err != nil {
 		return fmt.Errorf("list addresses: %w", err)
 	}
-	slices.SortFunc(s.all, func(a, b netlink.Link) int { return cmp.Compare(a.Attrs().Index, b.Attrs().Index) })
-	for _, link := range s.all {
+	slices.SortFunc(t.all, func(a, b netlink.Link) int { return cmp.Compare(a.Attrs().Index, b.Attrs().Index) })
+	for _, link := range t.all {
 		attrs := link.Attrs()
 		if attrs.Name == TapName {
-			s.tap = link
+			t.tap = link
 			continue
 		}
 		if attrs.Index == loopbackIndex || attrs.Flags&net.FlagUp == 0 {
@@ -62,11 +62,11 @@ func (s *survey) readLinks(h *netlink.Handle) (err error) {
 			if a.LinkIndex != attrs.Index || a.Flags&unix.IFA_F_DADFAILED != 0 || !routable(prefix) {
 				continue
 			}
-			if !s.holds(prefix.Addr()) {
-				s.addresses = append(s.addresses, prefix)
+			if !t.hasAddress(prefix.Addr()) {
+				t.addresses = append(t.addresses, prefix)
 			}
-			if !slices.Contains(s.uplinks, attrs) {
-				s.uplinks = append(s.uplinks, attrs)
+			if !slices.Contains(t.uplinks, attrs) {
+				t.uplinks = append(t.uplinks, attrs)
 			}
 		}
 	}
@@ -75,8 +75,8 @@ func (s *survey) readLinks(h *netlink.Handle) (err error) {
 
 // readRoutes mirrors the main table. The guest's copy only has to choose the
 // right source address: the namespace routes each packet again.
-func (s *survey) readRoutes(h *netlink.Handle) error {
-	for _, family := range s.families() {
+func (t *topology) readRoutes(h *netlink.Handle) error {
+	for _, family := range t.families() {
 		routes, err := h.RouteList(nil, family)
 		if err != nil {
 			return fmt.Errorf("list routes: %w", err)
@@ -86,7 +86,7 @@ func (s *survey) readRoutes(h *netlink.Handle) error {
 				r.LinkIndex, r.Gw = r.MultiPath[0].LinkIndex, r.MultiPath[0].Gw
 			}
 			destination := toPrefix(r.Dst)
-			viaUplink := slices.ContainsFunc(s.uplinks, func(l *netlink.LinkAttrs) bool { return l.Index == r.LinkIndex })
+			viaUplink := slices.ContainsFunc(t.uplinks, func(l *netlink.LinkAttrs) bool { return l.Index == r.LinkIndex })
 			if r.Type != unix.RTN_UNICAST || !viaUplink || !routable(destination) {
 				continue
 			}
@@ -94,37 +94,37 @@ func (s *survey) readRoutes(h *netlink.Handle) error {
 			if r.Gw != nil {
 				route.Gateway = r.Gw.String()
 			}
-			if s.holds(toAddr(r.Src)) {
+			if t.hasAddress(toAddr(r.Src)) {
 				route.Source = r.Src.String()
 			}
 			// Of equal routes on several links the kernel uses the first.
-			if !slices.ContainsFunc(s.routes, func(o *wire.Route) bool {
+			if !slices.ContainsFunc(t.routes, func(o *wire.Route) bool {
 				return o.Destination == route.Destination && o.Metric == route.Metric
 			}) {
-				s.routes = append(s.routes, route)
+				t.routes = append(t.routes, route)
 			}
 		}
 	}
 	return nil
 }
 
-// summary has all that the namespace's own routing depends on.
-func (s *survey) summary() string {
-	text := fmt.Sprint(s.addresses, s.mtu())
-	for _, link := range s.uplinks {
+// summary encodes everything that the namespace's routing depends on, so that Connect can detect a change.
+func (t *topology) summary() string {
+	text := fmt.Sprint(t.addresses, t.mtu())
+	for _, link := range t.uplinks {
 		text += fmt.Sprint(" ", link.Index, link.Name)
 	}
 	return text
 }
 
-func (s *survey) holds(addr netip.Addr) bool {
-	return slices.ContainsFunc(s.addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
+func (t *topology) hasAddress(addr netip.Addr) bool {
+	return slices.ContainsFunc(t.addresses, func(p netip.Prefix) bool { return p.Addr() == addr })
 }
 
 // families lists the address families that the container has an address in.
-func (s *survey) families() []int {
+func (t *topology) families() []int {
 	var families []int
-	for _, p := range s.addresses {
+	for _, p := range t.addresses {
 		family := unix.AF_INET6
 		if p.Addr().Is4() {
 			family = unix.AF_INET
@@ -137,11 +137,11 @@ func (s *survey) families() []int {
 	return families
 }
 
-// mtu is the smallest of the uplinks', so that the guest's packets fit them all.
-func (s *survey) mtu() int {
+// mtu is the smallest MTU of the uplinks, so that the guest's packets fit them all.
+func (t *topology) mtu() int {
 	const tapMaximum = 65535 - 14
 	mtu := tapMaximum
-	for _, link := range s.uplinks {
+	for _, link := range t.uplinks {
 		mtu = min(mtu, link.MTU)
 	}
 	return mtu
