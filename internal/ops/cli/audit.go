@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
+	"golang.org/x/term"
 
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/host/capture"
@@ -17,9 +18,10 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
-func auditCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "audit CONTAINER", Short: "Show what a container reached and tried to reach", Args: cobra.ExactArgs(1)}
-	follow := cmd.Flags().BoolP("follow", "f", false, "go on until the container stops")
+func auditCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("audit CONTAINER", "Show the connections that a container made or was denied",
+		example{"Watch what the container web connects to, and which rule decides", "sudo agentvm audit web --follow"})
+	follow := cmd.Flags().BoolP("follow", "f", false, "keep printing new records until the container stops")
 	asJSON := cmd.Flags().Bool("json", false, "print JSON Lines")
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		trail, alive, err := findTrail(node, args[0])
@@ -56,12 +58,11 @@ func readable(r audit.Record) string {
 	return tail.Printable(strings.Join(words, "  ") + "  [" + r.Rule + "]")
 }
 
-func captureCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "capture CONTAINER [FILE]", Short: "Write a container's packets as pcapng, until it stops or Ctrl-C", Args: cobra.RangeArgs(1, 2),
-	}
-	path := cmd.Flags().StringP("output", "o", "-", "the file to write, or - for standard output")
-	cmd.Flags().StringVarP(path, "write", "w", "-", "the same as --output, as in tcpdump")
+func captureCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("capture CONTAINER [FILE]", "Record a container's packets as pcapng, until it stops or you press Ctrl-C",
+		example{"Record the traffic of the container web in a file for Wireshark", "sudo agentvm capture web web.pcapng"})
+	path := cmd.Flags().StringP("output", "o", "-", "the `FILE` to write, or - for standard output")
+	cmd.Flags().StringVarP(path, "write", "w", "-", "the `FILE` to write: tcpdump's name for --output")
 	cmd.RunE = load.then(func(node settings.Node, args []string) (err error) {
 		if len(args) == 2 {
 			*path = args[1]
@@ -71,10 +72,8 @@ func captureCommand(load loader) *cobra.Command {
 			return err
 		}
 		out := cmd.OutOrStdout()
-		if f, ok := out.(*os.File); ok && *path == "-" {
-			if _, err := unix.IoctlGetTermios(int(f.Fd()), unix.TCGETS); err == nil {
-				return errors.New("a capture is binary: name a file, or pipe it to `tshark -r -`")
-			}
+		if f, ok := out.(*os.File); ok && *path == "-" && term.IsTerminal(int(f.Fd())) {
+			return errors.New("a capture is binary: name a file, or pipe it to `tshark -r -`")
 		}
 		tap, err := openTap(record.TaskPID)
 		if err != nil {

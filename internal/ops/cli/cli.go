@@ -1,9 +1,8 @@
-// Package cli is the agentvm command.
+// Package cli implements the agentvm command: its subcommands, help, completion and output.
 package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -17,28 +16,14 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/version"
 )
 
-// errReported fails a command that has already said why.
+// errReported makes a command fail after it has printed the reason itself.
 var errReported = errors.New("reported")
 
-// Run carries out a command line, and returns the exit status.
+// Run executes a command line, and returns the exit status.
 func Run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	root := &cobra.Command{
-		Use:           "agentvm",
-		Short:         "Inspect and control the microVMs that run this node's containers",
-		Version:       version.Version,
-		SilenceErrors: true,
-		SilenceUsage:  true,
-	}
-	config := root.PersistentFlags().String("config", "", "the node's settings (default "+settings.DefaultPath+")")
-	load := func() (settings.Node, error) { return settings.Load(*config) }
-	root.AddCommand(sandboxHookCommand())
-	root.AddCommand(doctorCommand(load), gcCommand(load), lsCommand(load), policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load))
-	root.AddCommand(suspendCommand(load), resumeCommand(load), templateCommand(load), volumeCommand(load), usageCommand(load), metricsCommand(load))
-	root.AddCommand(installCommand(config), uninstallCommand(config), nodeCommand(config))
-	root.AddCommand(serveCommand(config), mcpCommand(config), tokenCommand())
+	root := rootCommand(stdout)
 	root.SetIn(stdin)
 	root.SetArgs(args)
-	root.SetOut(stdout)
 	root.SetErr(stderr)
 
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
@@ -51,54 +36,38 @@ func Run(args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 		err = fmt.Errorf("%w: run this as root", err)
 	}
 	if err != errReported {
-		_, _ = fmt.Fprintln(stderr, "agentvm:", err)
+		root.PrintErrln("agentvm:", err)
 	}
 	return 1
 }
 
-// loader reads the settings that the command line names.
-type loader func() (settings.Node, error)
-
-func (load loader) then(run func(node settings.Node, args []string) error) func(*cobra.Command, []string) error {
-	return func(_ *cobra.Command, args []string) error {
-		node, err := load()
-		if err != nil {
-			return err
-		}
-		return run(node, args)
+func rootCommand(stdout io.Writer) *cobra.Command {
+	root := &cobra.Command{
+		Use: "agentvm", Short: "Inspect and control the microVMs that run this node's containers",
+		Version: version.Version, SilenceErrors: true, SilenceUsage: true,
+		Example: formatExamples(example{"Check that this machine can run sandboxes", "sudo agentvm doctor"}),
 	}
-}
+	root.SetOut(stdout)
+	config := root.PersistentFlags().String("config", "", "the node's settings `FILE` (default "+settings.DefaultPath+")")
+	load := func() (settings.Node, error) { return settings.Load(*config) }
+	root.AddCommand(
+		lsCommand(load), suspendCommand(load), resumeCommand(load), templateCommand(load), volumeCommand(load),
+		policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load), usageCommand(load), metricsCommand(load),
+		installCommand(config), uninstallCommand(config), nodeCommand(config), doctorCommand(load), gcCommand(load),
+		serveCommand(config), mcpCommand(config), tokenCommand(), sandboxHookCommand(),
+	)
+	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
+	completeFlags(root)
 
-// group is a command that only has others. Unlike cobra's own, it fails if none of them is named.
-func group(name, short string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{Use: name, Short: short, RunE: func(cmd *cobra.Command, args []string) error {
-		if len(args) == 0 {
-			return cmd.Help()
-		}
-		return fmt.Errorf("unknown command %q: `agentvm %s --help` lists them", args[0], name)
-	}}
-	cmd.AddCommand(commands...)
-	return cmd
-}
-
-// listCommand prints the rows that list could read, and then fails for any that it could not.
-func listCommand[T any](load loader, short string, printTable func(io.Writer, []T) error, list func(settings.Node) ([]T, error)) *cobra.Command {
-	cmd := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: short, Args: cobra.NoArgs}
-	asJSON := cmd.Flags().Bool("json", false, "print JSON")
-	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
-		rows, err := list(node)
-		if *asJSON {
-			return errors.Join(printJSON(cmd.OutOrStdout(), rows), err)
-		}
-		return errors.Join(printTable(cmd.OutOrStdout(), rows), err)
-	})
-	return cmd
-}
-
-// printJSON prints a listing, which is an array even when it is empty.
-func printJSON[T any](w io.Writer, rows []T) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(append([]T{}, rows...))
+	// Cobra's built-in commands have no examples.
+	root.InitDefaultHelpCmd()
+	root.InitDefaultCompletionCmd()
+	help, _, _ := root.Find([]string{"help"})
+	help.Example = formatExamples(example{"Explain a command", "agentvm help policy set"})
+	completion, _, _ := root.Find([]string{"completion"})
+	completion.Example = formatExamples(example{"Turn on Tab completion in this bash session", "source <(agentvm completion bash)"})
+	for _, shell := range completion.Commands() {
+		shell.Example = formatExamples(example{"Print the script that this shell must load", shell.CommandPath()})
+	}
+	return root
 }

@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/sandbox"
@@ -14,11 +17,23 @@ import (
 
 var errNoMatch = errors.New("no such container")
 
-// scope is the namespace that a name is unique in.
+func lsCommand(load nodeLoader) *cobra.Command {
+	list := func(node settings.Node) ([]sandbox.Record, error) { return listNamed(node, newNamer(node)) }
+	return listCommand(load, list, "List the sandboxes on this node", example{"Show each sandbox's status, policy and VM", "sudo agentvm ls"},
+		"ID\tNAME\tNAMESPACE\tSTATUS\tPOLICY\tVMM\tVCPUS\tMEMORY\tBOOT\tPID\tAGE", func(r sandbox.Record) []any {
+			if r.Emulated {
+				r.VMM += " (emulated)"
+			}
+			age := time.Since(r.Created).Round(time.Second)
+			return []any{sandboxID(r.ID), r.Name, r.Namespace, r.Status, r.Policy, r.VMM, r.VCPUs, settings.Size(r.Memory), r.Boot, r.TaskPID, age}
+		})
+}
+
+// scope returns the namespace in which a container's name is unique.
 func scope(c audit.Identity) string { return cmp.Or(c.PodNamespace, c.Namespace) }
 
-// pick finds a container by its ID, its name or the start of its ID, each of which may follow "NAMESPACE/". A name
-// that has been used again means the first in the list.
+// pick returns the index of the container that has the given ID, name or ID prefix, each of which may follow "NAMESPACE/".
+// If a name has been reused, the first container in the list wins.
 func pick(all []audit.Identity, asked string) (int, error) {
 	namespace, word, qualified := strings.Cut(asked, "/")
 	if !qualified {
@@ -56,7 +71,7 @@ func shortID(id string) string {
 	return id
 }
 
-// listNamed is sandbox.List, with the names that only a container's engine knows.
+// listNamed lists the sandboxes, and fills in the names that only their container engine knows.
 func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 	records, err := sandbox.List(node)
 	for i, r := range records {
@@ -65,23 +80,22 @@ func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 	return records, err
 }
 
-// listReadable lists the sandboxes that can be read. One that cannot is reported only if there are no others.
-func listReadable(node settings.Node, nameOf namer) (records []sandbox.Record, identities []audit.Identity, err error) {
-	if records, err = listNamed(node, nameOf); len(records) > 0 {
-		err = nil
+// listReadable lists the sandboxes whose records can be read. It returns an error only if there are none.
+func listReadable(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
+	records, err := listNamed(node, nameOf)
+	if len(records) > 0 {
+		return records, nil
 	}
-	for _, r := range records {
-		identities = append(identities, r.Identity())
-	}
-	return records, identities, err
+	return nil, err
 }
 
+// findSandbox finds a container that has not stopped.
 func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
-	records, identities, err := listReadable(node, newNamer(node))
+	records, err := listReadable(node, newNamer(node))
 	if err != nil {
 		return sandbox.Record{}, err
 	}
-	i, err := pick(identities, asked)
+	i, err := pick(mapSlice(records, sandbox.Record.Identity), asked)
 	if err != nil {
 		return sandbox.Record{}, fmt.Errorf("%w; `agentvm ls` lists those that run", err)
 	}
@@ -91,14 +105,15 @@ func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
 	return records[i], nil
 }
 
-// findTrail also finds containers that are gone. alive says whether more records can come.
+// findTrail finds the audit log of a container, even a removed one. alive reports whether more records can still arrive.
 func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func() bool, err error) {
 	nameOf := newNamer(node)
-	_, identities, err := listReadable(node, nameOf)
+	records, err := listReadable(node, nameOf)
 	trails, trailsErr := audit.List(node)
 	if err := errors.Join(err, trailsErr); err != nil {
 		return trail, nil, err
 	}
+	identities := mapSlice(records, sandbox.Record.Identity)
 	for _, t := range trails {
 		t.Name = nameOf(t.Identity)
 		identities = append(identities, t.Identity)

@@ -17,15 +17,15 @@ import (
 const (
 	dockerNamespace = "moby"
 	dockerSocket    = "/run/docker.sock"
-	dockerPatience  = time.Second
+	dockerTimeout   = time.Second
 )
 
 // namer returns the name by which a container's user knows it.
 type namer func(audit.Identity) string
 
-// newNamer asks Docker for its names, which are not in the spec. It asks once, and only for a container of Docker's.
+// newNamer looks up Docker's container names, which the OCI spec lacks. It asks Docker at most once, and only when needed.
 func newNamer(node settings.Node) namer {
-	names := sync.OnceValue(func() map[string]string { return dockerNames(node.Deadline(dockerPatience)) })
+	names := sync.OnceValue(func() map[string]string { return dockerNames(node.Deadline(dockerTimeout)) })
 	return func(c audit.Identity) string {
 		if c.Namespace == dockerNamespace {
 			if name, ok := names()[c.Sandbox]; ok {
@@ -37,12 +37,12 @@ func newNamer(node settings.Node) namer {
 }
 
 // dockerNames maps IDs to names. It is empty if Docker does not answer, since a container can always be named by its ID.
-func dockerNames(patience time.Duration) map[string]string {
+func dockerNames(timeout time.Duration) map[string]string {
 	socket, local := strings.CutPrefix(os.Getenv("DOCKER_HOST"), "unix://")
 	if !local {
 		socket = dockerSocket
 	}
-	client := http.Client{Timeout: patience, Transport: &http.Transport{
+	client := http.Client{Timeout: timeout, Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", socket)
@@ -63,7 +63,7 @@ func dockerNames(patience time.Duration) map[string]string {
 	names := map[string]string{}
 	for _, c := range containers {
 		for _, name := range c.Names {
-			// The others are aliases from --link, as "/linker/alias".
+			// A name with a slash is an alias from --link, such as "/linker/alias".
 			if name = strings.TrimPrefix(name, "/"); !strings.Contains(name, "/") {
 				names[c.ID] = name
 			}

@@ -1,24 +1,29 @@
 package cli
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"io"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/ops/gc"
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/sys/tail"
 )
 
-func gcCommand(load loader) *cobra.Command {
-	var dryRun bool
-	cmd := listCommand(load, "Remove what a power loss or a crash has left; it is safe beside running sandboxes",
-		func(w io.Writer, found []gc.Leftover) error { return printLeftovers(w, found, dryRun) },
-		func(node settings.Node) ([]gc.Leftover, error) { return gc.Run(node, dryRun) })
-	cmd.Use, cmd.Aliases = "gc", nil
-	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "only list it")
+func gcCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("gc", "Remove what a crash or a power loss left behind; safe while sandboxes run",
+		example{"List the leftovers and their size, without removing them", "sudo agentvm gc --dry-run"})
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	dryRun := cmd.Flags().Bool("dry-run", false, "only list what would be removed")
+	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
+		found, err := gc.Run(node, *dryRun)
+		if *asJSON {
+			return errors.Join(printJSON(cmd.OutOrStdout(), found), err)
+		}
+		return errors.Join(printLeftovers(cmd.OutOrStdout(), found, *dryRun), err)
+	})
 	return cmd
 }
 
@@ -27,17 +32,15 @@ func printLeftovers(w io.Writer, found []gc.Leftover, dryRun bool) error {
 		_, err := fmt.Fprintln(w, "no leftovers")
 		return err
 	}
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, "KIND\tSIZE\tPATH") // Flush reports errors.
 	var total settings.Size
-	for _, l := range found {
+	tableErr := printTable(w, "KIND\tSIZE\tPATH", found, func(l gc.Leftover) []any {
 		total += settings.Size(l.Bytes)
-		_, _ = fmt.Fprintf(table, "%s\t%s\t%s\n", l.Kind, settings.Size(l.Bytes), tail.Printable(l.Path))
-	}
+		return []any{l.Kind, settings.Size(l.Bytes), l.Path}
+	})
 	verb := "freed"
 	if dryRun {
 		verb = "would free"
 	}
-	_, _ = fmt.Fprintln(table, verb, total)
-	return table.Flush()
+	_, err := fmt.Fprintln(w, verb, total)
+	return cmp.Or(tableErr, err)
 }

@@ -4,53 +4,59 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log"
+	"net"
 	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/ops/install"
+	"github.com/agentvm/agentvm/internal/ops/nodeagent"
 )
 
-// installOptions adds the flags that install and uninstall share, and returns what reads them.
-func installOptions(cmd *cobra.Command, config *string) func() install.Options {
+// installOptions adds the flags that install and uninstall share. The options are complete by the time the command runs.
+func installOptions(cmd *cobra.Command, config *string) *install.Options {
 	var o install.Options
-	cmd.Flags().StringVar(&o.Prefix, "prefix", "", "where bin and lib/agentvm are (default: as before, or /usr/local)")
-	cmd.Flags().StringVar(&o.Root, "root", "", "change the tree in this directory, and leave the machine alone")
+	cmd.Flags().StringVar(&o.Prefix, "prefix", "", "the `DIR` that contains bin and lib/agentvm (default: the last install's, or /usr/local)")
+	cmd.Flags().StringVar(&o.Root, "root", "", "treat `DIR` as the root directory, and leave the running machine alone")
 	cmd.Flags().BoolVar(&o.DryRun, "dry-run", false, "only say what would change")
 	cmd.Flags().BoolVar(&o.Restart, "restart", false, "restart containerd, k3s or RKE2 through systemd, if CRI's settings change")
-	return func() install.Options {
+	cmd.PreRun = func(*cobra.Command, []string) {
 		if self, err := os.Executable(); err == nil && o.Root == "" {
 			o.Prefix = cmp.Or(o.Prefix, install.PrefixOf(self))
 		}
 		o.Config, o.Out = *config, cmd.OutOrStdout()
-		return o
 	}
+	return &o
 }
 
 // requestFlags adds the flags that install and node share.
 func requestFlags(cmd *cobra.Command, r *install.Request) {
 	flags := cmd.Flags()
 	r.Firecracker.Mirror = os.Getenv("AGENTVM_FIRECRACKER_MIRROR")
-	flags.StringVar(&r.Firecracker.Archive, "firecracker-archive", "", "Firecracker's release archive, in place of a download")
-	flags.StringVar(&r.Firecracker.SHA256, "firecracker-sha256", "", "that archive's checksum, if it is not the official one")
+	flags.StringVar(&r.Firecracker.Archive, "firecracker-archive", "", "take Firecracker's release archive from `FILE` instead of downloading it")
+	flags.StringVar(&r.Firecracker.SHA256, "firecracker-sha256", "", "the archive's checksum, if it is not the official release")
 	flags.BoolVar(&r.Firecracker.Skip, "no-firecracker", false, "do not install Firecracker")
-	flags.StringVar(&r.ContainerdConfig, "containerd-config", "", "containerd's file (default /etc/containerd/config.toml)")
-	flags.StringVar(&r.DockerConfig, "docker-config", "", "Docker's file (default /etc/docker/daemon.json)")
-	flags.StringVar(&r.CNIDir, "cni-dir", "", "where CNI plugins are (default: each usual directory that exists)")
+	flags.StringVar(&r.ContainerdConfig, "containerd-config", "", "containerd's configuration `FILE` (default /etc/containerd/config.toml)")
+	flags.StringVar(&r.DockerConfig, "docker-config", "", "Docker's configuration `FILE` (default /etc/docker/daemon.json)")
+	flags.StringVar(&r.CNIDir, "cni-dir", "", "the `DIR` of the CNI plugins (default: each usual directory that exists)")
 }
 
 func installCommand(config *string) *cobra.Command {
-	cmd := &cobra.Command{Use: "install", Short: "Install or upgrade to this release, and register it with containerd, Docker, k3s and RKE2", Args: cobra.NoArgs}
-	options, flags := installOptions(cmd, config), cmd.Flags()
+	cmd := newCommand("install", "Install or upgrade to this release, and register it with containerd, Docker, k3s and RKE2",
+		example{"See which files an install would change", "sudo agentvm install --dry-run"},
+		example{"Install, and restart containerd if Kubernetes needs that to see the runtime", "sudo agentvm install --restart"})
+	o, flags := installOptions(cmd, config), cmd.Flags()
 	var r install.Request
 	requestFlags(cmd, &r)
-	cidrs := flags.StringSlice("cluster-cidrs", nil, "the ranges of the cluster's pods and Services (default: detected)")
-	more := flags.String("settings", "", "a file of settings to add to the node's")
-	noDoctor := flags.Bool("no-doctor", false, "do not check the node, nor make its default template")
+	cidrs := flags.StringSlice("cluster-cidrs", nil, "the address ranges of the cluster's pods and Services (default: detected)")
+	more := flags.String("settings", "", "a `FILE` of settings to add to the node's")
+	noDoctor := flags.Bool("no-doctor", false, "do not check the node or prepare its boot template")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		self, err := os.Executable()
 		if err != nil {
@@ -75,12 +81,11 @@ func installCommand(config *string) *cobra.Command {
 				return err
 			}
 		}
-		o := options()
-		command, err := install.Install(cmd.Context(), o, r)
+		command, err := install.Install(cmd.Context(), *o, r)
 		if err != nil || *noDoctor || o.DryRun || o.Root != "" {
 			return err
 		}
-		// A template belongs to the guest files that it was made from, so only the installed command can make it.
+		// A boot template is tied to the guest files that it was made from, so the installed command must be the one to make it.
 		doctor := exec.Command(command, "doctor", "--config="+*config)
 		doctor.Stdout, doctor.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 		if err := doctor.Run(); err != nil {
@@ -92,9 +97,48 @@ func installCommand(config *string) *cobra.Command {
 }
 
 func uninstallCommand(config *string) *cobra.Command {
-	cmd := &cobra.Command{Use: "uninstall", Short: "Take back what install did, and keep settings, policies, secrets and logs", Args: cobra.NoArgs}
+	cmd := newCommand("uninstall", "Undo the install, but keep settings, policies, secrets and logs",
+		example{"Remove agentvm from this machine, once its sandboxes have been removed", "sudo agentvm uninstall"})
 	options := installOptions(cmd, config)
-	force := cmd.Flags().Bool("force", false, "go on although sandboxes are running")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return install.Uninstall(cmd.Context(), options(), *force) }
+	force := cmd.Flags().Bool("force", false, "uninstall even if sandboxes are running")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return install.Uninstall(cmd.Context(), *options, *force) }
+	return cmd
+}
+
+func nodeCommand(config *string) *cobra.Command {
+	cmd := newCommand("node", "Keep agentvm installed and configured on a Kubernetes node; the DaemonSet in deploy/ runs this",
+		example{"In the DaemonSet's pod, manage the node worker-1", "agentvm node --name worker-1"})
+	flags := cmd.Flags()
+	host := &nodeagent.Machine{Options: install.Options{Restart: true}}
+	name := flags.String("name", "", "the node's name in the cluster")
+	uninstall := flags.Bool("uninstall", false, "remove the node's ready label, and uninstall once the node's sandboxes have ended")
+	flags.StringVar(&host.Options.Prefix, "prefix", "", "the `DIR` to install under, as for agentvm install")
+	requestFlags(cmd, &host.Request)
+	podRoot := flags.String("pod-root", "", "the path of the pod's files in the node's mount namespace")
+	flags.Lookup("pod-root").Hidden = true
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		server, port := os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")
+		if *name == "" || server == "" {
+			return errors.New("this command runs in a pod, with --name: use `kubectl apply -k deploy`")
+		}
+		if *podRoot == "" {
+			return nodeagent.RunOnNode(cmd.Context(), func(root string) []string { return append(os.Args[1:], "--pod-root="+root) })
+		}
+		cluster, err := nodeagent.NewCluster(net.JoinHostPort(server, port), filepath.Join(*podRoot, "var/run/secrets/kubernetes.io/serviceaccount"), *name)
+		if err != nil {
+			return err
+		}
+		host.Options.Config, host.Options.Out, host.Request.Source = *config, cmd.ErrOrStderr(), *podRoot
+		agent := nodeagent.Agent{
+			Host: host, Cluster: cluster, Volumes: filepath.Join(*podRoot, "volumes"), Interval: time.Second,
+			Audit: cmd.OutOrStdout(), Log: log.New(cmd.ErrOrStderr(), "", 0),
+		}
+		if *uninstall {
+			agent.Uninstall(cmd.Context())
+		} else {
+			agent.Run(cmd.Context())
+		}
+		return nil
+	}
 	return cmd
 }

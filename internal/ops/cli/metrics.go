@@ -16,11 +16,12 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// maxScrapers is how many connections are served at once. More wait their turn.
+// maxScrapers is how many connections are served at once. Further connections wait.
 const maxScrapers = 64
 
-func metricsCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "metrics", Short: "Serve this node's sandboxes and their usage to Prometheus", Args: cobra.NoArgs}
+func metricsCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("metrics", "Serve this node's sandboxes and their usage to Prometheus",
+		example{"Serve the metrics at http://127.0.0.1:9464/metrics", "sudo agentvm metrics"})
 	address := cmd.Flags().String("listen", "127.0.0.1:9464", "the address to serve /metrics on, without authentication")
 	cmd.RunE = load.then(func(node settings.Node, _ []string) error {
 		if _, _, err := net.SplitHostPort(*address); err != nil {
@@ -49,7 +50,7 @@ func metricsCommand(load loader) *cobra.Command {
 // metricsHandler reads the node at most once a second, which is as often as the meters write.
 func metricsHandler(node settings.Node, report func(error)) http.Handler {
 	var (
-		mu       sync.Mutex
+		mu       sync.Mutex // guards the variables below
 		page     []byte
 		made     time.Time
 		reported string
@@ -70,7 +71,7 @@ func metricsHandler(node settings.Node, report func(error)) http.Handler {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", prometheus.ContentType)
-		_, _ = w.Write(current()) // The scraper has gone.
+		_, _ = w.Write(current()) // A write fails only if the scraper has disconnected.
 	})
 	return mux
 }

@@ -19,19 +19,22 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/atomicfile"
 )
 
-func policyCommand(load loader) *cobra.Command {
+func policyCommand(load nodeLoader) *cobra.Command {
 	return group("policy", "Write, check and apply egress policies",
 		checkCommand(), explainCommand(load), setCommand(load), suggestCommand(load), initCommand(load))
 }
 
 func checkCommand() *cobra.Command {
-	return &cobra.Command{Use: "check FILE...", Short: "Check policy files", Args: cobra.MinimumNArgs(1), RunE: func(cmd *cobra.Command, paths []string) (faults error) {
+	cmd := newCommand("check FILE...", "Check policy files for mistakes",
+		example{"Check a policy before you install it", "agentvm policy check coding.yaml"})
+	cmd.RunE = func(_ *cobra.Command, paths []string) (errs error) {
 		for _, path := range paths {
 			p, err := policy.ParseFile(path)
-			if faults = errors.Join(faults, err); err != nil {
+			if err != nil {
+				errs = errors.Join(errs, err)
 				continue
 			}
-			// These depend on the node, and the file may be meant for another.
+			// Missing secrets and certificates are only warnings, because the file may be meant for another node.
 			_, secretsErr := enforcer.Available(p.Credentials)
 			_, rootsErr := enforcer.ReadRoots(p.Trust)
 			for _, err := range []error{secretsErr, rootsErr} {
@@ -41,12 +44,14 @@ func checkCommand() *cobra.Command {
 			}
 			cmd.Println(path + ": ok")
 		}
-		return faults
-	}}
+		return errs
+	}
+	return cmd
 }
 
-func explainCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "explain NAME HOST:PORT", Short: "Name the rule that decides a destination", Args: cobra.ExactArgs(2)}
+func explainCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("explain POLICY HOST:PORT", "Show whether a policy allows a destination, and which rule decides",
+		example{"Ask whether the policy python allows PyPI", "sudo agentvm policy explain python pypi.org:443"})
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		rule, err := policy.ParseRule(args[1])
 		if err != nil {
@@ -85,8 +90,9 @@ func explainCommand(load loader) *cobra.Command {
 	return cmd
 }
 
-func setCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "set CONTAINER NAME", Short: "Change a running container's policy, and cut what it denies", Args: cobra.ExactArgs(2)}
+func setCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("set CONTAINER POLICY", "Change a running container's policy, and close the connections that it denies",
+		example{"Cut the container web off from the network", "sudo agentvm policy set web none"})
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		record, err := findSandbox(node, args[0])
 		if err := errors.Join(err, policy.CheckName(args[1])); err != nil {
@@ -105,8 +111,9 @@ func setCommand(load loader) *cobra.Command {
 	return cmd
 }
 
-func suggestCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "suggest CONTAINER", Short: "Print the narrowest policy that covers a container's audit log", Args: cobra.ExactArgs(1)}
+func suggestCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("suggest CONTAINER", "Print the narrowest policy that covers a container's audit log",
+		example{"Draft a policy from the connections of the container web", "sudo agentvm policy suggest web > web.yaml"})
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		trail, _, err := findTrail(node, args[0])
 		if err != nil {
@@ -131,13 +138,11 @@ func suggestCommand(load loader) *cobra.Command {
 	return cmd
 }
 
-func initCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "init " + strings.Join(draft.Names(), "|"), Args: cobra.ExactArgs(1),
-		Short: "Install a ready policy for a coding agent, with your own package registries",
-	}
+func initCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("init "+strings.Join(draft.Names(), "|"), "Install a ready-made policy for a coding agent, with your package registries",
+		example{"Install the policy python, which lets pip download packages", "sudo agentvm policy init python"})
 	force := cmd.Flags().Bool("force", false, "replace the policy if it exists")
-	onlyPrint := cmd.Flags().Bool("print", false, "print it instead")
+	onlyPrint := cmd.Flags().Bool("print", false, "print the policy instead of installing it")
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		text, warnings, err := draft.Ready(cmd.Context(), args[0], node.SecretDir)
 		if err != nil {

@@ -16,11 +16,16 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/atomicfile"
 )
 
-func secretCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "set NAME", Short: "Write a secret's file from standard input; running containers use it at once"}
+func secretCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("set SECRET_NAME", "Store a secret from standard input; running containers use it at once",
+		example{"Store the API key in key.txt as the secret anthropic", "sudo agentvm secret set anthropic < key.txt"})
+	checkCount := cmd.Args
 	cmd.Args = func(_ *cobra.Command, args []string) error {
-		if len(args) != 1 {
-			return errors.New("give the secret's name, and its value on standard input")
+		if len(args) > 1 { // The second argument is probably the secret, so the message must not quote it.
+			return misuse(cmd, "unexpected second argument: give the secret's value on standard input")
+		}
+		if err := checkCount(cmd, args); err != nil {
+			return err
 		}
 		return policy.CheckName(args[0])
 	}
@@ -29,7 +34,7 @@ func secretCommand(load loader) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		// A file of AWS profiles is the one secret that has several lines.
+		// An AWS credentials file is the only secret that may have several lines.
 		value := string(content)
 		if !strings.Contains(strings.ToLower(value), "aws_secret_access_key") || len(content) > enforcer.MaxSecret {
 			if value, err = enforcer.CleanSecret(content); err != nil {
@@ -43,31 +48,29 @@ func secretCommand(load loader) *cobra.Command {
 		cmd.Println("wrote", path)
 		return nil
 	})
-	return group("secret", "Keep the secrets that credentials use", cmd)
+	return group("secret", "Store the secrets that policies use as credentials", cmd)
 }
 
 func readSecret(cmd *cobra.Command) ([]byte, error) {
-	type result struct {
-		content []byte
-		err     error
-	}
 	read := func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), enforcer.MaxSecret+1)) }
 	if f, ok := cmd.InOrStdin().(*os.File); ok {
 		if state, err := term.GetState(int(f.Fd())); err == nil {
 			defer cmd.PrintErrln()
-			defer term.Restore(int(f.Fd()), state) //nolint:errcheck // It is only for Ctrl-C.
+			defer term.Restore(int(f.Fd()), state) //nolint:errcheck // Best effort: it turns echo back on after Ctrl-C.
 			cmd.PrintErr("secret: ")
 			read = func() ([]byte, error) { return term.ReadPassword(int(f.Fd())) }
 		}
 	}
-	done := make(chan result, 1)
+	var content []byte
+	done := make(chan error, 1)
 	go func() {
-		content, err := read()
-		done <- result{content, err}
+		var err error
+		content, err = read()
+		done <- err
 	}()
 	select {
-	case r := <-done:
-		return r.content, r.err
+	case err := <-done:
+		return content, err
 	case <-cmd.Context().Done():
 		return nil, errors.New("interrupted: nothing was written")
 	}

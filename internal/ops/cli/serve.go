@@ -12,8 +12,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/agentvm/agentvm/cni-plugin/subnet"
 	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/api/config"
+	"github.com/agentvm/agentvm/internal/api/mcp"
 	"github.com/agentvm/agentvm/internal/api/openai"
 	"github.com/agentvm/agentvm/internal/api/tenant"
 	"github.com/agentvm/agentvm/internal/api/tokens"
@@ -21,9 +23,9 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-const apiSettingsHelp = "the API's settings (default " + config.DefaultPath + ")"
+const apiSettingsHelp = "the API's settings `FILE` (default " + config.DefaultPath + ")"
 
-// apiFlags are those that serve and mcp share.
+// apiFlags are the flags that serve and mcp share.
 type apiFlags struct {
 	nodeSettings            *string
 	settings, image, listen string
@@ -32,16 +34,49 @@ type apiFlags struct {
 func newAPIFlags(cmd *cobra.Command, nodeSettings *string, listenHelp string) *apiFlags {
 	f := &apiFlags{nodeSettings: nodeSettings}
 	cmd.Flags().StringVar(&f.settings, "settings", "", apiSettingsHelp)
-	cmd.Flags().StringVar(&f.image, "image", "", "offer this image, which containerd must have, as the default")
+	cmd.Flags().StringVar(&f.image, "image", "", "the default image for sandboxes; pull it into containerd first")
 	cmd.Flags().StringVar(&f.listen, "listen", "", listenHelp)
 	return f
 }
 
 func serveCommand(nodeSettings *string) *cobra.Command {
-	cmd := &cobra.Command{Use: "serve", Short: "Serve sandboxes over HTTP: OpenAI's containers API, code, commands and MCP", Args: cobra.NoArgs}
+	cmd := newCommand("serve", "Serve sandboxes over HTTP: OpenAI's containers API, code, commands and MCP",
+		example{"Serve sandboxes of IMAGE to local clients that have a token", "sudo agentvm serve --image IMAGE --listen 127.0.0.1:8080"})
 	f := newAPIFlags(cmd, nodeSettings, "unix:PATH or HOST:PORT (default unix:/run/agentvm/api.sock)")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		return f.withGate(cmd, func(gate *tenant.Gate) error { return serveHTTP(cmd, gate) })
+	}
+	return cmd
+}
+
+func mcpCommand(nodeSettings *string) *cobra.Command {
+	cmd := newCommand("mcp", "Offer sandboxes as MCP tools, on standard input and output or over HTTP",
+		example{"Let the AI assistant that starts this command run code in sandboxes of IMAGE", "sudo agentvm mcp --image IMAGE"})
+	f := newAPIFlags(cmd, nodeSettings, "serve streamable HTTP on unix:PATH or HOST:PORT, with the API's tokens")
+	owner := cmd.Flags().String("as", tokens.Local, "use the sandboxes, quota and balance of the token `TOKEN_NAME`")
+	sandbox := cmd.Flags().String("sandbox", mcp.DefaultSandbox, "the name of the sandbox for calls that give no ID")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if f.listen != "" && (cmd.Flags().Changed("as") || cmd.Flags().Changed("sandbox")) {
+			return errors.New("--as and --sandbox do not go with --listen: there each client sends its token, and may add ?sandbox=NAME to the URL")
+		}
+		if err := tokens.CheckName(*owner); err != nil {
+			return err
+		}
+		return f.withGate(cmd, func(gate *tenant.Gate) error {
+			if f.listen != "" {
+				return serveHTTP(cmd, gate, openai.MCPRoute)
+			}
+			return mcp.ServeStream(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout(), gate, gate.Account(*owner), *sandbox)
+		})
+	}
+	return cmd
+}
+
+func sandboxHookCommand() *cobra.Command {
+	cmd := newCommand(subnet.HookCommand+" WIRING", "Set up or tear down the network of a sandbox of the API or the Go package, as its OCI hook")
+	cmd.Hidden = true
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		return subnet.Hook(cmd.Context(), args[0], cmd.InOrStdin())
 	}
 	return cmd
 }
@@ -69,7 +104,7 @@ func (f *apiFlags) load() (node settings.Node, s config.Settings, err error) {
 	return node, s, nil
 }
 
-// withGate connects to containerd, and looks after the sandboxes for as long as run lasts.
+// withGate connects to containerd, and maintains the API's sandboxes in the background until run returns.
 func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (err error) {
 	node, s, err := f.load()
 	if err != nil {
@@ -96,7 +131,7 @@ func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (e
 	return run(gate)
 }
 
-// serveHTTP prints its address, and serves all routes or only some.
+// serveHTTP prints the listening address, and serves the routes in only, or all routes if only is empty.
 func serveHTTP(cmd *cobra.Command, gate *tenant.Gate, only ...string) error {
 	listener, address, err := openai.Listen(gate.Settings)
 	if err != nil {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -13,30 +14,23 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
-// forEachSandbox goes on past a failure, and names the container in it.
-func forEachSandbox(node settings.Node, names []string, do func(socket string) error) (err error) {
+// callEach sends a request to each named container. It continues after a failure, and names the container in the error.
+func callEach[Request any](ctx context.Context, node settings.Node, names []string, method rpc.Method[Request, rpc.Nothing], request Request) (errs error) {
 	for _, name := range names {
-		record, failure := findSandbox(node, name)
-		if failure == nil {
-			if failure = do(sandbox.ControlSocket(record.Path)); failure != nil {
-				failure = fmt.Errorf("%s: %w", name, failure)
-			}
+		record, err := findSandbox(node, name)
+		if err != nil {
+			errs = errors.Join(errs, err)
+		} else if _, err := control.Call(ctx, sandbox.ControlSocket(record.Path), method, request); err != nil {
+			errs = errors.Join(errs, fmt.Errorf("%s: %w", name, err))
 		}
-		err = errors.Join(err, failure)
 	}
-	return err
+	return errs
 }
 
-func someContainers(_ *cobra.Command, args []string) error {
-	if len(args) == 0 {
-		return errors.New("name a container; `agentvm ls` lists them")
-	}
-	return nil
-}
-
-func suspendCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "suspend CONTAINER...", Short: "Put a container's VM on disk, until something needs it", Args: someContainers}
-	until := cmd.Flags().String("until", "", "also wake it after a time (90s, 8h), or at one (2030-01-02T15:04:05Z)")
+func suspendCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("suspend CONTAINER...", "Save a container's VM to disk and free its memory, until something needs it",
+		example{"Suspend the container web, and wake it in two hours at the latest", "sudo agentvm suspend web --until 2h"})
+	until := cmd.Flags().String("until", "", "also wake it after a duration (90s, 8h) or at a time (2030-01-02T15:04:05Z)")
 	cmd.RunE = load.then(func(node settings.Node, args []string) (err error) {
 		var at time.Time
 		if cmd.Flags().Changed("until") {
@@ -44,10 +38,7 @@ func suspendCommand(load loader) *cobra.Command {
 				return fmt.Errorf("--until: %w", err)
 			}
 		}
-		return forEachSandbox(node, args, func(socket string) error {
-			_, err := control.Call(cmd.Context(), socket, control.Suspend, at)
-			return err
-		})
+		return callEach(cmd.Context(), node, args, control.Suspend, at)
 	})
 	return cmd
 }
@@ -66,13 +57,10 @@ func parseFuture(text string, now time.Time) (time.Time, error) {
 	return at, nil
 }
 
-func resumeCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{Use: "resume CONTAINER...", Short: "Wake a suspended container", Args: someContainers}
+func resumeCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("resume CONTAINER...", "Wake a suspended container", example{"Wake the container web now", "sudo agentvm resume web"})
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
-		return forEachSandbox(node, args, func(socket string) error {
-			_, err := control.Call(cmd.Context(), socket, control.Resume, rpc.Nothing{})
-			return err
-		})
+		return callEach(cmd.Context(), node, args, control.Resume, rpc.Nothing{})
 	})
 	return cmd
 }

@@ -2,8 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"text/tabwriter"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -12,45 +10,28 @@ import (
 )
 
 func tokenCommand() *cobra.Command {
-	create := &cobra.Command{Use: "create NAME", Short: "Print a new token, of which only a hash is kept", Args: cobra.ExactArgs(1)}
-	list := &cobra.Command{Use: "ls", Aliases: []string{"list"}, Short: "List the tokens' names", Args: cobra.NoArgs}
-	remove := &cobra.Command{Use: "rm NAME", Short: "Make a token stop working; its sandboxes stay until they expire", Args: cobra.ExactArgs(1)}
-	cmd := group("token", "Manage the bearer tokens of `agentvm serve`", create, list, remove)
-	path := cmd.PersistentFlags().String("settings", "", apiSettingsHelp)
-	withStore := func(run func(tokens.Store, []string) error) func(*cobra.Command, []string) error {
-		return func(_ *cobra.Command, args []string) error {
-			s, err := config.Load(*path)
-			if err != nil {
-				return err
-			}
-			return run(tokens.Store(s.TokenDir), args)
-		}
-	}
-
+	var path string
+	load := loader[tokens.Store](func() (tokens.Store, error) {
+		s, err := config.Load(path)
+		return tokens.Store(s.TokenDir), err
+	})
+	create := newCommand("create TOKEN_NAME", "Create a token and print it; only its hash is stored",
+		example{"Give the client alice a token for the API", "sudo agentvm token create alice"})
 	replace := create.Flags().Bool("replace", false, "give an existing token a new secret; it keeps its sandboxes")
-	create.RunE = withStore(func(store tokens.Store, args []string) error {
+	create.RunE = load.then(func(store tokens.Store, args []string) error {
 		token, err := store.Create(args[0], *replace)
 		if err == nil {
-			_, err = fmt.Fprintln(cmd.OutOrStdout(), token)
+			_, err = fmt.Fprintln(create.OutOrStdout(), token)
 		}
 		return err
 	})
-	asJSON := list.Flags().Bool("json", false, "print JSON")
-	list.RunE = withStore(func(store tokens.Store, _ []string) error {
-		infos, err := store.List()
-		if err != nil {
-			return err
-		}
-		if *asJSON {
-			return printJSON(cmd.OutOrStdout(), infos)
-		}
-		table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0) // It keeps its first error for the flush.
-		_, _ = fmt.Fprintln(table, "NAME\tCREATED")
-		for _, info := range infos {
-			_, _ = fmt.Fprintf(table, "%s\t%s\n", info.Name, info.Created.Local().Format(time.DateTime))
-		}
-		return table.Flush()
-	})
-	remove.RunE = withStore(func(store tokens.Store, args []string) error { return store.Remove(args[0]) })
+	ls := listCommand(load, tokens.Store.List, "List the tokens' names", example{"Show who can use the API", "sudo agentvm token ls"},
+		"NAME\tCREATED", func(info tokens.Info) []any { return []any{info.Name, info.Created} })
+	rm := newCommand("rm TOKEN_NAME", "Revoke a token; its sandboxes stay until they expire",
+		example{"Revoke the token of the client alice", "sudo agentvm token rm alice"})
+	rm.RunE = load.then(func(store tokens.Store, args []string) error { return store.Remove(args[0]) })
+
+	cmd := group("token", "Manage the bearer tokens of `agentvm serve`", create, ls, rm)
+	cmd.PersistentFlags().StringVar(&path, "settings", "", apiSettingsHelp)
 	return cmd
 }

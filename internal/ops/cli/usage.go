@@ -23,20 +23,19 @@ type usageFlags struct {
 	json, records                             bool
 }
 
-func usageCommand(load loader) *cobra.Command {
-	cmd := &cobra.Command{
-		Use: "usage [CONTAINER]", Short: "Show what containers have used, also those that are gone", Args: cobra.MaximumNArgs(1),
-		Long: "Show what containers have used, also those that are gone.\n\n" +
-			"A record that straddles --since or --until counts in proportion to its time inside. --records lists it whole.",
-	}
+func usageCommand(load nodeLoader) *cobra.Command {
+	cmd := newCommand("usage [CONTAINER]", "Show the CPU, memory, disk and network that containers have used, including removed containers",
+		example{"Show what the container web used in the last 90 minutes", "sudo agentvm usage web --since 90m"},
+		example{"Export a week's totals for each namespace", "sudo agentvm usage --since 7d --by namespace --format csv"})
+	cmd.Long = cmd.Short + ".\n\nA record that straddles --since or --until counts in proportion to its time inside. --records lists it whole."
 	var f usageFlags
 	cmd.Flags().StringVar(&f.since, "since", "", "from this time: "+timeExamples)
 	cmd.Flags().StringVar(&f.until, "until", "", "up to this time")
-	cmd.Flags().StringVar(&f.format, "format", "table", "table, csv or json")
+	cmd.Flags().StringVar(&f.format, "format", "table", "print as `table|csv|json`")
 	cmd.Flags().BoolVar(&f.json, "json", false, "the same as --format json")
-	cmd.Flags().StringVar(&f.by, "by", "sandbox", "add up by token, sandbox or namespace")
-	cmd.Flags().StringVar(&f.token, "token", "", "only the sandboxes of this token of the API")
-	cmd.Flags().StringVar(&f.settings, "settings", "", "the API's settings, whose rate card gives the costs (default "+config.DefaultPath+")")
+	cmd.Flags().StringVar(&f.by, "by", "sandbox", "add up by `token|sandbox|namespace`")
+	cmd.Flags().StringVar(&f.token, "token", "", "only the sandboxes of the API token `TOKEN_NAME`")
+	cmd.Flags().StringVar(&f.settings, "settings", "", "the API's settings `FILE`, whose rate card gives the costs (default "+config.DefaultPath+")")
 	cmd.Flags().BoolVar(&f.records, "records", false, "list the records instead of adding them up")
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
 		window, err := f.check(cmd)
@@ -47,7 +46,7 @@ func usageCommand(load loader) *cobra.Command {
 		if err != nil {
 			return err
 		}
-		_ = usage.Recover(node) // Read finds whatever this cannot move, and reports the same damage.
+		_ = usage.Recover(node) // Read also finds the records that Recover cannot move, and reports the same errors.
 		return f.report(cmd, node, &api, window, args)
 	})
 	return cmd
@@ -56,18 +55,20 @@ func usageCommand(load loader) *cobra.Command {
 func (f *usageFlags) report(cmd *cobra.Command, node settings.Node, api *config.Settings, window usage.Window, args []string) error {
 	nameOf, sums := newNamer(node), usageSums{}
 	wanted := func(audit.Identity) bool { return true }
-	read := func(visit func(usage.Record)) error {
-		return usage.Read(cmd.Context(), node, window, func(r usage.Record) {
-			if r.Name = nameOf(r.Identity); wanted(r.Identity) && (f.token == "" || f.token == api.TokenOf(r)) {
+	// Records that can be read are printed together with the error for the others, unless reading was interrupted.
+	var unread error
+	read := func(visit func(usage.Record)) (interrupted error) {
+		unread = usage.Read(cmd.Context(), node, window, func(r usage.Record) {
+			r.Name = nameOf(r.Identity)
+			if wanted(r.Identity) && (f.token == "" || f.token == api.TokenOf(r)) {
 				visit(r)
 			}
 		})
+		return context.Cause(cmd.Context())
 	}
-	// What can be read is printed beside the error for the rest, unless the reading was interrupted.
-	var unread error
 	if !f.records || len(args) == 1 {
-		if unread = read(func(r usage.Record) { sums.add(sumOf(window.Clip(r), api.TokenOf(r))) }); cmd.Context().Err() != nil {
-			return context.Cause(cmd.Context())
+		if err := read(func(r usage.Record) { sums.add(sumOf(window.Clip(r), api.TokenOf(r))) }); err != nil {
+			return err
 		}
 	}
 	if len(args) == 1 {
@@ -80,8 +81,8 @@ func (f *usageFlags) report(cmd *cobra.Command, node settings.Node, api *config.
 	}
 	if f.records {
 		var records []usage.Record
-		if unread = read(func(r usage.Record) { records = append(records, r) }); cmd.Context().Err() != nil {
-			return context.Cause(cmd.Context())
+		if err := read(func(r usage.Record) { records = append(records, r) }); err != nil {
+			return err
 		}
 		slices.SortStableFunc(records, func(a, b usage.Record) int { return a.Start.Compare(b.Start) })
 		return errors.Join(printUsage(cmd.OutOrStdout(), f.format, records, recordColumns()), unread)
@@ -130,7 +131,7 @@ func (f *usageFlags) check(cmd *cobra.Command) (window usage.Window, err error) 
 
 const timeExamples = "2026-01-02T15:04:05Z, a day in UTC such as 2026-01-02, or an age such as 90m or 7d"
 
-// pastTime reads one of timeExamples. No text is the zero time.
+// pastTime parses a time in one of the forms in timeExamples. Empty text gives the zero time.
 func pastTime(text string, now time.Time) (time.Time, error) {
 	if text == "" {
 		return time.Time{}, nil

@@ -3,30 +3,18 @@ package cli
 import (
 	"cmp"
 	"encoding/csv"
-	"fmt"
 	"io"
 	"slices"
-	"strconv"
 	"strings"
-	"text/tabwriter"
-	"time"
 
-	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/sys/tail"
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
-// column has the name of its JSON field in a CSV. One without a heading is not in the table.
+// column is a column of the usage report. A CSV uses name, which is also the JSON key. A table omits it if heading is empty.
 type column[Row any] struct {
 	name, heading string
 	value         func(Row) any
 }
-
-// sandboxID is shortened in a table.
-type sandboxID string
-
-// cost has more decimals in a table than other numbers.
-type cost float64
 
 var costColumns = []column[usageSum]{
 	{"cost", "COST", func(s usageSum) any { return cost(*s.Cost) }},
@@ -75,63 +63,15 @@ func recordColumns() []column[usage.Record] {
 }
 
 func printUsage[Row any](w io.Writer, format string, rows []Row, columns []column[Row]) error {
-	if format == "json" {
+	cells := func(row Row) []any { return mapSlice(columns, func(c column[Row]) any { return c.value(row) }) }
+	switch format {
+	case "json":
 		return printJSON(w, rows)
+	case "csv":
+		names := mapSlice(columns, func(c column[Row]) string { return c.name })
+		lines := mapSlice(rows, func(row Row) []string { return mapSlice(cells(row), csvCell) })
+		return csv.NewWriter(w).WriteAll(append([][]string{names}, lines...))
 	}
-	line := func(cell func(column[Row]) string) (cells []string) {
-		for _, c := range columns {
-			if format == "csv" || c.heading != "" {
-				cells = append(cells, cell(c))
-			}
-		}
-		return cells
-	}
-	// Both writers keep their first error for the flush.
-	if format == "csv" {
-		out := csv.NewWriter(w)
-		_ = out.Write(line(func(c column[Row]) string { return c.name }))
-		for _, row := range rows {
-			_ = out.Write(line(func(c column[Row]) string { return csvCell(c.value(row)) }))
-		}
-		out.Flush()
-		return out.Error()
-	}
-	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, strings.Join(line(func(c column[Row]) string { return c.heading }), "\t"))
-	for _, row := range rows {
-		_, _ = fmt.Fprintln(table, strings.Join(line(func(c column[Row]) string { return tableCell(c.value(row)) }), "\t"))
-	}
-	return table.Flush()
-}
-
-func csvCell(value any) string {
-	switch v := value.(type) {
-	case float64:
-		return strconv.FormatFloat(v, 'f', -1, 64)
-	case cost:
-		return csvCell(float64(v))
-	case time.Time:
-		return v.Format(time.RFC3339Nano)
-	}
-	text := tail.Printable(fmt.Sprint(value))
-	if strings.IndexAny(strings.TrimLeft(text, " "), "=+-@") == 0 {
-		return "'" + text // A spreadsheet would take it for a formula.
-	}
-	return text
-}
-
-func tableCell(value any) string {
-	switch v := value.(type) {
-	case float64:
-		return strconv.FormatFloat(v, 'f', 1, 64)
-	case cost:
-		return strconv.FormatFloat(float64(v), 'f', 4, 64)
-	case uint64:
-		return settings.Size(v).String()
-	case time.Time:
-		return v.Local().Format(time.DateTime)
-	case sandboxID:
-		value = shortID(string(v))
-	}
-	return cmp.Or(tail.Printable(fmt.Sprint(value)), "-")
+	columns = slices.DeleteFunc(slices.Clone(columns), func(c column[Row]) bool { return c.heading == "" })
+	return printTable(w, strings.Join(mapSlice(columns, func(c column[Row]) string { return c.heading }), "\t"), rows, cells)
 }

@@ -34,7 +34,7 @@ func (s usageSum) identity() audit.Identity {
 	return audit.Identity{Sandbox: s.Sandbox, Namespace: s.Namespace, Name: s.Name, PodNamespace: s.PodNamespace}
 }
 
-// usageSums has one sum for each identity.
+// usageSums holds the total for each identity.
 type usageSums map[audit.Identity]usageSum
 
 func (sums usageSums) add(s usageSum) { sums.addTo(s.identity(), s) }
@@ -68,7 +68,7 @@ func (sums usageSums) byNamespace() []usageSum {
 	return merged.oldestFirst()
 }
 
-// byToken leaves out the containers that the API did not make.
+// byToken omits containers that were not created through the API.
 func (sums usageSums) byToken() []usageSum {
 	merged := usageSums{}
 	for _, s := range sums.oldestFirst() {
@@ -79,7 +79,7 @@ func (sums usageSums) byToken() []usageSum {
 	return merged.oldestFirst()
 }
 
-// pick takes a name that has been used again to mean its latest bearer.
+// pick finds a container. If a name has been reused, the most recent container wins.
 func (sums usageSums) pick(asked string) (audit.Identity, error) {
 	identities := slices.SortedFunc(maps.Keys(sums), func(a, b audit.Identity) int { return sums[b].End.Compare(sums[a].End) })
 	i, err := pick(identities, asked)

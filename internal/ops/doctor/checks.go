@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/containernetworking/cni/pkg/invoke"
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/cni-plugin/rules"
@@ -28,7 +29,7 @@ const (
 	shimProgram = "containerd-shim-agentvm-v2"
 	reinstall   = "run `agentvm install` from a complete release, or `make install` in a clone"
 
-	// oldestFirecrackerMinor is 1.14, the first whose balloon reports free pages.
+	// oldestFirecrackerMinor stands for 1.14, the first release whose balloon device reports free pages.
 	oldestFirecrackerMinor = 14
 )
 
@@ -49,13 +50,6 @@ var checks = []struct {
 	{"state", checkState},
 	{"policies", checkPolicies},
 	{HandlerCheck, checkHandler},
-}
-
-func checkUser() Result {
-	if os.Geteuid() != 0 {
-		return fail("the checks need root, as containers do: rootless containerd is not supported", "run `sudo agentvm doctor`")
-	}
-	return ok("root")
 }
 
 func checkHostKernel(context.Context, settings.Node) Result {
@@ -139,8 +133,9 @@ func checkCgroups(context.Context, settings.Node) Result {
 	if err != nil {
 		return failure(err, fix)
 	}
-	defer group.Remove() //nolint:errcheck // It is empty.
-	if err = group.Create(); err == nil {
+	defer group.Remove() //nolint:errcheck // The cgroup is empty.
+	err = group.Create()
+	if err == nil {
 		err = group.Set(cgroup.Limits{Memory: 1 << 30, Pids: 1})
 	}
 	if err != nil {
@@ -157,6 +152,17 @@ func checkNetwork(context.Context, settings.Node) Result {
 		return failure(err, "load the kernel modules tun, nf_tables, nft_ct, nft_nat, nft_limit, nft_reject_inet, nft_queue and nfnetlink_queue")
 	}
 	return ok("taps and nftables work in a new namespace")
+}
+
+// checkAPINetwork runs the CNI plugins that give the API's sandboxes their network. No other container needs them.
+func checkAPINetwork(ctx context.Context, _ settings.Node) Result {
+	plugins := []string{"ptp", "host-local", "firewall"}
+	for _, name := range plugins {
+		if _, err := invoke.GetVersionInfo(ctx, settings.LibFile(name), nil); err != nil {
+			return warn(fmt.Sprintf("the CNI plugin %s does not run, so `agentvm serve` can give no sandbox a network: %v", name, err), reinstall)
+		}
+	}
+	return ok(strings.Join(plugins, ", ") + " in " + filepath.Clean(settings.LibFile("")))
 }
 
 func checkPolicies(_ context.Context, node settings.Node) Result {

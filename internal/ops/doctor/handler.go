@@ -10,11 +10,11 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// HandlerCheck is the name of the check that the node's daemons know the runtime.
+// HandlerCheck names the check that the runtime is registered with the node's daemons.
 const HandlerCheck = "handler"
 
 func checkHandler(context.Context, settings.Node) Result {
-	self, _ := os.Executable() // Without it, the usual prefixes are searched.
+	self, _ := os.Executable() // If the path is unknown, the usual prefixes are searched.
 	handlers, err := install.FindHandlers(install.Options{Prefix: install.PrefixOf(self)})
 	if err != nil {
 		return failure(err, "correct that file")
@@ -22,7 +22,7 @@ func checkHandler(context.Context, settings.Node) Result {
 	return judgeHandlers(handlers)
 }
 
-// judgeHandlers fails only on a node of a cluster. Elsewhere, clients can name the shim in place of a handler.
+// judgeHandlers fails only on a Kubernetes node. Elsewhere a missing handler is a warning, as clients can name the shim directly.
 func judgeHandlers(h install.Handlers) Result {
 	daemons, missing := h.CRI, fail
 	switch {
@@ -42,7 +42,8 @@ func judgeHandlers(h install.Handlers) Result {
 			return missing(fmt.Sprintf("%s reads %s, which lacks the runtime agentvm", d.Name, d.Config),
 				"run `agentvm install`, with --containerd-config or --docker-config if that file is in an unusual place")
 		}
-		if configs = append(configs, d.Config); d.Restart != "" {
+		configs = append(configs, d.Config)
+		if d.Restart != "" {
 			result = warn(d.Name+" has not restarted since the runtime was registered", "run `"+d.Restart+"`")
 		}
 	}

@@ -1,10 +1,11 @@
-// Package nodeagent looks after one node of a cluster for the DaemonSet in deploy/: it keeps agentvm installed, the
-// node's label true and its policies and secrets in step, and prints its audit logs.
+// Package nodeagent manages one Kubernetes node for the DaemonSet in deploy/. It keeps agentvm installed, keeps the node's
+// ready label accurate, copies policies and secrets to the node, and prints the node's audit logs.
 package nodeagent
 
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -25,13 +27,13 @@ const (
 	StatusAnnotation = "io.agentvm.status"
 
 	settingsKey = "config.toml"
-	// These count in units of Agent.Every.
+	// These delays are multiples of Agent.Interval.
 	retryAfter, recheckAfter = 60, 3600
 )
 
-// Host is the node's software.
+// Host installs, checks and removes agentvm on the node.
 type Host interface {
-	// Install takes what install.Request has as Settings and MoreCIDRs.
+	// Install passes settings and ranges to the installer, as the Settings and MoreCIDRs of an install.Request.
 	Install(ctx context.Context, settings []byte, ranges []netip.Prefix) error
 	Uninstall(ctx context.Context) error
 	// Doctor returns the checks that failed.
@@ -39,26 +41,26 @@ type Host interface {
 	Settings() (settings.Node, error)
 }
 
-// Agent is one node's.
+// Agent reconciles one node with the settings, policies and secrets that are mounted in its pod.
 type Agent struct {
 	Host    Host
 	Cluster *Cluster
-	// Volumes holds the pod's volumes: settings, policies and secrets.
+	// Volumes is the directory that contains the pod's volumes: settings, policies and secrets.
 	Volumes string
-	// Every is how often it looks for changes.
-	Every time.Duration
-	// Audit gets the records as JSON Lines, and Log all else.
+	// Interval is how often the agent checks for changes.
+	Interval time.Duration
+	// Audit receives the audit records as JSON Lines. Log receives all other output.
 	Audit io.Writer
 	Log   *log.Logger
 }
 
-// status is what the Node object shows.
+// status is the label and the annotation that the agent publishes on the Node object.
 type status struct {
-	ready bool
-	words string
+	ready   bool
+	message string
 }
 
-// Run goes on until ctx ends, and leaves the node as it is then.
+// Run reconciles the node until ctx is cancelled. It leaves agentvm installed.
 func (a *Agent) Run(ctx context.Context) {
 	var printing sync.WaitGroup
 	defer printing.Wait()
@@ -67,49 +69,49 @@ func (a *Agent) Run(ctx context.Context) {
 	var (
 		applied   []byte
 		due       time.Time
-		examined  bool
-		unfit     error
+		checked   bool
+		notReady  error
 		published status
 	)
-	complain, complainOfCluster := a.reporter(), a.reporter()
-	for ; ctx.Err() == nil; pause(ctx, a.Every) {
+	report, reportCluster := a.reporter(), a.reporter()
+	for ; ctx.Err() == nil; sleep(ctx, a.Interval) {
 		wanted, settingsErr := a.wantedSettings()
-		// An install without settings has kept the node's, which may differ even from empty ones.
+		// applied is nil after an install that kept the node's old settings, so then even empty settings must be installed.
 		if settingsErr == nil && (applied == nil || !bytes.Equal(wanted, applied)) {
 			due = time.Time{}
 		}
 		var clusterErr error
-		examine := false
+		runDoctor := false
 		if time.Now().After(due) {
 			var ranges []netip.Prefix
 			if ranges, clusterErr = a.Cluster.ranges(ctx); clusterErr == nil {
-				applied, examine = wanted, true
-				unfit = a.Host.Install(ctx, wanted, ranges)
+				applied, runDoctor = wanted, true
+				notReady = a.Host.Install(ctx, wanted, ranges)
 			}
 		}
-		// Doctor comes after this, because the node's ceiling may be among the policies.
+		// Files are copied before doctor runs, because the node's ceiling policy may be among them.
 		changed := false
 		node, filesErr := a.Host.Settings()
 		if filesErr == nil {
 			changed, filesErr = a.mirrorVolumes(node, readVolume)
 		}
-		if examine {
-			if unfit == nil {
-				unfit = a.Host.Doctor(ctx)
+		if runDoctor {
+			if notReady == nil {
+				notReady = a.Host.Doctor(ctx)
 			}
-			examined, published, due = true, status{}, time.Now().Add(recheckAfter*a.Every)
-			if unfit != nil {
-				due = time.Now().Add(retryAfter * a.Every)
+			checked, published, due = true, status{}, time.Now().Add(recheckAfter*a.Interval)
+			if notReady != nil {
+				due = time.Now().Add(retryAfter * a.Interval)
 			}
-		} else if changed && unfit != nil {
+		} else if changed && notReady != nil {
 			due = time.Time{}
 		}
 		if ctx.Err() != nil {
 			return
 		}
-		faults := errors.Join(unfit, settingsErr, filesErr)
-		complain(faults)
-		if now := (status{unfit == nil, summary(faults)}); examined && now != published {
+		problems := errors.Join(notReady, settingsErr, filesErr)
+		report(problems)
+		if now := (status{notReady == nil, summary(problems)}); checked && now != published {
 			if err := a.Cluster.publish(ctx, now); err != nil {
 				clusterErr = err
 			} else {
@@ -117,18 +119,18 @@ func (a *Agent) Run(ctx context.Context) {
 				a.Log.Printf("%s is %t", ReadyLabel, now.ready)
 			}
 		}
-		complainOfCluster(clusterErr)
+		reportCluster(clusterErr)
 	}
 }
 
-// Retire takes the label off, and uninstalls once the node's sandboxes have ended. Then it waits for ctx, because a
-// DaemonSet would start it again.
-func (a *Agent) Retire(ctx context.Context) {
-	complain := a.reporter()
-	for ; ctx.Err() == nil; pause(ctx, 5*a.Every) {
-		// The uninstall takes back settings, which may say where the files are.
+// Uninstall removes the ready label, and uninstalls agentvm once the node's sandboxes have ended. It then waits for ctx,
+// because the DaemonSet would restart a pod that exits.
+func (a *Agent) Uninstall(ctx context.Context) {
+	report := a.reporter()
+	for ; ctx.Err() == nil; sleep(ctx, 5*a.Interval) {
+		// The settings say where the copied files are, so they are read before the uninstall reverts them.
 		node, err := a.Host.Settings()
-		if err = errors.Join(err, a.Cluster.publish(ctx, status{words: "uninstalling"})); err == nil {
+		if err = errors.Join(err, a.Cluster.publish(ctx, status{message: "uninstalling"})); err == nil {
 			err = a.Host.Uninstall(ctx)
 		}
 		if err == nil {
@@ -137,14 +139,41 @@ func (a *Agent) Retire(ctx context.Context) {
 		if err == nil {
 			err = a.Cluster.publish(ctx, status{})
 		}
-		if complain(err); err == nil {
+		report(err)
+		if err == nil {
 			a.Log.Print("agentvm is uninstalled")
 			<-ctx.Done()
 		}
 	}
 }
 
-// wantedSettings returns nil with an error, which keeps the settings that the node has.
+// printAudit prints new audit records, resuming where the previous agent stopped. After a crash it may repeat some records.
+func (a *Agent) printAudit(ctx context.Context) {
+	// A node can hold very many logs, so the loop sleeps ten times as long as each scan takes.
+	const restPerWork = 10
+	var feed audit.Feed
+	var loaded stateFile
+	out, report := json.NewEncoder(a.Audit), a.reporter()
+	for ctx.Err() == nil {
+		began := time.Now()
+		// Run reports unreadable settings.
+		if node, err := a.Host.Settings(); err == nil {
+			state := stateOf(node, "audit")
+			if state != loaded {
+				feed, loaded = audit.Feed{}, state
+				err = state.load(&feed)
+			}
+			moved, readErr := feed.Next(node, func(r audit.Record) error { return out.Encode(r) })
+			if moved {
+				err = errors.Join(err, state.save(feed))
+			}
+			report(errors.Join(err, readErr))
+		}
+		sleep(ctx, min(max(a.Interval, restPerWork*time.Since(began)), retryAfter*a.Interval))
+	}
+}
+
+// wantedSettings reads the settings volume. On an error it returns nil, which makes an install keep the node's settings.
 func (a *Agent) wantedSettings() ([]byte, error) {
 	files, err := readVolume(filepath.Join(a.Volumes, "settings"))
 	for name := range files {
@@ -161,26 +190,26 @@ func (a *Agent) wantedSettings() ([]byte, error) {
 	return append([]byte{}, files[settingsKey]...), nil
 }
 
-// reporter returns a function that logs an error unless it was also the last one.
+// reporter returns a function that logs an error, unless it repeats the previous error.
 func (a *Agent) reporter() func(error) {
 	last := ""
 	return func(err error) {
-		if words := fmt.Sprint(err); words != last {
-			if last = words; err != nil {
-				a.Log.Print(words)
-			}
+		message := fmt.Sprint(err)
+		if err != nil && message != last {
+			a.Log.Print(message)
 		}
+		last = message
 	}
 }
 
-func summary(faults error) string {
-	if faults == nil {
+func summary(problems error) string {
+	if problems == nil {
 		return "ok"
 	}
-	return fmt.Sprintf("%.2000s", strings.ReplaceAll(faults.Error(), "\n", "; "))
+	return fmt.Sprintf("%.2000s", strings.ReplaceAll(problems.Error(), "\n", "; "))
 }
 
-func pause(ctx context.Context, d time.Duration) {
+func sleep(ctx context.Context, d time.Duration) {
 	select {
 	case <-ctx.Done():
 	case <-time.After(d):

@@ -117,7 +117,7 @@ func newRig(t *testing.T) *rig {
 	cluster, err := NewCluster(server.Listener.Addr().String(), dir+"/account", "one")
 	r.check(err)
 	r.agent = &Agent{
-		Host: r, Cluster: cluster, Volumes: dir + "/volumes", Every: 2 * time.Millisecond, Audit: stream{r, "audit"}, Log: log.New(stream{r, "log"}, "", 0),
+		Host: r, Cluster: cluster, Volumes: dir + "/volumes", Interval: 2 * time.Millisecond, Audit: stream{r, "audit"}, Log: log.New(stream{r, "log"}, "", 0),
 	}
 	for _, volume := range []string{"settings", "policies", "secrets"} {
 		r.project(volume)
@@ -209,7 +209,7 @@ func TestTheLabelFollowsDoctor(t *testing.T) {
 
 func TestSettingsGoWithAConfigMapThatWasBroken(t *testing.T) {
 	r := newRig(t)
-	r.agent.Every = 20 * time.Millisecond // The regular check then comes too late for the test.
+	r.agent.Interval = 20 * time.Millisecond // The regular check then comes too late for the test.
 	r.set("settings", "from an earlier agent")
 	r.project("settings", settingsKey, "default_vcpu = 2")
 	r.start(r.agent.Run)
@@ -302,7 +302,7 @@ func TestRetireWaitsForSandboxes(t *testing.T) {
 	r.await("label", "true")
 
 	r.set("uninstall fault", "sandboxes are running")
-	r.start(r.agent.Retire)
+	r.start(r.agent.Uninstall)
 	r.await("log", "sandboxes are running")
 	r.await("label")
 	r.await("secrets/key", "value")

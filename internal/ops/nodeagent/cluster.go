@@ -21,7 +21,7 @@ import (
 
 var errNotFound = errors.New("404 Not Found")
 
-// Cluster is the three requests that the agent makes of the API server.
+// Cluster is a minimal client of the Kubernetes API server.
 type Cluster struct {
 	address, account, nodePath string
 	client                     *http.Client
@@ -44,7 +44,7 @@ func NewCluster(address, account, node string) (*Cluster, error) {
 }
 
 func (c *Cluster) call(ctx context.Context, method, path string, body []byte, reply any) error {
-	// The kubelet replaces the token before it expires.
+	// The token is read for each request, because the kubelet rotates it.
 	token, err := os.ReadFile(filepath.Join(c.account, "token"))
 	if err != nil {
 		return err
@@ -69,12 +69,12 @@ func (c *Cluster) call(ctx context.Context, method, path string, body []byte, re
 	case http.StatusNotFound:
 		return fmt.Errorf("%s %s: %w", method, path, errNotFound)
 	}
-	var refusal struct{ Message string }
-	_ = decoder.Decode(&refusal) // Its status will do.
-	return fmt.Errorf("%s %s: %s", method, path, cmp.Or(refusal.Message, response.Status))
+	var failure struct{ Message string }
+	_ = decoder.Decode(&failure) // Without a message, the HTTP status is reported.
+	return fmt.Errorf("%s %s: %s", method, path, cmp.Or(failure.Message, response.Status))
 }
 
-// ranges returns those of this node's pods, and from Kubernetes 1.33 on those of the Services.
+// ranges returns the address ranges of this node's pods and, from Kubernetes 1.33 on, of the cluster's Services.
 func (c *Cluster) ranges(ctx context.Context) ([]netip.Prefix, error) {
 	type object struct {
 		Spec struct{ CIDRs, PodCIDRs []netip.Prefix }
@@ -94,14 +94,14 @@ func (c *Cluster) ranges(ctx context.Context) ([]netip.Prefix, error) {
 	return ranges, nil
 }
 
-// publish sets the label and the annotation, or removes each that would be false or empty.
+// publish sets the ready label and the status annotation. A false label or an empty annotation is removed instead.
 func (c *Cluster) publish(ctx context.Context, s status) error {
 	labels, annotations := map[string]any{ReadyLabel: nil}, map[string]any{StatusAnnotation: nil}
 	if s.ready {
 		labels[ReadyLabel] = "true"
 	}
-	if s.words != "" {
-		annotations[StatusAnnotation] = s.words
+	if s.message != "" {
+		annotations[StatusAnnotation] = s.message
 	}
 	patch, err := json.Marshal(map[string]any{"metadata": map[string]any{"labels": labels, "annotations": annotations}})
 	if err != nil {

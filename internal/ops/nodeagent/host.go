@@ -40,10 +40,10 @@ func (m *Machine) Uninstall(ctx context.Context) error {
 // Settings implements Host.
 func (m *Machine) Settings() (settings.Node, error) { return settings.Load(m.Options.Config) }
 
-// Doctor implements Host, with the installed command, which also makes the template that containers will use.
+// Doctor implements Host. It runs the installed command, which also prepares the boot template that containers will use.
 func (m *Machine) Doctor(ctx context.Context) (failures error) {
 	cmd := exec.CommandContext(ctx, m.command, "doctor", "--json", "--config="+m.Options.Config)
-	// It has a VM to clean up.
+	// SIGTERM lets doctor clean up its test VM.
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.Stderr = m.Options.Out
 	output, err := cmd.Output()
@@ -65,15 +65,15 @@ func (m *Machine) Doctor(ctx context.Context) (failures error) {
 	return failures
 }
 
-// RunOnNode runs this program again, in the mount namespace of the node's first process. args is given the path by
-// which that run finds the files of this pod.
+// RunOnNode runs this program again, in the mount namespace of the node's init process. It calls args with the path at which
+// the new process finds this pod's files.
 func RunOnNode(ctx context.Context, args func(podRoot string) []string) error {
-	// /proc/PID/root would not do: it follows the first thread, which may be the one that moves.
+	// /proc/PID/root cannot be used: it follows the main thread, which may be the thread that changes namespace.
 	root, err := os.Open("/")
 	if err != nil {
 		return err
 	}
-	defer root.Close() //nolint:errcheck // It is only a place.
+	defer root.Close() //nolint:errcheck // Nothing is written to it.
 	self := fmt.Sprintf("/proc/%d", os.Getpid())
 	cmd := exec.CommandContext(ctx, self+"/exe", args(fmt.Sprintf("%s/fd/%d", self, root.Fd()))...)
 	cmd.Args[0], cmd.Stdout, cmd.Stderr = "agentvm", os.Stdout, os.Stderr
@@ -81,7 +81,7 @@ func RunOnNode(ctx context.Context, args func(podRoot string) []string) error {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 	done := make(chan error)
 	go func() {
-		// The thread ends with the goroutine, since it is never unlocked.
+		// The thread is never unlocked, so Go discards it instead of reusing it in the wrong namespace.
 		runtime.LockOSThread()
 		if err := enterNode(); err != nil {
 			done <- fmt.Errorf("enter the node, which needs a privileged pod with hostPID: %v", err)
@@ -96,16 +96,16 @@ func RunOnNode(ctx context.Context, args func(podRoot string) []string) error {
 }
 
 func enterNode() error {
-	const nodes = "/proc/1/ns/mnt"
-	theirs, err := os.Readlink(nodes)
+	const nodeNamespace = "/proc/1/ns/mnt"
+	theirs, err := os.Readlink(nodeNamespace)
 	if ours, _ := os.Readlink("/proc/self/ns/mnt"); err == nil && ours == theirs {
 		return errors.New("the first process is in this one's mount namespace")
 	}
-	fd, err := unix.Open(nodes, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(nodeNamespace, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	defer unix.Close(fd) //nolint:errcheck // It is only a namespace.
+	defer unix.Close(fd) //nolint:errcheck // Nothing is written to it.
 	if err := unix.Unshare(unix.CLONE_FS); err != nil {
 		return err
 	}

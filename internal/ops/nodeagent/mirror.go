@@ -16,8 +16,8 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/atomicfile"
 )
 
-// readVolume returns one version of a ConfigMap's or Secret's keys. The kubelet keeps each in a directory of its own,
-// and removes the old one after it has pointed a link at the new.
+// readVolume returns a consistent snapshot of a mounted ConfigMap or Secret. The kubelet writes each version to a new directory,
+// points the ..data link at it and removes the old directory, so the read is repeated if the link has changed.
 func readVolume(volume string) (map[string][]byte, error) {
 	link := filepath.Join(volume, "..data")
 	for {
@@ -61,20 +61,20 @@ func checkPolicy(file string, content []byte) error {
 	return err
 }
 
-// mirrorVolumes goes on past a file that it cannot take, which leaves the node with the one that it had.
-func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[string][]byte, error)) (changed bool, faults error) {
-	// owned lists the files that the agent wrote, which are the only ones that it replaces or removes.
+// mirrorVolumes copies the pod's secrets and policies to the node. It skips an invalid file, and keeps the node's older copy.
+func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[string][]byte, error)) (changed bool, errs error) {
+	// owned lists the files that the agent wrote. The agent never replaces or removes any other file.
 	var owned []string
 	state := stateOf(node, "files")
 	if err := state.load(&owned); err != nil {
 		return false, err
 	}
 	wanted := map[string]bool{}
-	// Secrets come first, so that no policy is there before those that it names.
+	// Secrets are copied first, so that a policy never appears before the secrets that it names.
 	for _, m := range []mirror{{"secrets", node.SecretDir, 0o600, checkSecret}, {"policies", node.PolicyDir, 0o644, checkPolicy}} {
 		files, err := read(filepath.Join(a.Volumes, m.volume))
 		if err != nil {
-			return changed, errors.Join(faults, err)
+			return changed, errors.Join(errs, err)
 		}
 		for _, name := range slices.Sorted(maps.Keys(files)) {
 			path := filepath.Join(m.dir, name)
@@ -86,7 +86,7 @@ func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[
 			if _, absent := os.Lstat(path); absent == nil && !slices.Contains(owned, path) {
 				err = fmt.Errorf("the node has its own %s", path)
 			} else if err = m.check(name, files[name]); err == nil && !slices.Contains(owned, path) {
-				// It is listed before it is written, so that a crash cannot make it look like the node's own.
+				// The file is recorded before it is written, so that after a crash it is not mistaken for the operator's file.
 				owned = append(owned, path)
 				err = state.save(owned)
 			}
@@ -94,7 +94,7 @@ func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[
 				err = atomicfile.Place(path, files[name], m.mode)
 			}
 			if err != nil {
-				faults = errors.Join(faults, fmt.Errorf("%s in the %s was not taken: %w", name, m.volume, err))
+				errs = errors.Join(errs, fmt.Errorf("%s in the %s was not taken: %w", name, m.volume, err))
 				continue
 			}
 			changed = true
@@ -106,14 +106,14 @@ func (a *Agent) mirrorVolumes(node settings.Node, read func(volume string) (map[
 			return false
 		}
 		if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			faults = errors.Join(faults, err)
+			errs = errors.Join(errs, err)
 			return false
 		}
 		a.Log.Print("removed ", path)
 		return true
 	})
 	if len(kept) != len(owned) {
-		return true, errors.Join(faults, state.save(kept))
+		return true, errors.Join(errs, state.save(kept))
 	}
-	return changed, faults
+	return changed, errs
 }

@@ -13,7 +13,7 @@ import (
 
 const stateVersion = 1
 
-// stateFile is the path of something that the agent must know again after a restart.
+// stateFile is the path of a JSON file in which the agent keeps state across restarts.
 type stateFile string
 
 type envelope struct {
