@@ -1,7 +1,7 @@
-// Package gc removes what a power loss, or a killed process, has left on a node.
+// Package gc removes what a power loss or a killed process has left on a node.
 //
-// Each store knows its own leftovers, and tells them from work in progress by a lock. Nothing here reaches a volume, a
-// saved template, an audit log, a kept VMM, or the files of a sandbox that has both a shim and a container.
+// Each store finds its leftovers itself, and uses a lock to distinguish them from work in progress. The package never removes
+// a volume, a saved template, an audit log, a retained VMM binary, or the files of a sandbox that has a shim and a container.
 package gc
 
 import (
@@ -27,21 +27,21 @@ import (
 const (
 	// Usage is the open record of a run that has ended. It is moved to the ledger.
 	Usage = "usage"
-	// Sandbox is the jail and the record of one whose shim has died.
+	// Sandbox is the jail and the record of a sandbox whose shim has died.
 	Sandbox = "sandbox"
-	// Shim is the process of one that has no container.
+	// Shim is a shim process whose container no longer exists.
 	Shim = "shim"
-	// Link is the host's end of a veth that such a shim has kept alive.
+	// Link is the host end of a veth pair that an orphaned shim has kept alive.
 	Link = "link"
 	// Lease is an address that CNI has given to a task that is gone.
 	Lease = "lease"
-	// Image is an image's disk that is half built, or whose image is gone.
+	// Image is an image disk that is half built, or whose image has been removed.
 	Image = "image"
 	// Partial is a file, volume or template that was being written or deleted.
 	Partial = "partial"
 )
 
-// Leftover is one thing that was found.
+// Leftover is a file, process or network resource that Run has found.
 type Leftover struct {
 	Kind string `json:"kind"`
 	Path string `json:"path"`
@@ -54,32 +54,31 @@ type collector struct {
 	dryRun    bool
 	found     []Leftover
 	leasesDir string
-	// silent has the addresses at which a containerd has not answered in time. It is not asked again.
-	silent map[string]bool
+	// unresponsive holds the containerd addresses that have timed out, so that they are not asked again.
+	unresponsive map[string]bool
 }
 
-// Run returns what it has removed, or with dryRun what it would. It goes on past a failure, and is safe at any time.
+// Run removes leftovers and returns them, or with dryRun only returns them. It continues after a failure, and is safe at any time.
 func Run(node settings.Node, dryRun bool) ([]Leftover, error) {
-	return (&collector{node: node, dryRun: dryRun, leasesDir: leasesDir, silent: map[string]bool{}}).run()
+	return (&collector{node: node, dryRun: dryRun, leasesDir: leasesDir, unresponsive: map[string]bool{}}).run()
 }
 
 func (c *collector) run() ([]Leftover, error) {
-	node := c.node
 	shimsErr := c.orphanedShims()
-	unfinished, err := usage.Unfinished(node)
+	unfinished, err := usage.Unfinished(c.node)
 	err = errors.Join(err, shimsErr,
-		sandbox.Abandoned(node, c.sandbox),
-		image.CacheOf(node).Leftovers(c.remover(Image)),
-		stored.Leftovers(disk.VolumesOf(node).Dir, c.remover(Partial)),
-		stored.Leftovers(snapshot.TemplatesOf(node).Dir, c.remover(Partial)),
+		sandbox.Abandoned(c.node, c.sandbox),
+		image.CacheOf(c.node).Leftovers(c.remover(Image)),
+		stored.Leftovers(disk.VolumesOf(c.node).Dir, c.remover(Partial)),
+		stored.Leftovers(snapshot.TemplatesOf(c.node).Dir, c.remover(Partial)),
 		c.partialFiles(),
 	)
-	// This comes last, because it needs space.
+	// Usage records are moved last, because writing them needs the disk space that the other steps free.
 	err = errors.Join(err, c.finishUsage(unfinished))
 	return c.found, err
 }
 
-func (c *collector) take(l Leftover, remove func() error) error {
+func (c *collector) collect(l Leftover, remove func() error) error {
 	if !c.dryRun {
 		if err := remove(); err != nil {
 			return err
@@ -91,7 +90,7 @@ func (c *collector) take(l Leftover, remove func() error) error {
 
 func (c *collector) remover(kind string) func(path string) error {
 	return func(path string) error {
-		return c.take(Leftover{kind, path, unshared(path)}, func() error { return os.RemoveAll(path) })
+		return c.collect(Leftover{kind, path, unsharedBytes(path)}, func() error { return os.RemoveAll(path) })
 	}
 }
 
@@ -107,7 +106,7 @@ func (c *collector) finishUsage(checkpoints []string) (err error) {
 	return err
 }
 
-// partialFiles finds package atomicfile's, which have no lock. None takes an hour to write, or lasts through a boot.
+// partialFiles removes atomicfile's temporary files. They have no lock, so those older than an hour or the last boot count as stale.
 func (c *collector) partialFiles() error {
 	var uptime unix.Timespec
 	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime); err != nil {
@@ -126,13 +125,13 @@ func (c *collector) partialFiles() error {
 	return err
 }
 
-// unshared is the space of the files below some paths that have no other name. A jail has links to its template's.
-func unshared(paths ...string) (bytes int64) {
+// unsharedBytes returns the disk space of the files below paths. It skips hard links, such as a jail's links to its template.
+func unsharedBytes(paths ...string) (bytes int64) {
 	const statBlock = 512
 	for _, path := range paths {
 		_ = filepath.Walk(path, func(_ string, info fs.FileInfo, err error) error {
 			if err != nil {
-				return nil // What cannot be read is not counted.
+				return nil // An unreadable file is not counted.
 			}
 			if stat := info.Sys().(*syscall.Stat_t); stat.Nlink == 1 && !info.IsDir() {
 				bytes += stat.Blocks * statBlock

@@ -17,10 +17,10 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
-// leasesDir is where CNI's host-local plugin keeps a file for each address that it has given out.
+// leasesDir is where CNI's host-local plugin keeps a file for each allocated address.
 const leasesDir = "/var/lib/cni/networks"
 
-// descriptors returns the shim's entries in /proc/PID/fd whose target starts with prefix, by that target.
+// descriptors maps each link target in the shim's /proc/PID/fd that starts with prefix to the link's path.
 func (s shim) descriptors(prefix string) map[string]string {
 	found := map[string]string{}
 	paths, _ := filepath.Glob(s.proc("fd/*")) // The pattern is valid.
@@ -32,8 +32,8 @@ func (s shim) descriptors(prefix string) map[string]string {
 	return found
 }
 
-// hostLinks names the host's ends of the veths in the network namespace that the shim has made. A namespace that a
-// client has made was opened by its path, so it is not among these.
+// hostLinks returns the host ends of the veth pairs in the network namespace that the shim created. A namespace that a client
+// created is skipped, because the shim opened it by path and its descriptor does not read "net:[".
 func (s shim) hostLinks() (names []string) {
 	for _, path := range s.descriptors("net:[") {
 		namespace, err := network.Open(path, nil)
@@ -41,7 +41,7 @@ func (s shim) hostLinks() (names []string) {
 			continue
 		}
 		var inside []netlink.Link
-		_ = namespace.Do(func() (err error) { // Links that cannot be listed go all the same.
+		_ = namespace.Do(func() (err error) { // The kernel removes the links even if they cannot be listed.
 			inside, err = netlink.LinkList()
 			return err
 		})
@@ -57,7 +57,7 @@ func (s shim) hostLinks() (names []string) {
 	return names
 }
 
-// socket returns the path on which the shim listens for containerd, if that means the same file to this process.
+// socket returns the path on which the shim listens for containerd, or "" if that path is another file in our mount namespace.
 func (s shim) socket() string {
 	const inodeField, pathField, nameLength = 6, 7, 64
 	own := s.descriptors("socket:[")
@@ -74,7 +74,7 @@ func (s shim) socket() string {
 	return ""
 }
 
-// removeDeadSocket leaves a socket on which a later shim of the same container listens.
+// removeDeadSocket removes a socket unless it accepts connections, because a newer shim of the same container may be using it.
 func removeDeadSocket(path string) {
 	conn, err := net.Dial("unix", path)
 	if err == nil {
@@ -84,8 +84,8 @@ func removeDeadSocket(path string) {
 	}
 }
 
-// leasesOf lists the addresses that nerdctl or ctr has taken for a container. A pod's address is leased under its bare ID,
-// and is the CRI plugin's to release.
+// leasesOf lists the lease files of the addresses that nerdctl or ctr allocated for a container. It skips pods: their leases
+// are under the bare ID, and the CRI plugin releases them.
 func (c *collector) leasesOf(owner container) []string {
 	paths, _ := filepath.Glob(filepath.Join(c.leasesDir, "*/*")) // The pattern is valid.
 	return slices.DeleteFunc(paths, func(path string) bool { return !isLeaseOf(owner, path) })
@@ -100,7 +100,7 @@ func isLeaseOf(owner container, path string) bool {
 	return holder == owner.namespace+"-"+owner.id
 }
 
-// releaseLease removes a lease that no hook has, under the plugin's own lock.
+// releaseLease removes a lease, unless a hook has released it already. It holds the host-local plugin's lock meanwhile.
 func releaseLease(owner container, path string) error {
 	unlock, err := filelock.Existing(filepath.Join(filepath.Dir(path), "lock"), filelock.Exclusive)
 	if err != nil {
@@ -113,10 +113,10 @@ func releaseLease(owner container, path string) error {
 	return os.Remove(path)
 }
 
-func (c *collector) takeLeases(owner container, paths []string) (err error) {
+func (c *collector) collectLeases(owner container, paths []string) (err error) {
 	for _, path := range paths {
 		if l := (Leftover{Kind: Lease, Path: path}); !slices.Contains(c.found, l) {
-			err = errors.Join(err, c.take(l, func() error { return releaseLease(owner, path) }))
+			err = errors.Join(err, c.collect(l, func() error { return releaseLease(owner, path) }))
 		}
 	}
 	return err

@@ -13,16 +13,16 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
-// hookDeadline is the time limit, on hardware, of a container's poststop hooks.
-const hookDeadline = 30 * time.Second
+// hookTimeout limits a container's poststop hooks. Node.Deadline stretches it under emulation.
+const hookTimeout = 30 * time.Second
 
-// sandbox removes one whose shim is dead. Its jail is locked, so its container cannot start again meanwhile.
+// sandbox removes a sandbox whose shim is dead. The caller holds the jail's lock, so the container cannot restart meanwhile.
 func (c *collector) sandbox(f sandbox.Footprint) error {
 	task, unreadable := f.ReadTask()
 	if errors.Is(unreadable, stored.ErrVersion) {
 		return unreadable
 	}
-	// As long as there is a bundle, containerd cleans up after the task, or the bundle is a newer task's.
+	// If the bundle exists, either containerd will clean up after the task, or the bundle belongs to a newer task.
 	_, err := os.Lstat(task.Bundle)
 	forgotten := unreadable == nil && task.Spec != nil && errors.Is(err, fs.ErrNotExist)
 	owner := container{task.Namespace, task.ID}
@@ -31,23 +31,24 @@ func (c *collector) sandbox(f sandbox.Footprint) error {
 	if forgotten {
 		leases = c.leasesOf(owner)
 	}
-	l := Leftover{Sandbox, f.Dir, unshared(f.Files()...)}
+	l := Leftover{Sandbox, f.Dir, unsharedBytes(f.Files()...)}
 	if _, err := os.Lstat(f.Dir); err != nil {
 		l.Path = f.Record
 	}
 	var failures error
-	err = c.take(l, func() error {
-		if f.KillVMM(); forgotten {
+	err = c.collect(l, func() error {
+		f.KillVMM()
+		if forgotten {
 			failures = c.endTask(task)
 		}
 		return f.Remove()
 	})
-	return errors.Join(err, failures, c.takeLeases(owner, leases))
+	return errors.Join(err, failures, c.collectLeases(owner, leases))
 }
 
-// endTask does what containerd has the shim do after a task. As there, a hook that fails is not tried again.
+// endTask runs the clean-up that containerd would have asked the shim for. As in the shim, a failed hook is not retried.
 func (c *collector) endTask(task sandbox.Task) error {
-	ctx, cancel := context.WithTimeout(context.Background(), c.node.Deadline(hookDeadline))
+	ctx, cancel := context.WithTimeout(context.Background(), c.node.Deadline(hookTimeout))
 	defer cancel()
 	if err := errors.Join(task.Release(), hooks.New(task.ID, task.Bundle, task.Spec).Poststop(ctx)); err != nil {
 		return fmt.Errorf("clean up after the container %s: %w", task.ID, err)

@@ -25,13 +25,13 @@ const (
 	shimProgram   = "containerd-shim-agentvm-v2"
 	podAnnotation = "io.kubernetes.cri.sandbox-id"
 
-	// Time limits on hardware. A shim gets exitGrace to finish its own clean-up.
-	exitGrace    = time.Second
-	killDeadline = 5 * time.Second
-	askDeadline  = 2 * time.Second
+	// Node.Deadline stretches these timeouts under emulation. exitGrace lets a shim finish its clean-up before it is killed.
+	exitGrace      = time.Second
+	killTimeout    = 5 * time.Second
+	requestTimeout = 2 * time.Second
 )
 
-// container identifies one on the node.
+// container identifies a container on the node.
 type container struct{ namespace, id string }
 
 // shim is a running shim. Its pidfd keeps a signal from reaching a later process with the same PID.
@@ -42,7 +42,7 @@ type shim struct {
 
 func (s shim) proc(file string) string { return fmt.Sprintf("/proc/%d/%s", s.pid, file) }
 
-// orphanedShims kills each shim that has no container. The sweep of the sandboxes then finds what it has left.
+// orphanedShims kills each shim that has no container. The later sweep of sandboxes then removes the shim's files.
 func (c *collector) orphanedShims() error {
 	entries, err := os.ReadDir("/proc")
 	var orphans []shim
@@ -67,17 +67,17 @@ func (c *collector) orphanedShims() error {
 
 func (c *collector) removeShim(s shim) error {
 	links := s.hostLinks()
-	// A bundle under the same name is containerd's to clean up after, or is a newer task's.
+	// If a bundle with this name exists, either containerd will release the leases, or they belong to a newer task.
 	var leases []string
 	if _, err := os.Lstat(s.proc("cwd/../") + s.id); errors.Is(err, os.ErrNotExist) {
 		leases = c.leasesOf(s.container)
 	}
-	err := c.take(Leftover{Kind: Shim, Path: fmt.Sprint("/proc/", s.pid)}, func() error {
+	err := c.collect(Leftover{Kind: Shim, Path: fmt.Sprint("/proc/", s.pid)}, func() error {
 		socket := s.socket()
 		if err := unix.PidfdSendSignal(s.pidfd, unix.SIGKILL, nil, 0); err != nil && err != unix.ESRCH {
 			return fmt.Errorf("kill the shim of %s: %w", s.id, err)
 		}
-		if !s.exitsWithin(c.node.Deadline(killDeadline)) {
+		if !s.exitsWithin(c.node.Deadline(killTimeout)) {
 			return fmt.Errorf("the shim of %s, process %d, has not died of SIGKILL", s.id, s.pid)
 		}
 		removeDeadSocket(socket)
@@ -86,15 +86,15 @@ func (c *collector) removeShim(s shim) error {
 	if err != nil {
 		return err
 	}
-	// The kernel removes these with the shim's network namespace, once the VMM has gone too.
+	// The kernel removes the links with the shim's network namespace, once the VMM has exited too.
 	for _, name := range links {
 		c.found = append(c.found, Leftover{Kind: Link, Path: "/sys/class/net/" + name})
 	}
-	return c.takeLeases(s.container, leases)
+	return c.collectLeases(s.container, leases)
 }
 
-// openShim opens the process of an entry in /proc, if that is one of this node's shims. A shim in another PID or
-// network namespace belongs to a nested node.
+// openShim opens the process of an entry in /proc, if it is a shim of this node. A shim in another PID or network namespace
+// belongs to a nested node.
 func openShim(entry string) (s shim, ok bool) {
 	var err error
 	if s.pid, err = strconv.Atoi(entry); err != nil {
@@ -129,8 +129,8 @@ func isSameFile(a, b string) bool {
 	return os.SameFile(first, second) // It is false if either is missing.
 }
 
-func (s shim) exitsWithin(patience time.Duration) bool {
-	for end := time.Now().Add(patience); ; {
+func (s shim) exitsWithin(timeout time.Duration) bool {
+	for end := time.Now().Add(timeout); ; {
 		ready, err := unix.Poll([]unix.PollFd{{Fd: int32(s.pidfd), Events: unix.POLLIN}}, int(max(time.Until(end).Milliseconds(), 0)))
 		if err != unix.EINTR {
 			return ready > 0
@@ -138,11 +138,11 @@ func (s shim) exitsWithin(patience time.Duration) bool {
 	}
 }
 
-// isOrphan needs proof. containerd makes a container's record and bundle before its shim, and removes them after it. The
-// bundle is the shim's working directory.
+// isOrphan reports whether the shim's container is provably gone. containerd creates a container's record and bundle before
+// the shim starts, and removes them after it exits. The bundle is the shim's working directory.
 func (c *collector) isOrphan(s shim) bool {
 	path, _ := os.Readlink(s.proc("cwd"))
-	_, byName := os.Stat(s.proc("root") + path) // A bundle could really have the suffix in its name.
+	_, byName := os.Stat(s.proc("root") + path) // The bundle's real name might end in " (deleted)".
 	bundleIsGone := strings.HasSuffix(path, " (deleted)") && errors.Is(byName, os.ErrNotExist)
 	return (bundleIsGone || c.containerdLacks(s)) && !s.hasPodMembers()
 }
@@ -152,7 +152,7 @@ func (c *collector) containerdLacks(s shim) bool {
 	environment, _ := os.ReadFile(s.proc("environ"))
 	_, rest, found := strings.Cut("\x00"+string(environment), "\x00GRPC_ADDRESS=")
 	address, _, _ := strings.Cut(strings.TrimPrefix(rest, "unix://"), "\x00")
-	if !found || c.silent[address] || !isSameFile(address, s.proc("root")+address) {
+	if !found || c.unresponsive[address] || !isSameFile(address, s.proc("root")+address) {
 		return false
 	}
 	conn, err := grpc.NewClient("unix://"+address, grpc.WithTransportCredentials(insecure.NewCredentials()))
@@ -160,18 +160,18 @@ func (c *collector) containerdLacks(s shim) bool {
 		return false
 	}
 	defer conn.Close() //nolint:errcheck // The answer has been read.
-	ctx, cancel := context.WithTimeout(namespaces.WithNamespace(context.Background(), s.namespace), c.node.Deadline(askDeadline))
+	ctx, cancel := context.WithTimeout(namespaces.WithNamespace(context.Background(), s.namespace), c.node.Deadline(requestTimeout))
 	defer cancel()
 	_, err = containers.NewContainersClient(conn).Get(ctx, &containers.GetContainerRequest{ID: s.id})
 	if status.Code(err) == codes.DeadlineExceeded {
-		c.silent[address] = true
+		c.unresponsive[address] = true
 	}
 	return status.Code(err) == codes.NotFound
 }
 
-// hasPodMembers reports whether a bundle names the shim's pod. Such a shim lasts until the last of them is deleted.
+// hasPodMembers reports whether another bundle belongs to the shim's pod. A pod's shim runs until its last container is deleted.
 func (s shim) hasPodMembers() bool {
-	bundles := s.proc("cwd/../") // This leads to the parent of a removed directory too.
+	bundles := s.proc("cwd/../") // This path works even if the working directory has been removed.
 	entries, err := os.ReadDir(bundles)
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return true

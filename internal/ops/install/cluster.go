@@ -14,9 +14,9 @@ import (
 
 const k3sConfig = "/etc/rancher/k3s/config.yaml"
 
-// detectCIDRs returns the ranges of the cluster's pods and Services, as far as this node knows them.
+// detectCIDRs returns the address ranges of the cluster's pods and Services, as far as this node's files and processes show them.
 func (p *plan) detectCIDRs() (ranges []netip.Prefix) {
-	var args, lists []string
+	var args []string
 	for _, name := range []string{"kube-apiserver", "kube-controller-manager", "kube-proxy"} {
 		for _, daemon := range p.daemons(name) {
 			args = append(args, daemon.args()...)
@@ -33,9 +33,8 @@ func (p *plan) detectCIDRs() (ranges []netip.Prefix) {
 			args = slices.Concat(args, container.Command, container.Args)
 		}
 	}
-	lists = slices.Concat(cmdline.FlagValues(args, "cluster-cidr"), cmdline.FlagValues(args, "service-cluster-ip-range"), p.k3sCIDRs())
-	flannel, _ := p.read("/run/flannel/subnet.env") // Like the others, it is only a hint.
-	for line := range strings.Lines(flannel) {
+	lists := slices.Concat(cmdline.FlagValues(args, "cluster-cidr"), cmdline.FlagValues(args, "service-cluster-ip-range"), p.k3sCIDRs())
+	for line := range strings.Lines(p.readHint("/run/flannel/subnet.env")) {
 		if key, value, _ := strings.Cut(line, "="); key == "FLANNEL_NETWORK" || key == "FLANNEL_IPV6_NETWORK" {
 			lists = append(lists, value)
 		}
@@ -54,28 +53,25 @@ func (p *plan) detectDNS() (addrs []any) {
 	if p.live() {
 		args = kubelet.Args()
 	}
-	for _, addr := range kubelet.ClusterDNS(args, func(path string) string {
-		content, _ := p.read(path) // A file that cannot be read gives no hint.
-		return content
-	}) {
+	for _, addr := range kubelet.ClusterDNS(args, p.readHint) {
 		addrs = append(addrs, addr.String())
 	}
 	return addrs
 }
 
-// k3sCIDRs takes flags before files, and files before the defaults. Only a server knows its ranges.
+// k3sCIDRs returns the ranges of a k3s server; an agent does not know them. Flags override files, and files override defaults.
 func (p *plan) k3sCIDRs() (lists []string) {
 	if !p.exists("/var/lib/rancher/k3s/server") {
 		return nil
 	}
-	// A running k3s hides its arguments, so they are read from its unit.
-	unit, _ := p.read("/etc/systemd/system/k3s.service")
-	args := strings.FieldsFunc(unit, func(r rune) bool { return strings.ContainsRune(" \t\r\n\\'\"", r) })
+	// A running k3s hides its arguments, so they are read from its systemd unit.
+	args := strings.FieldsFunc(p.readHint("/etc/systemd/system/k3s.service"), func(r rune) bool { return strings.ContainsRune(" \t\r\n\\'\"", r) })
 	for key, standard := range map[string]string{"cluster-cidr": "10.42.0.0/16", "service-cidr": "10.43.0.0/16"} {
 		values := []string{standard}
 		for _, path := range append([]string{k3sConfig}, p.glob(k3sConfig+".d/*.y*ml")...) {
 			var config table
-			if p.readYAML(path, &config); config[key] != nil {
+			p.readYAML(path, &config)
+			if config[key] != nil {
 				values = strings.Fields(strings.Trim(fmt.Sprint(config[key]), "[]"))
 			}
 		}
@@ -87,13 +83,16 @@ func (p *plan) k3sCIDRs() (lists []string) {
 	return lists
 }
 
-func (p *plan) readYAML(path string, into any) {
+// readHint reads a file that detection can do without, so an unreadable file counts as empty.
+func (p *plan) readHint(path string) string {
 	content, _ := p.read(path)
-	_ = yaml.Unmarshal([]byte(content), into) // A file that is missing or wrong gives no hint.
+	return content
 }
 
-// tidy sorts ranges, and drops those that lie within another.
-func tidy(ranges []netip.Prefix) (kept []netip.Prefix) {
+func (p *plan) readYAML(path string, into any) { _ = yaml.Unmarshal([]byte(p.readHint(path)), into) }
+
+// outermost sorts ranges, and drops each range that lies inside another.
+func outermost(ranges []netip.Prefix) (kept []netip.Prefix) {
 	for i, r := range ranges {
 		ranges[i] = r.Masked()
 	}

@@ -73,7 +73,7 @@ func (p *plan) loadContainerd(main string) (files []configFile, err error) {
 	return files, nil
 }
 
-// criPlugin returns the name that a configuration's own settings for CRI have, or would have.
+// criPlugin returns the plugin name under which a configuration holds, or would hold, its CRI settings.
 func criPlugin(config table) string {
 	switch version, _ := config["version"].(int64); {
 	case version >= 3:
@@ -81,7 +81,7 @@ func criPlugin(config table) string {
 	case version == 2 || len(config) == 0:
 		return criV2
 	}
-	// containerd 2 also takes the later names here, and keeps only one of two that mean the same.
+	// In a version 1 file, containerd 2 also accepts the newer names, but keeps only one table if two names are present.
 	for _, plugin := range criPlugins {
 		if dig(config, "plugins", plugin) != nil {
 			return plugin
@@ -90,8 +90,8 @@ func criPlugin(config table) string {
 	return criV1
 }
 
-// registerContainerd appends the handler to a file that is there. A file of our own will not do: in 1.7 an import
-// replaces all the settings of a plugin that it names. For the same reason the last file to name CRI gets the handler.
+// registerContainerd appends the handler to an existing file. A separate file would not work, because in containerd 1.7 an
+// import replaces all settings of each plugin that it names. For the same reason, the last file that names CRI gets the handler.
 func (p *plan) registerContainerd(main string) error {
 	if main == "" && !p.exists(containerdConfig) && p.findProgram("containerd") == "" {
 		return nil
@@ -114,7 +114,7 @@ func (p *plan) registerContainerd(main string) error {
 	if registered, err := p.checkHandler(target.path, runtimesOf(target.config, plugin)); registered || err != nil {
 		return err
 	}
-	// An imported file may define the handler under another of the plugin's names, or before the target replaces it.
+	// An imported file may already define the handler, under another plugin name or in a table that the target file replaces.
 	for _, f := range files {
 		if _, body, _, _ := f.cutBlock(); body == "" && runtimesOf(f.config, criPlugin(f.config))[handler] != nil {
 			_, err := p.checkHandler(f.path, runtimesOf(f.config, criPlugin(f.config)))
@@ -139,7 +139,7 @@ func disablesCRI(files []configFile) bool {
 	})
 }
 
-// checkHandler reports whether the handler is among the runtimes. Whoever wrote it, it stays as it is.
+// checkHandler reports whether runtimes contains the handler. An existing handler is never changed: missing keys only cause notes.
 func (p *plan) checkHandler(path string, runtimes table) (registered bool, err error) {
 	have := dig(runtimes, handler)
 	if have == nil {
@@ -159,7 +159,7 @@ func (p *plan) checkHandler(path string, runtimes table) (registered bool, err e
 	return true, nil
 }
 
-// covers reports whether have says all that want does, and perhaps more.
+// covers reports whether have contains every key, element and value of want.
 func covers(have, want any) bool {
 	switch want := want.(type) {
 	case table:
@@ -178,33 +178,30 @@ func covers(have, want any) bool {
 }
 
 func addHandler(d document, plugin string, isMain bool) (string, error) {
-	// Lines of ours that are there were written for another version of the format.
-	text, err := removeHandler(d)
-	if err != nil {
-		return "", err
-	}
-	own, err := parseTOML(d.path, text)
-	if err != nil {
+	// If the file already has an agentvm block, that block was written for another version of the format.
+	text, removeErr := removeHandler(d)
+	existing, err := parseTOML(d.path, text)
+	if err := cmp.Or(removeErr, err); err != nil {
 		return "", err
 	}
 	body := ""
-	if isMain && len(own) == 0 {
+	if isMain && len(existing) == 0 {
 		body = versionLine
 	}
-	// In containerd 1.7 a table of runtimes replaces the built-in one, and CRI does not start without its default.
-	if plugin != criV3 && len(runtimesOf(own, plugin)) == 0 {
+	// In containerd 1.7 a runtimes table replaces the built-in table, and CRI does not start without its default runtime, runc.
+	if plugin != criV3 && len(runtimesOf(existing, plugin)) == 0 {
 		body += runcTable(plugin)
 	}
 	body += runtimeHeader(plugin, handler) + handlerKeys
 	text = d.appendBlock(text, body)
-	if config, err := parseTOML(d.path, text); err != nil || !covers(config, own) {
+	if config, err := parseTOML(d.path, text); err != nil || !covers(config, existing) {
 		return "", fmt.Errorf("%s has CRI's settings in a form that cannot be added to, such as an inline table: add these yourself\n%s",
 			d.path, strings.TrimSpace(body))
 	}
 	return text, nil
 }
 
-// removeHandler keeps those of our lines that settings added since have come to depend on.
+// removeHandler removes the agentvm block, but keeps its version line and runc table if newer settings depend on them.
 func removeHandler(d document) (string, error) {
 	before, body, after, err := d.cutBlock()
 	if err != nil || body == "" {
@@ -235,7 +232,7 @@ func removeHandler(d document) (string, error) {
 	return text, nil
 }
 
-// checkNotDefault refuses to take away a runtime without which CRI would not start.
+// checkNotDefault fails if agentvm is the default runtime, because CRI would not start after an uninstall.
 func (p *plan) checkNotDefault(main string) error {
 	files, err := p.loadContainerd(main)
 	for _, f := range files {

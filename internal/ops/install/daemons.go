@@ -14,12 +14,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// units names what to restart for each daemon that cannot reload. Running containers outlast these restarts.
+// units holds the systemd unit to restart for each daemon that cannot reload. Running containers survive these restarts.
 var units = map[string]string{forContainerd: "containerd.service", forK3s: "k3s*.service", forRKE2: "rke2-*.service"}
 
 func restartCommand(daemon string) string { return "systemctl try-restart '" + units[daemon] + "'" }
 
-// process is a PID. What cannot be read of one is empty.
+// process is a PID. Its methods return "" for anything in /proc that cannot be read.
 type process int
 
 func processes() (others []process) {
@@ -44,7 +44,7 @@ func (pid process) link(name string) string {
 
 func (pid process) args() []string { return strings.Split(pid.read("cmdline"), "\x00") }
 
-// daemons finds the node's own processes of a name: root's, and in no container.
+// daemons finds the processes with the given name that run as root and outside any container.
 func (p *plan) daemons(name string) []process {
 	if !p.live() {
 		return nil
@@ -57,7 +57,7 @@ func (p *plan) daemons(name string) []process {
 	})
 }
 
-// owner names the daemon that a containerd belongs to.
+// owner returns the daemon that a containerd process belongs to: k3s, RKE2, Docker, or containerd itself.
 func (pid process) owner() string {
 	for _, k := range distributions {
 		if strings.Contains(pid.link("exe"), "/"+k.program) {
@@ -70,8 +70,8 @@ func (pid process) owner() string {
 	return forContainerd
 }
 
-// runOf identifies the containerd that reads a daemon's file, by its PID and the time of its start.
-func (p *plan) runOf(daemon string) string {
+// instanceOf identifies the running containerd processes of a daemon by PID and start time, so that a restart can be detected.
+func (p *plan) instanceOf(daemon string) string {
 	const startTime = 21
 	var runs []string
 	for _, pid := range p.daemons("containerd") {
@@ -82,16 +82,16 @@ func (p *plan) runOf(daemon string) string {
 	return strings.Join(runs, " ")
 }
 
-// markStale makes this run, and later ones, ask for a restart until there has been one.
+// markStale records that a daemon runs with an outdated configuration. Each install then asks for a restart until it happens.
 func (p *plan) markStale(daemon string) {
-	if run := p.runOf(daemon); run != "" {
+	if run := p.instanceOf(daemon); run != "" {
 		p.receipt.Stale[daemon] = run
 	}
 }
 
 func (p *plan) isStale(daemon string) bool {
 	run, marked := p.receipt.Stale[daemon]
-	return marked && run == p.runOf(daemon)
+	return marked && run == p.instanceOf(daemon)
 }
 
 func (p *plan) reloadDaemons(ctx context.Context) (err error) {
@@ -106,7 +106,7 @@ func (p *plan) reloadDaemons(ctx context.Context) (err error) {
 		case p.Restart:
 			err = errors.Join(err, p.do(step{"restart " + daemon, func() error { return p.restart(ctx, daemon) }}))
 		default:
-			p.say("note: Kubernetes sees the change once %s has restarted, which containers outlast: %s", daemon, restartCommand(daemon))
+			p.printf("note: Kubernetes sees the change once %s has restarted, which containers outlast: %s", daemon, restartCommand(daemon))
 		}
 	}
 	return err

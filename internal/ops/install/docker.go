@@ -28,7 +28,7 @@ func (p *plan) registerDocker(ctx context.Context, path string) error {
 	}
 	if p.live() && dockerd != "" {
 		var major int
-		output, _ := exec.CommandContext(ctx, dockerd, "--version").Output() // One that cannot say is taken to be new.
+		output, _ := exec.CommandContext(ctx, dockerd, "--version").Output() // If the version is unknown, Docker is assumed to be new enough.
 		if _, err := fmt.Sscanf(string(output), "Docker version %d.", &major); err == nil && major > 0 && major < oldestDocker {
 			p.note("Docker %d is left alone: it cannot choose a shim, which Docker %d and later can", major, oldestDocker)
 			return nil
@@ -60,11 +60,11 @@ func (p *plan) registerDocker(ctx context.Context, path string) error {
 	return err
 }
 
-// daemonFile is a daemon.json, with all its spacing.
+// daemonFile is a parsed daemon.json that preserves its whitespace.
 type daemonFile struct {
 	root hujson.Value
 	top  *hujson.Object
-	// runtimes is nil if there are none, and entry if ours is not among them.
+	// runtimes is nil if the file has no runtimes, and entry is nil if agentvm is not among them.
 	runtimes *hujson.Object
 	entry    *hujson.Value
 }
@@ -74,7 +74,7 @@ func parseDaemonFile(d document) (f daemonFile, err error) {
 	if strings.TrimSpace(d.text) == "" {
 		text = []byte(d.lines("{\n}\n"))
 	}
-	// Docker takes neither comments nor a last comma, which the editor would.
+	// hujson accepts comments and trailing commas but Docker does not, so the strict parser checks the file first.
 	var values any
 	if syntax, ok := errors.AsType[*json.SyntaxError](json.Unmarshal(text, &values)); ok {
 		return f, fmt.Errorf("%s, line %d: %w", d.path, 1+strings.Count(d.text[:max(syntax.Offset-1, 0)], "\n"), syntax)
@@ -82,11 +82,13 @@ func parseDaemonFile(d document) (f daemonFile, err error) {
 	if f.root, err = hujson.Parse(text); err != nil {
 		return f, fmt.Errorf("%s: %w", d.path, err)
 	}
-	if f.top, _ = f.root.Value.(*hujson.Object); f.top == nil {
+	f.top, _ = f.root.Value.(*hujson.Object)
+	if f.top == nil {
 		return f, fmt.Errorf("%s must hold a JSON object", d.path)
 	}
 	if i := member(f.top, "runtimes"); i >= 0 && f.top.Members[i].Value.Value.Kind() != 'n' {
-		if f.runtimes, _ = f.top.Members[i].Value.Value.(*hujson.Object); f.runtimes == nil {
+		f.runtimes, _ = f.top.Members[i].Value.Value.(*hujson.Object)
+		if f.runtimes == nil {
 			return f, fmt.Errorf("%s: \"runtimes\" must be an object", d.path)
 		}
 		if i := member(f.runtimes, handler); i >= 0 {
@@ -96,7 +98,7 @@ func parseDaemonFile(d document) (f daemonFile, err error) {
 	return f, nil
 }
 
-// member returns the index of the last member of a name, which is the one that counts, or -1.
+// member returns the index of the last member with the given name, because the last duplicate wins, or -1.
 func member(object *hujson.Object, name string) int {
 	for i, m := range slices.Backward(object.Members) {
 		if m.Name.Value.(hujson.Literal).String() == name {
@@ -124,11 +126,12 @@ func addDockerRuntime(d document) (string, error) {
 		}
 		return d.text, nil
 	}
-	// New members are indented as the file's first one is, or not at all in a file of one line.
+	// New members are indented like the file's first member, or not at all if the file is a single line.
 	newline, indent := d.lines("\n"), "  "
 	if len(f.top.Members) > 0 {
 		space := string(f.top.Members[0].Name.BeforeExtra)
-		if indent = space[strings.LastIndex(space, "\n")+1:]; !strings.Contains(space, "\n") {
+		indent = space[strings.LastIndex(space, "\n")+1:]
+		if !strings.Contains(space, "\n") {
 			newline, indent = "", ""
 		}
 	}
@@ -165,12 +168,13 @@ func removeDockerRuntime(d document) (string, error) {
 	}
 	remove := func(object *hujson.Object, name string) {
 		i := member(object, name)
-		// Space after the last value would be printed as a comma.
-		if object.Members = slices.Delete(object.Members, i, i+1); len(object.Members) > 0 {
+		object.Members = slices.Delete(object.Members, i, i+1)
+		if len(object.Members) > 0 { // hujson prints a trailing comma if there is whitespace after the last value.
 			object.Members[len(object.Members)-1].Value.AfterExtra = nil
 		}
 	}
-	if remove(f.runtimes, handler); len(f.runtimes.Members) == 0 {
+	remove(f.runtimes, handler)
+	if len(f.runtimes.Members) == 0 {
 		remove(f.top, "runtimes")
 	}
 	return f.root.String(), nil

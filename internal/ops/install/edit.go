@@ -12,7 +12,7 @@ import (
 	"github.com/pelletier/go-toml/v2"
 )
 
-// The owners of the files that are edited.
+// The programs whose configuration files an install edits.
 const (
 	forAgentvm    = "agentvm"
 	forContainerd = "containerd"
@@ -30,15 +30,15 @@ const (
 // edit is the receipt's record of a file that has been changed.
 type edit struct {
 	Owner string `json:"owner"`
-	// Main is the file that the owner starts from, which may import or be made from the one that was changed.
+	// Main is the configuration file that the owner loads. It may import the edited file, or be generated from it.
 	Main string `json:"main"`
-	// Backup has what the file held before. It is empty if there was no file.
+	// Backup is the path of a copy of the original file. It is empty if the file did not exist.
 	Backup string `json:"backup,omitempty"`
-	// Written is the checksum of what was put in its place.
+	// Written is the checksum of the edited file.
 	Written string `json:"written"`
 }
 
-// document is a text file, whose byte order mark and line ends are kept.
+// document is a text file. Edits preserve its byte order mark and line endings.
 type document struct {
 	path, mark, text string
 	exists           bool
@@ -53,7 +53,7 @@ func (p *plan) open(path string) (document, error) {
 	return document{path: path, mark: content[:len(content)-len(text)], text: text, exists: p.exists(path)}, err
 }
 
-// lines gives text the document's line ends.
+// lines converts text to the document's line endings.
 func (d document) lines(text string) string {
 	if strings.Contains(d.text, "\r\n") {
 		return strings.ReplaceAll(text, "\n", "\r\n")
@@ -65,7 +65,7 @@ func (d document) block(body string) string {
 	return d.lines(blockBegin + "\n" + body + blockEnd + "\n")
 }
 
-// appendBlock always adds one line end before the block, which dropBlock takes away again.
+// appendBlock appends an agentvm block to text. It always adds one newline before the block, which dropBlock removes again.
 func (d document) appendBlock(text, body string) string {
 	if text != "" {
 		text += d.lines("\n")
@@ -73,7 +73,7 @@ func (d document) appendBlock(text, body string) string {
 	return text + d.block(body)
 }
 
-// cutBlock splits the text around our lines. If there are none, all of it is before.
+// cutBlock splits the text around the agentvm block. If there is no block, before holds the whole text.
 func (d document) cutBlock() (before, body, after string, err error) {
 	marker, _, _ := strings.Cut(blockBegin, ":")
 	before, rest, begins := strings.Cut(d.text, marker+":")
@@ -122,17 +122,17 @@ func dig(t table, path ...string) table {
 	return t
 }
 
-// backupPath is beside the main file, where no pattern that imports a whole directory finds it.
+// backupPath returns an unused name beside the main file, where a pattern that imports a whole directory will not match it.
 func (p *plan) backupPath(path, main string) string {
 	stem := filepath.Join(filepath.Dir(main), filepath.Base(path)) + ".agentvm-" + time.Now().UTC().Format("20060102T150405Z")
 	for n, name := 2, stem+".bak"; ; n, name = n+1, fmt.Sprintf("%s-%d.bak", stem, n) {
-		if _, err := os.Lstat(p.inside(name)); err != nil {
+		if _, err := os.Lstat(p.resolveParent(name)); err != nil {
 			return name
 		}
 	}
 }
 
-// edit plans to give a document a new text, and keeps a copy of what someone else wrote there.
+// edit plans to replace a document's text. It makes a backup unless the file is exactly as an earlier install left it.
 func (p *plan) edit(owner, main string, d document, text, purpose string) {
 	if text == d.text {
 		return
@@ -150,24 +150,24 @@ func (p *plan) edit(owner, main string, d document, text, purpose string) {
 	p.rewrite(d, text, backup, purpose+" in "+d.path)
 }
 
-func (p *plan) rewrite(d document, text, backup, words string) {
+func (p *plan) rewrite(d document, text, backup, description string) {
 	if backup != "" {
-		words += ", with a backup in " + backup
+		description += ", with a backup in " + backup
 	}
-	p.add(words, func() error {
+	p.add(description, func() error {
 		mode := fs.FileMode(0o644)
-		if info, err := os.Stat(p.at(d.path)); err == nil {
+		if info, err := os.Stat(p.resolve(d.path)); err == nil {
 			mode = info.Mode()
 		}
 		if now, err := p.open(d.path); err != nil || now != d {
 			return errors.Join(fmt.Errorf("%s has changed since it was read", d.path), err)
 		}
 		if backup != "" {
-			// It may hold a registry's password, and the owner of the original may not be root.
-			if err := p.write(p.inside(backup), []byte(d.mark+d.text), mode&0o700); err != nil {
+			// The backup is private, because the file may contain a registry password and may have been readable only by another user.
+			if err := p.write(p.resolveParent(backup), []byte(d.mark+d.text), mode&0o700); err != nil {
 				return err
 			}
 		}
-		return p.write(p.at(d.path), []byte(d.mark+text), mode)
+		return p.write(p.resolve(d.path), []byte(d.mark+text), mode)
 	})
 }

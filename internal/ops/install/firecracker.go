@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"runtime"
+	"slices"
 	"strings"
 	"time"
 
@@ -25,7 +26,7 @@ import (
 const (
 	firecrackerReleases = "https://github.com/firecracker-microvm/firecracker/releases/download"
 	maxArchive          = 256 << 20
-	downloadDeadline    = 10 * time.Minute
+	downloadTimeout     = 10 * time.Minute
 )
 
 var (
@@ -34,18 +35,18 @@ var (
 	firecrackerRelease  = version.Firecracker + "-" + machineName
 )
 
-// Firecracker says where to get it. The zero value downloads the pinned release.
+// Firecracker says where an install gets Firecracker from. The zero value downloads the pinned release.
 type Firecracker struct {
 	Skip bool
-	// Archive is a file to use in place of a download, and Mirror an address in place of the project's releases.
+	// Archive is a local file to use instead of a download. Mirror is a URL that replaces the official download site.
 	Archive, Mirror string
 	// SHA256 replaces the pinned checksum.
 	SHA256 string
 }
 
-// chooseFirecracker returns the programs that the release gets, so that it depends on none that the node's PATH has.
-// A copy of the right version on the node saves the download.
-func (p *plan) chooseFirecracker(ctx context.Context, node settings.Node, from Firecracker) ([]releaseFile, error) {
+// chooseFirecracker returns the firecracker and jailer to bundle with the release, so that it does not depend on the node's PATH.
+// If the node already has the right version, that copy is used instead of a download.
+func (p *plan) chooseFirecracker(ctx context.Context, node settings.Node, from Firecracker) (files []releaseFile, err error) {
 	if defaults := settings.Default(); node.Firecracker != defaults.Firecracker || node.Jailer != defaults.Jailer {
 		p.note("Firecracker is not installed, because the settings name its programs")
 		return nil, nil
@@ -62,14 +63,9 @@ func (p *plan) chooseFirecracker(ctx context.Context, node settings.Node, from F
 	}
 	source := cmp.Or(from.Archive, fmt.Sprintf("%s/%s/firecracker-%s.tgz",
 		strings.TrimRight(cmp.Or(from.Mirror, firecrackerReleases), "/"), version.Firecracker, firecrackerRelease))
-	var files []releaseFile
 	if !p.DryRun || from.Archive != "" {
-		programs, err := from.get(ctx, source)
-		if err != nil {
+		if files, err = from.get(ctx, source); err != nil {
 			return nil, fmt.Errorf("get Firecracker from %s: %w\n--firecracker-archive names a copy of that file, and --no-firecracker goes on without it", source, err)
-		}
-		for _, name := range firecrackerPrograms {
-			files = append(files, firecrackerFile(name, programs[name]))
 		}
 	}
 	if files == nil || !reflect.DeepEqual(files, p.installedFirecracker()) {
@@ -83,7 +79,7 @@ func firecrackerFile(name string, content []byte) releaseFile {
 	return releaseFile{name: libDir + "/" + name, content: content, mode: 0o755}
 }
 
-// installedFirecracker returns the programs of the current release, if they are of the right version.
+// installedFirecracker returns the programs of the current release, if they have the pinned version.
 func (p *plan) installedFirecracker() []releaseFile {
 	return p.readFirecracker(func(name string) string {
 		if p.receipt.Firecracker != version.Firecracker {
@@ -97,14 +93,14 @@ func (p *plan) installedFirecracker() []releaseFile {
 	})
 }
 
-// findFirecracker returns the programs on the node's PATH, if they say that they are of the right version.
+// findFirecracker returns the programs on the node's PATH, if they report the pinned version.
 func (p *plan) findFirecracker(ctx context.Context) []releaseFile {
 	return p.readFirecracker(func(name string) string {
 		path := cmp.Or(p.findProgram(filepath.Join(p.Prefix, "bin", name)), p.findProgram(name))
 		if path == "" {
 			return ""
 		}
-		output, _ := exec.CommandContext(ctx, p.at(path), "--version").Output() // One that cannot say is of no use.
+		output, _ := exec.CommandContext(ctx, p.resolve(path), "--version").Output() // A program that fails here has no matching version.
 		if first, _, _ := strings.Cut(string(output), "\n"); !strings.HasSuffix(first, " "+version.Firecracker) {
 			return ""
 		}
@@ -112,14 +108,10 @@ func (p *plan) findFirecracker(ctx context.Context) []releaseFile {
 	})
 }
 
-// readFirecracker returns both programs or nothing. locate returns a program's path, or nothing.
+// readFirecracker returns both programs, or nil if either is missing. locate returns a program's path, or "".
 func (p *plan) readFirecracker(locate func(name string) string) (files []releaseFile) {
 	for _, name := range firecrackerPrograms {
-		path := locate(name)
-		if path == "" {
-			return nil
-		}
-		content, err := os.ReadFile(p.at(path))
+		content, err := os.ReadFile(p.resolve(locate(name))) // An empty path is the root directory, which fails too.
 		if err != nil {
 			return nil
 		}
@@ -128,15 +120,15 @@ func (p *plan) readFirecracker(locate func(name string) string) (files []release
 	return files
 }
 
-// isOurProgram reports whether an install put that very content there.
+// isOurProgram reports whether the file at path is unchanged since an install wrote it.
 func (p *plan) isOurProgram(path string) bool {
-	content, err := os.ReadFile(p.at(path))
+	content, err := os.ReadFile(p.resolve(path))
 	return err == nil && checksum(content) == p.receipt.Programs[path]
 }
 
-// get checks the archive before it looks inside.
-func (f Firecracker) get(ctx context.Context, source string) (map[string][]byte, error) {
-	ctx, cancel := context.WithTimeout(ctx, downloadDeadline)
+// get reads or downloads the release archive, and verifies its checksum before it unpacks the programs.
+func (f Firecracker) get(ctx context.Context, source string) ([]releaseFile, error) {
+	ctx, cancel := context.WithTimeout(ctx, downloadTimeout)
 	defer cancel()
 	var file io.ReadCloser
 	var err error
@@ -164,7 +156,7 @@ func download(ctx context.Context, url string) (io.ReadCloser, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Otherwise a server that calls the archive's compression an encoding would have it undone.
+	// Without this header, Go would decompress an archive that the server labels as gzip-encoded, and the checksum would not match.
 	request.Header.Set("Accept-Encoding", "identity")
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {
@@ -176,26 +168,26 @@ func download(ctx context.Context, url string) (io.ReadCloser, error) {
 	return response.Body, nil
 }
 
-func unpackFirecracker(archive []byte) (map[string][]byte, error) {
+func unpackFirecracker(archive []byte) ([]releaseFile, error) {
 	unzipped, err := gzip.NewReader(bytes.NewReader(archive))
 	if err != nil {
 		return nil, err
 	}
-	programs := map[string][]byte{}
-	for files := tar.NewReader(unzipped); len(programs) < len(firecrackerPrograms); {
+	programs := make([]releaseFile, len(firecrackerPrograms))
+	for files := tar.NewReader(unzipped); slices.ContainsFunc(programs, func(f releaseFile) bool { return f.name == "" }); {
 		header, err := files.Next()
 		if err == io.EOF {
 			return nil, fmt.Errorf("it lacks firecracker-%s or jailer-%[1]s", firecrackerRelease)
 		} else if err != nil {
 			return nil, err
 		}
-		for _, name := range firecrackerPrograms {
-			if header.Typeflag != tar.TypeReg || filepath.Base(header.Name) != name+"-"+firecrackerRelease {
-				continue
-			}
-			if programs[name], err = io.ReadAll(files); err != nil {
+		name, versioned := strings.CutSuffix(filepath.Base(header.Name), "-"+firecrackerRelease)
+		if i := slices.Index(firecrackerPrograms, name); i >= 0 && versioned && header.Typeflag == tar.TypeReg {
+			content, err := io.ReadAll(files)
+			if err != nil {
 				return nil, err
 			}
+			programs[i] = firecrackerFile(name, content)
 		}
 	}
 	return programs, nil

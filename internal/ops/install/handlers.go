@@ -9,27 +9,27 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/cmdline"
 )
 
-// Daemon is a running containerd or Docker, and what its configuration says of the runtime.
+// Daemon describes a running containerd or Docker, and whether it is configured for agentvm.
 type Daemon struct {
 	Name, Config string
-	// Registered is true if the configuration has the runtime.
+	// Registered is true if the configuration contains the agentvm runtime.
 	Registered bool
-	// Restart is the command that makes the daemon read an edit, or empty if it has.
+	// Restart is the command that makes the daemon load an edited configuration. It is empty if no restart is pending.
 	Restart string
 }
 
-// Handlers is what the node's running daemons know of the runtime.
+// Handlers describes the container daemons that run on the node.
 type Handlers struct {
-	// CRI has each containerd that serves Kubernetes' interface. Other clients name the shim, and need no handler.
+	// CRI lists each containerd that serves Kubernetes' CRI. Other containerd clients name the shim directly, and need no handler.
 	CRI    []Daemon
 	Docker []Daemon
 	// Containerd is true if any containerd runs, and Kubernetes if a kubelet does.
 	Containerd, Kubernetes bool
-	// OtherRuntime is the kubelet's endpoint, if that is known not to be containerd's.
+	// OtherRuntime is the kubelet's runtime endpoint, if it is known to belong to a runtime other than containerd.
 	OtherRuntime string
 }
 
-// FindHandlers reads the configuration that each running daemon uses, which need not be one that an install has edited.
+// FindHandlers reads the configuration that each running daemon uses, which may differ from the file that an install edited.
 func FindHandlers(options Options) (h Handlers, err error) {
 	options.DryRun = true
 	p, err := newPlan(options)
@@ -65,12 +65,9 @@ func FindHandlers(options Options) (h Handlers, err error) {
 	}
 	for _, pid := range p.daemons("dockerd") {
 		d := Daemon{Name: forDocker, Config: pid.pathFlag(dockerConfig, "config-file")}
-		file, err := p.open(d.Config)
-		if err != nil {
-			return h, err
-		}
+		file, openErr := p.open(d.Config)
 		f, err := parseDaemonFile(file)
-		if err != nil {
+		if err := cmp.Or(openErr, err); err != nil {
 			return h, err
 		}
 		d.Registered = f.entry != nil
@@ -85,7 +82,7 @@ func (f configFile) hasHandler() bool {
 	})
 }
 
-// pathFlag returns the file that a process's flag names, or standard. The daemons take a flag with one dash too.
+// pathFlag returns the file that a flag of the process names, or else standard. The daemons also accept flags with one dash.
 func (pid process) pathFlag(standard string, names ...string) string {
 	args := pid.args()
 	for i, arg := range args {

@@ -1,6 +1,6 @@
-// Package install puts a release on a node and registers it with the node's daemons, and takes it off again.
+// Package install installs a release on a node, registers it with the node's container daemons, and uninstalls it.
 //
-// Both directions first work out every change, so a file that cannot be understood stops them before the first.
+// Install and Uninstall plan every change before they make any, so a file that cannot be parsed leaves the node untouched.
 package install
 
 import (
@@ -21,38 +21,38 @@ const (
 	runtimeType = "io.containerd.agentvm.v2"
 )
 
-// prefixes are those whose programs a daemon finds on its usual PATH. The first is the default.
+// prefixes are the install prefixes whose bin directory is on a daemon's usual PATH. The first is the default.
 var prefixes = []string{"/usr/local", "/usr"}
 
-// Options is what Install and Uninstall share. All but Out may be left out.
+// Options are shared by Install and Uninstall. Only Out is required.
 type Options struct {
-	// Root is the tree to change in place of "/". The machine's processes are then left alone.
+	// Root is a directory to treat as "/". If it is set, running processes are left alone.
 	Root string
-	// Prefix is by default that of an earlier install, or else /usr/local.
+	// Prefix defaults to the prefix of an earlier install, or else to /usr/local.
 	Prefix string
 	// Config is the node's settings file.
 	Config string
 	DryRun bool
 	// Restart restarts the daemons that read their configuration only when they start.
 	Restart bool
-	// Out is told of each change, and of what is left to do.
+	// Out receives a line for each change, and notes on what the operator still has to do.
 	Out io.Writer
 }
 
-// Request is what to install.
+// Request describes what to install.
 type Request struct {
-	// Source holds the release's bin and lib/agentvm.
+	// Source is the directory that contains the release's bin and lib/agentvm.
 	Source      string
 	Firecracker Firecracker
-	// Settings is TOML for the node's settings. If it is nil, those of an earlier install stay.
+	// Settings is TOML to add to the node's settings. If it is nil, the settings from an earlier install stay.
 	Settings []byte
-	// ClusterCIDRs is the setting of that name. If it is nil, the setting is made of what is detected and MoreCIDRs.
+	// ClusterCIDRs sets cluster_cidrs. If it is nil, the setting combines the detected ranges with MoreCIDRs.
 	ClusterCIDRs, MoreCIDRs []netip.Prefix
-	// ContainerdConfig, DockerConfig and CNIDir replace the usual places.
+	// ContainerdConfig, DockerConfig and CNIDir override the default paths.
 	ContainerdConfig, DockerConfig, CNIDir string
 }
 
-// Install returns the path of the installed agentvm command. It can be repeated, and is also how to upgrade.
+// Install installs or upgrades agentvm, and returns the path of the installed command. It is safe to repeat.
 func Install(ctx context.Context, options Options, request Request) (command string, err error) {
 	p, err := newPlan(options)
 	if err != nil {
@@ -60,7 +60,7 @@ func Install(ctx context.Context, options Options, request Request) (command str
 	}
 	defer p.unlock()
 	for _, other := range prefixes {
-		if p.exists(receiptPath(other)) && p.at(other) != p.at(p.Prefix) {
+		if p.exists(receiptPath(other)) && p.resolve(other) != p.resolve(p.Prefix) {
 			return "", fmt.Errorf("agentvm is installed under %s: uninstall that before you install it under %s", other, p.Prefix)
 		}
 	}
@@ -89,10 +89,10 @@ func Install(ctx context.Context, options Options, request Request) (command str
 	if err := p.apply(ctx); err != nil {
 		return "", err
 	}
-	return p.inside(filepath.Join(p.Prefix, "bin/agentvm")), errors.Join(p.pruneReleases(release), p.reloadDaemons(ctx))
+	return p.resolveParent(filepath.Join(p.Prefix, "bin/agentvm")), errors.Join(p.pruneReleases(release), p.reloadDaemons(ctx))
 }
 
-// register plans to add the runtime to each daemon that the node has, and fails if it has none.
+// register plans to add the runtime to each container daemon on the node, and fails if there is no daemon.
 func (p *plan) register(ctx context.Context, r Request) error {
 	err := errors.Join(p.registerContainerd(r.ContainerdConfig), p.registerDistribution(k3s), p.registerDistribution(rke2),
 		p.registerDocker(ctx, r.DockerConfig))
@@ -103,7 +103,7 @@ func (p *plan) register(ctx context.Context, r Request) error {
 	return err
 }
 
-// PrefixOf returns the prefix that a program was installed under, or nothing if it was not installed.
+// PrefixOf returns the prefix under which a program is installed, or "" if it is not installed.
 func PrefixOf(program string) string {
 	if prefix, _, ok := strings.Cut(program, "/"+releasesDir+"/"); ok {
 		return filepath.Clean("/" + prefix)

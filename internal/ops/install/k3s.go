@@ -1,13 +1,14 @@
 package install
 
 import (
-	"fmt"
+	"cmp"
+	"errors"
 	"strings"
 	"text/template/parse"
 )
 
-// distribution is k3s or RKE2. Each has a containerd of its own, whose configuration it writes at every start from the
-// first of two templates that exists.
+// distribution is k3s or RKE2. Each bundles a containerd, and regenerates its configuration at every start from a template:
+// the version 3 template if that exists, and otherwise the version 2 template.
 type distribution struct{ name, program string }
 
 var (
@@ -36,7 +37,7 @@ func (p *plan) registerDistribution(k distribution) error {
 	if err != nil {
 		return err
 	}
-	// Every release reads the older template, so that is also for one that has never started.
+	// Every release reads the version 2 template, so that is also the choice for a distribution that has never started.
 	path, plugin := k.templateV2(), criV2
 	if p.exists(k.templateV3()) || !p.exists(k.templateV2()) && criPlugin(rendered[0].config) == criV3 {
 		path, plugin = k.templateV3(), criV3
@@ -51,7 +52,7 @@ func (p *plan) registerDistribution(k distribution) error {
 	if strings.Contains(d.text, "runtimes."+handler+"]") {
 		return nil
 	}
-	// What was rendered from an earlier install's lines is nobody's own.
+	// A handler that was rendered from an earlier install's block was not written by the operator, so it does not count.
 	for _, f := range rendered {
 		if !strings.Contains(f.text, blockEnd) {
 			if registered, err := p.checkHandler(f.path, runtimesOf(f.config, plugin)); registered || err != nil {
@@ -72,14 +73,12 @@ func checkTemplate(d document) error {
 	tree := parse.New(d.path)
 	tree.Mode = parse.SkipFuncCheck
 	if _, err := tree.Parse(d.text, "", "", map[string]*parse.Tree{}); err != nil {
-		return fmt.Errorf("%s", strings.TrimPrefix(err.Error(), "template: "))
+		return errors.New(strings.TrimPrefix(err.Error(), "template: "))
 	}
 	return nil
 }
 
 func removeFromTemplate(d document) (string, error) {
-	if err := checkTemplate(d); err != nil {
-		return "", err
-	}
-	return d.dropBlock()
+	text, err := d.dropBlock()
+	return text, cmp.Or(checkTemplate(d), err)
 }

@@ -20,26 +20,26 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
-// plan is the changes of one run. Its paths are the node's own, without Root, unless they come from at or inside.
+// plan collects the changes of one install or uninstall. Its paths exclude Root until resolve or resolveParent adds it.
 type plan struct {
 	Options
 	receipt receipt
 	steps   []step
 	notes   []string
-	// undo takes back, last first, what the steps have done so far.
+	// undo holds the functions that roll back the completed steps. They run in reverse order.
 	undo []func() error
-	// unlock lets the next run in. A dry run takes no lock.
+	// unlock releases the install lock. A dry run takes no lock.
 	unlock func()
-	// reloadDocker is set if its file changes.
+	// reloadDocker is set if Docker's configuration changes.
 	reloadDocker bool
 	// hasDaemon is set once a daemon is found that can use the runtime.
 	hasDaemon bool
 }
 
-// step is a change. One with no words is a detail of the one before it.
+// step is one change. A step without a description is part of the previous step, and is not printed.
 type step struct {
-	words string
-	do    func() error
+	description string
+	do          func() error
 }
 
 func newPlan(options Options) (p *plan, err error) {
@@ -53,7 +53,8 @@ func newPlan(options Options) (p *plan, err error) {
 	if p.Prefix == "" {
 		p.Prefix = prefixes[max(0, slices.IndexFunc(prefixes, func(prefix string) bool { return p.exists(receiptPath(prefix)) }))]
 	}
-	if p.Prefix = filepath.Clean(p.Prefix); !filepath.IsAbs(p.Prefix) {
+	p.Prefix = filepath.Clean(p.Prefix)
+	if !filepath.IsAbs(p.Prefix) {
 		return nil, fmt.Errorf("the prefix %s must be an absolute path", p.Prefix)
 	}
 	if p.Config, err = filepath.Abs(cmp.Or(p.Config, settings.DefaultPath)); err != nil {
@@ -64,14 +65,14 @@ func newPlan(options Options) (p *plan, err error) {
 			return nil, err
 		}
 	}
-	if p.receipt, err = readReceipt(p.at(receiptPath(p.Prefix))); err != nil {
+	if p.receipt, err = readReceipt(p.resolve(receiptPath(p.Prefix))); err != nil {
 		p.unlock()
 		return nil, err
 	}
 	return p, nil
 }
 
-// takeLock keeps a second run out. The machine's own lock is a file that no other user can open and hold.
+// takeLock excludes concurrent runs. On a live machine it locks a root-only file, because any user could hold a lock on "/".
 func (p *plan) takeLock() (err error) {
 	if p.live() {
 		p.unlock, err = filelock.Try("/run/agentvm-install.lock")
@@ -84,31 +85,31 @@ func (p *plan) takeLock() (err error) {
 	return err
 }
 
-// live reports whether the tree is that of the running machine.
+// live reports whether the plan changes the running machine, and not a directory tree.
 func (p *plan) live() bool { return p.Root == "/" }
 
-// at follows every link in a path, without leaving the root.
-func (p *plan) at(path string) string {
+// resolve returns the real location of path below Root. It follows symlinks without leaving Root.
+func (p *plan) resolve(path string) string {
 	resolved, err := securejoin.SecureJoin(p.Root, path)
 	if err != nil {
-		return filepath.Join(p.Root, path) // Whatever opens it will say what is wrong.
+		return filepath.Join(p.Root, path) // Opening the path will report the error.
 	}
 	return resolved
 }
 
-// inside is like at, but does not follow the last name.
-func (p *plan) inside(path string) string {
-	return filepath.Join(p.at(filepath.Dir(path)), filepath.Base(path))
+// resolveParent is like resolve, but does not follow a symlink in the last element.
+func (p *plan) resolveParent(path string) string {
+	return filepath.Join(p.resolve(filepath.Dir(path)), filepath.Base(path))
 }
 
 func (p *plan) exists(path string) bool {
-	_, err := os.Stat(p.at(path))
+	_, err := os.Stat(p.resolve(path))
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// read returns nothing for a file that is not there.
+// read returns a file's content, or "" if the file does not exist.
 func (p *plan) read(path string) (string, error) {
-	content, err := os.ReadFile(p.at(path))
+	content, err := os.ReadFile(p.resolve(path))
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}
@@ -123,46 +124,47 @@ func (p *plan) glob(pattern string) []string {
 	return matches
 }
 
-// findProgram looks on this PATH and on the usual one of a daemon. It returns nothing if the program is on neither.
+// findProgram searches PATH and the usual PATH of a daemon. It returns "" if the program is on neither.
 func (p *plan) findProgram(name string) string {
 	dirs := append(filepath.SplitList(os.Getenv("PATH")), "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 	if filepath.IsAbs(name) {
 		dirs = []string{"/"}
 	}
 	for _, dir := range dirs {
-		if path := filepath.Join(dir, name); filepath.IsAbs(dir) && unix.Access(p.at(path), unix.X_OK) == nil {
+		if path := filepath.Join(dir, name); filepath.IsAbs(dir) && unix.Access(p.resolve(path), unix.X_OK) == nil {
 			return path
 		}
 	}
 	return ""
 }
 
-func (p *plan) add(words string, do func() error) { p.steps = append(p.steps, step{words, do}) }
+func (p *plan) add(description string, do func() error) {
+	p.steps = append(p.steps, step{description, do})
+}
 
 func (p *plan) note(format string, args ...any) {
 	p.notes = append(p.notes, fmt.Sprintf(format, args...))
 }
 
-func (p *plan) say(format string, args ...any) { _, _ = fmt.Fprintf(p.Out, format+"\n", args...) }
+func (p *plan) printf(format string, args ...any) { _, _ = fmt.Fprintf(p.Out, format+"\n", args...) }
 
-// do says what it does, and in a dry run only says it.
+// do prints a step's description and runs it. In a dry run it only prints.
 func (p *plan) do(s step) error {
-	if p.DryRun {
-		if s.words != "" {
-			p.say("would %s", s.words)
-		}
-		return nil
+	if p.DryRun && s.description != "" {
+		p.printf("would %s", s.description)
+	} else if s.description != "" {
+		p.printf("%s", s.description)
 	}
-	if s.words != "" {
-		p.say("%s", s.words)
+	if p.DryRun {
+		return nil
 	}
 	return s.do()
 }
 
-// apply takes all the steps or none.
+// apply runs all steps. If a step fails, it rolls back the earlier steps.
 func (p *plan) apply(ctx context.Context) error {
 	if len(p.steps) == 0 {
-		p.say("no file needs a change")
+		p.printf("no file needs a change")
 	}
 	for _, s := range p.steps {
 		err := ctx.Err()
@@ -182,14 +184,14 @@ func (p *plan) apply(ctx context.Context) error {
 		return fmt.Errorf("%w\nall changes were taken back", err)
 	}
 	for _, note := range p.notes {
-		p.say("note: %s", note)
+		p.printf("note: %s", note)
 	}
 	return nil
 }
 
-// The operations below take paths from at or inside, and can be taken back.
+// The operations below take resolved paths, and register how to undo themselves.
 
-// makeDir ignores the umask, since a sandbox's processes are not root.
+// makeDir creates dir and its parents with mode 0755 whatever the umask, because a sandbox's processes do not run as root.
 func (p *plan) makeDir(dir string) error {
 	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -204,7 +206,7 @@ func (p *plan) makeDir(dir string) error {
 	return os.Chmod(dir, 0o755)
 }
 
-// change runs a function that replaces or removes what is at path, and notes how to put that back.
+// change calls replace, which overwrites or removes path, and registers how to restore the previous file or link.
 func (p *plan) change(path string, replace func() error) error {
 	if err := p.makeDir(filepath.Dir(path)); err != nil {
 		return err
@@ -239,7 +241,7 @@ func (p *plan) remove(path string) error {
 
 func replaceLink(path, target string) error {
 	part := filepath.Join(filepath.Dir(path), ".new-"+filepath.Base(path))
-	defer os.Remove(part) //nolint:errcheck // It is gone once it has been renamed.
+	defer os.Remove(part) //nolint:errcheck // After the rename there is nothing to remove.
 	if err := errors.Join(os.RemoveAll(part), os.Symlink(target, part)); err != nil {
 		return err
 	}

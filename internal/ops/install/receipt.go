@@ -17,15 +17,15 @@ const (
 	receiptName    = "install.json"
 )
 
-// receipt is what the installs under one prefix have done, and so all that an uninstall may touch.
+// receipt records what the installs under one prefix have done. An uninstall touches nothing else.
 type receipt struct {
 	Version int `json:"version"`
-	// Links maps each link to its target. Programs has the checksums of the Firecracker that earlier releases put on PATH.
+	// Links maps each symlink to its target. Programs holds the checksums of the Firecracker that earlier releases put on PATH.
 	Links       map[string]string `json:"links"`
 	Programs    map[string]string `json:"programs"`
 	Firecracker string            `json:"firecracker,omitempty"`
 	Edits       map[string]edit   `json:"edits"`
-	// Stale has, for each daemon, the processes that had read its configuration before an edit.
+	// Stale holds, for each daemon, the processes that loaded its configuration before it was edited.
 	Stale map[string]string `json:"stale"`
 }
 
@@ -45,10 +45,10 @@ func readReceipt(path string) (receipt, error) {
 	}
 }
 
-// saveReceipt puts its step first, so that a run which is killed leaves nothing that an uninstall does not know of.
+// saveReceipt plans to write the receipt as the first step, so that an uninstall can clean up after an install that was killed.
 func (p *plan) saveReceipt() {
 	content, _ := json.MarshalIndent(p.receipt, "", "  ") // It holds only strings.
-	path := p.at(receiptPath(p.Prefix))
+	path := p.resolve(receiptPath(p.Prefix))
 	if old, _ := os.ReadFile(path); !bytes.Equal(old, content) {
 		p.steps = append([]step{{do: func() error { return p.write(path, content, 0o644) }}}, p.steps...)
 	}

@@ -15,8 +15,8 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/version"
 )
 
-// Each release is a whole tree of its own, which the links in PREFIX/bin reach through currentLink. A program finds
-// its files from its real path, so a running shim goes on with its own release's helpers after an upgrade.
+// Each release is a separate directory tree, which the links in PREFIX/bin reach through currentLink. A program locates its
+// files from its real path, so after an upgrade a running shim keeps using the helpers of the release that started it.
 const (
 	libDir      = "lib/agentvm"
 	releasesDir = libDir + "/releases"
@@ -29,7 +29,7 @@ var (
 		"bin/agentvm", "bin/containerd-shim-agentvm-v2", "bin/" + cniPlugin, libDir + "/vmlinux", libDir + "/initramfs.cpio",
 		libDir + "/agentvm-fs", libDir + "/agentvm-anchor", libDir + "/agentvm-gateway", libDir + "/agentvm-toolbox",
 	}
-	// cniDirs are where plugins are kept. The first is made if there is none.
+	// cniDirs are the usual directories of CNI plugins. The first is created if none exists.
 	cniDirs = []string{"/opt/cni/bin", "/usr/lib/cni", "/usr/libexec/cni", "/var/lib/rancher/k3s/data/cni"}
 )
 
@@ -42,7 +42,7 @@ type releaseFile struct {
 // readRelease returns the files of a release, apart from Firecracker's.
 func readRelease(source string) (files []releaseFile, err error) {
 	names := slices.Clone(required)
-	entries, _ := os.ReadDir(filepath.Join(source, libDir)) // The required files are missed by name.
+	entries, _ := os.ReadDir(filepath.Join(source, libDir)) // If this fails, the loop below reports the first missing file.
 	for _, entry := range entries {
 		if name := entry.Name(); entry.Type().IsRegular() && name != receiptName && name[0] != '.' && !strings.HasSuffix(name, ".part") {
 			names = append(names, libDir+"/"+name)
@@ -86,25 +86,25 @@ func (p *plan) placeRelease(source string, firecracker []releaseFile, cniDir str
 	files = append(files, firecracker...)
 	id = releaseID(files)
 	dir, current := filepath.Join(p.Prefix, releasesDir, id), filepath.Join(p.Prefix, currentLink)
-	words := "copy the programs and the guest to " + dir
+	description := "copy the programs and the guest to " + dir
 	links := map[string]string{}
 	for _, f := range files {
 		links[filepath.Join(p.Prefix, f.name)] = f.name
-		path := p.inside(filepath.Join(dir, f.name))
-		// A template depends on the identity of the guest's files, so those that are right are left alone.
+		path := p.resolveParent(filepath.Join(dir, f.name))
+		// Identical files are not rewritten, because a new modification time would invalidate the boot templates.
 		if placed, err := os.ReadFile(path); err != nil || !bytes.Equal(placed, f.content) {
-			p.add(words, func() error { return p.write(path, f.content, f.mode) })
-			words = ""
+			p.add(description, func() error { return p.write(path, f.content, f.mode) })
+			description = ""
 		}
 	}
-	// agentvm finds its Firecracker in the release. These links are for the operator, and hide no other Firecracker.
+	// agentvm runs the Firecracker in its release. These links are only for the operator, and must not shadow another Firecracker.
 	for _, f := range firecracker {
 		name := filepath.Base(f.name)
 		if path := filepath.Join(p.Prefix, "bin", name); !p.exists(path) && p.findProgram(name) == "" {
 			links[path] = f.name
 		}
 	}
-	p.link(current, p.at(dir), "make it the current release")
+	p.link(current, p.resolve(dir), "make it the current release")
 
 	dirs := slices.DeleteFunc(slices.Clone(cniDirs), func(dir string) bool { return !p.exists(dir) })
 	if cniDir != "" {
@@ -116,32 +116,32 @@ func (p *plan) placeRelease(source string, firecracker []releaseFile, cniDir str
 		links[filepath.Join(dir, cniPlugin)] = "bin/" + cniPlugin
 	}
 	for _, path := range slices.Sorted(maps.Keys(links)) {
-		p.link(path, filepath.Join(p.inside(current), links[path]), "link "+path)
+		p.link(path, filepath.Join(p.resolveParent(current), links[path]), "link "+path)
 	}
 	return id, nil
 }
 
-// link makes a relative link, which is right both inside the root and outside it.
-func (p *plan) link(path, target, words string) {
-	place := p.inside(path)
+// link plans a relative symlink, which resolves correctly both inside Root and from outside it.
+func (p *plan) link(path, target, description string) {
+	place := p.resolveParent(path)
 	target, _ = filepath.Rel(filepath.Dir(place), target) // Both are absolute.
 	p.receipt.Links[path] = target
 	if old, _ := os.Readlink(place); old != target {
-		p.add(words, func() error { return p.change(place, func() error { return replaceLink(place, target) }) })
+		p.add(description, func() error { return p.change(place, func() error { return replaceLink(place, target) }) })
 	}
 }
 
-// pruneReleases removes all releases but one, and but those that a process other than this one runs from.
+// pruneReleases removes every release except keep and the releases that other processes are still running from.
 func (p *plan) pruneReleases(keep string) (err error) {
-	entries, _ := os.ReadDir(p.at(filepath.Join(p.Prefix, releasesDir))) // It need not exist.
+	entries, _ := os.ReadDir(p.resolve(filepath.Join(p.Prefix, releasesDir))) // It need not exist.
 	running := processes()
 	for _, entry := range entries {
 		name := filepath.Join(p.Prefix, releasesDir, entry.Name())
-		dir := p.inside(name)
+		dir := p.resolveParent(name)
 		switch {
 		case entry.Name() == keep:
 		case slices.ContainsFunc(running, func(other process) bool { return strings.HasPrefix(other.link("exe"), dir+"/") }):
-			p.say("note: %s stays while it is in use; the next install or uninstall after that removes it", name)
+			p.printf("note: %s stays while it is in use; the next install or uninstall after that removes it", name)
 		default:
 			err = errors.Join(err, p.do(step{"remove " + name, func() error { return os.RemoveAll(dir) }}))
 		}

@@ -2,6 +2,7 @@ package install
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -19,68 +20,61 @@ const (
 	dnsKey   = "cluster_dns"
 )
 
-// editSettings puts our keys at the top of the node's file, where they are in no table. A key that the rest of the
-// file has stays as it is there. It returns the settings as they will be.
+// editSettings plans the agentvm block at the top of the settings file, where its keys are outside any TOML table. Keys that the
+// operator has set elsewhere in the file take precedence. It returns the settings as they will be after the edit.
 func (p *plan) editSettings(r Request) (node settings.Node, err error) {
 	d, err := p.open(p.Config)
 	if err != nil {
 		return node, err
 	}
-	before, body, after, err := d.cutBlock()
-	if err != nil {
+	before, body, after, blockErr := d.cutBlock()
+	_, syntaxErr := parseTOML(d.path, d.text)
+	manual, manualErr := parseTOML(d.path, before+after)
+	earlier, earlierErr := parseTOML(d.path, body)
+	if err := cmp.Or(blockErr, syntaxErr, manualErr, earlierErr); err != nil {
 		return node, err
 	}
-	if _, err := parseTOML(d.path, d.text); err != nil {
-		return node, err
-	}
-	own, err := parseTOML(d.path, before+after)
-	if err != nil {
-		return node, err
-	}
-	earlier, err := parseTOML(d.path, body)
-	if err != nil {
-		return node, err
-	}
-	ours := maps.Clone(earlier)
+	managed := maps.Clone(earlier)
 	if r.Settings != nil {
 		if _, err := settings.Parse("the settings to install", r.Settings); err != nil {
 			return node, err
 		}
-		ours, _ = parseTOML("", strings.TrimPrefix(string(r.Settings), byteOrderMark))
+		managed, _ = parseTOML("", strings.TrimPrefix(string(r.Settings), byteOrderMark))
 	}
 	if r.ClusterCIDRs != nil {
-		ours[cidrsKey] = asList(r.ClusterCIDRs)
-	} else if ours[cidrsKey] == nil && own[cidrsKey] == nil {
-		if found := tidy(append(p.detectCIDRs(), r.MoreCIDRs...)); len(found) > 0 {
-			ours[cidrsKey] = asList(found)
+		managed[cidrsKey] = asList(r.ClusterCIDRs)
+	} else if managed[cidrsKey] == nil && manual[cidrsKey] == nil {
+		if found := outermost(append(p.detectCIDRs(), r.MoreCIDRs...)); len(found) > 0 {
+			managed[cidrsKey] = asList(found)
 		} else if slices.ContainsFunc(distributions, p.hasDistribution) || p.findProgram("kubelet") != "" {
 			p.note("the cluster's ranges were not found, so pods reach no Services by default: give them with --cluster-cidrs")
 		}
 	}
-	if found := p.detectDNS(); len(found) > 0 && ours[dnsKey] == nil && own[dnsKey] == nil {
-		ours[dnsKey] = found
+	if found := p.detectDNS(); len(found) > 0 && managed[dnsKey] == nil && manual[dnsKey] == nil {
+		managed[dnsKey] = found
 	}
-	for _, key := range slices.Sorted(maps.Keys(ours)) {
-		if value, set := own[key]; set {
-			if !reflect.DeepEqual(value, ours[key]) {
-				p.note("%s has its own %s, which stays: remove that line to get %v", d.path, key, ours[key])
+	for _, key := range slices.Sorted(maps.Keys(managed)) {
+		if value, set := manual[key]; set {
+			if !reflect.DeepEqual(value, managed[key]) {
+				p.note("%s has its own %s, which stays: remove that line to get %v", d.path, key, managed[key])
 			}
-			delete(ours, key)
+			delete(managed, key)
 		}
 	}
 
 	text := d.text
-	if !reflect.DeepEqual(ours, earlier) {
+	if !reflect.DeepEqual(managed, earlier) {
 		var lines bytes.Buffer
-		if err := toml.NewEncoder(&lines).SetTablesInline(true).Encode(ours); err != nil {
+		if err := toml.NewEncoder(&lines).SetTablesInline(true).Encode(managed); err != nil {
 			return node, err
 		}
-		if text = before + after; len(ours) > 0 {
+		text = before + after
+		if len(managed) > 0 {
 			text = d.block(lines.String()) + text
 		}
-		p.edit(forAgentvm, d.path, d, text, "set "+describe(ours))
+		p.edit(forAgentvm, d.path, d, text, "set "+describe(managed))
 	}
-	// Its errors are in the lines that are there now, and so have their numbers.
+	// An error in the current file is preferred, because its line numbers match what the operator sees.
 	if node, err = settings.Parse(d.path, []byte(text)); err != nil {
 		if _, present := settings.Parse(d.path, []byte(d.text)); present != nil {
 			err = present
@@ -98,20 +92,15 @@ func asList(ranges []netip.Prefix) []any {
 }
 
 func describe(keys table) string {
-	if len(keys) == 0 {
-		return "no keys"
-	}
 	var each []string
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		each = append(each, fmt.Sprintf("%s = %v", key, keys[key]))
 	}
-	return strings.Join(each, ", ")
+	return cmp.Or(strings.Join(each, ", "), "no keys")
 }
 
 func removeSettings(d document) (string, error) {
 	before, _, after, err := d.cutBlock()
-	if err == nil {
-		_, err = parseTOML(d.path, d.text)
-	}
-	return before + after, err
+	_, syntaxErr := parseTOML(d.path, d.text)
+	return before + after, cmp.Or(err, syntaxErr)
 }

@@ -1,6 +1,7 @@
 package install
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,14 +15,14 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// removers return a file's text without what an install added.
+// removers holds, for each owner, a function that returns a file's text without what an install added.
 var removers = map[string]func(document) (string, error){
 	forAgentvm: removeSettings, forContainerd: removeHandler, forDocker: removeDockerRuntime,
 	forK3s: removeFromTemplate, forRKE2: removeFromTemplate,
 }
 
-// Uninstall takes back what the receipt lists, and nothing that users stored. Unless it is forced, it refuses while
-// sandboxes run.
+// Uninstall reverts the changes that the receipt lists, and keeps the users' data. Unless force is set, it fails while
+// sandboxes are running.
 func Uninstall(ctx context.Context, options Options, force bool) error {
 	p, err := newPlan(options)
 	if err != nil {
@@ -29,7 +30,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 	}
 	defer p.unlock()
 	if !p.exists(receiptPath(p.Prefix)) {
-		p.say("agentvm is not installed under %s", p.Prefix)
+		p.printf("agentvm is not installed under %s", p.Prefix)
 		return p.removeLibDir()
 	}
 	node, err := p.checkIdle(force)
@@ -42,7 +43,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 		return fmt.Errorf("%w\nnothing was changed", err)
 	}
 	for _, path := range slices.Sorted(maps.Keys(p.receipt.Links)) {
-		if target, _ := os.Readlink(p.inside(path)); target == p.receipt.Links[path] {
+		if target, _ := os.Readlink(p.resolveParent(path)); target == p.receipt.Links[path] {
 			p.planRemoval(path)
 		}
 	}
@@ -60,30 +61,27 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 }
 
 func (p *plan) planRemoval(path string) {
-	p.add("remove "+path, func() error { return p.remove(p.inside(path)) })
+	p.add("remove "+path, func() error { return p.remove(p.resolveParent(path)) })
 }
 
 func (p *plan) removeLibDir() error {
 	err := p.pruneReleases("")
 	if !p.DryRun {
-		// Either stays if anything is left in it.
-		_ = os.Remove(p.at(filepath.Join(p.Prefix, releasesDir)))
-		_ = os.Remove(p.at(filepath.Join(p.Prefix, libDir)))
+		// These fail, as intended, if the directory is not empty.
+		_ = os.Remove(p.resolve(filepath.Join(p.Prefix, releasesDir)))
+		_ = os.Remove(p.resolve(filepath.Join(p.Prefix, libDir)))
 	}
 	return err
 }
 
 func (p *plan) checkIdle(force bool) (settings.Node, error) {
-	content, err := p.read(p.Config)
-	node := settings.Default()
-	if err == nil {
-		node, err = settings.Parse(p.Config, []byte(content))
-	}
-	if err != nil {
+	content, readErr := p.read(p.Config)
+	node, err := settings.Parse(p.Config, []byte(content))
+	if err := cmp.Or(readErr, err); err != nil {
 		return node, err
 	}
 	rooted := node
-	rooted.RunDir = p.at(node.RunDir)
+	rooted.RunDir = p.resolve(node.RunDir)
 	records, err := sandbox.List(rooted)
 	var running []string
 	for _, r := range records {
@@ -102,7 +100,7 @@ func (p *plan) checkIdle(force bool) (settings.Node, error) {
 	return node, nil
 }
 
-// revert puts back the very file that was there if nobody has changed it since, and otherwise takes out only our lines.
+// revert restores the original file if nobody has changed it since the install. Otherwise it removes only agentvm's lines.
 func (p *plan) revert(path string, e edit) error {
 	d, err := p.open(path)
 	if err != nil || !d.exists {
@@ -131,14 +129,14 @@ func (p *plan) revert(path string, e edit) error {
 
 	if checksum([]byte(d.mark+d.text)) == e.Written {
 		if e.Backup == "" {
-			p.add("remove "+path, func() error { return p.remove(p.at(path)) })
+			p.add("remove "+path, func() error { return p.remove(p.resolve(path)) })
 			return nil
 		}
-		// A backup that a later install made can have the lines of an earlier one.
+		// A backup from a later install can contain the lines that an earlier install added.
 		if backup, err := p.open(e.Backup); err == nil && backup.exists {
 			if original, err := removers[e.Owner](backup); err == nil {
 				p.rewrite(d, original, "", "restore "+path)
-				p.add("", func() error { return p.remove(p.inside(e.Backup)) })
+				p.add("", func() error { return p.remove(p.resolveParent(e.Backup)) })
 				return nil
 			}
 		}

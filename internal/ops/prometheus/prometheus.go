@@ -17,14 +17,14 @@ import (
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
-// ContentType is that of a Page.
+// ContentType is the media type of the text that Page returns.
 const ContentType = "text/plain; version=0.0.4; charset=utf-8"
 
 const gib = 1 << 30
 
 type run = usage.Checkpoint
 
-// A name that ends in _total is a counter, and any other a gauge.
+// perSandbox lists the metrics of each sandbox. A name that ends in _total is a counter, and any other is a gauge.
 var perSandbox = []struct {
 	name, help string
 	value      func(run) float64
@@ -46,7 +46,7 @@ var perSandbox = []struct {
 	{"snapshot_bytes", "The size of a suspended sandbox's snapshot.", func(r run) float64 { return float64(r.Stored) }},
 }
 
-// Page is the answer to a scrape. What cannot be read is an error beside it, and shows in agentvm_scrape_incomplete.
+// Page returns the response to a scrape. If some files are unreadable, it also returns an error and sets agentvm_scrape_incomplete.
 func Page(node settings.Node, nameOf func(audit.Identity) string) ([]byte, error) {
 	records, listErr := sandbox.List(node)
 	runs, err := usage.Live(node)
@@ -93,8 +93,9 @@ type page struct {
 }
 
 func (p *page) family(name, help string) {
+	p.name = name
 	kind := "gauge"
-	if p.name = name; strings.HasSuffix(name, "_total") {
+	if strings.HasSuffix(name, "_total") {
 		kind = "counter"
 	}
 	p.WriteString("# HELP " + name + " " + help + "\n# TYPE " + name + " " + kind + "\n")
@@ -104,5 +105,5 @@ func (p *page) sample(labels string, value float64) {
 	p.WriteString(p.name + labels + " " + strconv.FormatFloat(value, 'f', -1, 64) + "\n")
 }
 
-// quote has only quotes and backslashes left to escape, which Go and Prometheus do alike.
+// quote formats a label value. After Printable only quotes and backslashes need escaping, which Go and Prometheus do alike.
 func quote(value string) string { return strconv.Quote(tail.Printable(value)) }

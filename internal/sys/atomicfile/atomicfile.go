@@ -1,4 +1,4 @@
-// Package atomicfile replaces files so that no reader, and no crash, finds a part of one.
+// Package atomicfile replaces files atomically, so that neither a reader nor a crash ever sees a partly written file.
 package atomicfile
 
 import (
@@ -11,14 +11,14 @@ import (
 	"syscall"
 )
 
-// Write replaces the file at path, whose directory must exist. A file that was there passes on its owner. A program
-// that runs from it goes on running.
+// Write replaces the file at path, whose directory must exist. The new file keeps the old file's owner. A program that is
+// running from the old file keeps running.
 func Write(path string, content io.Reader, mode fs.FileMode) error {
 	f, err := os.CreateTemp(filepath.Dir(path), ".new-")
 	if err != nil {
 		return err
 	}
-	defer os.Remove(f.Name()) //nolint:errcheck // It is gone once it has been renamed.
+	defer os.Remove(f.Name()) //nolint:errcheck // After the rename there is nothing to remove.
 	_, err = io.Copy(f, content)
 	if old, absent := os.Lstat(path); err == nil && absent == nil && old.Mode().IsRegular() {
 		owner := old.Sys().(*syscall.Stat_t)
@@ -30,7 +30,7 @@ func Write(path string, content io.Reader, mode fs.FileMode) error {
 	return os.Rename(f.Name(), path)
 }
 
-// Place is Write for a file whose directory may be missing. It makes that for those who may read the file.
+// Place is like Write, but creates a missing directory, with access for the users who may read the file.
 func Place(path string, content []byte, mode fs.FileMode) error {
 	dir := filepath.Dir(path)
 	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o755), os.MkdirAll(dir, mode|mode>>2&0o111)); err != nil {

@@ -1,4 +1,5 @@
-// Package filelock makes processes take turns. A lock ends with its process, and its holder may remove its file.
+// Package filelock provides locks between processes. A lock is released when its process exits, and its holder may remove
+// the lock file.
 package filelock
 
 import (
@@ -11,63 +12,50 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Lock waits for the lock at path, whose directory must exist.
+// Lock waits for an exclusive lock on the file at path, which it creates if necessary. The directory must exist.
 func Lock(ctx context.Context, path string) (unlock func(), err error) {
-	var f *os.File
-	locked := make(chan error, 1)
+	type result struct {
+		unlock func()
+		err    error
+	}
+	locked := make(chan result)
 	go func() {
-		var err error
-		f, err = take(path, Exclusive)
-		locked <- err
-	}()
-	unlock = func() { _ = f.Close() }
-	select {
-	case err := <-locked:
-		if err != nil {
-			return nil, err
-		}
-		return unlock, nil
-	case <-ctx.Done():
-		go func() { // Nothing interrupts flock, so the lock is given back when it comes.
-			if <-locked == nil {
-				_ = f.Close()
+		unlock, err := lock(path, os.O_RDWR|os.O_CREATE, Exclusive)
+		select {
+		case locked <- result{unlock, err}:
+		case <-ctx.Done(): // flock cannot be interrupted, so a lock that arrives too late is released here.
+			if err == nil {
+				unlock()
 			}
-		}()
+		}
+	}()
+	select {
+	case r := <-locked:
+		return r.unlock, r.err
+	case <-ctx.Done():
 		return nil, context.Cause(ctx)
 	}
 }
 
-// Try takes the lock at path only if it is free.
-func Try(path string) (unlock func(), err error) {
-	f, err := take(path, IfFree)
-	if err != nil {
-		return nil, err
-	}
-	return func() { _ = f.Close() }, nil
-}
+// Try is like Lock, but fails instead of waiting.
+func Try(path string) (unlock func(), err error) { return lock(path, os.O_RDWR|os.O_CREATE, IfFree) }
 
 // How is the kind of a lock.
 type How int
 
-// Only IfFree does not wait. It is exclusive, and its failure matches unix.EWOULDBLOCK.
+// IfFree is an exclusive lock that does not wait: if the lock is held, the error matches unix.EWOULDBLOCK.
 const (
 	Shared    How = unix.LOCK_SH
 	Exclusive How = unix.LOCK_EX
 	IfFree    How = unix.LOCK_EX | unix.LOCK_NB
 )
 
-// Existing locks a directory or file. One that is missing, or is removed meanwhile, matches fs.ErrNotExist.
-func Existing(path string, how How) (unlock func(), err error) {
-	f, err := open(path, os.O_RDONLY, how)
-	if err != nil {
-		return nil, err
-	}
-	return func() { _ = f.Close() }, nil
-}
+// Existing locks a directory or file. If path is missing or is removed during the wait, the error matches fs.ErrNotExist.
+func Existing(path string, how How) (unlock func(), err error) { return lock(path, os.O_RDONLY, how) }
 
-// Within locks an open file until that is closed, and gives up after a time.
-func Within(f *os.File, patience time.Duration) error {
-	for deadline := time.Now().Add(patience); ; time.Sleep(time.Millisecond) {
+// Within takes an exclusive lock that lasts until f is closed. It gives up after the timeout.
+func Within(f *os.File, timeout time.Duration) error {
+	for deadline := time.Now().Add(timeout); ; time.Sleep(time.Millisecond) {
 		if err := unix.Flock(int(f.Fd()), int(IfFree)); err == nil {
 			return nil
 		} else if time.Now().After(deadline) {
@@ -76,9 +64,7 @@ func Within(f *os.File, patience time.Duration) error {
 	}
 }
 
-func take(path string, how How) (*os.File, error) { return open(path, os.O_RDWR|os.O_CREATE, how) }
-
-func open(path string, flags int, how How) (*os.File, error) {
+func lock(path string, flags int, how How) (unlock func(), err error) {
 	for {
 		f, err := os.OpenFile(path, flags, 0o600)
 		if err != nil {
@@ -88,8 +74,8 @@ func open(path string, flags int, how How) (*os.File, error) {
 		if err = unix.Flock(int(f.Fd()), int(how)); err == nil {
 			err = unix.Fstat(int(f.Fd()), &stat)
 		}
-		if err == nil && stat.Nlink > 0 { // A removed file would keep out no newcomer.
-			return f, nil
+		if err == nil && stat.Nlink > 0 { // A lock on a removed file would exclude nobody, so that case is retried.
+			return func() { _ = f.Close() }, nil
 		}
 		_ = f.Close()
 		if err != nil && !errors.Is(err, unix.EINTR) {

@@ -1,4 +1,4 @@
-// Package lean sizes Go's runtime for the programs that run once per sandbox.
+// Package lean reduces the memory and start-up cost of the Go runtime, for programs that run once per sandbox.
 package lean
 
 import (
@@ -7,15 +7,15 @@ import (
 	"strconv"
 )
 
-// Env is the environment for a program that may keep so many CPUs busy. The runtime reads it before any of our code runs.
+// Env returns the environment for a program that uses at most cpus CPUs. The Go runtime reads it before main starts.
 //
-// On a host whose transparent huge pages are always on, a heap of a few KiB would otherwise take several MiB. Naming
-// each mapping costs a system call.
+// Transparent huge pages are disabled because they round a heap of a few KiB up to several MiB. Mappings are left unnamed
+// because each name costs a system call.
 func Env(cpus int) []string {
 	return []string{"GOMAXPROCS=" + strconv.Itoa(min(cpus, runtime.NumCPU())), "GODEBUG=disablethp=1,decoratemappings=0"}
 }
 
-// Forget keeps what Env has set from the programs that this one starts.
+// Forget unsets the variables of Env, so that child processes do not inherit them.
 func Forget() {
 	_, _ = os.Unsetenv("GOMAXPROCS"), os.Unsetenv("GODEBUG") // They fail only for a bad name.
 }

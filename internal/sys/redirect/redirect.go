@@ -1,4 +1,4 @@
-// Package redirect finds out what a connection was meant for, once netfilter has sent it to one of our listeners.
+// Package redirect finds the original destination of a connection that netfilter has redirected to a local listener.
 package redirect
 
 import (

@@ -8,10 +8,10 @@ import (
 	"os"
 )
 
-// ErrDamaged means that a packed file is cut short, or is not as it was written.
+// ErrDamaged means that a packed file is truncated or corrupt.
 var ErrDamaged = errors.New("it is damaged or incomplete")
 
-// piece comes before each part of a packed file. The last has no data, and the file's size as its offset.
+// piece is the header of each chunk in a packed file. The last piece has no data, and its offset is the file's size.
 type piece struct {
 	Offset      int64
 	Length, Sum uint32
@@ -22,7 +22,7 @@ func (p piece) sum(data []byte) uint32 {
 	return crc32.Update(crc32.Checksum(binary.BigEndian.AppendUint64(nil, uint64(p.Offset)), table), table, data)
 }
 
-// Pack writes a file without its holes and zeros, which an archive would otherwise spell out.
+// Pack writes a file without its holes and runs of zeros, which an archive would otherwise store in full.
 func Pack(to io.Writer, from *os.File) error {
 	write := func(offset int64, data []byte) error {
 		p := piece{Offset: offset, Length: uint32(len(data))}
@@ -48,7 +48,7 @@ func Pack(to io.Writer, from *os.File) error {
 	return write(info.Size(), nil)
 }
 
-// Unpack fills an empty file, and reads no further than what Pack wrote.
+// Unpack restores a packed file into the empty file to. It reads no further than the end of the packed data.
 func Unpack(to *os.File, from io.Reader) error {
 	for buf := make([]byte, chunkSize); ; {
 		var p piece

@@ -1,4 +1,4 @@
-// Package sparse copies and stores files that are mostly holes, at the cost of their data alone.
+// Package sparse copies and stores files that are mostly holes, in time and space proportional to their data.
 package sparse
 
 import (
@@ -10,13 +10,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// chunkSize is the unit in which zeros are told from data.
+// chunkSize is the granularity at which runs of zeros are detected.
 const chunkSize = 64 << 10
 
 var zeros [chunkSize]byte
 
-// extents visits the parts of a file that are not holes.
-func extents(f *os.File, visit func(start, end int64) error) error {
+// chunks reads the parts of a file that are not holes.
+func chunks(f *os.File, visit func(offset int64, chunk []byte, isZero bool) error) error {
+	buf := make([]byte, chunkSize)
 	for end := int64(0); ; {
 		start, err := f.Seek(end, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) {
@@ -25,8 +26,11 @@ func extents(f *os.File, visit func(start, end int64) error) error {
 		if err == nil {
 			end, err = f.Seek(start, unix.SEEK_HOLE)
 		}
-		if err == nil {
-			err = visit(start, end)
+		for ; err == nil && start < end; start += chunkSize {
+			chunk := buf[:min(chunkSize, end-start)]
+			if _, err = f.ReadAt(chunk, start); err == nil {
+				err = visit(start, chunk, bytes.Equal(chunk, zeros[:len(chunk)]))
+			}
 		}
 		if err != nil {
 			return err
@@ -34,24 +38,7 @@ func extents(f *os.File, visit func(start, end int64) error) error {
 	}
 }
 
-// chunks reads the parts of a file that are not holes.
-func chunks(f *os.File, visit func(offset int64, chunk []byte, isZero bool) error) error {
-	buf := make([]byte, chunkSize)
-	return extents(f, func(start, end int64) error {
-		for ; start < end; start += chunkSize {
-			chunk := buf[:min(chunkSize, end-start)]
-			if _, err := f.ReadAt(chunk, start); err != nil {
-				return err
-			}
-			if err := visit(start, chunk, bytes.Equal(chunk, zeros[:len(chunk)])); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-}
-
-// Copy fills an empty file. The two share their blocks where the filesystem can do that.
+// Copy copies from into the empty file to. The two files share their blocks if the filesystem supports reflinks.
 func Copy(to, from *os.File) error {
 	if unix.IoctlFileClone(int(to.Fd()), int(from.Fd())) == nil {
 		return nil
@@ -71,7 +58,7 @@ func Copy(to, from *os.File) error {
 	})
 }
 
-// CopyFile is Copy into a new file. It fails if ctx ends first.
+// CopyFile is like Copy, but takes paths and creates the target. It fails if ctx is cancelled first.
 func CopyFile(ctx context.Context, to, from string, mode os.FileMode) error {
 	source, err := os.Open(from)
 	if err != nil {
@@ -86,7 +73,7 @@ func CopyFile(ctx context.Context, to, from string, mode os.FileMode) error {
 	return errors.Join(Copy(target, source), target.Chmod(mode), target.Close())
 }
 
-// Punch makes a part of a file a hole.
+// Punch turns a range of a file into a hole.
 func Punch(f *os.File, start, end int64) error {
 	if start >= end {
 		return nil
@@ -94,13 +81,12 @@ func Punch(f *os.File, start, end int64) error {
 	return unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, start, end-start)
 }
 
-// Dig turns a file's zeros into holes. The file reads the same however far that gets.
+// Dig turns a file's runs of zeros into holes. The content stays the same even if Dig fails partway.
 func Dig(f *os.File) error {
-	var start, end int64 // of a run of zeros, with the holes between them
-	punch := func() error { return Punch(f, start, end) }
+	var start, end int64 // the current run of zeros, including the holes inside it
 	err := chunks(f, func(offset int64, chunk []byte, isZero bool) (err error) {
 		if !isZero {
-			err, start = punch(), end
+			err, start = Punch(f, start, end), end
 			return err
 		}
 		if start == end {
@@ -112,10 +98,10 @@ func Dig(f *os.File) error {
 	if err != nil {
 		return err
 	}
-	return punch()
+	return Punch(f, start, end)
 }
 
-// Used is how much of the disk the files take. Any that is missing takes none.
+// Used returns the disk space that the files occupy. A missing file counts as zero.
 func Used(paths ...string) (bytes int64) {
 	for _, path := range paths {
 		var stat unix.Stat_t

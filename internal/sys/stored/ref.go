@@ -1,5 +1,5 @@
-// Package stored keeps what users name in the state directory, such as volumes and templates. Each is a directory that
-// appears and disappears in one step. It also checks the version of whatever is read back.
+// Package stored manages named objects in the state directory, such as volumes and templates. Each object is a directory that
+// appears and disappears atomically. The package also checks the format version of stored files.
 package stored
 
 import (
@@ -15,14 +15,14 @@ import (
 
 const (
 	maxName, maxNamespace = 128, 63
-	// noNamespace is not a DNS label, so no namespace has this directory.
+	// noNamespace is the directory for objects outside any namespace. It is not a DNS label, so no namespace can collide with it.
 	noNamespace = "_"
 
 	lowerAndDigits = "abcdefghijklmnopqrstuvwxyz0123456789"
 	alphanumeric   = lowerAndDigits + "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 )
 
-// Ref is a name in a Kubernetes namespace, or in none.
+// Ref names an object. Namespace is a Kubernetes namespace, or empty.
 type Ref struct{ Namespace, Name string }
 
 // ParseRef reads NAME or NAMESPACE/NAME, and checks it.
@@ -37,7 +37,7 @@ func ParseRef(s string) (Ref, error) {
 	return r, nil
 }
 
-// Check refuses what is not safe in a path or on a terminal.
+// Check rejects names that are unsafe in a path or on a terminal.
 func (r Ref) Check() error {
 	only := func(s, allowed string) bool { return strings.Trim(s, allowed) == "" }
 	switch {
@@ -53,7 +53,7 @@ func (r Ref) Check() error {
 	return nil
 }
 
-// String is what ParseRef reads.
+// String returns the form that ParseRef accepts.
 func (r Ref) String() string {
 	if r.Namespace == "" {
 		return r.Name
@@ -61,12 +61,12 @@ func (r Ref) String() string {
 	return r.Namespace + "/" + r.Name
 }
 
-// Dir is its directory below top. r must have passed Check.
+// Dir returns the object's directory below top. r must have passed Check.
 func (r Ref) Dir(top string) string {
 	return filepath.Join(top, cmp.Or(r.Namespace, noNamespace), r.Name)
 }
 
-// List returns what is below top, by namespace and then name. Hidden entries are work in progress, and are left out.
+// List returns the objects below top, sorted by namespace and name. It skips hidden entries, which are work in progress.
 func List(top string) ([]Ref, error) {
 	namespaces, err := subdirectories(top)
 	var refs []Ref

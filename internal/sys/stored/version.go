@@ -7,13 +7,13 @@ import (
 	"os"
 )
 
-// ErrDamaged is for content that no release has written, and ErrVersion for another release's.
+// ErrDamaged marks content that no release could have written. ErrVersion marks a format version that this release cannot read.
 var (
 	ErrDamaged = errors.New("damaged")
 	ErrVersion = errors.New("format version")
 )
 
-// CheckVersion refuses any version of a format but the one that this release reads. what names it in the message.
+// CheckVersion fails unless found is the format version that this release reads. what names the file in the error.
 func CheckVersion[V comparable](what string, found, reads V) error {
 	if found != reads {
 		return fmt.Errorf("%s has %w %#v, and this release reads %#v", what, ErrVersion, found, reads)
@@ -21,29 +21,27 @@ func CheckVersion[V comparable](what string, found, reads V) error {
 	return nil
 }
 
-// Decode reads JSON that has a "version" field, and refuses damage or another version.
+// Decode parses JSON that has a "version" field. It fails with ErrDamaged or ErrVersion.
 func Decode(what string, content []byte, version int, into any) error {
-	// The version comes first, because another's fields may have other types.
+	// The version is checked first, because the fields of another version may have other types.
 	var head struct{ Version *int }
-	switch err := json.Unmarshal(content, &head); {
+	err := json.Unmarshal(content, &head)
+	switch {
 	case err != nil:
-		return damaged(what, err)
 	case head.Version == nil:
-		return damaged(what, errors.New("it has no version"))
+		err = errors.New("it has no version")
 	case *head.Version != version:
 		return CheckVersion(what, *head.Version, version)
+	default:
+		err = json.Unmarshal(content, into)
 	}
-	if err := json.Unmarshal(content, into); err != nil {
-		return damaged(what, err)
+	if err != nil {
+		return fmt.Errorf("%s is %w: %w", what, ErrDamaged, err)
 	}
 	return nil
 }
 
-func damaged(what string, cause error) error {
-	return fmt.Errorf("%s is %w: %w", what, ErrDamaged, cause)
-}
-
-// ReadJSON is Decode for a file. A missing one matches fs.ErrNotExist.
+// ReadJSON reads a file and calls Decode. If the file is missing, the error matches fs.ErrNotExist.
 func ReadJSON(path string, version int, into any) error {
 	content, err := os.ReadFile(path)
 	if err != nil {

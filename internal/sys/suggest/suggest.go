@@ -9,7 +9,7 @@ import (
 	"github.com/agnivade/levenshtein"
 )
 
-// Nearest returns the valid name that is closest to typed. There must be at least one.
+// Nearest returns the valid name that is closest to typed. valid must not be empty.
 func Nearest(typed string, valid []string) string {
 	typed = strings.ToLower(typed[:min(len(typed), 128)])
 	return slices.MinFunc(valid, func(a, b string) int {
@@ -17,7 +17,7 @@ func Nearest(typed string, valid []string) string {
 	})
 }
 
-// IsTypo reports whether typed is at most two edits away from valid, and has at least all but one of its length.
+// IsTypo reports whether typed is at most two edits away from valid, and at most one character shorter.
 func IsTypo(typed, valid string) bool {
 	return len(typed) >= len(valid)-1 && len(typed) <= len(valid)+2 && levenshtein.ComputeDistance(typed, valid) <= 2
 }

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// goRuntime is what any Go program needs, once it has started.
+// goRuntime lists the system calls that any Go program needs after start-up.
 var goRuntime = []uint32{
 	unix.SYS_FUTEX, unix.SYS_READ, unix.SYS_WRITE, unix.SYS_CLOSE, unix.SYS_EPOLL_PWAIT, unix.SYS_EPOLL_CTL,
 	unix.SYS_EPOLL_CREATE1, unix.SYS_EVENTFD2, unix.SYS_NANOSLEEP, unix.SYS_CLOCK_GETTIME, unix.SYS_SCHED_YIELD,
@@ -20,17 +20,17 @@ var goRuntime = []uint32{
 	unix.SYS_GETRANDOM, unix.SYS_RESTART_SYSCALL, unix.SYS_EXIT, unix.SYS_EXIT_GROUP, unix.SYS_FCNTL,
 }
 
-// Offsets in seccomp_data. The last is the argument's low half, which is all that clone and socket look at.
+// Offsets in struct seccomp_data. firstArgument is the argument's low 32 bits, which is all that clone and socket use.
 const number, architecture, firstArgument = 0, 4, 16
 
-// Allow makes every call but those with the numbers fail, in all threads and for good. New threads are allowed, and new
-// processes are not. New sockets must be of one of the families.
+// Allow installs a permanent seccomp filter on all threads, under which any system call that is not in numbers fails. The
+// process can still create threads, but no processes, and only sockets of the given families.
 func Allow(numbers []uint32, socketFamilies ...uint32) error {
 	filter, err := compile(slices.Concat(goRuntime, numbers), socketFamilies)
 	if err != nil {
 		return err
 	}
-	// no_new_privs is a thread's, and the filter does not load on one without it.
+	// no_new_privs is set per thread, and the filter must be loaded on a thread that has it.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
@@ -47,10 +47,10 @@ func Allow(numbers []uint32, socketFamilies ...uint32) error {
 	return nil
 }
 
-// compile writes the filter out by hand, because a library's tables of names cost each start more than all the rest.
+// compile builds the BPF program by hand, because loading a library's tables of names would dominate the start-up time.
 func compile(numbers, socketFamilies []uint32) ([]unix.SockFilter, error) {
-	own, ok := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
-	// It has 8 instructions beside the lists, and then the two verdicts.
+	native, ok := map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}[runtime.GOARCH]
+	// The program has 8 fixed instructions, one per list entry, and then the two verdicts.
 	refuse := 8 + len(numbers) + len(socketFamilies)
 	allow := refuse + 1
 	if !ok || allow > math.MaxUint8 {
@@ -65,8 +65,8 @@ func compile(numbers, socketFamilies []uint32) ([]unix.SockFilter, error) {
 		filter = append(filter, unix.SockFilter{Code: unix.BPF_JMP | test, K: value, Jt: uint8(then - next()), Jf: uint8(otherwise - next())})
 	}
 	load(architecture)
-	jump(unix.BPF_JEQ, own, next(), refuse)
-	load(number) // That of an x32 call has a high bit set, and so matches none.
+	jump(unix.BPF_JEQ, native, next(), refuse)
+	load(number) // The number of an x32 call has a high bit set, so it matches no entry.
 	for _, n := range numbers {
 		jump(unix.BPF_JEQ, n, allow, next())
 	}

@@ -1,4 +1,4 @@
-// Package tail keeps the end of output that cannot be trusted, in a form that is safe to log and show.
+// Package tail keeps the end of untrusted output, in a form that is safe to log and display.
 package tail
 
 import (
@@ -16,7 +16,7 @@ const (
 // Buffer is a writer that never blocks and keeps the last few kilobytes.
 type Buffer struct {
 	mu    sync.Mutex
-	bytes []byte
+	bytes []byte // guarded by mu
 	wrote chan struct{}
 }
 
@@ -37,7 +37,7 @@ func (b *Buffer) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Wrote receives once after any number of writes.
+// Wrote returns a channel that signals new output. Several writes may produce a single signal.
 func (b *Buffer) Wrote() <-chan struct{} { return b.wrote }
 
 // Lines returns the lines that are not blank, each passed through Printable.
@@ -57,7 +57,7 @@ func (b *Buffer) String() string {
 	return strings.Join(b.Lines(), "; ")
 }
 
-// Printable cuts text to a line's length, and escapes whatever a terminal or a log would act on.
+// Printable truncates text to about 1 KiB, and escapes the characters that a terminal or a log would interpret.
 func Printable(text string) string {
 	var out strings.Builder
 	for _, r := range text {
