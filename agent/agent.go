@@ -1,7 +1,7 @@
-// Package agent is the guest's first process: it runs containers with crun, as the host asks.
+// Package agent is the guest's init process. It runs containers with crun, at the host's request.
 //
-// Nothing here protects the host, which assumes that the workload has replaced this program. Whatever happens
-// before the first call ends up in a template, so it may depend on no particular container.
+// Nothing here protects the host, which assumes that the workload has replaced this program. Everything that happens before the
+// first call is saved in the boot cache, so it must not depend on any particular container.
 package agent
 
 import (
@@ -21,7 +21,7 @@ import (
 // Run prepares the guest and serves the host. It returns only on failure.
 func Run() error {
 	if os.Getpid() != 1 {
-		return errors.New("this program runs only as the first process of an agentvm guest")
+		return errors.New("this program runs only as the init process of an agentvm guest")
 	}
 	if err := boot(); err != nil {
 		return err

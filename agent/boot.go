@@ -16,20 +16,20 @@ import (
 const (
 	cgroupRoot = "/sys/fs/cgroup"
 
-	// openFiles is what a container inherits when its spec sets no limit, as it would from containerd.
+	// openFiles is the RLIMIT_NOFILE that a container inherits if its spec sets none, as it would from containerd.
 	openFiles = 1 << 20
 )
 
-// sysctls keep a small VM from refusing what a container would get on a large host.
+// sysctls raise the limits of a small VM to what a container would get on a large host.
 var sysctls = map[string]string{
 	"fs/nr_open":  "1073741816",
 	"fs/file-max": "1073741816",
-	// Memory is refused when it is used, by the container's limit, and not when it is reserved.
+	// The container's limit then applies when memory is used, and not when it is reserved.
 	"vm/overcommit_memory":        "1",
 	"fs/inotify/max_user_watches": "524288",
 }
 
-// boot turns the bare initramfs into a system that crun can work in.
+// boot turns the bare initramfs into a system in which crun can run.
 func boot() error {
 	if err := remountRoot(); err != nil {
 		return fmt.Errorf("remount the root: %w", err)
@@ -71,8 +71,8 @@ func boot() error {
 	return syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: openFiles, Max: openFiles})
 }
 
-// remountRoot moves into a read-only bind of the initramfs. pivot_root refuses to leave the initramfs itself,
-// and crun copies its own binary for every run unless that is on a read-only mount.
+// remountRoot moves into a read-only bind mount of the initramfs. pivot_root refuses to leave the initramfs itself, and crun
+// copies its binary on every run unless the binary is on a read-only mount.
 func remountRoot() error {
 	if err := unix.Mount("/", "/tmp", "", unix.MS_BIND, ""); err != nil {
 		return err
@@ -89,8 +89,8 @@ func remountRoot() error {
 	return unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_BIND|unix.MS_RDONLY, "")
 }
 
-// reseed makes the kernel's random numbers depend on entropy at once. Every clone of a template has the same
-// generator until then.
+// reseed adds entropy to the kernel's random number generator, and reseeds it at once. Until then, all guests restored from one
+// snapshot produce the same numbers.
 func reseed(entropy []byte) error {
 	fd, err := unix.Open("/dev/urandom", unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	if err != nil {

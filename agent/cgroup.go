@@ -19,16 +19,16 @@ func cgroupOf(container string) cgroup {
 	return cgroup(cgroupRoot + wire.CgroupParent + "/" + container)
 }
 
-// everyContainer is the parent of their cgroups.
-const everyContainer = cgroup(cgroupRoot + wire.CgroupParent)
+// allContainers is the parent of the containers' cgroups.
+const allContainers = cgroup(cgroupRoot + wire.CgroupParent)
 
-// limitPod makes the guest reclaim what earlier containers have left in its cache, before the host's limit on the pod is
-// reached. There is some room for the pause container, which that limit does not count.
+// limitPod limits the memory of all containers together, so that the guest reclaims the cache of earlier containers before it
+// reaches the host's limit on the pod. It adds 4 MiB for the pause container, which the pod's limit does not count.
 func limitPod(bytes int64) error {
 	if bytes == 0 {
 		return nil
 	}
-	return everyContainer.write("memory.max", strconv.FormatInt(bytes+4<<20, 10))
+	return allContainers.write("memory.max", strconv.FormatInt(bytes+4<<20, 10))
 }
 
 func (c cgroup) path(file string) string { return string(c) + "/" + file }
@@ -52,18 +52,18 @@ func (c cgroup) stats() (map[string]string, error) {
 	return files, nil
 }
 
-// signal reaches every process, also in cgroups that the workload made below its own.
+// signal signals every process in the cgroup, and in any cgroups that the workload has created below it.
 func (c cgroup) signal(sig syscall.Signal) error {
 	if sig == syscall.SIGKILL {
 		return c.write("cgroup.kill", "1")
 	}
 	for _, pid := range c.processes() {
-		_ = syscall.Kill(pid, sig) // It may have exited since.
+		_ = syscall.Kill(pid, sig) // The process may have exited meanwhile.
 	}
 	return nil
 }
 
-// processes includes those in the cgroups below. A cgroup that has gone has none.
+// processes lists the PIDs in the cgroup and its descendants. A deleted cgroup has no processes.
 func (c cgroup) processes() (pids []int) {
 	procs, _ := os.ReadFile(c.path("cgroup.procs"))
 	for field := range strings.FieldsSeq(string(procs)) {
@@ -96,7 +96,7 @@ func (c cgroup) oomKills() uint64 {
 	return counter(string(content), "oom_kill")
 }
 
-// waitAbove returns a counter in an events file, once it exceeds floor.
+// waitAbove waits until a counter in an events file exceeds floor, and returns the counter.
 func (c cgroup) waitAbove(ctx context.Context, file, key string, floor uint64) (value uint64, err error) {
 	f, err := os.Open(c.path(file))
 	if err != nil {

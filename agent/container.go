@@ -9,13 +9,13 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// container is guarded by the service's lock.
+// container is a container that has been created or adopted, and not yet deleted.
 type container struct {
 	cgroup    cgroup
-	processes map[string]*process // by exec ID; the first process has none
+	processes map[string]*process // by exec ID, which is empty for the init process; guarded by service.mu
 
-	// founder is true if every container ends with this one, and adopted if it is frozen until it is started.
-	founder, adopted atomic.Bool
+	primary atomic.Bool // the VM was made for this container, and all other containers end with it
+	adopted atomic.Bool // the container was restored from a snapshot, and stays frozen until Start
 
 	lifetime context.Context // ends when the container is deleted
 	end      context.CancelFunc
@@ -28,19 +28,19 @@ type process struct {
 	done  chan struct{}
 }
 
-// launch makes a process with spawn, and follows it. ended runs after its exit, before the host is told.
-func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*stdio) (*child, error), ended func()) (*process, error) {
+// launch creates a process by calling spawn, and waits for its exit in the background. onExit runs before the host is told.
+func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*stdio) (*child, error), onExit func()) (*process, error) {
 	stdio, err := newStdio(s.link, spec, s.crun.tempPath())
 	if err != nil {
 		return nil, err
 	}
 	child, err := spawn(stdio)
-	if err == nil {
-		if err = stdio.connect(); err != nil {
-			_ = s.crun.reaper.signal(child, syscall.SIGKILL)
-		}
-	}
 	if err != nil {
+		stdio.close()
+		return nil, err
+	}
+	if err := stdio.connect(); err != nil {
+		_ = s.crun.reaper.signal(child, syscall.SIGKILL)
 		stdio.close()
 		return nil, err
 	}
@@ -48,11 +48,11 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 	p := &process{child: child, stdio: stdio, done: make(chan struct{})}
 	go func() {
 		<-child.exited
-		ended()
+		onExit()
 		p.exit = &wire.Exit{
 			Status:      child.status,
-			StdoutBytes: stdio.outputs[1].settle(),
-			StderrBytes: stdio.outputs[2].settle(),
+			StdoutBytes: stdio.outputs[1].flush(),
+			StderrBytes: stdio.outputs[2].flush(),
 			OomKills:    cgroupOf(ref.GetContainer()).oomKills(),
 		}
 		close(p.done)
@@ -60,15 +60,14 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 	return p, nil
 }
 
-// sweep follows the exit of a container's first process. Where the PID namespace is shared, the kernel does not end the
-// others.
-func (s *service) sweep(id string, c *container) {
-	_ = os.Remove(namespacesOf(id)) // The PID may become another's.
-	if !c.founder.Load() {
-		_ = c.cgroup.signal(syscall.SIGKILL) // It may have been deleted.
+// afterInitExit kills a container's remaining processes, which the kernel does not do in a shared PID namespace.
+func (s *service) afterInitExit(id string, c *container) {
+	_ = os.Remove(namespacesOf(id)) // The link contains the PID, which may be reused.
+	if !c.primary.Load() {
+		_ = c.cgroup.signal(syscall.SIGKILL) // The cgroup may have been deleted.
 		return
 	}
-	_ = everyContainer.signal(syscall.SIGKILL) // The end of the VM does the same.
-	s.shares.Load().Settle()                   // The host ends it when it hears of this exit.
+	_ = allContainers.signal(syscall.SIGKILL) // Stopping the VM would kill them too.
+	s.shares.Load().Drain()                   // The host stops the VM as soon as it hears of this exit.
 	s.disks.Sync()
 }

@@ -24,7 +24,7 @@ type crun struct {
 	scratch atomic.Uint64
 }
 
-// tempPath returns a name for a file that lasts for one call.
+// tempPath returns a unique path for a temporary file.
 func (c *crun) tempPath() string {
 	return "/tmp/" + strconv.FormatUint(c.scratch.Add(1), 10)
 }
@@ -41,34 +41,33 @@ func (c *crun) create(r *wire.CreateRequest, stdio *stdio) (*child, error) {
 	if err := os.WriteFile(bundleOf(id)+"/config.json", r.GetSpec(), 0o600); err != nil {
 		return nil, err
 	}
-	var first *child
+	var initProcess *child
 	if err := withSubpaths(r.GetSubpaths(), func() (err error) {
-		first, err = c.spawn(id, stdio, "create", "--bundle", bundleOf(id))
+		initProcess, err = c.spawn(id, stdio, "create", "--bundle", bundleOf(id))
 		return err
 	}); err != nil {
 		return nil, err
 	}
-	return first, os.Symlink("/proc/"+strconv.Itoa(first.pid)+"/ns", namespacesOf(id))
+	return initProcess, os.Symlink("/proc/"+strconv.Itoa(initProcess.pid)+"/ns", namespacesOf(id))
 }
 
-// withSubpaths has them in place while mount gives a container its own copies.
+// withSubpaths stages the subpaths while mount runs, which binds them into a container.
 func withSubpaths(subpaths []*wire.Subpath, mount func() error) error {
 	for _, subpath := range subpaths {
 		if err := volumes.Stage(subpath); err != nil {
-			return err
+			return fmt.Errorf("mount the subPath %s: %w", subpath.GetPath(), err)
 		}
 		defer volumes.Unstage(subpath)
 	}
 	return mount()
 }
 
-// start does by itself all that `crun start` would, which saves a process on every start: it releases the first
-// process, which waits for a byte on a FIFO.
+// start releases the init process, which waits for a byte on a FIFO. `crun start` does no more, and would cost a process.
 func (c *crun) start(id string) error {
 	path := stateDir + "/" + id + "/exec.fifo"
 	fifo, err := syscall.Open(path, syscall.O_WRONLY|syscall.O_NONBLOCK|syscall.O_CLOEXEC, 0)
 	if err != nil {
-		return c.run(nil, "start", id) // It knows why.
+		return c.run(nil, "start", id) // crun can explain the failure.
 	}
 	unlinkErr := syscall.Unlink(path)
 	_, err = syscall.Write(fifo, []byte{0})
@@ -102,7 +101,7 @@ func (c *crun) withFile(content []byte, use func(path string) error) error {
 	return use(path)
 }
 
-// spawn runs a command that leaves a process behind in the container, and adopts that process.
+// spawn runs a crun command that leaves a process behind in the container, and adopts that process.
 func (c *crun) spawn(id string, stdio *stdio, args ...string) (*child, error) {
 	pidFile := c.tempPath()
 	defer os.Remove(pidFile) //nolint:errcheck // It is absent if crun failed.
@@ -122,7 +121,7 @@ func (c *crun) spawn(id string, stdio *stdio, args ...string) (*child, error) {
 	})
 }
 
-// run waits for crun. Its standard files become the container's, so its own errors come through a log.
+// run runs crun and waits for it. The container inherits crun's standard streams, so crun's errors are read from a log.
 func (c *crun) run(files []*os.File, args ...string) error {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {
@@ -153,7 +152,7 @@ func (c *crun) run(files []*os.File, args ...string) error {
 	return fmt.Errorf("OCI runtime %s failed: %s", args[0], runcWords.Replace(lastLogMessage(string(text), process.status)))
 }
 
-// runcWords has the phrases by which Docker chooses between the exit statuses 125, 126 and 127.
+// runcWords rewrites crun's errors into the phrases from which Docker chooses the exit status 125, 126 or 127.
 var runcWords = strings.NewReplacer(
 	"No such file or directory", "no such file or directory",
 	"Permission denied", "permission denied",

@@ -17,12 +17,12 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/stream"
 )
 
-// link sorts the host's connections by channel. As a net.Listener, it yields the control connections.
+// link routes the host's connections by channel. As a net.Listener, it yields the control connections.
 type link struct {
 	control chan net.Conn
 
 	mu      sync.Mutex
-	streams map[uint32]*stream.Stream
+	streams map[uint32]*stream.Stream // guarded by mu
 }
 
 func newLink() *link {
@@ -33,8 +33,8 @@ func (l *link) Accept() (net.Conn, error) { return <-l.control, nil }
 func (l *link) Close() error              { return nil }
 func (l *link) Addr() net.Addr            { return &vsock.Addr{Port: wire.VsockPort} }
 
-// stream returns a channel's stream. The host connects it and names it in a call at the same time, so whichever
-// arrives first creates it. It lasts until the host closes it.
+// stream returns a channel's stream. The host connects a channel and names it in a call concurrently, so whichever arrives first
+// creates the stream. The stream lasts until the host closes it.
 func (l *link) stream(channel uint32) *stream.Stream {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -54,15 +54,15 @@ func (l *link) stream(channel uint32) *stream.Stream {
 	return s
 }
 
-// reset frees every channel for a new host. The caller closes the streams, once they are out of use.
-func (l *link) reset() (former map[uint32]*stream.Stream) {
+// reset frees every channel for a new host. The caller closes the returned streams once nothing uses them.
+func (l *link) reset() (previous map[uint32]*stream.Stream) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	former, l.streams = l.streams, map[uint32]*stream.Stream{}
-	return former
+	previous, l.streams = l.streams, map[uint32]*stream.Stream{}
+	return previous
 }
 
-func (l *link) sort(conn net.Conn) {
+func (l *link) route(conn net.Conn) {
 	switch channel, err := wire.ReadChannel(conn); {
 	case err != nil:
 		_ = conn.Close()
@@ -73,14 +73,14 @@ func (l *link) sort(conn net.Conn) {
 	}
 }
 
-// listen takes connections until the transport fails.
+// listen accepts connections until the transport fails.
 func (l *link) listen() error {
 	if os.Getenv(wire.SerialLinkEnv) == "1" {
 		port, err := openSerialPort()
 		if err != nil {
 			return err
 		}
-		return mux.Serve(port, l.sort)
+		return mux.Serve(port, l.route)
 	}
 	listener, err := vsock.ListenContextID(^uint32(0), wire.VsockPort, nil)
 	if err != nil {
@@ -95,7 +95,7 @@ func (l *link) listen() error {
 		if err != nil {
 			return err
 		}
-		go l.sort(quietConn{conn, quiet.File{Raw: raw}})
+		go l.route(quietConn{conn, quiet.File{Raw: raw}})
 	}
 }
 
@@ -107,8 +107,8 @@ type quietConn struct {
 func (c quietConn) Read(p []byte) (int, error)  { return c.file.Read(p) }
 func (c quietConn) Write(p []byte) (int, error) { return c.file.Write(p) }
 
-// The driver announces the port, and then the host's connection to it, some time after init has started.
-// Both waits are over before a template is saved.
+// serialRetry is the polling interval for the serial port. The driver announces the port, and then the host's connection, some
+// time after the agent starts. Both waits end before the boot cache saves the guest.
 const serialRetry = 5 * time.Millisecond
 
 type serialPort struct{ *os.File }

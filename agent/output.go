@@ -14,38 +14,37 @@ const (
 	maxBacklog = 1 << 20
 )
 
-// output copies a pipe or terminal to a stream, and can say how much had been written when its process exited.
-// Waiting for EOF would not do, because the process may have left children that keep the pipe open.
+// output copies a pipe or terminal to a stream, and reports how much had been written when the process exited. It cannot wait for
+// EOF, because the process may have left children that keep the pipe open.
 type output struct {
 	from *os.File
-	to   *joint
-	// terminal makes the output end with the process, as under runc. Clients wait for that.
+	to   *endpoint
+	// terminal makes the output end when the process exits, as under runc. Clients wait for that end.
 	terminal bool
 
-	settling sync.Once
-	settled  chan uint64
+	reportOnce sync.Once
+	flushed    chan uint64
 }
 
-func startOutput(from *os.File, to *joint, terminal bool) *output {
-	o := &output{from: from, to: to, terminal: terminal, settled: make(chan uint64, 1)}
+func startOutput(from *os.File, to *endpoint, terminal bool) *output {
+	o := &output{from: from, to: to, terminal: terminal, flushed: make(chan uint64, 1)}
 	go o.copy()
 	return o
 }
 
-// settle returns a count that covers everything written so far, without waiting for the host to read it.
-// It may be called once.
-func (o *output) settle() uint64 {
+// flush queues everything written so far and returns the total, without waiting for the host to read it. Call it only once.
+func (o *output) flush() uint64 {
 	if o == nil {
 		return 0
 	}
-	o.to.overdraw(maxBacklog + 2*outputBuffer)
-	_ = o.from.SetReadDeadline(time.Unix(1, 0)) // This fails only after the copy has ended, which settles too.
-	return <-o.settled
+	o.to.extendWindow(maxBacklog + 2*outputBuffer)
+	_ = o.from.SetReadDeadline(time.Unix(1, 0)) // This fails only after copy has ended, which also reports the total.
+	return <-o.flushed
 }
 
 func (o *output) copy() {
 	var total uint64
-	report := func() { o.settling.Do(func() { o.settled <- o.to.count() }) }
+	report := func() { o.reportOnce.Do(func() { o.flushed <- o.to.count() }) }
 	defer report()
 	defer o.to.closeWrite()
 
@@ -63,22 +62,25 @@ func (o *output) copy() {
 			}
 			continue
 		}
-		_ = o.from.SetReadDeadline(time.Time{}) // If the file has been closed, the next read says so.
+		// flush has set the deadline to interrupt the read. If the file has been closed since, the next read reports it.
+		_ = o.from.SetReadDeadline(time.Time{})
 		for limit := total + maxBacklog; total < limit; {
-			if n := o.readNow(buf); n <= 0 || !send(n) {
+			if n := readNow(o.from, buf); n <= 0 || !send(n) {
 				break
 			}
 		}
-		if report(); o.terminal {
+		report()
+		if o.terminal {
 			return
 		}
 	}
 }
 
-// readNow reads what is there, without waiting for more.
-func (o *output) readNow(buf []byte) (n int) {
-	if raw, err := o.from.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { n, _ = syscall.Read(int(fd), buf) })
-	}
+// readNow reads the available data, without waiting for more.
+func readNow(from *os.File, buf []byte) (n int) {
+	_ = withFD(from, func(fd int) (err error) { // After an error, n is not positive.
+		n, err = syscall.Read(fd, buf)
+		return err
+	})
 	return n
 }

@@ -7,11 +7,11 @@ import (
 	"syscall"
 )
 
-// reaper is the one place that waits for children. Container processes become children when crun exits.
+// reaper is the only place that waits for children. Container processes become the agent's children when crun exits.
 type reaper struct {
-	mu       sync.Mutex
+	mu       sync.Mutex // guards the fields below
 	children map[int]*child
-	// An adopted process can die before its PID is known, so unknown exits are kept while adoptions are open.
+	// An adopted process can exit before its PID is known, so unknown exits are kept while any adoption is in progress.
 	adoptions int
 	unclaimed map[int]uint32
 }
@@ -60,7 +60,7 @@ func (r *reaper) reap() {
 	}
 }
 
-// adopt calls start, which causes a child to exist and returns its PID.
+// adopt calls start, which creates a child and returns its PID, and then tracks the child's exit.
 func (r *reaper) adopt(start func() (int, error)) (*child, error) {
 	r.mu.Lock()
 	r.adoptions++
@@ -72,7 +72,8 @@ func (r *reaper) adopt(start func() (int, error)) (*child, error) {
 	defer r.mu.Unlock()
 	status, dead := r.unclaimed[pid]
 	delete(r.unclaimed, pid)
-	if r.adoptions--; r.adoptions == 0 {
+	r.adoptions--
+	if r.adoptions == 0 {
 		clear(r.unclaimed)
 	}
 	if err != nil {
@@ -87,7 +88,7 @@ func (r *reaper) adopt(start func() (int, error)) (*child, error) {
 	return c, nil
 }
 
-// signal does nothing to a child that has been reaped, whose PID may be another's by now.
+// signal signals a child, unless the child has been reaped and its PID may have been reused.
 func (r *reaper) signal(c *child, sig syscall.Signal) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()

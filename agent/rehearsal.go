@@ -21,7 +21,7 @@ import (
 //go:embed rehearsal.json.in
 var rehearsalSpec string
 
-// Rehearse leaves the kernel's caches filled, the agent's lazy tables built and its heap collected.
+// Rehearse runs a throwaway container, which fills the kernel's caches. It also builds the agent's lazy tables.
 func (s *service) Rehearse(ctx context.Context, _ *empty) (*empty, error) {
 	protoregistry.GlobalTypes.RangeMessages(func(kind protoreflect.MessageType) bool {
 		_ = proto.Unmarshal(nil, kind.New().Interface()) // The first use builds a type's tables.
@@ -29,14 +29,14 @@ func (s *service) Rehearse(ctx context.Context, _ *empty) (*empty, error) {
 	})
 	err := errors.Join(growPerCPUMemory(), s.withRehearsal(ctx, "null", func(id string) error { return s.runToEnd(ctx, id) }))
 	runtime.GC()
-	time.Sleep(200 * time.Millisecond) // The kernel frees the container's remains in the background, and does not say when.
-	// See guest/kernel/report-now.c. Another kernel reports in its own time.
+	time.Sleep(200 * time.Millisecond) // The kernel frees the container's resources in the background, and does not say when.
+	// Report the free pages to the host now: see guest/kernel/report-now.c. Other kernels report them later.
 	_ = os.WriteFile("/sys/module/page_reporting/parameters/now", []byte("1"), 0)
 	return &empty{}, err
 }
 
-// growPerCPUMemory uses up the kernel's first chunk, with cgroups that stay. Otherwise a container's cgroup may, and its clone
-// then has 2 MiB of its own for the next chunk's accounts.
+// growPerCPUMemory fills the kernel's first per-CPU chunk with cgroups that are never removed. Otherwise a container's cgroup may
+// fill it, and each restored guest then spends 2 MiB of private memory on accounting for the next chunk.
 func growPerCPUMemory() (err error) {
 	for i := range 8 {
 		err = errors.Join(err, os.Mkdir(fmt.Sprint(cgroupRoot, "/ballast-", i), 0o755))
@@ -44,7 +44,7 @@ func growPerCPUMemory() (err error) {
 	return err
 }
 
-// withRehearsal creates a container of the guest's own files, and removes it after use.
+// withRehearsal creates a container from the guest's own files, calls use, and deletes the container.
 func (s *service) withRehearsal(ctx context.Context, seccompJSON string, use func(id string) error) (err error) {
 	const id, root = "rehearsal", "/run/rehearsal"
 	loader, _ := filepath.Glob("/lib*") // The pattern is valid.
@@ -71,4 +71,30 @@ func (s *service) runToEnd(ctx context.Context, id string) error {
 		return fmt.Errorf("its container exited with status %d", exit.GetStatus())
 	}
 	return err
+}
+
+// filterCache is where crun looks for a filter before it compiles one.
+const filterCache = stateDir + "/.cache/seccomp"
+
+// Compile compiles a seccomp profile by creating a container with it, because crun offers no other way.
+func (s *service) Compile(ctx context.Context, profile *wire.Profile) (*wire.Filter, error) {
+	if err := s.withRehearsal(ctx, string(profile.GetJson()), func(string) error { return nil }); err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(filterCache)
+	if len(entries) != 1 {
+		return nil, errors.Join(errors.New("crun has not cached one filter"), err)
+	}
+	program, err := os.ReadFile(filepath.Join(filterCache, entries[0].Name()))
+	return &wire.Filter{Name: entries[0].Name(), Program: program}, err
+}
+
+func cacheFilter(f *wire.Filter) error {
+	if f == nil {
+		return nil
+	}
+	if err := os.MkdirAll(filterCache, 0o700); err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(filterCache, filepath.Base(f.GetName())), f.GetProgram(), 0o600)
 }

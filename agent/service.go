@@ -22,7 +22,7 @@ import (
 
 type empty = emptypb.Empty
 
-// service answers the host's calls. The host keeps the lifecycle's rules, so it checks only what exists.
+// service answers the host's calls. The host enforces the lifecycle, so the service checks only that a process exists.
 type service struct {
 	link   *link
 	netns  *netconf.Netns
@@ -31,10 +31,10 @@ type service struct {
 	disks  *disks.Set
 	clock  clock.Service
 
-	// changing is held while a container is created or deleted, since the host may give up on the one and ask for the other.
+	// changing serializes Create and Delete, because the host may give up on a Create and send a Delete. It is taken before mu.
 	changing   sync.Mutex
 	mu         sync.Mutex
-	containers map[string]*container
+	containers map[string]*container // guarded by mu
 }
 
 func (s *service) find(id, exec string) (*container, *process, error) {
@@ -59,10 +59,10 @@ func (s *service) Init(_ context.Context, r *wire.InitRequest) (*empty, error) {
 	if err := reseed(r.GetEntropy()); err != nil {
 		return nil, fmt.Errorf("seed the random number generator: %w", err)
 	}
-	if err := keepFilter(r.GetFilter()); err != nil {
+	if err := cacheFilter(r.GetFilter()); err != nil {
 		return nil, fmt.Errorf("keep the seccomp filter: %w", err)
 	}
-	return &empty{}, s.carryOn(r.GetPurpose())
+	return &empty{}, s.resume(r.GetPurpose())
 }
 
 func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, error) {
@@ -73,16 +73,16 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 		return nil, err
 	}
 	c := &container{cgroup: cgroupOf(id)}
-	c.founder.Store(r.GetFounder())
-	first, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
+	c.primary.Store(r.GetFounder())
+	initProcess, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
 		if err := s.disks.Mount(id, r.GetDisks()); err != nil {
 			return nil, err
 		}
 		return s.crun.create(r, stdio)
-	}, func() { s.sweep(id, c) })
+	}, func() { s.afterInitExit(id, c) })
 	if err != nil {
 		if !r.GetFounder() {
-			_ = s.crun.delete(id) // The guest lives on. There may be nothing to delete.
+			_ = s.crun.delete(id) // The guest keeps running, so clean up. There may be nothing to delete.
 		}
 		return nil, err
 	}
@@ -91,7 +91,7 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 			return nil, fmt.Errorf("take over the container's network namespace: %w", err)
 		}
 	}
-	c.processes = map[string]*process{"": first}
+	c.processes = map[string]*process{"": initProcess}
 	c.lifetime, c.end = context.WithCancel(context.Background())
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -105,7 +105,7 @@ func (s *service) Start(ctx context.Context, r *wire.StartRequest) (*empty, erro
 			return nil, err
 		}
 	}
-	// The file server's notice of a change may still be on its way.
+	// Refresh the changed files, because the file server's notice may still be on its way.
 	for _, path := range r.GetChanged() {
 		if err := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_FORCE_SYNC, unix.STATX_BASIC_STATS, new(unix.Statx_t)); err != nil {
 			return nil, fmt.Errorf("look at %s again: %w", path, err)
@@ -124,7 +124,7 @@ func (s *service) Configure(_ context.Context, r *wire.ConfigureRequest) (*empty
 func (s *service) Forward(_ context.Context, r *wire.ForwardRequest) (*empty, error) {
 	conn, err := s.netns.DialLoopback(uint16(r.GetPort()))
 	if err == nil {
-		go s.link.stream(r.GetChannel()).Splice(conn, math.MaxInt64) // The host knows whether its client is there.
+		go s.link.stream(r.GetChannel()).Splice(conn, math.MaxInt64) // No timeout: only the host knows if the client has left.
 	}
 	return &empty{}, err
 }
@@ -202,7 +202,7 @@ func (s *service) Delete(_ context.Context, r *wire.ProcessRef) (*empty, error) 
 	return &empty{}, nil
 }
 
-// deleteContainer also follows a Create that has failed.
+// deleteContainer deletes a container, or cleans up after a Create that failed.
 func (s *service) deleteContainer(id string) error {
 	s.changing.Lock()
 	defer s.changing.Unlock()

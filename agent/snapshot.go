@@ -15,10 +15,10 @@ import (
 )
 
 func (s *service) Quiesce(ctx context.Context, r *wire.QuiesceRequest) (*empty, error) {
-	if err := everyContainer.freeze(ctx, true); err != nil {
+	if err := allContainers.freeze(ctx, true); err != nil {
 		return nil, fmt.Errorf("freeze the workload: %w", err)
 	}
-	// An exit that is not told now would wait for the next wake.
+	// Finish reporting the exits that have happened, or the host would not hear of them until the guest resumes.
 	for _, p := range s.allProcesses() {
 		select {
 		case <-p.child.exited:
@@ -33,15 +33,15 @@ func (s *service) Quiesce(ctx context.Context, r *wire.QuiesceRequest) (*empty, 
 			}
 		}
 	}
-	// What the workload has written is then safe, even if it is never woken.
+	// Make the workload's writes durable, in case the guest never resumes.
 	unix.Sync()
 	if r.GetPurpose() == wire.Purpose_CHECKPOINT {
-		// The file server saves each file that the guest knows, also those that are deleted and only cached.
+		// The file server saves every file that the guest knows, so forget the deleted files that are only cached.
 		if err := os.WriteFile("/proc/sys/vm/drop_caches", []byte("2"), 0); err != nil {
 			return nil, err
 		}
 	}
-	s.shares.Load().Settle()
+	s.shares.Load().Drain()
 	return &empty{}, nil
 }
 
@@ -56,37 +56,37 @@ func (s *service) allProcesses() (all []*process) {
 	return all
 }
 
-// carryOn undoes Quiesce. Under a new host, each container stays frozen until it is adopted and started.
-func (s *service) carryOn(purpose wire.Purpose) error {
+// resume undoes Quiesce. Under a new host, each container stays frozen until it is adopted and started.
+func (s *service) resume(purpose wire.Purpose) error {
 	if purpose != wire.Purpose_SUSPEND {
 		if err := s.leaveHost(purpose); err != nil {
 			return err
 		}
 	}
-	return everyContainer.freeze(context.Background(), false)
+	return allContainers.freeze(context.Background(), false)
 }
 
-// leaveHost drops all that belongs to the host that the guest was saved under. Execs run on, and are no longer followed.
+// leaveHost drops all state that belongs to the host that saved the guest. Execs keep running, but are no longer tracked.
 func (s *service) leaveHost(purpose wire.Purpose) (err error) {
 	for _, p := range s.allProcesses() {
-		p.stdio.join([3]uint32{})
+		p.stdio.attach([3]uint32{})
 	}
 	s.mu.Lock()
 	for _, c := range s.containers {
 		c.processes = map[string]*process{"": c.processes[""]}
-		c.founder.Store(false)
+		c.primary.Store(false)
 		err = errors.Join(err, c.cgroup.write("cgroup.freeze", "1"))
 	}
 	s.mu.Unlock()
-	for _, former := range s.link.reset() {
-		defer former.Close() //nolint:errcheck // It never fails.
+	for _, previous := range s.link.reset() {
+		defer previous.Close() //nolint:errcheck // It never fails.
 	}
 	files := s.link.stream(wire.FilesChannel)
 	if purpose == wire.Purpose_CHECKPOINT {
-		s.shares.Load().Continue(files)
+		s.shares.Load().SwitchServer(files)
 		return err
 	}
-	if err := errors.Join(err, s.shares.Load().Unmount(), volumes.RemoveAll(), everyContainer.write("memory.max", "max")); err != nil {
+	if err := errors.Join(err, s.shares.Load().Unmount(), volumes.RemoveAll(), allContainers.write("memory.max", "max")); err != nil {
 		return err
 	}
 	shares, err := fuserelay.Mount(wire.SharesDir, files)
@@ -97,21 +97,21 @@ func (s *service) leaveHost(purpose wire.Purpose) (err error) {
 }
 
 func (s *service) Adopt(_ context.Context, r *wire.AdoptRequest) (*wire.OOMCount, error) {
-	c, first, err := s.find(r.GetContainer(), "")
+	c, initProcess, err := s.find(r.GetContainer(), "")
 	if err != nil {
 		return nil, err
 	}
 	if err := errors.Join(s.shares.Load().CatchUp(), limitPod(r.GetPodMemory()), s.disks.Mount(r.GetContainer(), r.GetDisks())); err != nil {
 		return nil, err
 	}
-	if err := withSubpaths(r.GetSubpaths(), func() error { return inside.Renew(first.child.pid, r) }); err != nil {
+	if err := withSubpaths(r.GetSubpaths(), func() error { return inside.Renew(initProcess.child.pid, r) }); err != nil {
 		return nil, err
 	}
 	for _, pid := range c.cgroup.processes() {
 		inside.ResetConnections(pid)
 	}
-	first.stdio.join(channelsOf(r.GetStdio()))
-	c.founder.Store(r.GetFounder())
+	initProcess.stdio.attach(channelsOf(r.GetStdio()))
+	c.primary.Store(r.GetFounder())
 	c.adopted.Store(true)
 	return &wire.OOMCount{Kills: c.cgroup.oomKills()}, nil
 }

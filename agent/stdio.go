@@ -13,17 +13,17 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// stdio joins one process to its streams, through pipes or a terminal.
+// stdio connects one process to its streams, through pipes or a terminal.
 type stdio struct {
 	link     *link
 	channels [3]uint32
 
-	child    [3]*os.File       // what the process inherits; nil means /dev/null
-	ours     [3]*os.File       // the other ends
-	console  *net.UnixListener // where crun sends the terminal that it made
-	terminal *os.File
-	outputs  [3]*output
-	joints   [3]*joint // nil where the process has /dev/null
+	child     [3]*os.File       // what the process inherits; nil means /dev/null
+	ours      [3]*os.File       // the agent's ends
+	console   *net.UnixListener // where crun sends the terminal that it has created
+	terminal  *os.File
+	outputs   [3]*output
+	endpoints [3]*endpoint // nil where the process has /dev/null
 }
 
 func newStdio(link *link, spec *wire.Stdio, socketPath string) (*stdio, error) {
@@ -50,7 +50,7 @@ func newStdio(link *link, spec *wire.Stdio, socketPath string) (*stdio, error) {
 	return s, nil
 }
 
-// connect starts copying, once crun has made the process.
+// connect starts copying, once crun has created the process.
 func (s *stdio) connect() error {
 	closeAll(s.child[:]...)
 	if s.console != nil {
@@ -59,24 +59,24 @@ func (s *stdio) connect() error {
 			return fmt.Errorf("receive the terminal: %w", err)
 		}
 		s.terminal, s.ours = terminal, [3]*os.File{terminal, terminal}
-		// Reading a terminal fails while nothing has its other side open, and the process may open that again.
+		// Reading a terminal fails while its peer is closed, and the process may close the peer and reopen it later.
 		if s.child[0], err = openPeer(terminal); err != nil {
 			return fmt.Errorf("hold the terminal: %w", err)
 		}
 	}
 	for fd, file := range s.ours {
 		if file != nil {
-			s.joints[fd] = newJoint()
+			s.endpoints[fd] = newEndpoint()
 		}
 	}
-	s.join(s.channels)
+	s.attach(s.channels)
 	for fd, file := range s.ours {
 		switch {
 		case file == nil:
 		case fd == 0:
-			go s.feed(file, s.joints[fd])
+			go s.feed(file, s.endpoints[fd])
 		default:
-			s.outputs[fd] = startOutput(file, s.joints[fd], file == s.terminal)
+			s.outputs[fd] = startOutput(file, s.endpoints[fd], file == s.terminal)
 		}
 	}
 	return nil
@@ -86,22 +86,22 @@ func channelsOf(spec *wire.Stdio) [3]uint32 {
 	return [3]uint32{spec.GetStdin(), spec.GetStdout(), spec.GetStderr()}
 }
 
-// join moves the process to other streams. Where it has none, its output is dropped and its input waits.
-func (s *stdio) join(channels [3]uint32) {
-	for fd, j := range s.joints {
+// attach switches the process to other streams. On channel 0, output is discarded and input waits.
+func (s *stdio) attach(channels [3]uint32) {
+	for fd, e := range s.endpoints {
 		switch {
-		case j == nil:
+		case e == nil:
 		case channels[fd] == 0:
-			j.join(nil)
+			e.attach(nil)
 		default:
-			j.join(s.link.stream(channels[fd]))
+			e.attach(s.link.stream(channels[fd]))
 		}
 	}
 }
 
 func (s *stdio) feed(stdin *os.File, from io.Reader) {
 	_, _ = io.Copy(stdin, from) // A process need not read all of its input.
-	// Closing a terminal would hang it up, where runc leaves it open.
+	// Closing a terminal would hang it up, and runc leaves it open.
 	if stdin != s.terminal {
 		closeAll(stdin)
 	}
@@ -111,19 +111,24 @@ func (s *stdio) resize(columns, rows uint32) error {
 	if s.terminal == nil {
 		return nil
 	}
-	raw, err := s.terminal.SyscallConn()
+	return withFD(s.terminal, func(fd int) error {
+		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Col: uint16(columns), Row: uint16(rows)})
+	})
+}
+
+// withFD calls use with a file's descriptor, which cannot be closed meanwhile.
+func withFD(file *os.File, use func(fd int) error) error {
+	raw, err := file.SyscallConn()
 	if err != nil {
 		return err
 	}
-	closed := raw.Control(func(fd uintptr) {
-		err = unix.IoctlSetWinsize(int(fd), unix.TIOCSWINSZ, &unix.Winsize{Col: uint16(columns), Row: uint16(rows)})
-	})
+	closed := raw.Control(func(fd uintptr) { err = use(int(fd)) })
 	return errors.Join(closed, err)
 }
 
 func (s *stdio) close() {
-	if s.joints[0] != nil {
-		s.joints[0].end()
+	if s.endpoints[0] != nil {
+		s.endpoints[0].closeRead()
 	}
 	closeAll(s.child[:]...)
 	closeAll(s.ours[:]...)
@@ -133,27 +138,25 @@ func (s *stdio) close() {
 }
 
 func openPeer(terminal *os.File) (peer *os.File, err error) {
-	raw, err := terminal.SyscallConn()
-	if err != nil {
-		return nil, err
-	}
-	closed := raw.Control(func(master uintptr) {
-		fd, _, errno := unix.Syscall(unix.SYS_IOCTL, master, unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
-		if peer = os.NewFile(fd, "terminal"); errno != 0 {
-			peer, err = nil, errno
+	err = withFD(terminal, func(master int) error {
+		fd, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC)
+		if errno != 0 {
+			return errno
 		}
+		peer = os.NewFile(fd, "terminal")
+		return nil
 	})
-	return peer, errors.Join(closed, err)
+	return peer, err
 }
 
-// closeAll closes pipes and terminals, which buffer nothing on our side. Some may be nil or closed already.
+// closeAll closes files that buffer nothing in the agent. Any of them may be nil or already closed.
 func closeAll(files ...*os.File) {
 	for _, f := range files {
 		_ = f.Close()
 	}
 }
 
-// receiveTerminal takes the descriptor that crun sent before it exited.
+// receiveTerminal receives the descriptor that crun sent before it exited.
 func receiveTerminal(listener *net.UnixListener) (*os.File, error) {
 	defer listener.Close() //nolint:errcheck // It has served its one connection.
 	if err := listener.SetDeadline(time.Now().Add(time.Minute)); err != nil {

@@ -1,7 +1,7 @@
 // Package clock keeps the guest's wall clock just ahead of the host's.
 //
-// The host stamps the files on shares. A guest that is behind would see a new file as coming from the future, which
-// build tools take for clock skew. So every correction aims at the latest time that the host's clock can have.
+// The host sets the timestamps of shared files. A guest that lags would see a new file as coming from the future, which build
+// tools report as clock skew. So every correction aims at the latest time that the host's clock can have.
 package clock
 
 import (
@@ -18,20 +18,19 @@ import (
 const (
 	// lead is how far ahead the guest aims to be. It covers the drift between two corrections.
 	lead = 10 * time.Millisecond
-	// maxSlew is how far ahead a running guest can be before its clock steps back. The kernel slews 30 ms a minute.
+	// maxSlew is how far ahead a running guest can be before its clock is stepped back. The kernel slews 30 ms a minute.
 	maxSlew = 250 * time.Millisecond
 
-	// hostClockDevice is kvm-ptp. It is absent under emulation, and on a host whose own clock is not the TSC.
+	// hostClockDevice is kvm-ptp. It is absent under emulation, and on a host whose clock source is not the TSC.
 	hostClockDevice = "/dev/ptp0"
 )
 
-// Service implements wire.ClockService. Its zero value is ready.
+// Service implements wire.ClockService. Its zero value is ready to use.
 type Service struct {
-	// mu is held while the clock is read and corrected.
-	mu sync.Mutex
+	mu sync.Mutex // held while the clock is read and corrected
 }
 
-// Advance moves the clock forward to a time that the host's has already passed. It never undoes a better correction.
+// Advance moves the clock forward to a time that the host's clock has already passed. It never moves the clock back.
 func (s *Service) Advance(unixNanos int64) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -50,7 +49,7 @@ func (s *Service) SyncClock(_ context.Context, r *wire.SyncClockRequest) (*wire.
 		sample = r.GetSample()
 	}
 	if sample != nil {
-		// The wall clock is read first, so that a delay here errs towards being ahead.
+		// The wall clock is read first, so that a delay between the two reads leaves the guest ahead and not behind.
 		wall := read(unix.CLOCK_REALTIME)
 		wallAtSample := wall - (read(unix.CLOCK_MONOTONIC) - sample.GetMonotonicNanos())
 		offset, step := correction(sample, wallAtSample)
@@ -61,14 +60,14 @@ func (s *Service) SyncClock(_ context.Context, r *wire.SyncClockRequest) (*wire.
 	return &wire.ClockReading{MonotonicNanos: read(unix.CLOCK_MONOTONIC), Direct: direct}, nil
 }
 
-// correction returns what to add to a clock that read wall at the time of the sample. A slow exchange makes a wide
-// sample, so the clock steps only if it is wrong by every time within the sample.
+// correction returns the offset to add to a clock that read wall at the time of the sample. A slow exchange gives a wide sample,
+// so the clock is stepped only if it is wrong for every time within the sample.
 func correction(sample *wire.ClockSample, wall int64) (offset time.Duration, step bool) {
 	offset = time.Duration(sample.GetLatest()-wall) + lead
 	return offset, wall < sample.GetEarliest() || offset < -maxSlew
 }
 
-// adjust adds offset to the clock, at once or by slewing. Either replaces a slew that is under way.
+// adjust adds offset to the clock, in one step or by slewing. Both cancel a slew that is under way.
 func adjust(offset time.Duration, step bool) error {
 	change := unix.Timex{Modes: unix.ADJ_OFFSET_SINGLESHOT, Offset: offset.Microseconds()}
 	if step {

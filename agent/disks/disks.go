@@ -20,16 +20,16 @@ import (
 
 var writeback = map[string]int{"dirty_background_bytes": wire.MaxDirty / 4, "dirty_bytes": wire.MaxDirty}
 
-// Set is the VM's slots.
+// Set tracks the VM's disk slots.
 type Set struct {
 	devices []string // by slot
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	mounted [wire.Slots]bool
 	roots   map[string][]*wire.Disk // by container
 }
 
-// Find tells which device is in which slot, if the VM has any.
+// Find returns the VM's disk slots, with the block device of each. The VM may have no slots.
 func Find() *Set {
 	paths, _ := filepath.Glob("/sys/block/vd*") // The pattern is valid.
 	s := &Set{devices: make([]string, len(paths)), roots: map[string][]*wire.Disk{}}
@@ -44,7 +44,7 @@ func Find() *Set {
 	}
 	if len(paths) > 0 {
 		for name, value := range writeback {
-			_ = os.WriteFile("/proc/sys/vm/"+name, []byte(strconv.Itoa(value)), 0) // Without it, exits take longer.
+			_ = os.WriteFile("/proc/sys/vm/"+name, []byte(strconv.Itoa(value)), 0) // If this fails, exits only take longer.
 		}
 	}
 	return s
@@ -54,7 +54,7 @@ func rootOf(container string) string { return wire.RootsDir + "/" + container }
 
 func pathOf(d *wire.Disk) string { return wire.DiskPath(int(d.GetSlot())) }
 
-// Mount prepares what a container's spec names in wire.RootsDir and wire.DisksDir.
+// Mount mounts the disks that a container's spec refers to in wire.RootsDir and wire.DisksDir.
 func (s *Set) Mount(container string, all *wire.Disks) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -67,7 +67,7 @@ func (s *Set) Mount(container string, all *wire.Disks) error {
 		}
 	}
 	for _, d := range all.GetVolumes() {
-		if err := makeOnce(pathOf(d)+"/"+wire.VolumeData, 0o755, all.GetUid(), all.GetGid()); err != nil {
+		if err := mkdirIfMissing(pathOf(d)+"/"+wire.VolumeData, 0o755, all.GetUid(), all.GetGid()); err != nil {
 			return fmt.Errorf("prepare a volume: %w", err)
 		}
 	}
@@ -93,7 +93,7 @@ func (s *Set) mount(d *wire.Disk) error {
 	}
 	kind, flags, options := "erofs", uintptr(unix.MS_RDONLY), ""
 	if wire.IsWritableSlot(slot) {
-		// Writing the inode tables out would fill the holes in the host's file, and reading ahead would use the disk.
+		// Initializing the inode tables would fill the holes in the host's sparse file, and prefetching would cause needless I/O.
 		kind, flags, options = "ext4", 0, "noinit_itable,no_prefetch_block_bitmaps"
 	}
 	if err := os.MkdirAll(pathOf(d), 0o755); err != nil {
@@ -106,7 +106,7 @@ func (s *Set) mount(d *wire.Disk) error {
 	return nil
 }
 
-// awaitSize is over at once, unless the VMM's interrupt is still on its way.
+// awaitSize waits until the guest's kernel has seen a disk's new size. The VMM's interrupt may still be on its way.
 func awaitSize(device string, size int64) error {
 	for pause := time.Millisecond; pause < time.Minute; pause += pause / 4 {
 		text, err := os.ReadFile("/sys/block/" + device + "/size")
@@ -118,8 +118,8 @@ func awaitSize(device string, size int64) error {
 	return fmt.Errorf("the disk %s has not arrived", device)
 }
 
-// makeOnce leaves a directory that exists as it is.
-func makeOnce(dir string, mode, uid, gid uint32) error {
+// mkdirIfMissing creates a directory with a mode and owner. It leaves an existing directory unchanged.
+func mkdirIfMissing(dir string, mode, uid, gid uint32) error {
 	if err := os.Mkdir(dir, 0o700); errors.Is(err, fs.ErrExist) {
 		return nil
 	} else if err != nil {
@@ -138,23 +138,23 @@ func mountRoot(dir string, writable *wire.Disk, layers []*wire.Disk) error {
 		return err
 	}
 	upper, work := pathOf(writable)+"/upper", pathOf(writable)+"/work"
-	if err := errors.Join(makeOnce(upper, top.Mode&0o7777, top.Uid, top.Gid), makeOnce(work, 0o700, 0, 0), os.Mkdir(dir, 0o755)); err != nil {
+	if err := errors.Join(mkdirIfMissing(upper, top.Mode&0o7777, top.Uid, top.Gid), mkdirIfMissing(work, 0o700, 0, 0), os.Mkdir(dir, 0o755)); err != nil {
 		return err
 	}
-	// The layers may be other files at the next start, so nothing in the upper may refer to them.
+	// The layers may be different files at the next start, so nothing in the upper directory may refer to their inodes.
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,index=off,metacopy=off,xino=off", strings.Join(lower, ":"), upper, work)
 	return unix.Mount("overlay", dir, "overlay", 0, options)
 }
 
-// Unmount undoes Mount for a root, however far that got. If it succeeds, the slots can have other disks. Volumes stay for the
-// rest of the pod.
+// Unmount unmounts a container's block root, even after a Mount that failed part-way. If it succeeds, the slots can be reused for
+// other disks. Volumes stay mounted for the rest of the pod.
 func (s *Set) Unmount(container string) (err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	root := s.roots[container]
 	delete(s.roots, container)
 	if len(root) > 0 {
-		_, _ = unix.Unmount(rootOf(container), 0), os.Remove(rootOf(container)) // If it stays, so do its disks.
+		_, _ = unix.Unmount(rootOf(container), 0), os.Remove(rootOf(container)) // A root that stays mounted makes checkUnused fail.
 	}
 	for _, d := range root {
 		if slot := d.GetSlot(); s.mounted[slot] {
@@ -164,7 +164,7 @@ func (s *Set) Unmount(container string) (err error) {
 	return err
 }
 
-// checkUnused fails if a process still holds the disk's filesystem, as one in another container can.
+// checkUnused fails if the disk's filesystem is still in use, for example by a process in another container.
 func (s *Set) checkUnused(slot uint32) error {
 	f, err := os.OpenFile("/dev/"+s.devices[slot], os.O_RDONLY|os.O_EXCL, 0)
 	if err != nil {
@@ -173,7 +173,7 @@ func (s *Set) checkUnused(slot uint32) error {
 	return f.Close()
 }
 
-// Sync returns once the disks have all that was written to them.
+// Sync flushes the writable disks.
 func (s *Set) Sync() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -182,7 +182,7 @@ func (s *Set) Sync() {
 			continue
 		}
 		if dir, err := os.Open(wire.DiskPath(slot)); err == nil {
-			_, _ = unix.Syncfs(int(dir.Fd())), dir.Close() // A process that cares has called fsync, and been told.
+			_, _ = unix.Syncfs(int(dir.Fd())), dir.Close() // A process that needs to see errors calls fsync itself.
 		}
 	}
 }

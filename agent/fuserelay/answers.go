@@ -13,40 +13,40 @@ import (
 )
 
 const (
-	// maxHeld bounds the memory that answers take, and heldOverhead is what one node costs beside its bytes.
-	maxHeld      = 4 << 20
-	heldOverhead = 256
-	// maxAge keeps an answer from adding much to the time for which the kernel then trusts it.
+	// maxCachedBytes bounds the memory that answers use, and nodeOverhead is the cost of one node beyond its data.
+	maxCachedBytes = 4 << 20
+	nodeOverhead   = 256
+	// maxAge limits how much an answer's age can add to the time for which the kernel then caches it.
 	maxAge = time.Hour
 )
 
 var order = binary.NativeEndian
 
-// answers holds what one server has sent in advance.
+// answers caches the answers that one file server has sent in advance.
 type answers struct {
-	// forget takes references that the kernel will never get. It may not block.
+	// forget returns references that the kernel will never receive to the server. It must not block.
 	forget func(node, references uint64)
 
-	mu      sync.Mutex
-	nodes   map[uint64]*held
-	entries map[uint64]*entry // those that have references left, by the node that they lead to
-	recent  list.List         // of nodes, least recently used first
+	mu      sync.Mutex // guards the fields below
+	nodes   map[uint64]*nodeAnswers
+	entries map[uint64]*entry // the entries that have references left, by the node that they lead to
+	recent  list.List         // the values of nodes, least recently used first
 	size    int
 	reply   []byte
-	holds   []uint64 // files whose opening the server has yet to hear of
+	holds   []uint64 // files whose opens the relay has answered, but not yet reported to the server
 }
 
-// held is the answers about one node.
-type held struct {
-	node  uint64
-	place *list.Element
-	since time.Time
-	size  int
+// nodeAnswers holds the cached answers about one node.
+type nodeAnswers struct {
+	node    uint64
+	element *list.Element
+	since   time.Time
+	size    int
 
 	attributes []byte
-	// due is set while the kernel has a reason of its own to ask for them: it distrusts the access time after any read.
-	// Otherwise it asks because a program insists, and the server answers.
-	due            bool
+	// getattrDue is set while a GETATTR is expected because a read has invalidated the access time. Any other GETATTR comes from
+	// a program that insists on fresh attributes, and goes to the server.
+	getattrDue     bool
 	noCapabilities bool
 	content        []byte
 	unread         int
@@ -54,97 +54,97 @@ type held struct {
 }
 
 func newAnswers(forget func(node, references uint64)) *answers {
-	return &answers{forget: forget, nodes: map[uint64]*held{}, entries: map[uint64]*entry{}}
+	return &answers{forget: forget, nodes: map[uint64]*nodeAnswers{}, entries: map[uint64]*entry{}}
 }
 
-// take applies a message from the server.
-func (a *answers) take(kind fuselink.Advance, node uint64, rest []byte) {
+// apply applies a message from the server.
+func (a *answers) apply(kind fuselink.Advance, node uint64, rest []byte) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	h := a.hold(node)
+	n := a.findOrAdd(node)
 	switch kind {
 	case fuselink.Attributes:
-		h.attributes, h.due = slices.Clone(rest), true
+		n.attributes, n.getattrDue = slices.Clone(rest), true
 	case fuselink.NoCapabilities:
-		h.noCapabilities = true
+		n.noCapabilities = true
 	case fuselink.Content:
-		h.content, h.unread = slices.Clone(rest), len(rest)
+		n.content, n.unread = slices.Clone(rest), len(rest)
 	case fuselink.Directory:
-		a.dropDirectory(h)
-		h.directory = a.parseDirectory(slices.Clone(rest))
+		a.dropDirectory(n)
+		n.directory = a.parseDirectory(slices.Clone(rest))
 	case fuselink.Revoke:
-		h.attributes, h.noCapabilities, h.content = nil, false, nil
+		n.attributes, n.noCapabilities, n.content = nil, false, nil
 		a.release(a.entries[node])
 	case fuselink.RevokeName:
-		a.dropName(h.directory, string(rest))
+		a.dropName(n.directory, string(rest))
 	case fuselink.RevokeDirectory:
-		a.dropDirectory(h)
+		a.dropDirectory(n)
 	}
-	a.account(h)
+	a.account(n)
 	a.trim()
 }
 
-// find returns nil if nothing is held for a node.
-func (a *answers) find(node uint64) *held {
-	h := a.nodes[node]
-	if h == nil {
+// find returns a node's answers, or nil if none are cached.
+func (a *answers) find(node uint64) *nodeAnswers {
+	n := a.nodes[node]
+	if n == nil {
 		return nil
 	}
-	if time.Since(h.since) > maxAge {
-		a.drop(h)
+	if time.Since(n.since) > maxAge {
+		a.drop(n)
 		return nil
 	}
-	a.recent.MoveToBack(h.place)
-	return h
+	a.recent.MoveToBack(n.element)
+	return n
 }
 
-// hold finds or makes a node's record. The caller accounts for it.
-func (a *answers) hold(node uint64) *held {
-	h := a.find(node)
-	if h == nil {
-		h = &held{node: node, since: time.Now()}
-		a.nodes[node], h.place = h, a.recent.PushBack(h)
+// findOrAdd returns a node's answers, which may be new and empty. The caller must call account afterwards.
+func (a *answers) findOrAdd(node uint64) *nodeAnswers {
+	n := a.find(node)
+	if n == nil {
+		n = &nodeAnswers{node: node, since: time.Now()}
+		a.nodes[node], n.element = n, a.recent.PushBack(n)
 	}
-	return h
+	return n
 }
 
-// account follows a change to a record.
-func (a *answers) account(h *held) {
-	size := len(h.attributes) + len(h.content)
-	if h.directory != nil {
-		size += h.directory.size
+// account updates the total size after a node's answers have changed.
+func (a *answers) account(n *nodeAnswers) {
+	size := len(n.attributes) + len(n.content)
+	if n.directory != nil {
+		size += n.directory.size
 	}
-	if size == 0 && !h.noCapabilities {
-		a.drop(h)
+	if size == 0 && !n.noCapabilities {
+		a.drop(n)
 		return
 	}
-	size += heldOverhead
-	a.size, h.size = a.size+size-h.size, size
+	size += nodeOverhead
+	a.size, n.size = a.size+size-n.size, size
 }
 
 func (a *answers) trim() {
-	for a.size > maxHeld {
-		a.drop(a.recent.Front().Value.(*held))
+	for a.size > maxCachedBytes {
+		a.drop(a.recent.Front().Value.(*nodeAnswers))
 	}
 }
 
-func (a *answers) drop(h *held) {
-	a.dropDirectory(h)
-	a.recent.Remove(h.place)
-	delete(a.nodes, h.node)
-	a.size -= h.size
+func (a *answers) drop(n *nodeAnswers) {
+	a.dropDirectory(n)
+	a.recent.Remove(n.element)
+	delete(a.nodes, n.node)
+	a.size -= n.size
 }
 
-// clear drops everything.
+// clear drops all cached answers.
 func (a *answers) clear() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for _, h := range a.nodes {
-		a.drop(h)
+	for _, n := range a.nodes {
+		a.drop(n)
 	}
 }
 
-// answer replies to a request if it can. It does so under the lock, so that no reply follows its own revocation.
+// answer replies to a request from the cache, if it can. It sends under the lock, so that no reply follows its revocation.
 func (a *answers) answer(request fuselink.Request, send func(reply []byte)) bool {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -157,37 +157,38 @@ func (a *answers) answer(request fuselink.Request, send func(reply []byte)) bool
 	return ok
 }
 
-// compose appends the body of a reply.
+// compose appends the body of a reply to a.reply, and reports whether the cache could answer.
 func (a *answers) compose(request fuselink.Request) (status unix.Errno, ok bool) {
 	opcode, body := request.Opcode(), request.Body()
 	switch opcode {
 	case fuselink.Open, fuselink.OpenDir, fuselink.Flush, fuselink.Ioctl, fuselink.Statx:
-		return unix.ENOSYS, true // As the server says. The kernel remembers that for all but IOCTL, which each isatty sends.
+		return unix.ENOSYS, true // The server would answer the same. The kernel remembers this except for IOCTL, which isatty sends.
 	}
-	h := a.find(request.Node())
-	if h == nil {
+	n := a.find(request.Node())
+	if n == nil {
 		return 0, false
 	}
 	switch opcode {
 	case fuselink.GetAttr:
-		ok, h.due = h.due && h.attributes != nil, false
-		a.reply = append(a.reply, h.attributes...)
+		ok, n.getattrDue = n.getattrDue && n.attributes != nil, false
+		a.reply = append(a.reply, n.attributes...)
 	case fuselink.GetXattr:
-		return unix.ENODATA, h.noCapabilities && string(body[8:]) == fuselink.CapabilityXattr+"\x00"
+		return unix.ENODATA, n.noCapabilities && string(body[8:]) == fuselink.CapabilityXattr+"\x00"
 	case fuselink.Lookup:
-		ok = a.lookup(h.directory, string(body[:len(body)-1]))
+		ok = a.lookup(n.directory, string(body[:len(body)-1]))
 	case fuselink.ReadDir, fuselink.ReadDirPlus:
 		offset, size, _ := parseRead(body)
-		ok, h.due = a.list(h.directory, offset, size, opcode == fuselink.ReadDirPlus), true
+		ok, n.getattrDue = a.list(n.directory, offset, size, opcode == fuselink.ReadDirPlus), true
 	case fuselink.Hold:
-		if ok = h.content != nil; ok {
-			a.holds, a.reply = append(a.holds, h.node), fuselink.AppendNumbers(a.reply, 0)
+		ok = n.content != nil
+		if ok {
+			a.holds, a.reply = append(a.holds, n.node), fuselink.AppendNumbers(a.reply, 0)
 		}
 	case fuselink.Readlink:
-		ok = a.read(h, 0, len(h.content))
+		ok = a.read(n, 0, len(n.content))
 	case fuselink.Read:
 		offset, size, flags := parseRead(body)
-		ok = flags&unix.O_DIRECT == 0 && a.read(h, offset, size)
+		ok = flags&unix.O_DIRECT == 0 && a.read(n, offset, size)
 	}
 	a.trim()
 	return 0, ok
@@ -200,22 +201,23 @@ func (a *answers) takeHolds() (nodes []uint64) {
 	return nodes
 }
 
-// parseRead takes a fuse_read_in apart.
+// parseRead decodes a fuse_read_in.
 func parseRead(body []byte) (offset uint64, size int, flags uint32) {
 	return order.Uint64(body[8:]), int(order.Uint32(body[16:])), order.Uint32(body[32:])
 }
 
-// read lets go of the content once the kernel has it all.
-func (a *answers) read(h *held, offset uint64, size int) bool {
-	if offset >= uint64(len(h.content)) {
+// read appends file content to the reply. It frees the content once the kernel has read all of it.
+func (a *answers) read(n *nodeAnswers, offset uint64, size int) bool {
+	if offset >= uint64(len(n.content)) {
 		return false
 	}
-	part := h.content[offset:]
+	part := n.content[offset:]
 	part = part[:min(size, len(part))]
-	a.reply, h.due = append(a.reply, part...), true
-	if h.unread -= len(part); h.unread <= 0 {
-		h.content = nil
-		a.account(h)
+	a.reply, n.getattrDue = append(a.reply, part...), true
+	n.unread -= len(part)
+	if n.unread <= 0 {
+		n.content = nil
+		a.account(n)
 	}
 	return true
 }

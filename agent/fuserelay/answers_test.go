@@ -23,7 +23,7 @@ type rig struct {
 func newRig(t *testing.T) *rig {
 	r := &rig{T: t, forgotten: map[uint64]uint64{}}
 	r.answers = newAnswers(func(node, references uint64) { r.forgotten[node] += references })
-	r.take(fuselink.Directory, dir, slices.Concat(listed("file", file, 1), listed("other", other, 2), listed("known", 9, 0)))
+	r.apply(fuselink.Directory, dir, slices.Concat(listed("file", file, 1), listed("other", other, 2), listed("known", 9, 0)))
 	return r
 }
 
@@ -91,7 +91,7 @@ func TestEachReferenceIsUsedOrForgottenOnce(t *testing.T) {
 	r.passesOn("a name without any", fuselink.Lookup, dir, "known\x00")
 	r.passesOn("too long a name", fuselink.Lookup, dir, string(make([]byte, 300)))
 	r.clear()
-	r.take(fuselink.Revoke, other, nil)
+	r.apply(fuselink.Revoke, other, nil)
 	r.hasForgotten(map[uint64]uint64{other: 1})
 	if r.size != 0 || len(r.nodes)+len(r.entries)+r.recent.Len() != 0 {
 		t.Errorf("%d bytes are still held", r.size)
@@ -101,23 +101,23 @@ func TestEachReferenceIsUsedOrForgottenOnce(t *testing.T) {
 func TestRevokedAnswersAreLeftToTheServer(t *testing.T) {
 	r := newRig(t)
 	const capabilities = "\x00\x00\x00\x00\x00\x00\x00\x00" + fuselink.CapabilityXattr + "\x00"
-	r.take(fuselink.Content, file, []byte("data"))
-	r.take(fuselink.Attributes, file, []byte("attributes"))
-	r.take(fuselink.NoCapabilities, file, nil)
+	r.apply(fuselink.Content, file, []byte("data"))
+	r.apply(fuselink.Attributes, file, []byte("attributes"))
+	r.apply(fuselink.NoCapabilities, file, nil)
 	if r.ask(fuselink.GetXattr, file, capabilities) == nil {
 		t.Error("the capabilities were asked of the server")
 	}
-	r.take(fuselink.Revoke, file, nil)
+	r.apply(fuselink.Revoke, file, nil)
 	r.passesOn("the entry", fuselink.Lookup, dir, "file\x00")
 	r.passesOn("the data", fuselink.Read, file, reading(0, 10, 0))
 	r.passesOn("the attributes", fuselink.GetAttr, file, "")
 	r.passesOn("the capabilities", fuselink.GetXattr, file, capabilities)
 
-	r.take(fuselink.RevokeName, dir, []byte("new"))
+	r.apply(fuselink.RevokeName, dir, []byte("new"))
 	r.passesOn("a new name", fuselink.Lookup, dir, "new\x00")
 	r.passesOn("the listing", fuselink.ReadDir, dir, reading(0, 4096, 0))
 	r.finds("missing", 0)
-	r.take(fuselink.RevokeDirectory, dir, nil)
+	r.apply(fuselink.RevokeDirectory, dir, nil)
 	r.passesOn("a missing name", fuselink.Lookup, dir, "missing\x00")
 	r.hasForgotten(map[uint64]uint64{file: 1, other: 2})
 }
@@ -141,7 +141,7 @@ func TestListingIsPagedAndHandsOverReferences(t *testing.T) {
 func TestAttributesAreAnsweredOnceAfterARead(t *testing.T) {
 	r := newRig(t)
 	r.finds("file", file)
-	r.take(fuselink.Content, file, []byte("content"))
+	r.apply(fuselink.Content, file, []byte("content"))
 	r.passesOn("a stat that insists", fuselink.GetAttr, file, "")
 	r.passesOn("a direct read", fuselink.Read, file, reading(0, 10, unix.O_DIRECT))
 	if got := string(r.ask(fuselink.Read, file, reading(3, 10, 0))) + string(r.ask(fuselink.Read, file, reading(0, 3, 0))); got != "tentcon" {
@@ -156,10 +156,10 @@ func TestAttributesAreAnsweredOnceAfterARead(t *testing.T) {
 
 func TestAnswersAreBoundedInSizeAndAge(t *testing.T) {
 	r := newRig(t)
-	for node := range uint64(2 * maxHeld / fuselink.MaxIO) {
-		r.take(fuselink.Content, 100+node, make([]byte, fuselink.MaxIO))
+	for node := range uint64(2 * maxCachedBytes / fuselink.MaxIO) {
+		r.apply(fuselink.Content, 100+node, make([]byte, fuselink.MaxIO))
 	}
-	if r.size > maxHeld {
+	if r.size > maxCachedBytes {
 		t.Errorf("%d bytes are held", r.size)
 	}
 	r.hasForgotten(map[uint64]uint64{file: 1, other: 2})
@@ -172,7 +172,7 @@ func TestAnswersAreBoundedInSizeAndAge(t *testing.T) {
 
 func TestOpenOfAFileThatWasSentIsAnsweredAndReportedLater(t *testing.T) {
 	r := newRig(t)
-	r.take(fuselink.Content, file, []byte("text"))
+	r.apply(fuselink.Content, file, []byte("text"))
 	if r.ask(fuselink.Hold, file, "") == nil || r.ask(fuselink.Hold, other, "") != nil {
 		t.Error("the relay must answer for the file whose content it has, and for no other")
 	}

@@ -10,16 +10,16 @@ import (
 )
 
 const (
-	// entryOverhead is what one name costs beside its bytes.
+	// entryOverhead is the memory cost of one name beyond its bytes.
 	entryOverhead = 128
-	// absentSeconds is how long the kernel trusts that a name is missing. The server has not heard of the question, so it
-	// could not outdate the answer after it has lost events.
+	// absentSeconds is how long the kernel caches that a name is missing. It is short because the server never sees the lookup,
+	// and so cannot invalidate the answer after it has lost events.
 	absentSeconds = 1
 )
 
-// directory is all the names in one.
+// directory is a complete directory listing that the server has sent in advance.
 type directory struct {
-	names   map[string]*entry // nil for one that the server must be asked about
+	names   map[string]*entry // nil for a name that only the server can look up
 	listing []entry           // nil once a name has changed
 	size    int
 }
@@ -49,14 +49,15 @@ func (a *answers) parseDirectory(rest []byte) *directory {
 	d.names = make(map[string]*entry, len(d.listing))
 	for i := range d.listing {
 		e := &d.listing[i]
-		if d.names[e.name()] = e; e.references > 0 {
+		d.names[e.name()] = e
+		if e.references > 0 {
 			a.entries[e.node()] = e
 		}
 	}
 	return d
 }
 
-// release gives an entry's remaining references back to the server.
+// release returns an entry's remaining references to the server.
 func (a *answers) release(e *entry) {
 	if e != nil && e.references > 0 {
 		a.forget(e.node(), e.references)
@@ -72,30 +73,31 @@ func (a *answers) dropName(d *directory, name string) {
 	}
 }
 
-func (a *answers) dropDirectory(h *held) {
-	if h.directory != nil {
-		for _, e := range h.directory.names {
+func (a *answers) dropDirectory(n *nodeAnswers) {
+	if n.directory != nil {
+		for _, e := range n.directory.names {
 			a.release(e)
 		}
-		h.directory = nil
+		n.directory = nil
 	}
 }
 
-// use appends an entry to the reply, with one of its references, and keeps its attributes for after a read.
+// use appends an entry to the reply, which spends one reference. It caches the attributes for the GETATTR after a read.
 func (a *answers) use(e *entry) bool {
 	if e == nil || e.references == 0 {
 		return false
 	}
-	if e.references--; e.references == 0 {
+	e.references--
+	if e.references == 0 {
 		delete(a.entries, e.node())
 	}
 	a.reply = append(a.reply, e.out...)
-	h := a.hold(e.node())
-	if h.attributes == nil {
+	n := a.findOrAdd(e.node())
+	if n.attributes == nil {
 		// A fuse_attr_out has the timeout's seconds and nanoseconds, padding, and the attributes.
-		h.attributes, h.due = slices.Concat(e.out[24:32], e.out[36:40], make([]byte, 4), e.out[40:]), false
+		n.attributes, n.getattrDue = slices.Concat(e.out[24:32], e.out[36:40], make([]byte, 4), e.out[40:]), false
 	}
-	a.account(h)
+	a.account(n)
 	return true
 }
 
@@ -112,21 +114,22 @@ func (a *answers) lookup(d *directory, name string) bool {
 	return true
 }
 
-// list appends the names after a position, as far as they fit.
+// list appends the entries after a position to the reply, as many as fit in room.
 func (a *answers) list(d *directory, after uint64, room int, plus bool) bool {
 	if d == nil || d.listing == nil {
 		return false
 	}
 	for i := sort.Search(len(d.listing), func(i int) bool { return d.listing[i].position() > after }); i < len(d.listing); i++ {
 		e := &d.listing[i]
-		if room -= len(e.dirent); plus {
+		room -= len(e.dirent)
+		if plus {
 			room -= fuselink.EntrySize
 		}
 		if room < 0 {
 			break
 		}
 		if plus && !a.use(e) {
-			a.reply = append(a.reply, make([]byte, fuselink.EntrySize)...) // This leaves the lookup to the kernel.
+			a.reply = append(a.reply, make([]byte, fuselink.EntrySize)...) // An empty entry makes the kernel look the name up.
 		}
 		a.reply = append(a.reply, e.dirent...)
 	}

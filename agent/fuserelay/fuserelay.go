@@ -1,10 +1,10 @@
 // Package fuserelay mounts a FUSE filesystem in the guest whose server is at the other end of a stream.
 //
-// The relay owns /dev/fuse, so the mount lives through anything that the stream lives through. It answers
-// the kernel by itself where the server has sent the answer in advance.
+// The relay owns /dev/fuse, so the mount survives whatever the stream survives. If the server has sent an answer in advance, the
+// relay answers the kernel itself.
 //
-// The agent may not have a regular file of the mount as an os.File. Go would ask the kernel whether that can be polled, with a call
-// during which no goroutine runs, and the kernel would ask the relay.
+// The agent must never open a regular file of this mount as an os.File. Go would add the file to its poller with a system call
+// during which no goroutine runs, and the kernel would wait for the relay to answer: a deadlock.
 package fuserelay
 
 import (
@@ -25,7 +25,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// readAhead is also how much the kernel reads around a page fault. Its default is half of what one request can carry.
+// readAhead is also how much the kernel reads around a page fault. The default is only half of what a request can carry.
 const readAhead = fuselink.MaxIO
 
 // ControlDir is where fusectl must be mounted.
@@ -33,14 +33,14 @@ const ControlDir = "/sys/fs/fuse/connections"
 
 // Relay is a FUSE mount.
 type Relay struct {
-	// Device is the number that its files have in stat.
+	// Device is the st_dev of the mount's files.
 	Device uint64
 
 	dir    string
 	device *os.File
 	raw    syscall.RawConn
 	server atomic.Pointer[server]
-	// notifying counts the notifications that have come and have not been handled.
+	// notifying counts the notifications that have arrived but that the kernel has not yet handled.
 	notifying atomic.Int64
 }
 
@@ -48,18 +48,18 @@ func (r *Relay) controlFile(name string) string {
 	return fmt.Sprintf("%s/%d/%s", ControlDir, unix.Minor(r.Device), name)
 }
 
-// Settle waits until no request is unanswered. Pages that were written through a mapping go out in the background,
-// also after their process has exited.
-func (r *Relay) Settle() {
+// Drain waits until every request has been answered. The kernel writes back mapped pages in the background, even after their
+// process has exited.
+func (r *Relay) Drain() {
 	r.server.Load().sendHolds()
 	poll(func() bool {
-		// The file cannot seek. It goes only with the mount, and then nothing is waiting.
+		// The file cannot seek, so it is reopened. It disappears only with the mount, and then no request is waiting.
 		count, err := os.ReadFile(r.controlFile("waiting"))
 		return err != nil || string(count) == "0\n"
 	})
 }
 
-// CatchUp returns once the kernel has heard all that the server had to tell when it was called.
+// CatchUp returns once the kernel has handled every notification that the server had queued at the time of the call.
 func (r *Relay) CatchUp() error {
 	err := unix.Statfs(r.dir, new(unix.Statfs_t))
 	poll(func() bool { return r.notifying.Load() == 0 })
@@ -72,7 +72,7 @@ func poll(done func() bool) {
 	}
 }
 
-// Mount returns at once. The kernel's first request waits in the stream until a server reads it.
+// Mount mounts the filesystem without waiting for a server. The kernel's first request waits in the stream.
 func Mount(dir string, stream io.ReadWriter) (*Relay, error) {
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -91,15 +91,15 @@ func Mount(dir string, stream io.ReadWriter) (*Relay, error) {
 	if r.raw, err = r.device.SyscallConn(); err != nil {
 		return nil, errors.Join(err, r.device.Close())
 	}
-	// Without it, programs take more requests to load.
+	// If this fails, programs only take more requests to load.
 	_ = os.WriteFile(fmt.Sprintf("/sys/class/bdi/%d:%d/read_ahead_kb", top.Dev_major, top.Dev_minor), []byte(strconv.Itoa(readAhead>>10)), 0)
-	r.Continue(stream)
+	r.SwitchServer(stream)
 	go r.sendRequests()
 	return r, nil
 }
 
-// Continue moves to another stream, whose server knows all that the last one did. No request may be unanswered.
-func (r *Relay) Continue(stream io.ReadWriter) {
+// SwitchServer moves to another stream, whose server has restored the previous server's state. No request may be pending.
+func (r *Relay) SwitchServer(stream io.ReadWriter) {
 	next := newServer(stream, func(node, references uint64) { r.server.Load().forgets.add(forgotten{node, references}) })
 	next.notifications.handle = func(messages [][]byte) {
 		for _, message := range messages {
@@ -111,24 +111,25 @@ func (r *Relay) Continue(stream io.ReadWriter) {
 		last.answers.clear()
 	}
 	go func() {
-		if r.deliver(next); r.server.Load() == next {
-			_ = r.device.Close() // This fails every request, which would otherwise wait for ever.
+		r.deliver(next)
+		if r.server.Load() == next {
+			_ = r.device.Close() // This fails all requests, which would otherwise wait for ever.
 		}
 	}()
 }
 
-// Unmount makes every use of the mount's files fail, wherever they are bound.
+// Unmount aborts the mount, so that every use of its files fails, wherever they are bind-mounted.
 func (r *Relay) Unmount() error {
 	return errors.Join(os.WriteFile(r.controlFile("abort"), []byte("1"), 0), unix.Unmount(r.dir, unix.MNT_DETACH))
 }
 
-// write and notify go to the descriptor directly, because an os.File would make a reply wait for a notification. The kernel
-// refuses a message about something that it no longer waits for or caches, which is no fault.
+// write sends a reply to the kernel. It bypasses os.File, whose lock would make a reply wait for a notification. Errors are
+// ignored, because the kernel refuses messages about anything that it no longer waits for or caches.
 func (r *Relay) write(reply []byte) {
 	_ = r.raw.Control(func(fd uintptr) { _, _ = quiet.Write(fd, reply) })
 }
 
-// notify may block.
+// notify is like write, for a notification, which may block.
 func (r *Relay) notify(message []byte) {
 	_ = r.raw.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), message) })
 }
@@ -143,20 +144,21 @@ func (r *Relay) sendRequests() {
 		request, to := fuselink.Request(buf[:n]), r.server.Load()
 		if request.Opcode() == fuselink.Init {
 			request.AskForAdvances()
-			order.PutUint32(request.Body()[8:], readAhead) // The kernel keeps the lesser of its setting and the reply.
+			order.PutUint32(request.Body()[8:], readAhead) // The kernel uses the lesser of its setting and the reply.
 		}
 		if request.Opcode() == fuselink.Barrier {
 			r.afterNotifications(to, fuselink.AppendHeader(nil, 0, 0, request.Unique()))
 		} else if !to.answers.answer(request, r.write) {
 			to.send(request)
-			if sent++; sent%requestsPerHolds == 0 {
+			sent++
+			if sent%requestsPerHolds == 0 {
 				to.sendHolds()
 			}
 		}
 	}
 }
 
-// afterNotifications gives the kernel a message once it has handled the notifications that have come so far.
+// afterNotifications queues a message for the kernel behind the notifications that have arrived so far.
 func (r *Relay) afterNotifications(s *server, message []byte) {
 	r.notifying.Add(1)
 	s.notifications.add(message)
@@ -172,11 +174,11 @@ func (r *Relay) deliver(s *server) {
 		}
 		switch kind, node, rest, ok := fuselink.ParseAdvance(message); {
 		case ok:
-			s.answers.take(kind, node, rest)
+			s.answers.apply(kind, node, rest)
 		case order.Uint64(message[8:]) == 0:
 			r.afterNotifications(s, slices.Clone(message))
 		case int32(order.Uint32(message[4:])) == -int32(unix.ESTALE):
-			s.answers.clear() // The kernel looks the whole path up again, and must hear of a change whose notice is yet to come.
+			s.answers.clear() // The kernel now repeats every lookup in the path, and must see a change whose notice is still to come.
 			fallthrough
 		default:
 			r.write(message)

@@ -11,20 +11,20 @@ import (
 const (
 	// maxBatch keeps a list of nodes well within a message.
 	maxBatch = 4096
-	// requestsPerHolds is how often the server hears of the opens that the relay has answered. It has read those files
-	// lately, and so few requests do not push their descriptors out of its cache.
+	// requestsPerHolds is how often the relay reports the opens that it has answered. The server has read those files recently,
+	// and so few requests cannot evict their descriptors from its cache.
 	requestsPerHolds = 64
 )
 
-// server is the stream to one file server, and what that has answered in advance.
+// server is the stream to one file server, with the answers that the server has sent in advance.
 type server struct {
 	answers *answers
 	forgets backlog[forgotten]
-	// notifications take locks in the kernel that a process may hold until its reply comes, so replies must be able to
-	// overtake them.
+	// notifications have their own queue so that replies can overtake them. A notification takes kernel locks that a process may
+	// hold while it waits for a reply.
 	notifications backlog[[]byte]
 
-	mu     sync.Mutex // held for a write
+	mu     sync.Mutex // serializes writes to stream
 	stream io.ReadWriter
 }
 
@@ -52,18 +52,18 @@ func (s *server) sendForgets(all []forgotten) {
 	}
 }
 
-// sendHolds tells the server of the opens that the relay has answered.
+// sendHolds reports the opens that the relay has answered to the server.
 func (s *server) sendHolds() {
 	for batch := range slices.Chunk(s.answers.takeHolds(), maxBatch) {
 		s.send(fuselink.NewRequest(fuselink.CountHolds, 0, 0, fuselink.AppendNumbers(fuselink.AppendNumbers(nil, 1), batch...)))
 	}
 }
 
-// backlog handles items in order and in the background, so that whoever adds one never waits.
+// backlog handles items in order and in the background, so that add never blocks.
 type backlog[T any] struct {
 	handle func([]T)
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	waiting []T
 	running bool
 }

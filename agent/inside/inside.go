@@ -1,4 +1,4 @@
-// Package inside looks into a frozen container and changes it, to make it a template or a clone.
+// Package inside inspects and changes a frozen container, so that it can be saved as a template or run as a clone.
 package inside
 
 import (
@@ -21,7 +21,7 @@ var mountAttributes = map[string]uint64{
 	"nosuid": unix.MOUNT_ATTR_NOSUID, "nodev": unix.MOUNT_ATTR_NODEV, "noexec": unix.MOUNT_ATTR_NOEXEC,
 }
 
-// Renew gives the container of a process its own hostname, mounts and wire.GenerationFile.
+// Renew gives the container of a process a new hostname, new mounts and a new wire.GenerationFile.
 func Renew(pid int, r *wire.AdoptRequest) error {
 	var trees []int
 	defer func() {
@@ -30,7 +30,7 @@ func Renew(pid int, r *wire.AdoptRequest) error {
 		}
 	}()
 	binds := r.GetBinds()
-	if len(r.GetCovers()) > 0 { // Each kind can be inside the other.
+	if len(r.GetCovers()) > 0 { // A cover can be inside a bind mount or the reverse, so parents are mounted first.
 		binds = slices.Concat(binds, r.GetCovers())
 		slices.SortStableFunc(binds, func(a, b *wire.Bind) int {
 			return strings.Count(a.GetTarget(), "/") - strings.Count(b.GetTarget(), "/")
@@ -45,19 +45,26 @@ func Renew(pid int, r *wire.AdoptRequest) error {
 	}
 	return enter(pid, func() error {
 		for _, target := range slices.Backward(r.GetUnmount()) {
-			_ = unix.Unmount(target, unix.MNT_DETACH) // One inside another share cannot be reached, and goes with that.
+			_ = unix.Unmount(target, unix.MNT_DETACH) // A mount inside another share is unreachable, and is removed with that share.
 		}
-		if err := whileWritable(func() error { return attachAll(trees, binds) }); err != nil {
+		if err := whileWritable(func() error {
+			for i, b := range binds {
+				if err := attach(trees[i], b.GetTarget()); err != nil {
+					return fmt.Errorf("mount %s: %w", b.GetTarget(), err)
+				}
+			}
+			return nil
+		}); err != nil {
 			return err
 		}
-		// It is renamed into place, so that one event tells a watcher of the whole value.
+		// The file is renamed into place, so that a watcher gets a single event and never reads a partial value.
 		const next = wire.GenerationFile + ".new"
 		_, _ = os.WriteFile(next, []byte(r.GetGeneration()+"\n"), 0o444), os.Rename(next, wire.GenerationFile) // /dev may be read-only.
 		return unix.Sethostname([]byte(r.GetHostname()))
 	})
 }
 
-// enter runs fn in a process's mount and UTS namespaces, on a thread that ends with it.
+// enter runs fn in a process's mount and UTS namespaces, on a thread that exits afterwards.
 func enter(pid int, fn func() error) error {
 	process, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
@@ -83,7 +90,8 @@ func detach(b *wire.Bind) (int, error) {
 	}
 	var attr unix.MountAttr
 	for _, option := range b.GetOptions() {
-		if attr.Attr_set |= mountAttributes[option]; option == "rw" || option == "rrw" {
+		attr.Attr_set |= mountAttributes[option]
+		if option == "rw" || option == "rrw" {
 			attr.Attr_set &^= unix.MOUNT_ATTR_RDONLY
 		}
 	}
@@ -93,7 +101,7 @@ func detach(b *wire.Bind) (int, error) {
 	return tree, nil
 }
 
-// openSource returns a detached copy of a bind's source, or a new tmpfs if it has none.
+// openSource returns a detached copy of a bind mount's source, or a new tmpfs if the source is empty.
 func openSource(b *wire.Bind) (int, error) {
 	if b.GetSource() != "" {
 		return unix.OpenTree(unix.AT_FDCWD, b.GetSource(), unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
@@ -116,7 +124,7 @@ func openSource(b *wire.Bind) (int, error) {
 	return unix.Fsmount(tmpfs, unix.FSMOUNT_CLOEXEC, 0)
 }
 
-// whileWritable lets mount points be made on a read-only root. No process runs meanwhile.
+// whileWritable makes a read-only root writable while fn creates mount points. The container is frozen meanwhile.
 func whileWritable(fn func() error) error {
 	var root unix.Statfs_t
 	if unix.Statfs("/", &root) != nil || root.Flags&unix.ST_RDONLY == 0 {
@@ -128,15 +136,6 @@ func whileWritable(fn func() error) error {
 	return errors.Join(fn(), unix.MountSetattr(unix.AT_FDCWD, "/", 0, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}))
 }
 
-func attachAll(trees []int, binds []*wire.Bind) error {
-	for i, b := range binds {
-		if err := attach(trees[i], b.GetTarget()); err != nil {
-			return fmt.Errorf("mount %s: %w", b.GetTarget(), err)
-		}
-	}
-	return nil
-}
-
 func attach(tree int, target string) error {
 	var source unix.Stat_t
 	err := unix.Fstat(tree, &source)
@@ -144,7 +143,7 @@ func attach(tree int, target string) error {
 		if source.Mode&unix.S_IFMT == unix.S_IFDIR {
 			err = os.MkdirAll(target, 0o755)
 		} else {
-			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), unix.Mknod(target, unix.S_IFREG|0o644, 0)) // See package fuserelay.
+			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), unix.Mknod(target, unix.S_IFREG|0o644, 0)) // No os.File: see fuserelay.
 		}
 	}
 	if err != nil {

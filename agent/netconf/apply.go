@@ -13,8 +13,8 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Apply makes the workloads' link match network, disturbing nothing that already
-// does. With nil there is no link. Bad input changes nothing.
+// Apply makes the workloads' link match network, and leaves alone whatever already matches. A nil network removes the link. An
+// invalid network changes nothing.
 func (n *Netns) Apply(network *wire.Network) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -37,7 +37,7 @@ func (n *Netns) apply(network *wire.Network) error {
 	if err != nil {
 		return err
 	}
-	// The link follows the NIC's MAC without telling its neighbour entries, which would go on sending to the old one.
+	// The link inherits a new MAC from the NIC, but its neighbour entries would keep the old MAC unless the link goes down.
 	if link != nil && !bytes.Equal(link.Attrs().HardwareAddr, want.mac) {
 		if err := n.inner.LinkSetDown(link); err != nil {
 			return err
@@ -77,14 +77,14 @@ func (n *Netns) apply(network *wire.Network) error {
 	return nil
 }
 
-// keepLink returns the workloads' link if it has that name, and else deletes it.
+// keepLink returns the workloads' link if it has this name, and otherwise deletes it.
 func (n *Netns) keepLink(name string) (netlink.Link, error) {
 	if n.index == 0 {
 		return nil, nil
 	}
 	link, err := n.inner.LinkByIndex(n.index)
 	switch {
-	case errors.As(err, &netlink.LinkNotFoundError{}): // a privileged workload deleted it
+	case errors.As(err, &netlink.LinkNotFoundError{}): // A privileged workload has deleted the link.
 	case err != nil:
 		return nil, err
 	case link.Attrs().Name == name:
@@ -98,9 +98,8 @@ func (n *Netns) keepLink(name string) (netlink.Link, error) {
 	return nil, nil
 }
 
-// matchNIC comes first, because a passthru macvlan takes its parent's MAC and
-// cannot exceed its MTU.
-func (n *Netns) matchNIC(want *state) error {
+// matchNIC sets the NIC's MAC and MTU first, because a passthru macvlan takes its parent's MAC and cannot exceed its MTU.
+func (n *Netns) matchNIC(want *linkConfig) error {
 	nic := n.nic.Attrs()
 	if nic.MTU < want.mtu {
 		if err := n.outer.LinkSetMTU(n.nic, want.mtu); err != nil {
@@ -111,9 +110,8 @@ func (n *Netns) matchNIC(want *state) error {
 	return n.outer.LinkSetHardwareAddr(n.nic, want.mac)
 }
 
-// createLink makes the link inside the namespace. Moving the NIC there instead
-// would wait for RCU.
-func (n *Netns) createLink(want *state) (netlink.Link, error) {
+// createLink creates a macvlan inside the namespace. Moving the NIC there instead would wait for an RCU grace period.
+func (n *Netns) createLink(want *linkConfig) (netlink.Link, error) {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.MTU = want.name, want.mtu
 	attrs.ParentIndex, attrs.Namespace = n.nic.Attrs().Index, netlink.NsFd(n.file.Fd())
@@ -131,7 +129,7 @@ func (n *Netns) createLink(want *state) (netlink.Link, error) {
 	}
 	return link, onThread(func() error { return setns(n.file) }, func() error {
 		return errors.Join(
-			// The host's ICMP errors come from the container's address, which is ours too.
+			// The host's ICMP errors come from the container's address, which this link has too.
 			setSysctl("ipv4", want.name, "accept_local", "1"),
 			// Docker's resolver answers from 127.0.0.11. The host sends nothing to such an address.
 			setSysctl("ipv4", want.name, "route_localnet", "1"),
@@ -141,8 +139,8 @@ func (n *Netns) createLink(want *state) (netlink.Link, error) {
 	})
 }
 
-// pruneLink takes from an existing link whatever is not wanted.
-func (n *Netns) pruneLink(link netlink.Link, want *state) error {
+// pruneLink sets an existing link's MTU, and removes its unwanted routes and addresses.
+func (n *Netns) pruneLink(link netlink.Link, want *linkConfig) error {
 	if link.Attrs().MTU != want.mtu {
 		if err := n.inner.LinkSetMTU(link, want.mtu); err != nil {
 			return err
@@ -158,7 +156,7 @@ func (n *Netns) pruneLink(link netlink.Link, want *state) error {
 		}) {
 			continue
 		}
-		route.Flags = 0 // the kernel reports flags that it does not accept
+		route.Flags = 0 // The kernel reports flags that it does not accept.
 		if err := n.inner.RouteDel(&route); err != nil && !errors.Is(err, unix.ESRCH) {
 			return fmt.Errorf("delete the route to %s: %w", route.Dst, err)
 		}
@@ -171,7 +169,7 @@ func (n *Netns) pruneLink(link netlink.Link, want *state) error {
 		if slices.ContainsFunc(want.addresses, func(w netlink.Addr) bool { return sameNet(w.IPNet, address.IPNet) }) {
 			continue
 		}
-		// A secondary address goes with its primary.
+		// Deleting a primary address also deletes its secondary addresses.
 		if err := n.inner.AddrDel(link, &address); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 			return fmt.Errorf("delete address %s: %w", address.IPNet, err)
 		}

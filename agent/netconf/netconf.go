@@ -1,11 +1,12 @@
-// Package netconf gives the workloads' network namespace, in the guest, the link,
-// addresses and routes that the host asks for.
+// Package netconf gives the workloads' network namespace in the guest the link, addresses and routes that the host asks for.
 package netconf
 
 import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -17,8 +18,7 @@ import (
 
 const (
 	bootName = "eth0"
-	// The kernel looks for a new link's name in the creator's namespace too, so
-	// the NIC must give up the one that the workloads' link usually has.
+	// nicName frees "eth0" for the workloads' link, because the kernel also checks a new link's name in the creator's namespace.
 	nicName = "agentvm-nic"
 
 	threadNamespace = "/proc/thread-self/ns/net"
@@ -26,27 +26,21 @@ const (
 
 // Netns is the workloads' network namespace.
 type Netns struct {
-	mu           sync.Mutex
+	mu           sync.Mutex // serializes Apply and Replace
 	file         *os.File
 	outer, inner *netlink.Handle // the agent's namespace, and this one
 	nic          netlink.Link
-	index        int // of the workloads' link, or 0
+	index        int // the index of the workloads' link, or 0
 }
 
-// Prepare makes the namespace, with only loopback, and binds it at path. It
-// readies the NIC eth0, which it renames. Nothing here depends on the container,
-// so it belongs in the template. /proc must be mounted.
+// Prepare creates the namespace, with only loopback, and bind-mounts it at path. It also renames and prepares the NIC. Nothing
+// here depends on the container, so it can precede the boot cache. /proc must be mounted. A failure is fatal to the guest.
 func Prepare(path string) (_ *Netns, err error) {
 	n := &Netns{}
-	defer func() {
-		if err != nil {
-			n.close()
-		}
-	}()
 	if n.outer, err = netlink.NewHandle(unix.NETLINK_ROUTE); err != nil {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
-	if err := n.readyNIC(); err != nil {
+	if err := n.prepareNIC(); err != nil {
 		return nil, fmt.Errorf("prepare the VM's NIC %s: %w", bootName, err)
 	}
 	unshare := func() error { return unix.Unshare(unix.CLONE_NEWNET) }
@@ -56,16 +50,7 @@ func Prepare(path string) (_ *Netns, err error) {
 	return n, nil
 }
 
-func (n *Netns) close() {
-	for _, h := range []*netlink.Handle{n.outer, n.inner} {
-		if h != nil {
-			h.Close()
-		}
-	}
-	_ = n.file.Close()
-}
-
-func (n *Netns) readyNIC() (err error) {
+func (n *Netns) prepareNIC() (err error) {
 	if n.nic, err = n.outer.LinkByName(bootName); err != nil {
 		return err
 	}
@@ -75,14 +60,14 @@ func (n *Netns) readyNIC() (err error) {
 	if err := setSysctl("ipv6", nicName, "disable_ipv6", "1"); err != nil {
 		return err
 	}
-	// The macvlan would turn this on anyway, on the start path.
+	// The macvlan would turn this on anyway, but later, while a container is starting.
 	if err := n.outer.SetPromiscOn(n.nic); err != nil {
 		return err
 	}
 	return n.outer.LinkSetUp(n.nic)
 }
 
-// adopt takes the calling thread's namespace as the workloads'.
+// adopt makes the calling thread's namespace the workloads' namespace.
 func (n *Netns) adopt(path string) (err error) {
 	if n.file, err = os.Open(threadNamespace); err != nil {
 		return err
@@ -106,7 +91,7 @@ func (n *Netns) adopt(path string) (err error) {
 	return unix.Mount(threadNamespace, path, "", unix.MS_BIND, "")
 }
 
-// Replace makes the namespace at path the workloads'. It comes before any Apply.
+// Replace makes the namespace at path the workloads' namespace. It must be called before any Apply.
 func (n *Netns) Replace(path string) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -122,7 +107,20 @@ func (n *Netns) Replace(path string) error {
 	}))
 }
 
-// onThread calls enter and then fn on a locked thread, and brings it back.
+// DialLoopback connects to a loopback port in the namespace, over IPv4 or else over IPv6.
+func (n *Netns) DialLoopback(port uint16) (conn *net.TCPConn, err error) {
+	err = onThread(func() error { return setns(n.file) }, func() (err error) {
+		for _, addr := range []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()} {
+			if conn, err = net.DialTCP("tcp", nil, net.TCPAddrFromAddrPort(netip.AddrPortFrom(addr, port))); err == nil {
+				break
+			}
+		}
+		return err
+	})
+	return conn, err
+}
+
+// onThread calls enter and then fn on a locked thread, and returns the thread to its original namespace.
 func onThread(enter, fn func() error) error {
 	done := make(chan error, 1)
 	go func() {
@@ -148,8 +146,7 @@ func setns(file *os.File) error {
 	return unix.Setns(int(file.Fd()), unix.CLONE_NEWNET)
 }
 
-// setSysctl sets an option of a link in the calling thread's namespace. A link
-// whose MTU is too small for IPv6 has no options for it.
+// setSysctl sets a link's option in the calling thread's namespace. A link whose MTU is too small has no IPv6 options.
 func setSysctl(family, link, option, value string) error {
 	err := os.WriteFile(filepath.Join("/proc/sys/net", family, "conf", link, option), []byte(value), 0)
 	if family == "ipv6" && errors.Is(err, fs.ErrNotExist) {

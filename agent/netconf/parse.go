@@ -14,17 +14,17 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// state is a wire.Network, checked and in netlink's terms.
-type state struct {
+// linkConfig is a validated wire.Network, in netlink's types.
+type linkConfig struct {
 	name      string
 	mac       net.HardwareAddr
 	mtu       int
 	addresses []netlink.Addr
-	routes    []netlink.Route // those without a gateway first, since gateways need them
+	routes    []netlink.Route // routes without a gateway come first, because they make the gateways reachable
 }
 
-func parse(network *wire.Network) (*state, error) {
-	s := &state{name: network.Name, mac: network.Mac, mtu: int(network.Mtu)}
+func parse(network *wire.Network) (*linkConfig, error) {
+	s := &linkConfig{name: network.Name, mac: network.Mac, mtu: int(network.Mtu)}
 	switch {
 	case s.name == "" || s.name == "lo" || len(s.name) >= unix.IFNAMSIZ || strings.ContainsAny(s.name, "/:% \x00"):
 		return nil, fmt.Errorf("bad link name %q", s.name)
@@ -38,7 +38,7 @@ func parse(network *wire.Network) (*state, error) {
 		if err != nil {
 			return nil, fmt.Errorf("bad address: %w", err)
 		}
-		// The host lists every route, and some providers delete the subnet's.
+		// The host lists every route, and some network providers delete the subnet's route.
 		address := netlink.Addr{IPNet: toNet(prefix), Flags: unix.IFA_F_NOPREFIXROUTE}
 		if prefix.Addr().Is6() {
 			address.Flags |= unix.IFA_F_NODAD
@@ -73,15 +73,15 @@ func parseRoute(r *wire.Route) (route netlink.Route, err error) {
 		route.Scope = netlink.SCOPE_LINK
 	}
 	if destination.Addr().IsLoopback() {
-		route.Table = unix.RT_TABLE_LOCAL // Any other would come after the route to all of 127.0.0.0/8.
+		route.Table = unix.RT_TABLE_LOCAL // Any other table would lose to the route for all of 127.0.0.0/8.
 	}
 	if !ipv4 && route.Priority == 0 {
-		route.Priority = 1024 // what the kernel makes of it
+		route.Priority = 1024 // This is the metric that the kernel would assign.
 	}
 	return route, nil
 }
 
-// parseIP returns nil for no address.
+// parseIP returns nil for an empty string.
 func parseIP(text string, ipv4 bool) (net.IP, error) {
 	if text == "" {
 		return nil, nil

@@ -1,7 +1,7 @@
 // Package quiet reads and writes without waking Go's monitor thread.
 //
-// After an ordinary system call, that thread wakes every 20 µs for as long as the program is busy, in case the call has
-// blocked. In a guest each of those timers is several exits to the host. These calls must never block.
+// After an ordinary system call, that thread wakes every 20 µs while the program is busy, in case the call has blocked. In a
+// guest, each of those timers causes several VM exits. The raw calls that this package makes instead must never block.
 package quiet
 
 import (
@@ -10,10 +10,10 @@ import (
 	"unsafe"
 )
 
-// File is a descriptor that Go polls, and that is in non-blocking mode.
+// File is a non-blocking descriptor that is registered with Go's poller.
 type File struct{ Raw syscall.RawConn }
 
-// Write makes one call.
+// Write makes a single write system call.
 func Write(fd uintptr, p []byte) (int, syscall.Errno) { return call(syscall.SYS_WRITE, fd, p) }
 
 func call(number, fd uintptr, p []byte) (int, syscall.Errno) {

@@ -11,8 +11,8 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Mirror adds files to a version of the volume at dir. It changes to that version in the steps that kubelet takes,
-// which are the events that programs watch for.
+// Mirror adds files to a version of the volume at dir. After the last part, it switches to that version in the same steps as
+// kubelet, because programs watch for the events of those steps.
 func Mirror(dir string, r *wire.MirrorRequest) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
@@ -47,7 +47,7 @@ func write(root *os.Root, name string, f *wire.File) (err error) {
 	return errors.Join(err, root.Chown(name, int(f.GetUid()), int(f.GetGid())), root.Chmod(name, mode))
 }
 
-// link gives each entry of a version a name at the top, and removes all that belongs to another.
+// link creates a top-level symbolic link for each entry of a version, and removes the remains of other versions.
 func link(root *os.Root, version string) error {
 	wanted, err := os.ReadDir(path.Join(root.Name(), version))
 	if err != nil {

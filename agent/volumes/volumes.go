@@ -1,4 +1,4 @@
-// Package volumes is the guest's side of a pod's volumes: those in memory, their parts, and copies of the node's.
+// Package volumes is the guest's side of a pod's volumes: in-memory volumes, subpaths, and copies of the node's volumes.
 package volumes
 
 import (
@@ -14,7 +14,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Make mounts an empty volume.
+// Make mounts an empty tmpfs volume.
 func Make(v *wire.Volume) error {
 	dir, top := wire.VolumesDir+"/"+v.GetName(), v.GetTop()
 	options := fmt.Sprintf("mode=%o,uid=%d,gid=%d", top.GetMode()&0o7777, top.GetUid(), top.GetGid())
@@ -27,7 +27,7 @@ func Make(v *wire.Volume) error {
 	return unix.Mount("tmpfs", dir, "tmpfs", 0, options)
 }
 
-// RemoveAll takes away every volume. A container that has one mounted keeps it.
+// RemoveAll unmounts and removes every volume. A container that has mounted a volume keeps its mount.
 func RemoveAll() error {
 	entries, err := os.ReadDir(wire.VolumesDir)
 	for _, entry := range entries {
@@ -37,16 +37,9 @@ func RemoveAll() error {
 	return err
 }
 
-// Stage binds a part of a volume where the spec expects it. Other containers can write to the volume, so no link is
-// followed out of it.
+// Stage bind-mounts a subpath of a volume where the spec expects it. Other containers can write to the volume, so Stage follows
+// no symbolic link out of it.
 func Stage(s *wire.Subpath) error {
-	if err := stage(s); err != nil {
-		return fmt.Errorf("mount the subPath %s: %w", s.GetPath(), err)
-	}
-	return nil
-}
-
-func stage(s *wire.Subpath) error {
 	root, err := os.OpenRoot(s.GetVolume())
 	if err != nil {
 		return err
@@ -60,7 +53,7 @@ func stage(s *wire.Subpath) error {
 		return err
 	}
 	defer top.Close() //nolint:errcheck // It is only a directory.
-	// It is no os.File: see package fuserelay.
+	// The subpath must not become an os.File: see package fuserelay.
 	part, err := unix.Openat2(int(top.Fd()), s.GetPath(), &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH})
 	if err != nil {
 		return err
@@ -81,7 +74,7 @@ func stage(s *wire.Subpath) error {
 	return unix.Mount(fmt.Sprintf("/proc/self/fd/%d", part), s.GetSource(), "", unix.MS_BIND, "")
 }
 
-// makeMissing gives new directories the volume's own mode, as kubelet does.
+// makeMissing creates the missing directories of a subpath with the volume's mode, as kubelet does.
 func makeMissing(root *os.Root, subpath string) error {
 	top, err := root.Stat(".")
 	if err != nil {

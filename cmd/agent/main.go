@@ -1,4 +1,4 @@
-// Command agent is the first process of the guest.
+// Command agent is the init process of the guest.
 package main
 
 import (
@@ -9,11 +9,11 @@ import (
 	"github.com/agentvm/agentvm/agent"
 )
 
-// The first thread is kept from other goroutines, since those that enter a container's namespaces end their thread.
+// Keep other goroutines off the main thread, because a goroutine that enters a container's namespaces ends its thread.
 func init() { runtime.LockOSThread() }
 
 func main() {
-	// It only passes bytes on. A second thread would gain little, and each wake of another vCPU is an exit to the host.
+	// The agent mostly forwards bytes. A second thread would gain little, and waking another vCPU costs a VM exit.
 	runtime.GOMAXPROCS(1)
 	// The kernel stops when this process ends, and the host reports the console's last lines.
 	fmt.Fprintln(os.Stderr, "agent:", agent.Run())

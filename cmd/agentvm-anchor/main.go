@@ -1,8 +1,8 @@
 // Command agentvm-anchor is the host process whose PID stands for a container.
 //
-// Clients configure the network and copy files through /proc/PID, so that PID must have the container's network
-// namespace and root. The shim starts it in the namespace, as `agentvm-anchor ROOT UID`. It writes a zero byte
-// once it is in the root, and then the number of each signal that it gets. It exits when its input ends.
+// Clients configure the network and copy files through /proc/PID, so that PID must have the container's network namespace and
+// root. The shim starts it in the namespace, as `agentvm-anchor ROOT UID`. It writes a zero byte once it has entered the root,
+// and then the number of each signal that it receives. It exits when its standard input ends.
 package main
 
 import (
@@ -26,16 +26,16 @@ func main() {
 
 	signals := make(chan os.Signal, 16)
 	signal.Notify(signals, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGUSR1, syscall.SIGUSR2)
-	tell(0)
+	report(0)
 	go func() {
 		for sig := range signals {
-			tell(byte(sig.(syscall.Signal)))
+			report(byte(sig.(syscall.Signal)))
 		}
 	}()
 	_, _ = os.Stdin.Read(make([]byte, 1))
 }
 
-func tell(b byte) {
+func report(b byte) {
 	_, err := os.Stdout.Write([]byte{b})
 	check("write to the shim", err)
 }

@@ -22,15 +22,15 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Purpose is who goes on with a snapshot.
+// Purpose says which host will restore a snapshot.
 type Purpose int32
 
 const (
 	// The same host, which reconnects every stream.
 	Purpose_SUSPEND Purpose = 0
-	// Another, with new streams, whose file server has the state of the old one.
+	// Another host, with new streams, whose file server restores the old server's state.
 	Purpose_CHECKPOINT Purpose = 1
-	// Another, with new streams and new shares.
+	// Another host, with new streams and new shares.
 	Purpose_TEMPLATE Purpose = 2
 )
 
@@ -123,9 +123,9 @@ type InitRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	UnixNanos int64                  `protobuf:"varint,1,opt,name=unix_nanos,json=unixNanos,proto3" json:"unix_nanos,omitempty"`
 	Entropy   []byte                 `protobuf:"bytes,2,opt,name=entropy,proto3" json:"entropy,omitempty"`
-	// As it was given to Quiesce, if the snapshot was of use for that.
+	// The purpose that was given to Quiesce, if the snapshot is being restored for that purpose.
 	Purpose Purpose `protobuf:"varint,3,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
-	// One that another guest from this template has compiled, and that the first container will need.
+	// A filter that another guest from the same boot cache has compiled, and that the first container will need.
 	Filter        *Filter `protobuf:"bytes,4,opt,name=filter,proto3" json:"filter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -290,7 +290,7 @@ func (x *Filter) GetProgram() []byte {
 type QuiesceRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Purpose Purpose                `protobuf:"varint,1,opt,name=purpose,proto3,enum=agentvm.v1.Purpose" json:"purpose,omitempty"`
-	// For a template, the container, which may not be using a file on a share.
+	// For a template, the container to save, which must not be using a file on a share.
 	Container     string `protobuf:"bytes,2,opt,name=container,proto3" json:"container,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -343,7 +343,7 @@ func (x *QuiesceRequest) GetContainer() string {
 type Disk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Slot  uint32                 `protobuf:"varint,1,opt,name=slot,proto3" json:"slot,omitempty"`
-	// The guest hears of a new disk's size a little after the VMM has it.
+	// The size to wait for, because the guest sees a new disk a little later than the VMM does.
 	Size          int64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -393,7 +393,7 @@ func (x *Disk) GetSize() int64 {
 	return 0
 }
 
-// Disks are what the guest mounts for a container. One that it has mounted for another stays as it is.
+// Disks are what the guest mounts for a container. A disk that is already mounted for another container is left alone.
 type Disks struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A block root: the writable disk, and then the layers from the top.
@@ -473,12 +473,12 @@ type AdoptRequest struct {
 	Disks     *Disks                 `protobuf:"bytes,5,opt,name=disks,proto3" json:"disks,omitempty"`
 	PodMemory int64                  `protobuf:"varint,6,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
 	Hostname  string                 `protobuf:"bytes,7,opt,name=hostname,proto3" json:"hostname,omitempty"`
-	// What GenerationFile is to hold.
+	// The new content of GenerationFile.
 	Generation string `protobuf:"bytes,8,opt,name=generation,proto3" json:"generation,omitempty"`
-	// The container's paths of the mounts that go, and then those that come.
+	// The container paths to unmount, and the bind mounts to add afterwards.
 	Unmount []string `protobuf:"bytes,9,rep,name=unmount,proto3" json:"unmount,omitempty"`
 	Binds   []*Bind  `protobuf:"bytes,10,rep,name=binds,proto3" json:"binds,omitempty"`
-	// The devices and tmpfs mounts that come inside those. The source of a tmpfs is empty.
+	// The devices and tmpfs mounts to add inside the bind mounts. The source of a tmpfs is empty.
 	Covers        []*Bind `protobuf:"bytes,11,rep,name=covers,proto3" json:"covers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -593,7 +593,7 @@ func (x *AdoptRequest) GetCovers() []*Bind {
 
 type Bind struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The guest's path, and the container's.
+	// The source is a path in the guest, and the target is a path in the container.
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
 	Target string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
 	// As in an OCI mount.
@@ -653,7 +653,7 @@ func (x *Bind) GetOptions() []string {
 	return nil
 }
 
-// ProcessRef names a process. An empty exec is the container's first process.
+// ProcessRef names a process. An empty exec is the container's init process.
 type ProcessRef struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Container     string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
@@ -706,7 +706,7 @@ func (x *ProcessRef) GetExec() string {
 	return ""
 }
 
-// Stdio names the streams of a process. Zero means that there is none, and the process gets /dev/null.
+// Stdio names the streams of a process. Zero means no stream, so the process gets /dev/null.
 type Stdio struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Stdin  uint32                 `protobuf:"varint,1,opt,name=stdin,proto3" json:"stdin,omitempty"`
@@ -782,12 +782,12 @@ type CreateRequest struct {
 	// The OCI runtime spec as JSON, with the guest's paths.
 	Spec  []byte `protobuf:"bytes,2,opt,name=spec,proto3" json:"spec,omitempty"`
 	Stdio *Stdio `protobuf:"bytes,3,opt,name=stdio,proto3" json:"stdio,omitempty"`
-	// Every container ends with the founder.
+	// Marks the primary container, for which the VM was made. All other containers end with it.
 	Founder  bool       `protobuf:"varint,4,opt,name=founder,proto3" json:"founder,omitempty"`
 	Subpaths []*Subpath `protobuf:"bytes,5,rep,name=subpaths,proto3" json:"subpaths,omitempty"`
-	// The spec makes a network namespace, which becomes the workloads' in place of the one at NetnsPath.
+	// The spec creates a network namespace, which replaces the workloads' namespace at NetnsPath.
 	OwnNetwork bool `protobuf:"varint,6,opt,name=own_network,json=ownNetwork,proto3" json:"own_network,omitempty"`
-	// Unless it is zero, the limit in bytes on all containers together.
+	// The memory limit in bytes for all containers together, or zero to leave the limit unchanged.
 	PodMemory     int64  `protobuf:"varint,7,opt,name=pod_memory,json=podMemory,proto3" json:"pod_memory,omitempty"`
 	Disks         *Disks `protobuf:"bytes,8,opt,name=disks,proto3" json:"disks,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -883,7 +883,7 @@ func (x *CreateRequest) GetDisks() *Disks {
 // Subpath is a part of a volume that the spec mounts.
 type Subpath struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The guest's path of the volume, and the path in it, which is made as a directory if it is missing.
+	// The guest's path of the volume, and the path in the volume, which is created as a directory if it is missing.
 	Volume string `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
 	Path   string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
 	// The source that the spec names.
@@ -1104,11 +1104,11 @@ func (x *ForwardRequest) GetPort() uint32 {
 
 type Volume struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its entry in VolumesDir.
+	// The volume's entry in VolumesDir.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// In bytes, or zero for the default.
 	Size uint64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
-	// The mode and owner of its top.
+	// The mode and owner of the volume's top directory.
 	Top           *File `protobuf:"bytes,3,opt,name=top,proto3" json:"top,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1377,7 +1377,7 @@ type Exit struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The exit code, or 128 plus the signal.
 	Status uint32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
-	// How much had been written to each stream by then. The host delivers that much before it reports the exit.
+	// How much had been written to each stream at the exit. The host delivers that much before it reports the exit.
 	StdoutBytes   uint64 `protobuf:"varint,2,opt,name=stdout_bytes,json=stdoutBytes,proto3" json:"stdout_bytes,omitempty"`
 	StderrBytes   uint64 `protobuf:"varint,3,opt,name=stderr_bytes,json=stderrBytes,proto3" json:"stderr_bytes,omitempty"`
 	OomKills      uint64 `protobuf:"varint,4,opt,name=oom_kills,json=oomKills,proto3" json:"oom_kills,omitempty"`
@@ -1855,9 +1855,9 @@ func (x *Network) GetRoutes() []*Route {
 
 type Route struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A prefix, as in "0.0.0.0/0". One in 127.0.0.0/8 takes those addresses from loopback.
+	// A prefix, as in "0.0.0.0/0". A prefix in 127.0.0.0/8 takes those addresses away from loopback.
 	Destination string `protobuf:"bytes,1,opt,name=destination,proto3" json:"destination,omitempty"`
-	// Empty for a route without one.
+	// Empty for a route without a gateway.
 	Gateway string `protobuf:"bytes,2,opt,name=gateway,proto3" json:"gateway,omitempty"`
 	// The preferred source address, or empty.
 	Source        string `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`

@@ -138,7 +138,7 @@ func (x *ClockSample) GetLatest() int64 {
 
 type ClockReading struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The guest's monotonic clock as it answered.
+	// The guest's monotonic clock at the time of the answer.
 	MonotonicNanos int64 `protobuf:"varint,1,opt,name=monotonic_nanos,json=monotonicNanos,proto3" json:"monotonic_nanos,omitempty"`
 	// The guest has read the host's clock through KVM, and needs no sample.
 	Direct        bool `protobuf:"varint,2,opt,name=direct,proto3" json:"direct,omitempty"`

@@ -11,17 +11,17 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// advanced is what the guest's relay may hold about a node. It is sent only what the kernel could cache for longTimeout,
-// so the events that outdate the kernel's cache also revoke these answers.
-type advanced struct {
-	held bool
-	// version counts the node's changes, for data that is read without the lock.
+// advanceState tracks the answers about a node that were sent to the guest's relay in advance. Only what the kernel could cache
+// for longTimeout is sent, so the events that invalidate the kernel's cache also revoke these answers.
+type advanceState struct {
+	held bool // the relay may still hold an answer
+	// version counts changes to the node, so that data read without the lock can be checked before it is sent.
 	version uint32
-	// read is set once the guest has been sent the start of the node's data.
-	read bool
+	// dataSent is set once the guest has been sent the start of the node's data.
+	dataSent bool
 }
 
-// post queues a message, which goes out ahead of the next reply or notice. The lock puts these in order.
+// post queues a message to go out before the next reply or notice. The caller holds fs.mu, which orders the messages.
 func (fs *filesystem) post(kind fuselink.Advance, id uint64, rest []byte) {
 	fs.outbox = kind.Append(fs.outbox, id, rest)
 }
@@ -34,19 +34,20 @@ func (fs *filesystem) takeOutbox() (messages []byte) {
 }
 
 func (fs *filesystem) advance(kind fuselink.Advance, n *node, rest []byte) {
-	n.advanced.held = true
+	n.advance.held = true
 	fs.post(kind, n.id, rest)
 }
 
-// revoke follows any change to a node.
+// revoke withdraws the answers about a node. It must follow every change to the node.
 func (fs *filesystem) revoke(n *node) {
-	if n.advanced.version++; n.advanced.held {
-		n.advanced.held = false
+	n.advance.version++
+	if n.advance.held {
+		n.advance.held = false
 		fs.post(fuselink.Revoke, n.id, nil)
 	}
 }
 
-// mayAdvance reports whether every change to n would be seen. One through another of its names might not be.
+// mayAdvance reports whether the server would see every change to n. It may miss a change made through another hard link.
 func (fs *filesystem) mayAdvance(n *node, st *unix.Statx_t) bool {
 	return n.writing == 0 && (n.isDir() || st.Nlink == 1) && fs.attrTimeout(n, st) == longTimeout
 }
@@ -55,23 +56,23 @@ func bytesOf[T any](value *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(value)), unsafe.Sizeof(*value))
 }
 
-// anticipate posts the answers to what the guest's kernel is likely to ask after a request that has been carried out.
+// anticipate posts answers to the requests that the guest's kernel is likely to send after this completed request.
 func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	opcode, body := request.Opcode(), request.Body()
 	if status := -int32(binary.NativeEndian.Uint32(reply[4:])); status != 0 {
 		if opcode == fuselink.GetXattr && bytes.HasSuffix(body, []byte(fuselink.CapabilityXattr+"\x00")) {
-			fs.ahead(request.Node(), fs.advanceCapabilities) // Each exec asks again.
+			fs.ifAdvanceable(request.Node(), fs.advanceCapabilities) // Each exec asks again.
 		}
 		return
 	}
-	atStart := firstNumber(body[min(8, len(body)):]) == 0 // of a READ or a WRITE
-	found := firstNumber(reply[fuselink.ReplyHeader:])    // by a LOOKUP or a CREATE
+	atStart := firstNumber(body[min(8, len(body)):]) == 0 // a READ or WRITE at offset 0
+	found := firstNumber(reply[fuselink.ReplyHeader:])    // the node that a LOOKUP or CREATE returned
 	var wanted []*node
 	switch opcode {
 	case fuselink.Init:
 		fs.mu.Lock()
 		var top fuse.AttrOut
-		describeTop(&top)
+		fillShareListAttr(&top)
 		fs.post(fuselink.Attributes, fuse.FUSE_ROOT_ID, bytesOf(&top))
 		fs.unlock()
 	case fuselink.Lookup:
@@ -79,11 +80,12 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 		fs.inRoot(found, func(n *node) { wanted = fs.noteFound(n) })
 	case fuselink.ReadDir, fuselink.ReadDirPlus:
 		fs.inRoot(request.Node(), fs.noteListing)
-		fs.ahead(request.Node(), fs.advanceAttributes)
+		fs.ifAdvanceable(request.Node(), fs.advanceAttributes)
 	case fuselink.Read, fuselink.Readlink:
-		// The kernel now distrusts the access time, so the next stat would ask.
-		fs.ahead(request.Node(), func(n *node, fd int, st *unix.Statx_t) {
-			if fs.advanceAttributes(n, fd, st); opcode == fuselink.Read && atStart {
+		// A read invalidates the cached access time, so the next stat would need a request.
+		fs.ifAdvanceable(request.Node(), func(n *node, fd int, st *unix.Statx_t) {
+			fs.advanceAttributes(n, fd, st)
+			if opcode == fuselink.Read && atStart {
 				if st.Mode&0o111 != 0 {
 					fs.advanceCapabilities(n, fd, st)
 				}
@@ -93,20 +95,20 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	case fuselink.Hold:
 		wanted = fs.advanceOnOpen(request)
 	case fuselink.SetLock:
-		// The kernel distrusts all that it has of a file once it gets a lock on it.
+		// The kernel invalidates its cache of a file when it acquires a lock on the file.
 		const typeField = 32
 		if len(body) >= typeField+4 && binary.NativeEndian.Uint32(body[typeField:]) != unix.F_UNLCK {
-			fs.ahead(request.Node(), fs.advanceAttributes)
+			fs.ifAdvanceable(request.Node(), fs.advanceAttributes)
 		}
 	case fuselink.Create:
-		fs.ahead(found, fs.advanceCapabilities)
+		fs.ifAdvanceable(found, fs.advanceCapabilities)
 		fallthrough
 	case fuselink.Mkdir, fuselink.Mknod, fuselink.Symlink, fuselink.Link, fuselink.Unlink, fuselink.Rmdir, fuselink.Rename, fuselink.Rename2:
-		// It distrusts all of the directory's attributes, and needs them to check the next permission.
-		fs.ahead(request.Node(), fs.advanceAttributes)
+		// The kernel invalidates the directory's attributes, and needs them again for the next permission check.
+		fs.ifAdvanceable(request.Node(), fs.advanceAttributes)
 	case fuselink.Write, fuselink.SetAttr:
 		if opcode == fuselink.SetAttr || atStart {
-			fs.ahead(request.Node(), fs.advanceCapabilities)
+			fs.ifAdvanceable(request.Node(), fs.advanceCapabilities)
 		}
 	}
 	for _, n := range wanted {
@@ -114,6 +116,7 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	}
 }
 
+// firstNumber decodes the 64-bit number at the start of a message, or returns 0 if the message is too short.
 func firstNumber(message []byte) uint64 {
 	if len(message) < 8 {
 		return 0
@@ -121,8 +124,8 @@ func firstNumber(message []byte) uint64 {
 	return binary.NativeEndian.Uint64(message)
 }
 
-// ahead calls advance if answers about a node may be sent. What fails here is left to the guest's own request.
-func (fs *filesystem) ahead(id uint64, advance func(n *node, fd int, st *unix.Statx_t)) {
+// ifAdvanceable calls advance if answers about a node may be sent. Errors are dropped: the guest's own request reports them.
+func (fs *filesystem) ifAdvanceable(id uint64, advance func(n *node, fd int, st *unix.Statx_t)) {
 	fs.withFD(id, func(n *node, fd int) error {
 		st, err := fs.stat(n, fd)
 		if err == nil && fs.mayAdvance(n, st) {
@@ -134,7 +137,7 @@ func (fs *filesystem) ahead(id uint64, advance func(n *node, fd int, st *unix.St
 
 func (fs *filesystem) advanceAttributes(n *node, _ int, st *unix.Statx_t) {
 	var out fuse.AttrOut
-	fs.describe(n, st, &out)
+	fs.fillAttr(n, st, &out)
 	fs.advance(fuselink.Attributes, n, bytesOf(&out))
 }
 

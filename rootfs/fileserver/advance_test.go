@@ -66,7 +66,7 @@ func TestEveryChangeToAFileRevokesItsAnswers(t *testing.T) {
 		},
 		"the host's write":   func(g *guest, _ uint64) { g.put("file", "the host's"); g.notices() },
 		"the host's removal": func(g *guest, _ uint64) { g.check(os.Remove(g.dir + "/file")); g.notices() },
-		"lost events":        func(g *guest, _ uint64) { g.fs.distrustAll(&notices{inodes: map[*node]bool{}}) },
+		"lost events":        func(g *guest, _ uint64) { g.fs.invalidateAll(&notices{inodes: map[*node]bool{}}) },
 		"a withdrawal":       func(g *guest, _ uint64) { g.fs.withdraw(g.fs.exports[0].Name) },
 	} {
 		g := newGuest(t, roomy)

@@ -1,13 +1,16 @@
 package fileserver
 
 import (
+	"math/bits"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// stat returns the state of the node that fd belongs to.
+// stat returns the attributes of n through its descriptor, and updates n's key if the inode number has changed.
 func (fs *filesystem) stat(n *node, fd int) (*unix.Statx_t, error) {
 	st, err := statFD(fd)
 	if err == nil && !n.is(st) {
@@ -16,45 +19,47 @@ func (fs *filesystem) stat(n *node, fd int) (*unix.Statx_t, error) {
 	return st, err
 }
 
-// changed notes a change that the guest made, so that its echo from inotify is not taken for news.
-func (fs *filesystem) changed(n *node, fd int) (*unix.Statx_t, error) {
+// noteGuestChange records a change made by the guest, so that the resulting inotify event is not sent back to it.
+func (fs *filesystem) noteGuestChange(n *node, fd int) (*unix.Statx_t, error) {
 	fs.revoke(n)
 	st, err := fs.stat(n, fd)
 	if err == nil {
-		fs.noteOwn(n, stampOf(st))
+		fs.noteGuestStamp(n, stampOf(st))
 	}
 	return st, err
 }
 
-func (fs *filesystem) noteOwn(n *node, after stamp) { n.ours, n.oursRound = after, fs.watcher.round }
+func (fs *filesystem) noteGuestStamp(n *node, after stamp) {
+	n.guestStamp, n.guestRound = after, fs.watcher.round
+}
 
-// isEcho reports whether an event for n comes from the guest's own change. The stamp alone cannot tell, because a second
-// change within one tick of the host's clock may leave it as it is. So only the next reading of events can have an echo.
+// isEcho reports whether an event for n was caused by the guest. A second change within one clock tick may leave the stamp as it
+// is, so the stamp counts only during the first read of events after the guest's change.
 func (fs *filesystem) isEcho(n *node, st *unix.Statx_t) bool {
-	return n.writing > 0 || n.oursRound == fs.watcher.round && stampOf(st) == n.ours
+	return n.writing > 0 || n.guestRound == fs.watcher.round && stampOf(st) == n.guestStamp
 }
 
 // deviceShift leaves room for a device's index above the host's inode number.
 const deviceShift = 44
 
-// numbering keeps the inode numbers of several host devices apart, since the guest sees them all as one.
-type numbering struct {
-	devices map[uint64]uint64 // the host's device numbers, in order of appearance
-	earlier uint64            // indexes that were given out before a restore
-	// kept has the numbers from before a restore. SQLite, for one, refuses to write once its file has another.
-	kept map[inode]uint64
+// inodeNumbers keeps the inode numbers of different host devices apart, because the guest sees a single device.
+type inodeNumbers struct {
+	devices    map[uint64]uint64 // the index of each host device number, in order of first use
+	firstIndex uint64            // how many indexes were used before a restore
+	// restored holds the numbers from before a restore. SQLite refuses to write to a file whose inode number has changed.
+	restored map[inode]uint64
 }
 
-func (m *numbering) nextIndex() uint64 { return m.earlier + uint64(len(m.devices)) }
+func (m *inodeNumbers) nextIndex() uint64 { return m.firstIndex + uint64(len(m.devices)) }
 
-func (m *numbering) of(file inode) uint64 {
-	if number, ok := m.kept[file]; ok {
+func (m *inodeNumbers) of(file inode) uint64 {
+	if number, ok := m.restored[file]; ok {
 		return number
 	}
 	return file.number ^ m.index(file.device)<<deviceShift
 }
 
-func (m *numbering) index(device uint64) uint64 {
+func (m *inodeNumbers) index(device uint64) uint64 {
 	index, ok := m.devices[device]
 	if !ok {
 		index = m.nextIndex()
@@ -76,19 +81,56 @@ func (fs *filesystem) attr(st *unix.Statx_t) fuse.Attr {
 	}
 }
 
-func (fs *filesystem) describe(n *node, st *unix.Statx_t, out *fuse.AttrOut) {
+// reportedAttributes lists statx attributes in the order of their bits in fuse_attr.flags.
+var reportedAttributes = [...]uint64{
+	unix.STATX_ATTR_COMPRESSED, unix.STATX_ATTR_IMMUTABLE, unix.STATX_ATTR_APPEND,
+	unix.STATX_ATTR_NODUMP, unix.STATX_ATTR_ENCRYPTED, unix.STATX_ATTR_VERITY,
+}
+
+// extendedAttr converts attributes, and fills in the spare fields if the guest's kernel has fuselink.Extensions.
+func (fs *filesystem) extendedAttr(n *node, st *unix.Statx_t) fuse.Attr {
+	attr := fs.attr(st)
+	if !fs.extended {
+		return attr
+	}
+	if !n.key.share.Root {
+		attr.Flags |= fuselink.AttrLive | uint32(fs.numbers.index(n.key.device)%64)<<fuselink.AttrDeviceShift
+	}
+	if fs.lacksACL(n) {
+		attr.Flags |= fuselink.AttrNoACL
+	}
+	if st.Mask&unix.STATX_BTIME != 0 && n.key.kind != unix.S_IFCHR && n.key.kind != unix.S_IFBLK {
+		attr.Flags |= fuselink.AttrBirth
+		attr.Rdev, attr.Blksize = uint32(st.Btime.Sec), st.Btime.Nsec
+	}
+	for i, attribute := range reportedAttributes {
+		if st.Attributes&attribute != 0 {
+			attr.Flags |= 1 << (fuselink.AttrSetShift + i)
+		}
+		if st.Attributes_mask&attribute != 0 {
+			attr.Flags |= 1 << (fuselink.AttrKnownShift + i)
+		}
+	}
+	if st.Mask&unix.STATX_DIOALIGN != 0 {
+		length := func(alignment uint32) uint32 { return uint32(min(bits.Len32(alignment), 15)) }
+		attr.Flags |= fuselink.AttrAlignment | length(st.Dio_mem_align)<<fuselink.AttrMemoryShift | length(st.Dio_offset_align)<<fuselink.AttrOffsetShift
+	}
+	return attr
+}
+
+func (fs *filesystem) fillAttr(n *node, st *unix.Statx_t, out *fuse.AttrOut) {
 	out.Attr = fs.extendedAttr(n, st)
 	out.SetTimeout(fs.attrTimeout(n, st))
 }
 
-// describeTop describes the directory that lists the shares.
-func describeTop(out *fuse.AttrOut) {
+// fillShareListAttr describes the directory that lists the shares.
+func fillShareListAttr(out *fuse.AttrOut) {
 	out.Attr = fuse.Attr{Ino: fuse.FUSE_ROOT_ID, Mode: unix.S_IFDIR | 0o111, Nlink: 2}
 	out.SetTimeout(longTimeout)
 }
 
-// introduce gives the guest one more reference to n.
-func (fs *filesystem) introduce(n *node, st *unix.Statx_t, nameTimeout time.Duration, out *fuse.EntryOut) {
+// fillEntry describes n in the reply to a lookup, and counts the reference that the reply gives the guest.
+func (fs *filesystem) fillEntry(n *node, st *unix.Statx_t, nameTimeout time.Duration, out *fuse.EntryOut) {
 	n.lookups++
 	out.NodeId, out.Attr = n.id, fs.extendedAttr(n, st)
 	out.SetEntryTimeout(nameTimeout)
@@ -97,20 +139,20 @@ func (fs *filesystem) introduce(n *node, st *unix.Statx_t, nameTimeout time.Dura
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	if in.NodeId == fuse.FUSE_ROOT_ID {
-		describeTop(out)
+		fillShareListAttr(out)
 		return fuse.OK
 	}
 	return fs.withFD(in.NodeId, func(n *node, fd int) error {
 		st, err := fs.stat(n, fd)
 		if err == nil {
-			fs.describe(n, st, out)
+			fs.fillAttr(n, st, out)
 		}
 		return err
 	})
 }
 
-// checkMode refuses a file that would be privilege on the host. A container's root is out of its users' reach.
-func (e *exported) checkMode(mode uint32) error {
+// checkMode refuses set-ID files, which would grant privilege on the host. Host users cannot reach a container's root.
+func (e *servedShare) checkMode(mode uint32) error {
 	if !e.Root && mode&unix.S_IFMT != unix.S_IFDIR && mode&(unix.S_ISUID|unix.S_ISGID) != 0 {
 		return unix.EPERM
 	}
@@ -125,16 +167,16 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		}
 	}
 	return fs.withFD(in.NodeId, func(n *node, fd int) error {
-		if err := fs.mayChange("setattr", n, fd); err != nil {
+		if err := fs.checkChange("setattr", n, fd); err != nil {
 			return err
 		}
 		err := fs.setMetadata(n, fd, in)
-		st, statErr := fs.changed(n, fd)
+		st, statErr := fs.noteGuestChange(n, fd)
 		if err != nil {
 			return err
 		}
 		if statErr == nil {
-			fs.describe(n, st, out)
+			fs.fillAttr(n, st, out)
 		}
 		return statErr
 	})
@@ -179,7 +221,7 @@ func (fs *filesystem) setMetadata(n *node, fd int, in *fuse.SetAttrIn) error {
 
 func (fs *filesystem) Readlink(_ <-chan struct{}, in *fuse.InHeader) (target []byte, status fuse.Status) {
 	status = fs.withFD(in.NodeId, func(n *node, fd int) error {
-		if err := fs.mayUse("read", n, fd); err != nil {
+		if err := fs.checkVisible("read", n, fd); err != nil {
 			return err
 		}
 		text, err := readlink(fd, "")

@@ -9,17 +9,17 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// mountRule starts the name of the rule for a covering mount.
+// mountRule is the prefix of the rule name for a covering mount.
 const mountRule = "mount:"
 
-// covers are the places in one share that its container mounts other things over.
+// covers lists the paths in one share that its container mounts something else over.
 type covers struct {
 	all []share.Cover
-	// hiding are those that are not share.Harmless.
+	// hiding holds the covers that are not share.Harmless.
 	hiding []share.Cover
-	// names has each name in their paths.
+	// names holds every component of the paths in hiding.
 	names map[string]bool
-	// now is what is at their paths, as of the last call of observeCovers. before is all that has been.
+	// now maps the files at those paths to rules, as of the last observeCovers. before remembers earlier files too.
 	now    map[inode]string
 	before everHidden
 }
@@ -38,19 +38,18 @@ func newCovers(all []share.Cover) covers {
 	return c
 }
 
-// statBelow returns what is at a path in a share, and follows no link on the way.
-func (e *exported) statBelow(rest string) (*unix.Statx_t, error) {
-	fd, err := openAt(e.top.fd, rest, unix.O_PATH, 0)
-	if err != nil {
-		return nil, err
+// statBelow returns the attributes of a path in a share. It follows no symbolic link.
+func (e *servedShare) statBelow(rest string) (*unix.Statx_t, error) {
+	fd, st, err := openPath(e.top.fd, rest)
+	if err == nil {
+		closeFD(fd)
 	}
-	defer closeFD(fd)
-	return statFD(fd)
+	return st, err
 }
 
-// observeCovers notes which files are covered, so that they are known under any other name or spelling. A root is left
-// out: in an image, one inode can be hundreds of programs, of which a mount replaces only one.
-func (e *exported) observeCovers() error {
+// observeCovers records the covered inodes, so that they are recognized under any other name or spelling. It skips a container's
+// root, because one inode in an image can be hundreds of programs, and a mount replaces only one of them.
+func (e *servedShare) observeCovers() error {
 	if e.Root {
 		return nil
 	}
@@ -68,7 +67,7 @@ func (e *exported) observeCovers() error {
 	return nil
 }
 
-// ruleFor returns the rule that hides a path or the file at it. st is nil for a name that is missing or not looked at.
+// ruleFor returns the rule that hides a path or the file at that path. st is nil if the file is missing or unknown.
 func (c *covers) ruleFor(rest string, st *unix.Statx_t) string {
 	for _, cover := range c.hiding {
 		if cover.Path == rest && (cover.Kind != share.Linked || !isLink(st)) {
@@ -84,25 +83,25 @@ func (c *covers) ruleFor(rest string, st *unix.Statx_t) string {
 	return c.before.ruleFor(st)
 }
 
-// needs reports whether a path is a mount point, or a directory on the way to one.
-func (c *covers) needs(rest string) bool {
+// leadsToMount reports whether a path is a mount point, or a directory on the way to a mount point.
+func (c *covers) leadsToMount(rest string) bool {
 	return slices.ContainsFunc(c.all, func(cover share.Cover) bool {
 		_, inside := below(cover.Path, rest)
 		return inside && cover.Kind != share.Linked
 	})
 }
 
-// has reports whether a path is at or below a mount point that hides it.
-func (c *covers) has(rest string) bool {
+// hides reports whether a path is at or below a mount point that hides it.
+func (c *covers) hides(rest string) bool {
 	return slices.ContainsFunc(c.hiding, func(cover share.Cover) bool {
 		_, inside := below(rest, cover.Path)
 		return cover.Kind == share.Hiding && (inside || cover.Path == ".")
 	})
 }
 
-// wayRule returns the rule of a cover that a name leads to. Were that name moved, the container's next start would
-// mount over nothing, and show the file at its new path.
-func (e *exported) wayRule(rest string, st *unix.Statx_t) string {
+// ruleOfCoverBelow returns the rule of a cover whose path passes through rest. If the guest moved rest, the container's next
+// start would mount over nothing, and the covered file would be visible at its new path.
+func (e *servedShare) ruleOfCoverBelow(rest string, st *unix.Statx_t) string {
 	for _, cover := range e.covers.hiding {
 		for way := cover.Path; way != "."; way = path.Dir(way) {
 			if way == rest {
@@ -119,33 +118,28 @@ func (e *exported) wayRule(rest string, st *unix.Statx_t) string {
 	return ""
 }
 
-// isMountPoint reports whether n is the node that the guest has for a covered path.
-func (n *node) isMountPoint() bool { return n != nil && n.hold == forMount }
+// isMountPoint reports whether n is the guest's node for a covered path.
+func (n *node) isMountPoint() bool { return n != nil && n.fdReason == forMount }
 
-// keepAsMountPoint ties n to a name for as long as the guest remembers it, whatever the host puts there. The guest's
-// kernel would drop a mount whose name led to another node.
+// keepAsMountPoint ties n to its name until the guest forgets n, even if the host replaces the file. The guest's kernel would
+// drop a mount whose name led to a different node.
 func (fs *filesystem) keepAsMountPoint(n *node, fd int, rest string) {
 	fs.closeDescriptor(n)
-	fs.retire(n)
-	n.fd, n.hold, n.coveredPath = fd, forMount, rest
+	fs.unindex(n)
+	n.fd, n.fdReason, n.coveredPath = fd, forMount, rest
 	fs.orphans++
 }
 
-// newMountPoint makes the node for a covered name.
-func (fs *filesystem) newMountPoint(at end, rest string) (*node, *unix.Statx_t, error) {
+// newMountPoint creates the node for a covered name.
+func (fs *filesystem) newMountPoint(at entryRef, rest string) (*node, *unix.Statx_t, error) {
 	if len(fs.byID) >= fs.limits.nodes || fs.orphans >= fs.limits.descriptors {
 		return nil, nil, unix.ENFILE
 	}
-	fd, err := openAt(at.fd, at.name, unix.O_PATH, 0)
+	fd, st, err := openPath(at.fd, at.name)
 	if err != nil {
 		return nil, nil, err
 	}
-	st, err := statFD(fd)
-	if err != nil {
-		closeFD(fd)
-		return nil, nil, err
-	}
-	key := at.dir.key.share.identify(st)
+	key := at.dir.key.share.keyOf(st)
 	key.alias = fs.lastID + 1
 	n := fs.newNode(key)
 	fs.setEntry(at.dir, at.name, n)
@@ -153,21 +147,21 @@ func (fs *filesystem) newMountPoint(at end, rest string) (*node, *unix.Statx_t, 
 	return n, st, nil
 }
 
-// restoreEntry gives a restored node its name, unless the name is hidden now.
-func (fs *filesystem) restoreEntry(at end, st *unix.Statx_t, revive func() *node) (*node, error) {
-	var s sight
+// restoreEntry links a restored node to its name, unless the name is now hidden.
+func (fs *filesystem) restoreEntry(at entryRef, st *unix.Statx_t, recreate func() *node) (*node, error) {
+	var s visibility
 	if fs.mayHide(at.dir, at.name) {
 		var err error
-		if s, err = fs.seeEntry(at, st); err != nil || s.invisible() {
+		if s, err = fs.entryVisibility(at, st); err != nil || s.invisible() {
 			return nil, err
 		}
 	}
-	n := revive()
-	if n.isMountPoint() { // It had this name as well, before the mount was there.
+	n := recreate()
+	if n.isMountPoint() { // The node had this name too, before the mount existed.
 		return nil, nil
 	}
 	fs.setEntry(at.dir, at.name, n)
-	if s.rule != "" && s.share.covers.has(s.rest) {
+	if s.rule != "" && s.share.covers.hides(s.rest) {
 		fd, err := openAt(at.fd, at.name, unix.O_PATH, 0)
 		if err != nil {
 			return nil, err

@@ -116,7 +116,7 @@ func TestDraftOfAHiddenFileIsWithheld(t *testing.T) {
 			}
 			waits := func() (waits bool) {
 				g.fs.withFD(n.id, func(_ *node, fd int) error {
-					_, err := g.fs.ruleAgainst(n, fd)
+					_, err := g.fs.hidingRule(n, fd)
 					waits = err == errDraft
 					return nil
 				})

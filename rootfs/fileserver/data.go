@@ -1,21 +1,24 @@
 package fileserver
 
 import (
+	"io"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// maxCopy keeps one request short. The guest asks again for the rest.
+// maxCopy keeps a single copy request short. The guest sends another request for the rest.
 const maxCopy = 64 << 20
 
-// Open tells the guest, once, that it need not ask.
+// Open returns ENOSYS, so that the guest's kernel stops sending OPEN requests.
 func (fs *filesystem) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
 	return fuse.ENOSYS
 }
 
-// Flush tells the guest the same: each write has reached the host by the time it is answered.
+// Flush returns ENOSYS too, because every write has reached the host by the time it is answered.
 func (fs *filesystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
 
 func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
@@ -29,10 +32,10 @@ func (fs *filesystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 		return err
 	})
 	if status == fuse.Status(unix.EEXIST) && in.Flags&unix.O_EXCL == 0 {
-		return fuse.Status(unix.ESTALE) // The guest looks again, and checks its permission to open what is there.
+		return fuse.Status(unix.ESTALE) // The guest repeats the lookup, and checks its permission to open the existing file.
 	}
 	if status.Ok() && fs.extended {
-		fs.holdOpen(out.NodeId, nil) // The file is gone only if the host has already removed it.
+		fs.holdOpen(out.NodeId, nil) // This fails only if the host has already removed the file.
 	}
 	return status
 }
@@ -44,48 +47,55 @@ func (fs *filesystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 		if err := from.checkMode(mode); err != nil {
 			return err
 		}
-		if err := fs.mayChange("create", dir, dirFD); err != nil {
+		if err := fs.checkChange("create", dir, dirFD); err != nil {
 			return err
 		}
 		if fs.orphans >= fs.limits.descriptors || len(fs.byID) >= fs.limits.nodes {
 			return unix.ENFILE
 		}
-		var writer int
-		if err := createAs(in.Owner, mode, func() (err error) {
-			writer, err = openAt(dirFD, ".", unix.O_TMPFILE|unix.O_WRONLY, mode)
-			return err
-		}); err != nil {
-			return err
-		}
-		defer closeFD(writer)
-		st, err := statFD(writer)
+		fd, err := fs.openTmpfile(dirFD, in.Owner, mode)
 		if err != nil {
 			return err
 		}
-		fd, err := fs.reopen(writer, unix.O_PATH)
+		st, err := statFD(fd)
 		if err != nil {
+			closeFD(fd)
 			return err
 		}
-		n := fs.newNode(from.identify(st))
+		n := fs.newNode(from.keyOf(st))
 		fs.cache(n, fd)
 		fs.orphan(n)
-		fs.introduce(n, st, 0, &out.EntryOut)
-		out.Nlink = 1 // The guest's kernel takes one off.
+		fs.fillEntry(n, st, 0, &out.EntryOut)
+		out.Nlink = 1 // The guest's kernel subtracts one.
 		return nil
 	})
 }
 
-// withData opens a regular file for one call, which runs without the lock. Keeping it open for writing would stop
-// the host from running a program that the guest has built.
+// openTmpfile creates an unnamed regular file in a directory, and returns an O_PATH descriptor of it.
+func (fs *filesystem) openTmpfile(dirFD int, owner fuse.Owner, mode uint32) (int, error) {
+	var writer int
+	if err := createAs(owner, mode, func() (err error) {
+		writer, err = openAt(dirFD, ".", unix.O_TMPFILE|unix.O_WRONLY, mode)
+		return err
+	}); err != nil {
+		return -1, err
+	}
+	defer closeFD(writer)
+	return fs.reopen(writer, unix.O_PATH)
+}
+
+// withData opens a regular file for one call, which runs without the lock. The file is closed afterwards, because the host cannot
+// execute a program that is open for writing.
 func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) fuse.Status {
 	var n *node
 	var fd int
 	writing := access&unix.O_ACCMODE != unix.O_RDONLY
 	if status := fs.with(id, func(found *node) (err error) {
-		if n = found; n.key.kind != unix.S_IFREG {
+		n = found
+		if n.key.kind != unix.S_IFREG {
 			return unix.EINVAL
 		}
-		if err := fs.admit(n, access); err != nil {
+		if err := fs.prepareOpen(n, access); err != nil {
 			return err
 		}
 		if fd, err = unix.FcntlInt(uintptr(n.fd), unix.F_DUPFD_CLOEXEC, 0); err == nil && writing {
@@ -102,24 +112,28 @@ func (fs *filesystem) withData(id uint64, access int, call func(fd int) error) f
 			defer fs.unlock()
 			n.writing--
 			if fs.byID[id] == n {
-				_, _ = fs.changed(n, fd) // At worst the echo costs the guest its cache.
+				_, _ = fs.noteGuestChange(n, fd) // If this fails, the guest only loses its cache of the file.
 			}
 		}()
 	}
-	return toStatus(fs.opened(fd, access, call))
+	return toStatus(fs.withOpenFile(fd, access, call))
 }
 
-// admit comes before a file is opened. It leaves the node with a descriptor.
-func (fs *filesystem) admit(n *node, access int) error {
-	if err := fs.keep(n); err != nil {
+// prepareOpen gives n a descriptor, and checks that the guest may open the file with this access.
+func (fs *filesystem) prepareOpen(n *node, access int) error {
+	if err := fs.keepDescriptor(n); err != nil {
 		return err
 	}
-	return fs.mayAccess(n, access&unix.O_ACCMODE != unix.O_RDONLY)
+	if access&unix.O_ACCMODE != unix.O_RDONLY {
+		return fs.checkChange("write", n, n.fd)
+	}
+	return fs.checkVisible("read", n, n.fd)
 }
 
-func (fs *filesystem) opened(pathFD, access int, call func(fd int) error) error {
+// withOpenFile reopens an O_PATH descriptor with the given access, for the length of one call.
+func (fs *filesystem) withOpenFile(pathFD, access int, call func(fd int) error) error {
 	fd, err := fs.reopen(pathFD, access)
-	// Somebody has a lease on the file, and has now been told to give it up. Another guest's server takes one for a moment.
+	// Another process holds a lease and has been told to release it. Another guest's server takes leases briefly.
 	for tries := 0; err == unix.EWOULDBLOCK && tries < 100; tries++ {
 		time.Sleep(10 * time.Millisecond)
 		fd, err = fs.reopen(pathFD, access)
@@ -128,7 +142,7 @@ func (fs *filesystem) opened(pathFD, access int, call func(fd int) error) error 
 		return err
 	}
 	err = call(fd)
-	// A network filesystem may report a failed write only now.
+	// A network filesystem may report a failed write only at the close.
 	if closeErr := unix.Close(fd); err == nil {
 		return closeErr
 	}
@@ -138,7 +152,7 @@ func (fs *filesystem) opened(pathFD, access int, call func(fd int) error) error 
 func (fs *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
 	total := 0
 	status := fs.withData(in.NodeId, unix.O_RDONLY, func(fd int) error {
-		// The guest takes a short read for the end of the file.
+		// The guest treats a short read as the end of the file.
 		for total < len(buf) {
 			n, err := unix.Pread(fd, buf[total:], int64(in.Offset)+int64(total))
 			if err != nil || n == 0 {
@@ -156,7 +170,7 @@ func (fs *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse
 
 func (fs *filesystem) Write(_ <-chan struct{}, in *fuse.WriteIn, data []byte) (written uint32, status fuse.Status) {
 	flags := 0
-	// The guest's idea of the end is out of date if the host appends too.
+	// The guest's offset is out of date if the host also appends to the file.
 	if in.Flags&unix.O_APPEND != 0 && in.WriteFlags&fuse.WRITE_CACHE == 0 && !fs.getsWholeAppends(in.NodeId) {
 		flags = unix.RWF_APPEND
 	}
@@ -222,4 +236,50 @@ func (fs *filesystem) FsyncDir(_ <-chan struct{}, in *fuse.FsyncIn) fuse.Status 
 	}
 	defer closeFD(fd)
 	return toStatus(syncer(in)(fd))
+}
+
+// maxPendingAppends bounds the bytes that are buffered for unfinished appends, across all files.
+const maxPendingAppends = 8 << 20
+
+// appendWhole buffers the pieces of one write and appends them in one call, so that no other writer comes between them.
+func (fs *filesystem) appendWhole(id uint64, body []byte) ([]uint64, fuse.Status) {
+	if len(body) < 8 {
+		return nil, fuse.EINVAL
+	}
+	data, buffered := body[8:], false
+	var earlier []byte
+	defer func() { // The buffered pieces count against the limit until they are written.
+		fs.mu.Lock()
+		defer fs.mu.Unlock()
+		fs.pendingBytes -= len(earlier)
+	}()
+	if status := fs.with(id, func(n *node) error {
+		buffered = firstNumber(body)&fuselink.AppendMore != 0 && fs.pendingBytes+len(data) <= maxPendingAppends
+		if buffered {
+			n.pendingAppend, fs.pendingBytes = append(n.pendingAppend, data...), fs.pendingBytes+len(data)
+		} else {
+			earlier, n.pendingAppend = n.pendingAppend, nil
+		}
+		return nil
+	}); !status.Ok() || buffered {
+		return []uint64{0, 0}, status
+	}
+	var written int
+	var end int64
+	status := fs.withData(id, unix.O_WRONLY|unix.O_APPEND, func(fd int) (err error) {
+		if written, err = unix.Pwritev2(fd, [][]byte{earlier, data}, -1, 0); err == nil {
+			end, err = unix.Seek(fd, 0, io.SeekCurrent)
+		}
+		return err
+	})
+	return []uint64{uint64(written), uint64(end)}, status
+}
+
+// getsWholeAppends reports whether the guest sends a node's appends to appendWhole. A WRITE then always uses its offset.
+func (fs *filesystem) getsWholeAppends(id uint64) (whole bool) {
+	fs.with(id, func(n *node) error {
+		whole = fs.extended && !n.key.share.Root
+		return nil
+	})
+	return whole
 }

@@ -1,25 +1,28 @@
 package fileserver
 
 import (
+	"slices"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 )
 
-// holding is why a node has a descriptor.
-type holding uint8
+// fdReason says why a node holds a descriptor.
+type fdReason uint8
 
 const (
-	// inCache lasts until room is needed. The node is then reopened by name.
-	inCache holding = iota
+	// inCache lasts until the descriptor is evicted. The node is then reopened by name.
+	inCache fdReason = iota
 	// asOrphan is for a file without a name, which the guest may still have open.
 	asOrphan
-	// whileOpen is for a file that the guest has open, or has had lately.
+	// whileOpen is for a file that the guest has open, or closed recently.
 	whileOpen
 	forShare
 	// forMount is for a covered name. It counts against the limit on orphans.
 	forMount
 )
 
-// maxDepth ends the search for a path among names that renames on the host have made into a loop.
+// maxDepth ends the search for a node's path, because renames on the host can make the recorded names form a loop.
 const maxDepth = 4096
 
 const statFields = unix.STATX_BASIC_STATS | unix.STATX_BTIME | unix.STATX_MNT_ID | unix.STATX_DIOALIGN
@@ -31,7 +34,19 @@ func statAt(dirFD int, name string) (*unix.Statx_t, error) {
 	return &st, unix.Statx(dirFD, name, unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW|unix.AT_NO_AUTOMOUNT, statFields, &st)
 }
 
-// openAt opens one name, and follows no link.
+func statOrNil(dirFD int, name string) *unix.Statx_t {
+	st, err := statAt(dirFD, name)
+	if err != nil {
+		return nil
+	}
+	return st
+}
+
+func isLink(st *unix.Statx_t) bool      { return st != nil && st.Mode&unix.S_IFMT == unix.S_IFLNK }
+func isRegular(st *unix.Statx_t) bool   { return st != nil && st.Mode&unix.S_IFMT == unix.S_IFREG }
+func isDirectory(st *unix.Statx_t) bool { return st != nil && st.Mode&unix.S_IFMT == unix.S_IFDIR }
+
+// openAt opens a path below a directory. It follows no symbolic link.
 func openAt(dirFD int, name string, flags int, mode uint32) (int, error) {
 	return unix.Openat2(dirFD, name, &unix.OpenHow{
 		Flags: uint64(flags | unix.O_NOFOLLOW | unix.O_CLOEXEC), Mode: uint64(mode),
@@ -39,16 +54,39 @@ func openAt(dirFD int, name string, flags int, mode uint32) (int, error) {
 	})
 }
 
-// closeFD closes a descriptor whose errors have been, or need not be, reported.
+// openPath returns an O_PATH descriptor of a path below a directory, and the file's attributes.
+func openPath(dirFD int, name string) (int, *unix.Statx_t, error) {
+	fd, err := openAt(dirFD, name, unix.O_PATH, 0)
+	if err != nil {
+		return -1, nil, err
+	}
+	st, err := statFD(fd)
+	if err != nil {
+		closeFD(fd)
+		return -1, nil, err
+	}
+	return fd, st, nil
+}
+
+// statEntry returns the attributes of the file that a name in dir leads to now, or nil if it cannot be found.
+func (fs *filesystem) statEntry(dir *node, name string) *unix.Statx_t {
+	dirFD, err := fs.descriptor(dir)
+	if err != nil {
+		return nil
+	}
+	return statOrNil(dirFD, name)
+}
+
+// closeFD closes a descriptor for which an error at the close does not matter.
 func closeFD(fd int) { _ = unix.Close(fd) }
 
 // descriptor returns an O_PATH descriptor of n, which is valid while the lock is held.
-func (fs *filesystem) descriptor(n *node) (int, error) { return fs.reach(n, maxDepth) }
+func (fs *filesystem) descriptor(n *node) (int, error) { return fs.openByName(n, maxDepth) }
 
-func (fs *filesystem) reach(n *node, depth int) (int, error) {
+func (fs *filesystem) openByName(n *node, depth int) (int, error) {
 	if n.fd >= 0 {
-		if n.place != nil {
-			fs.cached.MoveToBack(n.place)
+		if n.lruElement != nil {
+			fs.cached.MoveToBack(n.lruElement)
 		}
 		return n.fd, nil
 	}
@@ -56,7 +94,7 @@ func (fs *filesystem) reach(n *node, depth int) (int, error) {
 		if depth == 0 {
 			break
 		}
-		dirFD, err := fs.reach(l.dir, depth-1)
+		dirFD, err := fs.openByName(l.dir, depth-1)
 		if err != nil {
 			continue
 		}
@@ -70,7 +108,7 @@ func (fs *filesystem) reach(n *node, depth int) (int, error) {
 			closeFD(fd)
 			continue
 		}
-		// A descriptor keeps a deleted file's space in use, so a file gets one to keep only when its data is used.
+		// A descriptor keeps a deleted file's space in use, so a file's descriptor is cached only when its data is used.
 		if n.isDir() {
 			fs.cache(n, fd)
 		} else {
@@ -81,18 +119,18 @@ func (fs *filesystem) reach(n *node, depth int) (int, error) {
 	return -1, unix.ESTALE
 }
 
-// cache gives a node a descriptor, which stays out of the cache's order if the guest has the file open.
+// cache gives a node a descriptor. The descriptor cannot be evicted while the guest has the file open.
 func (fs *filesystem) cache(n *node, fd int) {
 	if n.holds > 0 && fs.open < fs.limits.maxOpen() {
-		n.fd, n.hold = fd, whileOpen
+		n.fd, n.fdReason = fd, whileOpen
 		fs.open++
 		return
 	}
-	n.fd, n.hold, n.place = fd, inCache, fs.cached.PushBack(n)
+	n.fd, n.fdReason, n.lruElement = fd, inCache, fs.cached.PushBack(n)
 }
 
-// keep caches a descriptor of n, so that it stays readable if the host deletes or replaces it.
-func (fs *filesystem) keep(n *node) error {
+// keepDescriptor caches a descriptor of n, so that n stays readable if the host deletes or replaces the file.
+func (fs *filesystem) keepDescriptor(n *node) error {
 	fd, err := fs.descriptor(n)
 	if err != nil || n.fd >= 0 {
 		return err
@@ -102,11 +140,11 @@ func (fs *filesystem) keep(n *node) error {
 	return nil
 }
 
-// orphan holds on to the cached descriptor of a node that has no name left, as far as the limit allows.
+// orphan exempts the descriptor of a node with no name left from eviction, as far as the limit allows.
 func (fs *filesystem) orphan(n *node) {
-	if n.place != nil && fs.orphans < fs.limits.descriptors {
-		fs.cached.Remove(n.place)
-		n.hold, n.place = asOrphan, nil
+	if n.lruElement != nil && fs.orphans < fs.limits.descriptors {
+		fs.cached.Remove(n.lruElement)
+		n.fdReason, n.lruElement = asOrphan, nil
 		fs.orphans++
 	}
 }
@@ -117,29 +155,29 @@ func (fs *filesystem) closeDescriptor(n *node) {
 	}
 }
 
-// detach takes a node's descriptor away.
+// detach removes a node's descriptor and returns it, still open.
 func (fs *filesystem) detach(n *node) (fd int) {
-	switch n.hold {
+	switch n.fdReason {
 	case asOrphan, forMount:
 		fs.orphans--
 	case whileOpen:
 		fs.open--
 	default:
-		fs.cached.Remove(n.place)
+		fs.cached.Remove(n.lruElement)
 	}
-	fd, n.fd, n.hold, n.place = n.fd, -1, inCache, nil
+	fd, n.fd, n.fdReason, n.lruElement = n.fd, -1, inCache, nil
 	return fd
 }
 
-// trimDescriptors runs as a request ends, so none is closed while in use.
+// trimDescriptors evicts descriptors over the limit. It runs when a request ends, so it closes none that is in use.
 func (fs *filesystem) trimDescriptors() {
-	fs.returnBorrowed()
+	fs.closeBorrowed()
 	for fs.cached.Len() > fs.limits.descriptors-fs.open-fs.lockFiles {
 		fs.closeDescriptor(fs.cached.Front().Value.(*node))
 	}
 }
 
-func (fs *filesystem) returnBorrowed() {
+func (fs *filesystem) closeBorrowed() {
 	for _, fd := range fs.borrowed {
 		closeFD(fd)
 	}
@@ -148,6 +186,42 @@ func (fs *filesystem) returnBorrowed() {
 
 // reopen opens the file of an O_PATH descriptor. The caller has checked that it is a regular file or a directory.
 func (fs *filesystem) reopen(fd, flags int) (int, error) {
-	// O_NONBLOCK, or a lease held by a process on the host would stall the server.
+	// Without O_NONBLOCK, a lease held by a host process would stall the server.
 	return unix.Open(fs.path(fd), flags|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+}
+
+// Open files count against the limit on cached descriptors. The guest keeps up to maxClosed files held after closing them, and
+// the rest of maxOpen is for files in use. The descriptor of any further file can be evicted.
+func (l limits) maxOpen() int   { return l.descriptors * 5 / 8 }
+func (l limits) maxClosed() int { return l.descriptors / 2 }
+
+// holdOpen keeps a descriptor of a file that the guest is opening, so that the file outlives its name.
+func (fs *filesystem) holdOpen(id uint64, _ []byte) ([]uint64, fuse.Status) {
+	return []uint64{uint64(fs.limits.maxClosed())}, fs.with(id, func(n *node) error { return fs.addHolds(n, 1) })
+}
+
+func (fs *filesystem) countHolds(_ uint64, body []byte) ([]uint64, fuse.Status) {
+	if len(body) < 8 {
+		return nil, fuse.EINVAL
+	}
+	for id := range slices.Chunk(body[8:], 8) {
+		fs.with(firstNumber(id), func(n *node) error { return fs.addHolds(n, int64(firstNumber(body))) }) // The node may be gone.
+	}
+	return nil, fuse.OK
+}
+
+func (fs *filesystem) addHolds(n *node, change int64) error {
+	if n.key.kind != unix.S_IFREG {
+		return unix.EINVAL
+	}
+	if change > 0 {
+		if err := fs.keepDescriptor(n); err != nil {
+			return err
+		}
+	}
+	n.holds += change
+	if n.fd >= 0 && (n.fdReason == inCache || n.fdReason == whileOpen) {
+		fs.cache(n, fs.detach(n))
+	}
+	return nil
 }

@@ -28,13 +28,13 @@ func (fs *filesystem) lookupShare(name string, out *fuse.EntryOut) error {
 	}
 	st, err := fs.stat(n, n.fd)
 	if err == nil {
-		fs.introduce(n, st, longTimeout, out)
+		fs.fillEntry(n, st, longTimeout, out)
 	}
 	return err
 }
 
 func (fs *filesystem) lookup(dir *node, dirFD int, name string, out *fuse.EntryOut) (*node, error) {
-	fs.watch(dir) // Before the look, so that no change falls between the two.
+	fs.watch(dir) // The watch comes first, so that no change is missed.
 	n, st, err := fs.find(dir, dirFD, name)
 	if err != nil {
 		return nil, err
@@ -44,14 +44,14 @@ func (fs *filesystem) lookup(dir *node, dirFD int, name string, out *fuse.EntryO
 			st = again
 		}
 	}
-	fs.introduce(n, st, fs.nameTimeout(dir), out)
+	fs.fillEntry(n, st, fs.nameTimeout(dir), out)
 	return n, nil
 }
 
-// add makes a new name with create, and tells the guest what it leads to.
+// add creates a directory entry by calling create, and describes the new file in out.
 func (fs *filesystem) add(in *fuse.InHeader, name string, mode uint32, out *fuse.EntryOut, create func(dirFD int) error) fuse.Status {
 	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
-		if err := fs.mayName(dir, dirFD, creation(name, mode)); err != nil {
+		if err := fs.checkNameChange(dir, dirFD, creation(name, mode)); err != nil {
 			return err
 		}
 		return fs.addIn(dir, dirFD, in.Owner, name, mode, out, create)
@@ -68,12 +68,12 @@ func (fs *filesystem) addIn(
 	if err := createAs(caller, mode, func() error { return create(dirFD) }); err != nil {
 		return err
 	}
-	if _, err := fs.changed(dir, dirFD); err != nil {
+	if _, err := fs.noteGuestChange(dir, dirFD); err != nil {
 		return err
 	}
 	n, err := fs.lookup(dir, dirFD, name, out)
 	if err == nil {
-		fs.noteOwn(n, stamp{int64(out.Ctime)*1e9 + int64(out.Ctimensec), out.Size})
+		fs.noteGuestStamp(n, stamp{int64(out.Ctime)*1e9 + int64(out.Ctimensec), out.Size})
 	}
 	return err
 }
@@ -84,7 +84,7 @@ func (fs *filesystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, ou
 }
 
 func (fs *filesystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
-	// The guest's kernel serves FIFOs and sockets itself, and needs only the name.
+	// The guest's kernel implements FIFOs and sockets itself, and needs only the directory entry.
 	if kind := in.Mode & unix.S_IFMT; kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
 		return fuse.EPERM
 	}
@@ -98,7 +98,7 @@ func (fs *filesystem) Symlink(_ <-chan struct{}, in *fuse.InHeader, target, name
 
 func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
 	return fs.withEntry(in.NodeId, name, func(dir *node, dirFD int) error {
-		n, fd, err := fs.other(dir, in.Oldnodeid)
+		n, fd, err := fs.secondNode(dir, in.Oldnodeid)
 		if err != nil {
 			return err
 		}
@@ -106,24 +106,24 @@ func (fs *filesystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 		if err != nil {
 			return err
 		}
-		if err := fs.mayChange("link", n, fd); err != nil {
+		if err := fs.checkChange("link", n, fd); err != nil {
 			return err
 		}
-		if err := fs.mayName(dir, dirFD, naming{operation: "link", name: name, arrives: n.key.kind}); err != nil {
+		if err := fs.checkNameChange(dir, dirFD, nameChange{operation: "link", name: name, newKind: n.key.kind}); err != nil {
 			return err
 		}
 		return fs.addIn(dir, dirFD, in.Owner, name, uint32(st.Mode), out, func(dirFD int) error {
 			if err := unix.Linkat(unix.AT_FDCWD, fs.path(fd), dirFD, name, unix.AT_SYMLINK_FOLLOW); err != nil {
 				return err
 			}
-			_, err := fs.changed(n, fd)
+			_, err := fs.noteGuestChange(n, fd)
 			return err
 		})
 	})
 }
 
-// other finds the second node of a request, which must be in the same share as the first.
-func (fs *filesystem) other(first *node, id uint64) (*node, int, error) {
+// secondNode finds the second node of a request, which must be in the same share as the first.
+func (fs *filesystem) secondNode(first *node, id uint64) (*node, int, error) {
 	n, err := fs.node(id)
 	if err != nil {
 		return nil, -1, err
@@ -145,7 +145,7 @@ func (fs *filesystem) Rmdir(_ <-chan struct{}, in *fuse.InHeader, name string) f
 
 func (fs *filesystem) remove(operation string, id uint64, name string, flags int) fuse.Status {
 	return fs.withEntry(id, name, func(dir *node, dirFD int) error {
-		if err := fs.mayName(dir, dirFD, naming{operation: operation, name: name, leaves: true}); err != nil {
+		if err := fs.checkNameChange(dir, dirFD, nameChange{operation: operation, name: name, removes: true}); err != nil {
 			return err
 		}
 		fs.revokeName(dir, name)
@@ -155,27 +155,27 @@ func (fs *filesystem) remove(operation string, id uint64, name string, flags int
 		}
 		fs.dropEntry(dir, name)
 		fs.lostName(n)
-		_, err := fs.changed(dir, dirFD)
+		_, err := fs.noteGuestChange(dir, dirFD)
 		return err
 	})
 }
 
-// keepEntry takes a descriptor of the node at a name that is about to change, if the guest knows one there.
+// keepEntry caches a descriptor of the node at a name that is about to change. It returns nil if there is no node.
 func (fs *filesystem) keepEntry(dir *node, name string) *node {
 	n := dir.dir.entries[name]
-	if n != nil && fs.keep(n) != nil {
+	if n != nil && fs.keepDescriptor(n) != nil {
 		return nil
 	}
 	return n
 }
 
-// lostName keeps a node usable without that name, since the guest may have it open.
+// lostName keeps a node usable after one of its names was removed, because the guest may have the file open.
 func (fs *filesystem) lostName(n *node) {
 	if n == nil || n.fd < 0 {
 		return
 	}
-	if st, err := fs.changed(n, n.fd); err == nil && (st.Nlink == 0 || n.isDir()) {
-		fs.retire(n)
+	if st, err := fs.noteGuestChange(n, n.fd); err == nil && (st.Nlink == 0 || n.isDir()) {
+		fs.unindex(n)
 	}
 	if len(n.links) == 0 {
 		fs.orphan(n)
@@ -188,7 +188,7 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		return fuse.EINVAL
 	}
 	return fs.withEntry(in.NodeId, oldName, func(from *node, fromFD int) error {
-		to, toFD, err := fs.other(from, in.Newdir)
+		to, toFD, err := fs.secondNode(from, in.Newdir)
 		if err != nil {
 			return err
 		}
@@ -196,13 +196,13 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 			return unix.ENOTDIR
 		}
 		exchange := in.Flags&unix.RENAME_EXCHANGE != 0
-		if err := fs.mayRename(end{from, fromFD, oldName}, end{to, toFD, newName}, exchange); err != nil {
+		if err := fs.checkRename(entryRef{from, fromFD, oldName}, entryRef{to, toFD, newName}, exchange); err != nil {
 			return err
 		}
 		fs.revokeName(from, oldName)
 		fs.revokeName(to, newName)
 		moved, replaced := fs.keepEntry(from, oldName), fs.keepEntry(to, newName)
-		// An ID-mapped mount takes a new name only from a user that it maps.
+		// An ID-mapped mount accepts a new name only from a user that it maps.
 		err = createAs(in.Owner, 0, func() error { return unix.Renameat2(fromFD, oldName, toFD, newName, uint(in.Flags)) })
 		if err != nil || moved != nil && moved == replaced {
 			return err
@@ -215,8 +215,8 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		} else {
 			fs.lostName(replaced)
 		}
-		_, _ = fs.changed(from, fromFD) // The rename has happened, and at worst its echo costs a lookup.
-		_, _ = fs.changed(to, toFD)
+		_, _ = fs.noteGuestChange(from, fromFD) // The rename has succeeded. If this fails, the guest only repeats a lookup.
+		_, _ = fs.noteGuestChange(to, toFD)
 		return nil
 	})
 }
@@ -224,6 +224,6 @@ func (fs *filesystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 func (fs *filesystem) moveTo(dir *node, name string, n *node) {
 	if n != nil {
 		fs.setEntry(dir, name, n)
-		_, _ = fs.changed(n, n.fd)
+		_, _ = fs.noteGuestChange(n, n.fd)
 	}
 }

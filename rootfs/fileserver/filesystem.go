@@ -18,65 +18,66 @@ import (
 
 // limits bound what a guest can make the server hold.
 type limits struct {
-	nodes       int
-	descriptors int // applies to the cache, and again to files that have lost their last name
-	watches     int
-	carried     int64 // bytes of files without a name, in a saved state
+	nodes        int
+	descriptors  int // applies to the cache, and separately to files that have lost their last name
+	watches      int
+	unnamedBytes int64 // the total size of the unnamed files in a saved state
 }
 
-// filesystem is a root that lists the shares, and the shares. One lock guards all of it, and is dropped only to move
-// data: a metadata call on the host takes far less time than its journey from the guest.
+// filesystem serves the shares, below a root directory that lists them. One lock guards all state, and is released only to move
+// file data: a metadata call on the host takes far less time than the request's round trip.
 //
-// The guest's kernel reports only the first open of a file, and closes in batches, which saves two round trips for most
-// files. So requests name nodes, and there are no handles.
+// The guest's kernel reports only the first open of a file, and reports closes in batches, which saves two round trips for most
+// files. Requests therefore name nodes, and there are no file handles.
 type filesystem struct {
 	fuse.RawFileSystem // answers ENOSYS to the rest
 
-	fdDir  string // where this process sees its descriptors
-	limits limits
-	stir   func() // hears of each piece of work
+	fdDir    string // the directory in which this process sees its descriptors
+	limits   limits
+	noteWork func() // called for each request, event and control message
 
-	mu               sync.Mutex
-	hello            []byte           // the guest's INIT
-	extended         bool             // it offers fuselink.Extensions
-	seed             [16]byte         // of the positions in listings
-	shares           map[string]*node // by the guest's names for them
-	byID             map[uint64]*node
-	byKey            map[identity]*node
-	lastID           uint64
-	numbers          numbering
-	cached           list.List // of nodes with a descriptor, least recently used first
-	borrowed         []int     // descriptors to close when the request ends
-	orphans          int
-	open             int // descriptors that are held whileOpen
-	lockFiles, spans int
-	gathered         int // bytes of unfinished appends
-	listings         []*listing
-	watcher          watcher
-	expired          recentNames
-	tell             func([]byte) // sends notices, and may wait for the guest
-	outbox           []byte       // see post
+	// The fields below are guarded by mu.
+	mu                    sync.Mutex
+	initRequest           []byte           // the guest's INIT request
+	extended              bool             // the INIT request offers fuselink.Extensions
+	seed                  [16]byte         // the hash seed for positions in listings
+	shares                map[string]*node // the top node of each share, by the name that the guest uses
+	byID                  map[uint64]*node
+	byKey                 map[nodeKey]*node
+	lastID                uint64
+	numbers               inodeNumbers
+	cached                list.List // nodes with an evictable descriptor, least recently used first
+	borrowed              []int     // descriptors to close when the request ends
+	orphans               int
+	open                  int // descriptors that are held whileOpen
+	lockFiles, rangeLocks int
+	pendingBytes          int // bytes of unfinished appends
+	listings              []*listing
+	watcher               watcher
+	expired               recentNames
+	sendNotices           func([]byte) // may block until the guest reads
+	outbox                []byte       // messages queued by post
 
-	exports  []*exported // in the order of their mounts
-	policy   *guard      // nil while nothing is protected
-	hiding   *hiding     // nil while the policy hides nothing
-	releases releases
-	denials  chan share.Denial // takes what it has room for
+	exports       []*servedShare // in mount order
+	policy        *guard         // nil while nothing is protected
+	hider         *hider         // nil while the policy hides nothing
+	draftReleases map[inode]draftRelease
+	denials       chan share.Denial // a denial is dropped if the channel is full
 }
 
-// exported is what the nodes of one share have in common.
-type exported struct {
+// servedShare is the state that all nodes of one share have in common.
+type servedShare struct {
 	share.Share
-	// realSource and realTarget are Source and Target as paths without links.
+	// realSource and realTarget are Source and Target with symbolic links resolved.
 	realSource, realTarget string
 
-	// known is the guest's name for it. After a restore that is the saved one, and Name is only the shim's.
-	known string
+	// guestName is the name that the guest uses. After a restore it is the saved name, and only the shim uses Name.
+	guestName string
 
 	top     *node
 	overlay bool
 	since   time.Time
-	nested  *guard // for the read-only binds that show a part of this share, or nil
+	overlap *guard // guards the parts of this share that are also mounted read-only, or nil
 	covers  covers
 }
 
@@ -87,31 +88,31 @@ func newFilesystem(fdDir string, l limits) *filesystem {
 		limits:        l,
 		shares:        map[string]*node{},
 		byID:          map[uint64]*node{},
-		byKey:         map[identity]*node{},
+		byKey:         map[nodeKey]*node{},
 		lastID:        fuse.FUSE_ROOT_ID,
-		numbers:       numbering{devices: map[uint64]uint64{}},
+		numbers:       inodeNumbers{devices: map[uint64]uint64{}},
 		watcher:       newWatcher(),
-		releases:      releases{},
-		tell:          func([]byte) {},
-		stir:          func() {},
+		draftReleases: map[inode]draftRelease{},
+		sendNotices:   func([]byte) {},
+		noteWork:      func() {},
 	}
 	fillRandom(fs.seed[:])
 	return fs
 }
 
-// offer is a share that is not served yet.
-type offer struct {
+// pendingShare is a share that has been received but is not served yet.
+type pendingShare struct {
 	share.Share
 	realSource string
 	fd         int
 }
 
-// configure adds shares and replaces the rules in one step. A pod's guest is already running, and must not
-// reach a new share before all that restricts it is there.
-func (fs *filesystem) configure(offers []offer, rules share.Rules) error {
+// configure adds shares and replaces the rules in one step. A pod's guest is already running, and must not reach a new share
+// before its restrictions apply.
+func (fs *filesystem) configure(pending []pendingShare, rules share.Rules) error {
 	fs.mu.Lock()
 	defer fs.unlock()
-	for _, o := range offers {
+	for _, o := range pending {
 		if err := fs.export(o); err != nil {
 			return fmt.Errorf("share %s: %w", o.Name, err)
 		}
@@ -122,7 +123,7 @@ func (fs *filesystem) configure(offers []offer, rules share.Rules) error {
 }
 
 // export adds a share, and takes over its descriptor. The caller holds the lock.
-func (fs *filesystem) export(o offer) error {
+func (fs *filesystem) export(o pendingShare) error {
 	var disk unix.Statfs_t
 	st, err := statFD(o.fd)
 	if err := errors.Join(err, unix.Fstatfs(o.fd, &disk)); err != nil {
@@ -131,26 +132,26 @@ func (fs *filesystem) export(o offer) error {
 	if kind := st.Mode & unix.S_IFMT; kind != unix.S_IFDIR && kind != unix.S_IFREG {
 		return errors.New("it is neither a directory nor a regular file")
 	}
-	from := &exported{
-		Share: o.Share, realSource: o.realSource, known: o.Name, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now(),
+	from := &servedShare{
+		Share: o.Share, realSource: o.realSource, guestName: o.Name, overlay: disk.Type == unix.OVERLAYFS_SUPER_MAGIC, since: time.Now(),
 	}
-	n := fs.newNode(from.identify(st))
-	n.fd, n.hold = o.fd, forShare
+	n := fs.newNode(from.keyOf(st))
+	n.fd, n.fdReason = o.fd, forShare
 	fs.shares[o.Name], from.top = n, n
 	fs.mount(from)
 	fs.watch(n)
 	return nil
 }
 
-// withdraw closes all that the server has of a share, whatever the guest still refers to.
+// withdraw removes a share and closes its descriptors, even if the guest still refers to its files.
 func (fs *filesystem) withdraw(name string) {
 	fs.mu.Lock()
 	defer fs.unlock()
-	i := slices.IndexFunc(fs.exports, func(e *exported) bool { return e.Name == name })
+	i := slices.IndexFunc(fs.exports, func(e *servedShare) bool { return e.Name == name })
 	if i < 0 {
 		return
 	}
-	top, known := fs.exports[i].top, fs.exports[i].known
+	top, known := fs.exports[i].top, fs.exports[i].guestName
 	delete(fs.shares, known)
 	fs.unmount(top.key.share)
 	top.holds = 0
@@ -158,13 +159,13 @@ func (fs *filesystem) withdraw(name string) {
 	for _, n := range fs.byID {
 		if n.key.share == top.key.share {
 			n.lookups = 0
-			fs.collect(n)
+			fs.freeIfUnused(n)
 		}
 	}
 	// The guest then frees its cache of the share.
 	var b notices
 	b.name(fuse.FUSE_ROOT_ID, known, 0)
-	go fs.tell(b.encode())
+	go fs.sendNotices(b.encode())
 }
 
 // with runs a request on a node, under the lock.
@@ -180,7 +181,7 @@ func (fs *filesystem) with(id uint64, request func(n *node) error) fuse.Status {
 	}))
 }
 
-// withFD also finds the node's descriptor, which is valid until the request ends.
+// withFD is like with, and also passes the node's descriptor, which is valid until the request ends.
 func (fs *filesystem) withFD(id uint64, request func(n *node, fd int) error) fuse.Status {
 	return fs.with(id, func(n *node) error {
 		fd, err := fs.descriptor(n)
@@ -219,10 +220,10 @@ func (fs *filesystem) unlock() {
 	fs.mu.Unlock()
 }
 
-// path names the very file that fd refers to, even if that is a symbolic link.
+// path returns a path to the very file that fd refers to, even if that file is a symbolic link.
 func (fs *filesystem) path(fd int) string { return fs.fdDir + strconv.Itoa(fd) }
 
-// fillRandom spares each start the initialization of crypto/rand. The call does not fail for so few bytes.
+// fillRandom avoids the start-up cost of crypto/rand. getrandom does not fail for so few bytes.
 func fillRandom(buf []byte) { _, _ = unix.Getrandom(buf, 0) }
 
 func validName(name string) bool {
@@ -236,7 +237,7 @@ func toStatus(err error) fuse.Status {
 		return fuse.OK
 	case !ok:
 		return fuse.EIO
-	case errno == unix.ENOSYS: // The guest would stop sending that request for every share.
+	case errno == unix.ENOSYS: // After ENOSYS, the guest would stop sending this kind of request for every share.
 		return fuse.ENOTSUP
 	}
 	return fuse.Status(errno)

@@ -11,25 +11,25 @@ import (
 )
 
 const (
-	// maxSearched bounds the directories of a bind in which repositories are looked for ahead of any request.
+	// maxSearched bounds how many directories of a bind mount are searched for repositories before the first request.
 	maxSearched = 20_000
 	maxGitFile  = 4 << 20
-	// maxIncludes is git's own limit on their depth.
+	// maxIncludes is git's limit on the depth of includes.
 	maxIncludes = 10
 )
 
 var (
-	// gitCode is what in a git directory is code, names code, or says where else to look. Git renames a lock file
-	// over the file that it is for.
+	// gitCode lists the entries of a git directory that contain code, name code, or point to another directory. The lock files
+	// are included because git renames them over the real files.
 	gitCode = []string{"hooks", "config", "config.lock", "config.worktree", "config.worktree.lock", "commondir", "gitdir"}
-	// gitLayouts are the sets of names that make git take any directory for a repository.
+	// gitLayouts are the sets of names that make git treat any directory as a repository.
 	gitLayouts = [][]string{{"HEAD", "objects", "refs"}, {"HEAD", "commondir"}}
 )
 
-// reading is a git directory, and the work tree that its relative paths are taken from, if there is one.
-type reading struct{ dir, workTree spot }
+// gitLocation is a git directory and its work tree, if any. Relative paths in the config start from the work tree.
+type gitLocation struct{ dir, workTree scopedPath }
 
-// hasLayout reports whether a directory looks like a git directory, or would with one more name, given folded.
+// hasLayout reports whether dir looks like a git directory, or would once the folded name with is added.
 func hasLayout(dirFD int, dir, with string) bool {
 	return slices.ContainsFunc(gitLayouts, func(names []string) bool {
 		return !slices.ContainsFunc(names, func(name string) bool {
@@ -38,29 +38,26 @@ func hasLayout(dirFD int, dir, with string) bool {
 	})
 }
 
-func present(dirFD int, name string) bool {
-	_, err := statAt(dirFD, name)
-	return err == nil
-}
+func present(dirFD int, name string) bool { return statOrNil(dirFD, name) != nil }
 
 func isRepository(dirFD int, dir string) bool {
 	return present(dirFD, dir+"/.git") || present(dirFD, dir+"/HEAD") && hasLayout(dirFD, dir, "head")
 }
 
-// gitForbids reports whether a change to a name would make a repository, unmake one, or mislead the host's git in one.
-func (g *guard) gitForbids(dir *node, dirFD int, s standing, c naming) bool {
-	// The host's git would write through a link, and a directory could bring links with it.
-	if g.closed[s.dir] || s.inGit && (c.arrives == unix.S_IFLNK || c.foreign) {
+// gitForbids reports whether a name change would create a repository, destroy a repository, or mislead the host's git.
+func (g *guard) gitForbids(dir *node, dirFD int, s dirProtection, c nameChange) bool {
+	// The host's git would write through a symbolic link, and a directory that is moved in could contain such links.
+	if g.frozenDirs[s.dir] || s.inGit && (c.newKind == unix.S_IFLNK || c.fromOutsideGit) {
 		return true
 	}
 	if dir.key.share.Root {
 		return false
 	}
 	switch name := fold(c.name); name {
-	case ".git", "git~1": // The second is its short name on FAT and NTFS.
+	case ".git", "git~1": // "git~1" is the short name of ".git" on FAT and NTFS.
 		return true
 	case "head", "objects", "refs", "commondir":
-		if c.leaves {
+		if c.removes {
 			return g.gitDirs[s.dir]
 		}
 		return !g.gitDirs[s.dir] && hasLayout(dirFD, ".", name)
@@ -68,8 +65,8 @@ func (g *guard) gitForbids(dir *node, dirFD int, s standing, c naming) bool {
 	return false
 }
 
-// findRepositories searches the binds from the top down. A repository can name files outside itself, which a request
-// may reach without passing through it.
+// findRepositories searches the bind mounts breadth first. It cannot wait for discover, because a repository can name files
+// outside itself, which a request may reach without passing through the repository.
 func (g *guard) findRepositories() {
 	for _, e := range g.fs.exports {
 		if e.Root || !e.top.isDir() {
@@ -82,10 +79,10 @@ func (g *guard) findRepositories() {
 				continue
 			}
 			if isRepository(fd, ".") {
-				g.repositories[e.hostSpot(queue[i])] = true
+				g.repositories[e.hostPath(queue[i])] = true
 			}
 			if !e.ReadOnly && len(queue) < maxSearched {
-				entries, _ := g.fs.children(fd) // What is missed here is left to discover.
+				entries, _ := g.fs.children(fd) // discover finds the repositories that are missed here.
 				for _, entry := range entries {
 					if entry.Mode == unix.S_IFDIR && entry.Name != ".git" && len(queue) < maxSearched {
 						queue = append(queue, path.Join(queue[i], entry.Name))
@@ -97,41 +94,41 @@ func (g *guard) findRepositories() {
 	}
 }
 
-// discover adds the repository at a directory that a request passes through, if there is a new one.
-func (g *guard) discover(e *exported, rest string) {
+// discover protects the repository at a directory that a request passes through, if the repository is new.
+func (g *guard) discover(e *servedShare, rest string) {
 	if !g.git || e.Root {
 		return
 	}
-	if dir := e.hostSpot(rest); !g.repositories[dir] && isRepository(e.top.fd, rest) {
+	if dir := e.hostPath(rest); !g.repositories[dir] && isRepository(e.top.fd, rest) {
 		g.repositories[dir] = true
-		clear(g.steps) // They may be from before it was there.
-		g.repository(dir)
+		clear(g.infos) // The cached results may predate the repository.
+		g.protectRepository(dir)
 	}
 }
 
-// repository protects the repository at a path on the host, or forgets it if the host has removed it.
-func (g *guard) repository(dir spot) {
+// protectRepository protects the repository at a host path, or forgets it if the host has removed it.
+func (g *guard) protectRepository(dir scopedPath) {
 	g.budget = maxExplored
 	found := false
 	g.observe(dir, nameEvents).names[".git"] = true
-	if dotGit := dir.join(".git"); g.step(dotGit).kind != 0 {
+	if dotGit := dir.join(".git"); g.info(dotGit).kind != 0 {
 		found = true
-		if at := g.hold(dotGit, share.Git, false); g.step(at).kind != unix.S_IFREG {
-			g.gitDir(reading{at, dir})
-		} else if target, ok := strings.CutPrefix(g.contents(dotGit), "gitdir: "); ok {
-			g.gitDir(reading{dir.join(strings.TrimRight(target, "\r\n")), dir})
+		if at := g.pinPath(dotGit, share.Git, false); g.info(at).kind != unix.S_IFREG {
+			g.protectGitDir(gitLocation{at, dir})
+		} else if target, ok := strings.CutPrefix(g.readProtected(dotGit), "gitdir: "); ok {
+			g.protectGitDir(gitLocation{dir.join(strings.TrimRight(target, "\r\n")), dir})
 		}
 	}
 	if g.isGitDir(dir) {
 		found = true
-		g.gitDir(reading{dir: dir})
+		g.protectGitDir(gitLocation{dir: dir})
 	}
 	if !found && g.failure == nil {
 		delete(g.repositories, dir)
 	}
 }
 
-func (g *guard) isGitDir(dir spot) (is bool) {
+func (g *guard) isGitDir(dir scopedPath) (is bool) {
 	g.with(dir, func(fd int) error {
 		is = hasLayout(fd, ".", "")
 		return nil
@@ -139,54 +136,55 @@ func (g *guard) isGitDir(dir spot) (is bool) {
 	return is
 }
 
-func (g *guard) gitDir(r reading) {
-	if r.dir = g.hold(r.dir, share.Git, false); g.read[r] {
+func (g *guard) protectGitDir(r gitLocation) {
+	r.dir = g.pinPath(r.dir, share.Git, false)
+	if g.visitedGitDirs[r] {
 		return
 	}
-	g.read[r] = true
-	if found := g.step(r.dir); found.kind == unix.S_IFDIR {
+	g.visitedGitDirs[r] = true
+	if found := g.info(r.dir); found.kind == unix.S_IFDIR {
 		g.gitDirs[found.inode] = true
 	}
 	for _, name := range gitCode {
 		g.seal(r.dir.join(name), share.Git)
 	}
-	// That of a linked work tree says where the work tree is, and where the rest of the repository is.
-	if dotGit := strings.TrimRight(g.contents(r.dir.join("gitdir")), "\r\n"); dotGit != "" && r.workTree == (spot{}) {
-		g.gitDir(reading{r.dir, r.dir.join(path.Dir(dotGit))})
+	// The git directory of a linked work tree points to the work tree, and to the rest of the repository.
+	if dotGit := strings.TrimRight(g.readProtected(r.dir.join("gitdir")), "\r\n"); dotGit != "" && r.workTree == (scopedPath{}) {
+		g.protectGitDir(gitLocation{r.dir, r.dir.join(path.Dir(dotGit))})
 	}
-	if common := strings.TrimRight(g.contents(r.dir.join("commondir")), "\r\n"); common != "" {
-		g.gitDir(reading{r.dir.join(common), r.workTree})
+	if common := strings.TrimRight(g.readProtected(r.dir.join("commondir")), "\r\n"); common != "" {
+		g.protectGitDir(gitLocation{r.dir.join(common), r.workTree})
 	}
-	g.followSettings(r)
+	g.protectHooks(r)
 	for _, name := range []string{"modules", "worktrees"} {
-		if at := g.hold(r.dir.join(name), share.Git, true); g.step(at).kind == unix.S_IFDIR {
-			g.gitDirsIn(at)
+		if at := g.pinPath(r.dir.join(name), share.Git, true); g.info(at).kind == unix.S_IFDIR {
+			g.protectGitDirsIn(at)
 		}
 	}
 }
 
-// gitDirsIn protects the git directories below dir, and keeps the guest from preparing one for the host to adopt.
-func (g *guard) gitDirsIn(dir spot) {
-	found := g.step(dir)
-	if found.kind != unix.S_IFDIR || g.closed[found.inode] {
+// protectGitDirsIn protects the git directories below dir, and keeps the guest from planting a git directory there.
+func (g *guard) protectGitDirsIn(dir scopedPath) {
+	found := g.info(dir)
+	if found.kind != unix.S_IFDIR || g.frozenDirs[found.inode] {
 		return
 	}
-	g.closed[found.inode] = true
-	for _, e := range g.entriesOf(dir) {
-		if at := g.hold(dir.join(e.Name), share.Git, false); g.isGitDir(at) {
-			g.gitDir(reading{dir: at})
+	g.frozenDirs[found.inode] = true
+	for _, e := range g.watchEntries(dir) {
+		if at := g.pinPath(dir.join(e.Name), share.Git, false); g.isGitDir(at) {
+			g.protectGitDir(gitLocation{dir: at})
 		} else {
-			g.gitDirsIn(at) // A submodule's name may have slashes.
+			g.protectGitDirsIn(at) // A submodule's name may contain slashes.
 		}
 	}
 }
 
-// followSettings protects the hooks that a repository's settings name.
-func (g *guard) followSettings(r reading) {
-	settings := slices.Concat(g.settings(r.dir.join("config"), maxIncludes), g.settings(r.dir.join("config.worktree"), maxIncludes))
+// protectHooks protects the hooks that a repository's config names.
+func (g *guard) protectHooks(r gitLocation) {
+	settings := slices.Concat(g.readConfig(r.dir.join("config"), maxIncludes), g.readConfig(r.dir.join("config.worktree"), maxIncludes))
 	// A hook runs in the work tree, or for a push in the git directory.
-	bases := []spot{r.dir}
-	if r.workTree != (spot{}) {
+	bases := []scopedPath{r.dir}
+	if r.workTree != (scopedPath{}) {
 		bases = append(bases, r.workTree)
 	}
 	for _, s := range settings {
@@ -200,27 +198,30 @@ func (g *guard) followSettings(r reading) {
 		}
 		for _, base := range bases {
 			// Husky's hooks, in a directory named "_", run the scripts beside it.
-			if at := g.seal(expand(base, s.value), share.Git); path.Base(at.path) == "_" {
+			if at := g.seal(expandHome(base, s.value), share.Git); path.Base(at.path) == "_" {
 				g.seal(at.parent(), share.Git)
 			}
 		}
 	}
 }
 
-// settings protects a config file and those that it includes, whatever the condition, and returns what they set.
-func (g *guard) settings(file spot, depth int) (all []setting) {
-	for _, s := range parseGitConfig(g.contents(file)) {
+// readConfig protects a config file and the files that it includes, under any condition, and returns their settings.
+func (g *guard) readConfig(file scopedPath, depth int) (all []setting) {
+	for _, s := range parseGitConfig(g.readProtected(file)) {
 		if s.key != "include.path" && s.key != "includeif.path" {
 			all = append(all, s)
-		} else if g.budget--; depth > 0 && g.budget > 0 {
+			continue
+		}
+		g.budget--
+		if depth > 0 && g.budget > 0 {
 			dir, _ := path.Split(file.path)
-			all = append(all, g.settings(expand(file.at(dir), s.value), depth-1)...)
+			all = append(all, g.readConfig(expandHome(file.withPath(dir), s.value), depth-1)...)
 		}
 	}
 	return all
 }
 
-// homeOf returns the usual home that a path is in, if any. The host's git runs as a user whom the server does not know.
+// homeOf guesses the home directory that contains a path, because the server does not know who runs the host's git.
 func homeOf(name string) string {
 	if strings.HasPrefix(name, "/root/") {
 		return "/root"
@@ -235,17 +236,17 @@ func homeOf(name string) string {
 	return ""
 }
 
-func expand(base spot, name string) spot {
+func expandHome(base scopedPath, name string) scopedPath {
 	if rest, ok := strings.CutPrefix(name, "~/"); ok {
-		return base.at(path.Join("/", homeOf(base.path))).join(rest)
+		return base.withPath(path.Join("/", homeOf(base.path))).join(rest)
 	}
 	return base.join(name)
 }
 
-// contents protects a file and returns what is in it. A change to that outdates the survey.
-func (g *guard) contents(file spot) (text string) {
+// readProtected protects a file and returns its contents. A later change to the file makes the guard stale.
+func (g *guard) readProtected(file scopedPath) (text string) {
 	at := g.seal(file, share.Git)
-	if g.step(at).kind != unix.S_IFREG {
+	if g.info(at).kind != unix.S_IFREG {
 		return ""
 	}
 	if e, rest := g.shareAt(at); rest == "." && !e.top.isDir() {
@@ -254,10 +255,10 @@ func (g *guard) contents(file spot) (text string) {
 	g.observe(at.parent(), unix.IN_MODIFY)
 	g.with(at, func(pathFD int) error {
 		st, err := statFD(pathFD)
-		if err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
+		if err != nil || !isRegular(st) {
 			return err
 		}
-		return g.fs.opened(pathFD, unix.O_RDONLY, func(fd int) error {
+		return g.fs.withOpenFile(pathFD, unix.O_RDONLY, func(fd int) error {
 			buf := make([]byte, min(st.Size, maxGitFile))
 			n, err := unix.Pread(fd, buf, 0)
 			text = string(buf[:max(n, 0)])

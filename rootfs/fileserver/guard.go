@@ -19,70 +19,69 @@ const (
 	maxGuardWatches = 16 << 10
 )
 
-// guard turns a set of paths into the host's inodes and the names that lead to them, which are the same through
-// every share. It has an inotify instance of its own, and reads that before each decision, so it acts on no state
-// older than the request.
+// guard resolves a set of paths to the host's inodes and the names that lead to them, which are the same through every share. It
+// reads its own inotify instance before each decision, so it never acts on state older than the request.
 type guard struct {
 	entries      []string
 	git          bool
-	repositories map[spot]bool // work trees and git directories
-	events       int           // -1 if the host had no inotify instance left
+	repositories map[scopedPath]bool // work trees and git directories
+	events       int                 // -1 if the host had no inotify instance left
 	stale        bool
-	hiding       *hiding // set if its paths are hidden as well as protected
-	survey
+	hider        *hider // set if the paths are hidden as well as protected
+	resolvedPaths
 }
 
-// survey is what the paths led to when they were last followed.
-type survey struct {
-	walker
-	sealed map[inode]string // protected files, and directories with all that is in them; the value is the rule
-	held   map[inode]string // those, and whatever lies on the way to them
-	pins   map[place]pin    // the names of what is held
-	absent map[place]pin    // the first missing name of each path, folded
-	trees  []tree           // the sealed directories
-	beside map[inode]string // the directories that have a protected regular file, other than git's
-	census census
+// resolvedPaths is the result of the last time that a guard resolved its paths. Strings in the maps are rule names.
+type resolvedPaths struct {
+	resolver
+	sealed     map[inode]string  // protected files, and directories that are protected with all their contents
+	pinned     map[inode]string  // the sealed files, and the directories and links on the way to them
+	pins       map[inodeName]pin // the names of the pinned files
+	absent     map[inodeName]pin // the first missing name of each path, folded
+	sealedDirs []sealedDir       // the sealed directories
+	draftDirs  map[inode]string  // directories that contain a protected regular file, except git's files
+	aliases    aliasIndex
 
-	gitDirs map[inode]bool
-	closed  map[inode]bool // directories whose own entries are fixed
-	read    map[reading]bool
+	gitDirs        map[inode]bool
+	frozenDirs     map[inode]bool // directories in which no entry may change
+	visitedGitDirs map[gitLocation]bool
 
-	budget    int
-	explored  map[spot]bool
-	interests map[spot]*interest
-	watches   map[int32][]*interest
-	blind     bool // some change would raise no event
+	budget    int // how many more directories, links and includes may be followed
+	explored  map[scopedPath]bool
+	filters   map[scopedPath]*watchFilter
+	watches   map[int32][]*watchFilter
+	unwatched bool // some change would raise no event, so the result expires
 	expires   time.Time
 }
 
-// place is a name in a directory.
-type place struct {
+// inodeName is a name in a directory, with the directory given by its inode.
+type inodeName struct {
 	dir  inode
 	name string
 }
 
 type pin struct {
 	rule string
-	last bool // it is the protected name itself
+	last bool // this is the protected name itself, and not a name on the way to it
 }
 
-type tree struct {
-	spot
+type sealedDir struct {
+	scopedPath
 	rule string
 }
 
-// interest is which of a directory's events outdate the survey.
-type interest struct {
+// watchFilter selects the events of a directory that make the guard stale.
+type watchFilter struct {
 	mask  uint32
 	all   bool
 	names map[string]bool // folded
 }
 
-// newGuard returns a guard for all shares, or for the read-only parts of only one.
-func newGuard(fs *filesystem, only *exported, entries []string) *guard {
-	g := &guard{entries: entries, git: slices.Contains(entries, share.Git), repositories: map[spot]bool{}, stale: true}
+// newGuard returns a guard for all shares or, if only is set, for the read-only parts of that share.
+func newGuard(fs *filesystem, only *servedShare, entries []string) *guard {
+	g := &guard{entries: entries, git: slices.Contains(entries, share.Git), repositories: map[scopedPath]bool{}, stale: true}
 	g.fs, g.only = fs, only
-	g.events, _ = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK) // Without it no watch can be added.
+	g.events, _ = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK) // If this fails, observe fails too and sets unwatched.
 	return g
 }
 
@@ -92,45 +91,45 @@ func (g *guard) close() {
 	}
 }
 
-// refresh follows the paths again if they may lead elsewhere by now.
+// refresh resolves the paths again if they may now lead to other files.
 func (g *guard) refresh() error {
 	g.readEvents()
-	if !g.stale && g.failure == nil && (!g.blind || time.Now().Before(g.expires)) {
+	if !g.stale && g.failure == nil && (!g.unwatched || time.Now().Before(g.expires)) {
 		return nil
 	}
 	began, old := time.Now(), g.watches
-	g.stale, g.survey = false, survey{
-		walker: walker{fs: g.fs, only: g.only, steps: map[spot]step{}},
-		sealed: map[inode]string{}, held: map[inode]string{}, pins: map[place]pin{}, absent: map[place]pin{},
-		beside: map[inode]string{}, gitDirs: map[inode]bool{}, closed: map[inode]bool{}, read: map[reading]bool{},
-		explored: map[spot]bool{}, interests: map[spot]*interest{}, watches: map[int32][]*interest{},
+	g.stale, g.resolvedPaths = false, resolvedPaths{
+		resolver: resolver{fs: g.fs, only: g.only, infos: map[scopedPath]pathInfo{}},
+		sealed:   map[inode]string{}, pinned: map[inode]string{}, pins: map[inodeName]pin{}, absent: map[inodeName]pin{},
+		draftDirs: map[inode]string{}, gitDirs: map[inode]bool{}, frozenDirs: map[inode]bool{}, visitedGitDirs: map[gitLocation]bool{},
+		explored: map[scopedPath]bool{}, filters: map[scopedPath]*watchFilter{}, watches: map[int32][]*watchFilter{},
 	}
 	for _, entry := range g.entries {
 		if g.only != nil {
-			g.seal(g.only.spot(entry), readOnlyRule+entry)
+			g.seal(g.only.containerPath(entry), readOnlyRule+entry)
 		} else if entry != share.Git {
 			for _, container := range g.fs.containers() {
 				g.budget = maxExplored
-				g.seal(spot{path: entry, container: container}, entry)
+				g.seal(scopedPath{path: entry, container: container}, entry)
 			}
 		}
 	}
-	if g.hiding != nil {
-		g.hiding.follow()
+	if g.hider != nil {
+		g.hider.resolveEntries()
 	}
 	for dir := range g.repositories {
-		g.repository(dir)
+		g.protectRepository(dir)
 	}
 	for wd := range old {
 		if g.watches[wd] == nil {
-			_, _ = unix.InotifyRmWatch(g.events, uint32(wd)) // It has gone already if the directory has.
+			_, _ = unix.InotifyRmWatch(g.events, uint32(wd)) // The watch is already gone if its directory is.
 		}
 	}
 	g.expires = expiry(began)
 	return g.failure
 }
 
-// expiry is when to repeat work that no event asks for. That takes a tenth of the time at most.
+// expiry returns when to repeat work that no event triggers, so that the work takes at most a tenth of the time.
 func expiry(began time.Time) time.Time {
 	return time.Now().Add(max(shortTimeout, 10*time.Since(began)))
 }
@@ -144,30 +143,29 @@ func (g *guard) readEvents() {
 		}
 		for events := buf[:n]; len(events) > 0 && !g.stale; {
 			wd, mask, name := nextEvent(&events)
-			g.stale = mask&unix.IN_Q_OVERFLOW != 0 || slices.ContainsFunc(g.watches[wd], func(i *interest) bool {
+			g.stale = mask&unix.IN_Q_OVERFLOW != 0 || slices.ContainsFunc(g.watches[wd], func(i *watchFilter) bool {
 				return i.all || name == "" || i.names[fold(name)]
 			})
 		}
 	}
 }
 
-// observe watches a directory. That comes before the look, so that no change falls between the two.
-func (g *guard) observe(dir spot, mask uint32) *interest {
-	i := g.interests[dir]
+// observe watches a directory. Callers watch before they read the directory, so that no change is missed.
+func (g *guard) observe(dir scopedPath, mask uint32) *watchFilter {
+	i := g.filters[dir]
 	if i == nil {
-		i = &interest{names: map[string]bool{}}
-		g.interests[dir] = i
+		i = &watchFilter{names: map[string]bool{}}
+		g.filters[dir] = i
 	}
 	if i.mask&mask == mask {
 		return i
 	}
 	i.mask |= mask
 	g.with(dir, func(fd int) error {
-		var disk unix.Statfs_t
-		if len(g.watches) >= maxGuardWatches || unix.Fstatfs(fd, &disk) != nil || slices.Contains(unwatchedFilesystems, disk.Type) {
-			g.blind = true
+		if len(g.watches) >= maxGuardWatches || !raisesEvents(fd) {
+			g.unwatched = true
 		} else if wd, err := unix.InotifyAddWatch(g.events, g.fs.path(fd), mask|unix.IN_MASK_ADD); err != nil {
-			g.blind = true
+			g.unwatched = true
 		} else {
 			g.watches[int32(wd)] = append(g.watches[int32(wd)], i)
 		}
@@ -176,25 +174,26 @@ func (g *guard) observe(dir spot, mask uint32) *interest {
 	return i
 }
 
-// hold fixes each name on the way to s, and returns where that ends. With last, the final name cannot be made either.
-func (g *guard) hold(s spot, rule string, last bool) spot {
-	return g.resolve(s, func(at spot, rest string) {
-		// The runtime in the guest has to make a mount point.
+// pinPath keeps each name on the way to s from changing, and returns where s leads. With last, a missing final name cannot be
+// created either.
+func (g *guard) pinPath(s scopedPath, rule string, last bool) scopedPath {
+	return g.resolve(s, func(at scopedPath, rest string) {
+		// The OCI runtime in the guest must be able to create a mount point.
 		if _, inside := g.shareAt(at); inside == "." && !at.onHost {
 			return
 		}
-		dir, name := g.step(at.parent()), path.Base(at.path)
+		dir, name := g.info(at.parent()), path.Base(at.path)
 		if dir.kind != unix.S_IFDIR {
 			return
 		}
 		g.observe(at.parent(), nameEvents).names[fold(name)] = true
-		found, pins := g.step(at), g.pins
+		found, pins := g.info(at), g.pins
 		if found.kind == 0 {
 			pins, name = g.absent, fold(name)
-		} else if g.held[found.inode] == "" {
-			g.held[found.inode] = rule
+		} else if g.pinned[found.inode] == "" {
+			g.pinned[found.inode] = rule
 		}
-		if p := (place{dir.inode, name}); !pins[p].last {
+		if p := (inodeName{dir.inode, name}); !pins[p].last {
 			pins[p] = pin{rule, last && rest == ""}
 		}
 		if found.kind == unix.S_IFLNK && last {
@@ -204,50 +203,51 @@ func (g *guard) hold(s spot, rule string, last bool) spot {
 	})
 }
 
-// seal protects whatever s leads to, and returns where that is.
-func (g *guard) seal(s spot, rule string) spot {
-	at := g.hold(s, rule, true)
-	found := g.step(at)
+// seal protects the file or directory that s leads to, and returns its resolved path.
+func (g *guard) seal(s scopedPath, rule string) scopedPath {
+	at := g.pinPath(s, rule, true)
+	found := g.info(at)
 	if found.kind == unix.S_IFDIR && g.sealed[found.inode] == "" {
-		g.trees, g.census = append(g.trees, tree{at, rule}), census{}
+		g.sealedDirs, g.aliases = append(g.sealedDirs, sealedDir{at, rule}), aliasIndex{}
 	}
 	if found.kind != 0 {
-		g.sealed[found.inode], g.held[found.inode] = rule, rule
+		g.sealed[found.inode], g.pinned[found.inode] = rule, rule
 	}
-	if found.kind == unix.S_IFREG && rule != share.Git && g.hiding == nil {
-		g.beside[g.step(at.parent()).inode] = rule
+	if found.kind == unix.S_IFREG && rule != share.Git && g.hider == nil {
+		g.draftDirs[g.info(at.parent()).inode] = rule
 	}
 	if g.only != nil || g.explored[at] {
 		return at
 	}
 	g.explored[at] = true
 	g.sealOnHost(at, "", rule)
-	// A link in a hidden directory is out of sight itself, and its target may be any file that the container needs.
-	if found.kind == unix.S_IFDIR && g.hiding == nil {
+	// A link in a hidden directory is not followed: it is hidden itself, and the container may need its target.
+	if found.kind == unix.S_IFDIR && g.hider == nil {
 		g.sealLinks(at, rule)
 	}
 	for _, e := range g.fs.exports {
 		if _, inside := below(e.realTarget, at.path); inside && !at.onHost && !e.Common && e.Container == at.container {
-			g.seal(e.spot(e.realTarget), rule)
+			g.seal(e.containerPath(e.realTarget), rule)
 		}
 	}
 	return at
 }
 
-// sealOnHost protects the host's path for a place in a bind. Another share may have the directories above it.
-func (g *guard) sealOnHost(at spot, rest, rule string) {
+// sealOnHost also protects the host path of a file in a bind mount, because another share may contain its parents.
+func (g *guard) sealOnHost(at scopedPath, rest, rule string) {
 	if e, inside := g.shareAt(at); e != nil && !e.Root && !at.onHost && g.only == nil {
-		g.seal(spot{path: path.Join(e.realSource, inside) + "/" + rest, onHost: true}, rule)
+		g.seal(scopedPath{path: path.Join(e.realSource, inside) + "/" + rest, onHost: true}, rule)
 	}
 }
 
-// sealLinks protects what the links in a protected directory lead to.
-func (g *guard) sealLinks(dir spot, rule string) {
-	for _, e := range g.entriesOf(dir) {
+// sealLinks protects the targets of the symbolic links in a protected directory.
+func (g *guard) sealLinks(dir scopedPath, rule string) {
+	for _, e := range g.watchEntries(dir) {
 		if e.Mode != unix.S_IFLNK && e.Mode != unix.S_IFDIR {
 			continue
 		}
-		if g.budget--; g.budget < 0 {
+		g.budget--
+		if g.budget < 0 {
 			return
 		}
 		if e.Mode == unix.S_IFLNK {
@@ -258,8 +258,8 @@ func (g *guard) sealLinks(dir spot, rule string) {
 	}
 }
 
-// entriesOf lists a directory, any change to which then outdates the survey.
-func (g *guard) entriesOf(dir spot) (entries []fuse.DirEntry) {
+// watchEntries lists a directory. Any later change to its entries makes the guard stale.
+func (g *guard) watchEntries(dir scopedPath) (entries []fuse.DirEntry) {
 	g.observe(dir, nameEvents).all = true
 	g.with(dir, func(fd int) (err error) {
 		entries, err = g.fs.children(fd)
@@ -268,12 +268,12 @@ func (g *guard) entriesOf(dir spot) (entries []fuse.DirEntry) {
 	return entries
 }
 
-// children returns the names and kinds in a directory.
+// children returns the names and file types in a directory.
 func (fs *filesystem) children(fd int) ([]fuse.DirEntry, error) {
-	entries, err := fs.readNames(fs.exports[0].top, fd, math.MaxInt) // The node matters only to the inode numbers.
+	entries, err := fs.readNames(fs.exports[0].top, fd, math.MaxInt) // The node affects only the inode numbers.
 	entries = slices.DeleteFunc(entries, func(e fuse.DirEntry) bool { return !validName(e.Name) })
 	for i, e := range entries {
-		if e.Mode == 0 { // Not every filesystem lists kinds.
+		if e.Mode == 0 { // Some filesystems do not report file types in listings.
 			if st, err := statAt(fd, e.Name); err == nil {
 				entries[i].Mode = uint32(st.Mode & unix.S_IFMT)
 			}

@@ -23,7 +23,7 @@ type guest struct {
 	dir, canary string
 }
 
-var roomy = limits{nodes: 10_000, descriptors: 100, watches: 100, carried: 1 << 20}
+var roomy = limits{nodes: 10_000, descriptors: 100, watches: 100, unnamedBytes: 1 << 20}
 
 func newGuest(t testing.TB, l limits) *guest { return newGuestIn(t, t.TempDir(), l) }
 
@@ -42,7 +42,7 @@ func newGuestIn(t testing.TB, base string, l limits) *guest {
 			}
 		}
 		for _, e := range g.fs.exports {
-			e.nested.close()
+			e.overlap.close()
 		}
 		clear(g.fs.watcher.nodes)
 	})
@@ -59,7 +59,7 @@ func (g *guest) bind(s share.Share) uint64 {
 	g.check(err)
 	s.Name = fmt.Sprint(g.fs.lastID)
 	g.fs.mu.Lock()
-	err = g.fs.export(offer{s, s.Source, fd})
+	err = g.fs.export(pendingShare{s, s.Source, fd})
 	g.fs.unlock()
 	g.check(err)
 	return g.lookup(fuse.FUSE_ROOT_ID, s.Name).NodeId

@@ -98,7 +98,7 @@ func (g *guest) putSecret(names ...string) {
 func (g *guest) age() {
 	g.check(filepath.WalkDir(g.dir, func(name string, _ fs.DirEntry, err error) error {
 		if st := statOrNil(unix.AT_FDCWD, name); st != nil {
-			g.fs.releases[inodeOf(st)] = release{born: nanos(st.Btime)}
+			g.fs.draftReleases[inodeOf(st)] = draftRelease{birthTime: nanos(st.Btime)}
 		}
 		return err
 	}))
@@ -247,9 +247,9 @@ func TestDirectoryDoesNotMoveToWhereItsFilesWouldMatch(t *testing.T) {
 
 func TestHiddenNamesAreReportedAndNeverAnnounced(t *testing.T) {
 	g := newGuest(t, roomy)
-	g.fs.denials, g.fs.hello = make(chan share.Denial, 10), hello
+	g.fs.denials, g.fs.initRequest = make(chan share.Denial, 10), hello
 	told := make(chan []byte, 1)
-	g.fs.tell = func(batch []byte) { told <- batch }
+	g.fs.sendNotices = func(batch []byte) { told <- batch }
 	g.putSecret("app/.env")
 	id := g.node("app/.env")
 	g.hide("**/.env*")

@@ -14,30 +14,30 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// noticeBytes is a generous size for the notices about one name or node. It bounds the memory that a load takes.
+// noticeBytes is a generous size for the notices about one name or node. It bounds the memory that a restore uses.
 const noticeBytes = 512
 
-// loader finds saved nodes again. One that it does not find gets no node, so the guest's requests for it are stale.
+// loader restores a saved state. A saved node whose file is gone is left out, so requests for it fail with ESTALE.
 type loader struct {
 	*stateReader
-	fs        *filesystem
-	saved     map[uint64]*savedNode
-	unmatched []*exported
-	numbered  map[uint64]bool // the saved inode numbers that have been given to a file
-	outdated  notices
-	carried   int64
+	fs           *filesystem
+	saved        map[uint64]*savedNode
+	unmatched    []*servedShare
+	numbered     map[uint64]bool // the saved inode numbers that have been assigned to a file
+	notices      notices
+	unnamedBytes int64
 }
 
 type savedNode struct {
 	id, lookups, number uint64
-	share               *exported // nil for a share's top, until it is matched
+	share               *servedShare // nil for a share's top, until the share is matched
 	kind                uint16
-	placed              bool // a record has said where it is
+	placed              bool // a record has given its location
 }
 
-// load returns the guest's INIT, and the notices that outdate all that it has cached. The caller holds the lock.
-func (fs *filesystem) load(from *os.File) (hello, outdated []byte, err error) {
-	if fs.hello != nil || fs.numbers.kept != nil {
+// load returns the guest's INIT request, and notices that invalidate the guest's whole cache. The caller holds the lock.
+func (fs *filesystem) load(from *os.File) (initRequest, invalidations []byte, err error) {
+	if fs.initRequest != nil || fs.numbers.restored != nil {
 		return nil, nil, errors.New("the server has had a guest already")
 	}
 	r, err := newStateReader(from)
@@ -45,7 +45,8 @@ func (fs *filesystem) load(from *os.File) (hello, outdated []byte, err error) {
 		return nil, nil, err
 	}
 	l := &loader{stateReader: r, fs: fs, saved: map[uint64]*savedNode{}, unmatched: slices.Clone(fs.exports), numbered: map[uint64]bool{}}
-	if hello = l.header(); l.err != nil {
+	initRequest = l.header()
+	if l.err != nil {
 		return nil, nil, l.err
 	}
 	clear(fs.byID)
@@ -59,20 +60,20 @@ func (fs *filesystem) load(from *os.File) (hello, outdated []byte, err error) {
 			return nil, nil, err
 		}
 	}
-	outdated = l.outdated.encode()
+	invalidations = l.notices.encode()
 	for id := range l.saved {
-		outdated = appendInodeNotice(outdated, id)
+		invalidations = appendInodeNotice(invalidations, id)
 	}
-	return hello, outdated, nil
+	return initRequest, invalidations, nil
 }
 
-func (l *loader) header() (hello []byte) {
-	hello = l.bytes(fuselink.MaxMessage)
-	l.require(len(hello) >= fuselink.RequestHeader && fuselink.Request(hello).Opcode() == fuselink.Init, "it has no INIT")
+func (l *loader) header() (initRequest []byte) {
+	initRequest = l.bytes(fuselink.MaxMessage)
+	l.require(len(initRequest) >= fuselink.RequestHeader && fuselink.Request(initRequest).Opcode() == fuselink.Init, "it has no INIT")
 	l.require(copy(l.fs.seed[:], l.bytes(uint64(len(l.fs.seed)))) == len(l.fs.seed), "its seed is short")
 	l.fs.lastID = max(l.upTo(math.MaxInt64), fuse.FUSE_ROOT_ID)
-	l.fs.numbers = numbering{devices: map[uint64]uint64{}, earlier: l.upTo(math.MaxUint64 >> deviceShift), kept: map[inode]uint64{}}
-	return hello
+	l.fs.numbers = inodeNumbers{devices: map[uint64]uint64{}, firstIndex: l.upTo(math.MaxUint64 >> deviceShift), restored: map[inode]uint64{}}
+	return initRequest
 }
 
 func (l *loader) records() (err error) {
@@ -89,9 +90,9 @@ func (l *loader) records() (err error) {
 		case recordName:
 			err = l.name()
 		case recordPath:
-			err = l.stray(l.loadMoved)
+			err = l.loadNameless(l.loadMoved)
 		case recordUnnamed:
-			err = l.stray(l.loadUnnamed)
+			err = l.loadNameless(l.loadUnnamed)
 		case recordExpired:
 			l.expire(l.number())
 		case recordHolds:
@@ -100,8 +101,8 @@ func (l *loader) records() (err error) {
 			err = l.lock()
 		case recordUnchanged:
 			err = l.unchanged()
-		case recordFollowed:
-			l.followed()
+		case recordWatched:
+			l.watched()
 		default:
 			l.require(false, "a record is of no known kind")
 		}
@@ -125,8 +126,8 @@ func (l *loader) node() {
 	l.saved[id] = saved
 }
 
-// earlier reads a reference to a node in a share. It is nil only if the reader has failed.
-func (l *loader) earlier() *savedNode {
+// readNodeRef reads a reference to a node from an earlier record. It returns nil only if the reader has failed.
+func (l *loader) readNodeRef() *savedNode {
 	saved := l.saved[l.number()]
 	if !l.require(saved != nil && saved.share != nil, "it refers to an unknown node") {
 		return nil
@@ -139,8 +140,8 @@ func (l *loader) share() error {
 	if !l.require(saved != nil && saved.share == nil && validName(name), "a share is not valid") {
 		return nil
 	}
-	// Mounts over one another have the same target, and come in the same order.
-	i := slices.IndexFunc(l.unmatched, func(e *exported) bool { return e.Target == target && e.Root == root })
+	// Stacked mounts have the same target, and are matched in order.
+	i := slices.IndexFunc(l.unmatched, func(e *servedShare) bool { return e.Target == target && e.Root == root })
 	if i < 0 {
 		return fmt.Errorf("the container had a mount at %q, and now has none", target)
 	}
@@ -154,27 +155,27 @@ func (l *loader) share() error {
 	return l.serve(e, saved.id, name)
 }
 
-func (l *loader) serve(e *exported, id uint64, name string) error {
+func (l *loader) serve(e *servedShare, id uint64, name string) error {
 	if l.fs.shares[name] != nil {
 		return fmt.Errorf("the mount at %q has the name %q, which the guest knows for another", e.Target, name)
 	}
-	e.top.id, e.known = id, name
+	e.top.id, e.guestName = id, name
 	l.fs.byID[id], l.fs.shares[name] = e.top, e.top
 	return nil
 }
 
-// inherit gives a node the guest's references, and its number unless another file has taken that.
+// inherit restores a node's lookup count, and its inode number unless another file has taken that number.
 func (l *loader) inherit(n *node, saved *savedNode) {
 	n.lookups = saved.lookups
-	if _, has := l.fs.numbers.kept[n.inode()]; !has && !l.numbered[saved.number] {
-		l.fs.numbers.kept[n.inode()], l.numbered[saved.number] = saved.number, true
+	if _, has := l.fs.numbers.restored[n.inode()]; !has && !l.numbered[saved.number] {
+		l.fs.numbers.restored[n.inode()], l.numbered[saved.number] = saved.number, true
 	}
 }
 
-func (l *loader) revive(saved *savedNode, st *unix.Statx_t) *node {
-	key := saved.share.identify(st)
-	// If two files have become one, each name must still lead to its own node, or the guest drops the mounts on it.
-	if saved.share.mayPart(st) || l.fs.byKey[key] != nil {
+func (l *loader) recreateNode(saved *savedNode, st *unix.Statx_t) *node {
+	key := saved.share.keyOf(st)
+	// If two files have become one inode, each name must keep its node, or the guest would drop the mounts on that name.
+	if saved.share.maySplit(st) || l.fs.byKey[key] != nil {
 		key.alias = saved.id
 	}
 	n := l.fs.addNode(saved.id, key)
@@ -182,18 +183,18 @@ func (l *loader) revive(saved *savedNode, st *unix.Statx_t) *node {
 	return n
 }
 
-// expire reads a name, which the guest will have to look up again.
+// expire reads a name, and tells the guest to look it up again.
 func (l *loader) expire(dir uint64) string {
 	name := l.text(unix.PathMax)
 	l.require(validName(name), "a name is not one entry")
-	if l.require(len(l.outdated.names) < (l.fs.limits.nodes+maxAbsent+maxRecentNames)*noticeBytes, "it has too many names") {
-		l.outdated.name(dir, name, fuse.EXPIRE_ONLY)
+	if l.require(len(l.notices.names) < (l.fs.limits.nodes+maxAbsent+maxRecentNames)*noticeBytes, "it has too many names") {
+		l.notices.name(dir, name, fuse.EXPIRE_ONLY)
 	}
 	return name
 }
 
 func (l *loader) name() error {
-	saved, parent := l.earlier(), l.earlier()
+	saved, parent := l.readNodeRef(), l.readNodeRef()
 	if l.err != nil {
 		return nil
 	}
@@ -219,11 +220,11 @@ func (l *loader) name() error {
 	if err != nil || st.Mode&unix.S_IFMT != saved.kind || n != nil && !n.is(st) {
 		return nil
 	}
-	n, err = l.fs.restoreEntry(end{dir, dirFD, name}, st, func() *node {
+	n, err = l.fs.restoreEntry(entryRef{dir, dirFD, name}, st, func() *node {
 		if n != nil {
 			return n
 		}
-		return l.revive(saved, st)
+		return l.recreateNode(saved, st)
 	})
 	if n != nil && n.isDir() {
 		l.fs.watch(n)
@@ -231,14 +232,14 @@ func (l *loader) name() error {
 	return err
 }
 
-// isGone reports whether an error says that the guest could not reach a file either.
+// isGone reports whether an error means that the guest could not reach the file either.
 func isGone(err error) bool {
 	return slices.Contains([]error{unix.ENOENT, unix.ENOTDIR, unix.ELOOP, unix.ESTALE, unix.ENAMETOOLONG, unix.EACCES}, err)
 }
 
-// stray restores a node that has no name, and so lives by its descriptor. That is -1 if the file is gone.
-func (l *loader) stray(open func(*savedNode) (int, error)) error {
-	saved := l.earlier()
+// loadNameless restores a node that only a descriptor leads to. open returns -1 if the file is gone.
+func (l *loader) loadNameless(open func(*savedNode) (int, error)) error {
+	saved := l.readNodeRef()
 	if saved == nil || !l.require(!saved.placed, "a node has two places") {
 		return nil
 	}
@@ -258,7 +259,7 @@ func (l *loader) stray(open func(*savedNode) (int, error)) error {
 		closeFD(fd)
 		return err
 	}
-	n := l.revive(saved, st)
+	n := l.recreateNode(saved, st)
 	l.fs.cache(n, fd)
 	l.fs.orphan(n)
 	if n.isDir() {
@@ -267,7 +268,7 @@ func (l *loader) stray(open func(*savedNode) (int, error)) error {
 	return nil
 }
 
-// loadMoved opens a file that the host had moved to where the guest has not looked.
+// loadMoved opens a file that the host had moved to a path that the guest has not looked up.
 func (l *loader) loadMoved(saved *savedNode) (int, error) {
 	rest := l.text(unix.PathMax)
 	for name := range strings.SplitSeq(rest, "/") {
@@ -280,4 +281,58 @@ func (l *loader) loadMoved(saved *savedNode) (int, error) {
 		return -1, nil
 	}
 	return fd, err
+}
+
+// readLiveNode reads a reference to a node, and returns nil if the node's file is gone.
+func (l *loader) readLiveNode() *node {
+	if saved := l.readNodeRef(); saved != nil {
+		return l.fs.byID[saved.id]
+	}
+	return nil
+}
+
+func (l *loader) holds() {
+	if n, count := l.readLiveNode(), l.upTo(math.MaxInt64); n != nil {
+		_ = l.fs.addHolds(n, int64(count)) // If the file is gone, the guest finds out when it uses the file.
+	}
+}
+
+// watched restores a watch, and tells the guest's watchers that they have missed events, so that they rescan.
+func (l *loader) watched() {
+	if n := l.readLiveNode(); n != nil && !n.guestWatches {
+		l.fs.watch(n)
+		n.guestWatches = true
+		l.notices.event(n, hostEvent{mask: unix.IN_Q_OVERFLOW})
+	}
+}
+
+// unchanged fails the restore if a file that the guest was writing has changed. Nothing held the file's lock meanwhile, and the
+// guest's program would finish its transaction on top of the change.
+func (l *loader) unchanged() error {
+	n, size, modified, path := l.readLiveNode(), l.number(), int64(l.number()), l.text(2*unix.PathMax)
+	if n != nil {
+		if fd, err := l.fs.descriptor(n); err == nil {
+			if st, err := statFD(fd); err == nil && st.Size == size && nanos(st.Mtime) == modified {
+				return nil
+			}
+		}
+	}
+	return fmt.Errorf("the container had %q locked or mapped for writing, and the file has changed since: going on could corrupt it", path)
+}
+
+// lock restores a lock. It fails if another owner now holds the lock, which the guest's program believes it still holds.
+func (l *loader) lock() error {
+	n, flags := l.readLiveNode(), uint32(l.upTo(math.MaxUint32))
+	held := rangeLock{l.number(), l.number(), int16(l.upTo(math.MaxInt16))}
+	if n == nil || l.err != nil {
+		return nil
+	}
+	switch err := l.fs.setLock(n, flags, held); err {
+	case nil:
+		return nil
+	case unix.EAGAIN:
+		return fmt.Errorf("the container had locked or mapped %q, and another container or program has it now", l.fs.lastPath(n, n.fd))
+	default:
+		return fmt.Errorf("lock a file in the mount at %q again: %w", n.key.share.Target, err)
+	}
 }

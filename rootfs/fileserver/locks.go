@@ -10,28 +10,28 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// maxSpans bounds the byte locks of one guest, each of which takes memory in the host's kernel.
-const maxSpans = 8192
+// maxRangeLocks bounds the byte-range locks of one guest, each of which uses memory in the host's kernel.
+const maxRangeLocks = 8192
 
-// maxLockFiles is how many of the cache's descriptors locks may take.
+// maxLockFiles is how many descriptors locks may use. They count against the limit on cached descriptors.
 func (l limits) maxLockFiles() int { return l.descriptors / 4 }
 
-// locks is what the server holds on the host for one file. The guest's kernel decides between its own processes and sends
-// the union of their locks, so the whole guest is one owner here. No request waits for a lock: the guest asks again.
+// locks is what the server has locked on the host for one file. The guest's kernel arbitrates between its processes and sends the
+// union of their locks, so the whole guest is one owner here. No request waits for a lock: the guest retries.
 //
-// The locks belong to open files, so they end with the server.
+// The locks belong to open files, so they are released when the server exits.
 type locks struct {
 	flock, bytes lockFile
 	flockKind    int16
-	spans        spans
+	ranges       rangeLocks
 	// mapped is set while the guest may have the file mapped for writing.
 	mapped bool
-	// whole is set while the host's lock covers every byte, whatever the spans are.
+	// whole is set while the lock on the host covers every byte, regardless of ranges.
 	whole bool
 }
 
-// lockFile is an open file that holds locks. It is open for writing only if a lock has needed that, because the host
-// cannot run such a file.
+// lockFile is an open file that holds locks. It is opened for writing only when a lock needs that, because the host cannot
+// execute a file that is open for writing.
 type lockFile struct {
 	fd       int // or -1
 	writable bool
@@ -39,12 +39,12 @@ type lockFile struct {
 
 func (fs *filesystem) SetLk(_ <-chan struct{}, in *fuse.LkIn) fuse.Status {
 	return fs.with(in.NodeId, func(n *node) error {
-		return fs.setLock(n, in.LkFlags, span{in.Lk.Start, in.Lk.End, int16(in.Lk.Typ)})
+		return fs.setLock(n, in.LkFlags, rangeLock{in.Lk.Start, in.Lk.End, int16(in.Lk.Typ)})
 	})
 }
 
-// setLock takes, changes or releases one lock, of the family that flags name.
-func (fs *filesystem) setLock(n *node, flags uint32, change span) (err error) {
+// setLock takes, changes or releases one lock. flags selects flock, the mapping lock or a byte-range lock.
+func (fs *filesystem) setLock(n *node, flags uint32, change rangeLock) (err error) {
 	if !change.valid() || n.key.kind != unix.S_IFREG && (!n.isDir() || flags != fuse.LK_FLOCK) {
 		return unix.EINVAL
 	}
@@ -54,8 +54,8 @@ func (fs *filesystem) setLock(n *node, flags uint32, change span) (err error) {
 	l := n.locks
 	defer fs.closeUnusedLockFiles(n)
 	if l.bytes.writable && change.kind == unix.F_UNLCK {
-		// Closing the file raises an event, which is no news. The next holder may write as soon as the lock is gone.
-		_, _ = fs.changed(n, l.bytes.fd)
+		// Closing the file raises an event, which the guest need not hear. Note that first: the next holder may write at once.
+		_, _ = fs.noteGuestChange(n, l.bytes.fd)
 	}
 	switch flags {
 	case fuse.LK_FLOCK:
@@ -66,7 +66,7 @@ func (fs *filesystem) setLock(n *node, flags uint32, change span) (err error) {
 		err = fs.setBytes(n, change)
 	}
 	if err == nil && change.kind != unix.F_UNLCK {
-		fs.revoke(n) // The last holder may have written through a mapping, which raises no event.
+		fs.revoke(n) // The previous holder may have written through a mapping, which raises no event.
 	}
 	return err
 }
@@ -75,7 +75,7 @@ func (fs *filesystem) setFlock(n *node, kind int16) error {
 	l, how := n.locks, unix.LOCK_SH
 	switch kind {
 	case unix.F_UNLCK:
-		l.flockKind = kind // Closing the file releases it.
+		l.flockKind = kind // Closing the file releases the lock.
 		return nil
 	case unix.F_WRLCK:
 		how = unix.LOCK_EX
@@ -84,22 +84,23 @@ func (fs *filesystem) setFlock(n *node, kind int16) error {
 	if err == nil {
 		err = unix.Flock(l.flock.fd, how|unix.LOCK_NB)
 	}
-	if err == unix.EBADF { // NFS takes a byte lock instead, and an exclusive one needs a file that is open for writing.
+	if err == unix.EBADF { // NFS emulates flock with a byte-range lock, and an exclusive lock then needs a writable file.
 		fs.closeLockFile(&l.flock)
 		if err = fs.openLockFile(n, &l.flock, true); err == nil {
 			err = unix.Flock(l.flock.fd, how|unix.LOCK_NB)
 		}
 	}
-	if l.flockKind = kind; err != nil {
+	l.flockKind = kind
+	if err != nil {
 		l.flockKind = unix.F_UNLCK // As in flock(2), a change of type that fails loses the lock.
 	}
 	return err
 }
 
-func (fs *filesystem) setBytes(n *node, change span) (err error) {
+func (fs *filesystem) setBytes(n *node, change rangeLock) (err error) {
 	l := n.locks
-	next := l.spans.with(change)
-	if len(next) > len(l.spans) && fs.spans+len(next)-len(l.spans) > maxSpans {
+	next := l.ranges.with(change)
+	if len(next) > len(l.ranges) && fs.rangeLocks+len(next)-len(l.ranges) > maxRangeLocks {
 		return unix.ENOLCK
 	}
 	if change.kind == unix.F_WRLCK && !l.bytes.writable {
@@ -116,12 +117,12 @@ func (fs *filesystem) setBytes(n *node, change span) (err error) {
 		}
 	}
 	if err == nil {
-		l.spans, fs.spans = next, fs.spans+len(next)-len(l.spans)
+		l.ranges, fs.rangeLocks = next, fs.rangeLocks+len(next)-len(l.ranges)
 	}
 	return err
 }
 
-func (f lockFile) set(changes ...span) error {
+func (f lockFile) set(changes ...rangeLock) error {
 	for _, s := range changes {
 		if err := unix.FcntlFlock(uintptr(f.fd), unix.F_OFD_SETLK, s.fcntl()); err == unix.EACCES {
 			return unix.EAGAIN
@@ -132,21 +133,21 @@ func (f lockFile) set(changes ...span) error {
 	return nil
 }
 
-// conflict returns a lock of another owner's that stands in the way, or an unlocked span.
-func (f lockFile) conflict(wanted span) (found span, pid int32, err error) {
+// conflict returns another owner's lock that conflicts with wanted, or else a range of type F_UNLCK.
+func (f lockFile) conflict(wanted rangeLock) (found rangeLock, pid int32, err error) {
 	lock := wanted.fcntl()
 	err = unix.FcntlFlock(uintptr(f.fd), unix.F_OFD_GETLK, lock)
-	return spanOf(lock), lock.Pid, err
+	return rangeLockOf(lock), lock.Pid, err
 }
 
-// openForWriteLock moves a file's byte locks to an open file that can take a write lock. They are all read locks, so both
-// files can hold them for a moment.
-func (fs *filesystem) openForWriteLock(n *node, wanted span) error {
+// openForWriteLock moves a file's byte-range locks to a descriptor that can take a write lock. They are all read locks, so both
+// descriptors can hold them for a moment.
+func (fs *filesystem) openForWriteLock(n *node, wanted rangeLock) error {
 	l, next := n.locks, lockFile{fd: -1}
 	if l.whole {
-		return unix.EROFS // It would be writable already if it could be.
+		return unix.EROFS // The file would already be open for writing if that were possible.
 	}
-	// Closing a writable file looks like a save to every watcher, and a process that waits for a lock asks again and again.
+	// Test for a conflict first: closing a writable file looks like a save to watchers, and a waiting process retries often.
 	if err := fs.openLockFile(n, &l.bytes, false); err != nil {
 		return err
 	}
@@ -156,26 +157,27 @@ func (fs *filesystem) openForWriteLock(n *node, wanted span) error {
 	if err := fs.openLockFile(n, &next, true); err != nil {
 		return err
 	}
-	if err := next.set(l.spans...); err != nil {
+	if err := next.set(l.ranges...); err != nil {
 		fs.closeLockFile(&next)
 		return err
 	}
 	fs.closeLockFile(&l.bytes)
 	l.bytes = next
-	_, _ = fs.changed(n, next.fd) // If the lock is refused, the file is closed again, and that event is no news.
+	_, _ = fs.noteGuestChange(n, next.fd) // If the lock is refused, the file is closed again, and the guest need not hear that event.
 	return nil
 }
 
-// setMapped gives the guest the right to map a file for writing, or takes it back. Two kernels cannot share memory, so
-// that right is a write lock on every byte. It keeps out other guests, and any host program that locks what it maps.
+// setMapped grants or ends the guest's right to map a file for writing. Two kernels cannot share memory, so the right is a write
+// lock on every byte. It keeps out other guests, and any host program that locks what it maps.
 func (fs *filesystem) setMapped(n *node, mapped bool) error {
 	l := n.locks
 	if !mapped {
-		if l.mapped = false; !l.whole || n.isSQLiteMemory() {
+		l.mapped = false
+		if !l.whole || n.isSQLiteMemory() {
 			return nil
 		}
 		l.whole = false
-		return l.bytes.set(l.spans.andGaps()...)
+		return l.bytes.set(l.ranges.withGaps()...)
 	}
 	if !l.bytes.writable {
 		if n.writing == 0 && fs.hasOtherWriters(n) {
@@ -192,8 +194,8 @@ func (fs *filesystem) setMapped(n *node, mapped bool) error {
 	return nil
 }
 
-// hasOtherWriters finds a host program that may have the file mapped without a lock. The kernel grants a read lease only
-// on a file that nobody has open for writing, and only to its owner. Closing the file ends the lease.
+// hasOtherWriters reports whether a host program may have mapped the file without a lock. It probes with a read lease, which the
+// kernel grants only to the owner of a file that nobody has open for writing. Closing the file ends the lease.
 func (fs *filesystem) hasOtherWriters(n *node) bool {
 	probe := lockFile{fd: -1}
 	if fs.openLockFile(n, &probe, false) != nil {
@@ -208,17 +210,17 @@ func (fs *filesystem) hasOtherWriters(n *node) bool {
 	})
 }
 
-// isSQLiteMemory reports whether a file has the name of a database's index in WAL mode. SQLite locks that before it maps it.
+// isSQLiteMemory reports whether a file is named like SQLite's WAL index, which SQLite locks before it maps the file.
 func (n *node) isSQLiteMemory() bool {
 	return slices.ContainsFunc(n.links, func(l link) bool { return strings.HasSuffix(l.name, "-shm") })
 }
 
-// claimSQLiteMemory locks the whole file at the guest's first lock. SQLite then sees a busy database and tries again. If
+// claimSQLiteMemory locks the whole file at the guest's first lock, so that SQLite elsewhere sees a busy database and retries. If
 // two kernels both got as far as the mapping, each would be refused because of the other's lock.
 func (fs *filesystem) claimSQLiteMemory(n *node) error {
 	l, all := n.locks, wholeFile
 	if !l.bytes.writable && fs.openForWriteLock(n, all) != nil {
-		// The file is taken, or this guest can only read. It may then join other readers, but never begin beside a writer.
+		// The file is locked elsewhere, or this guest can only read it. A reader may join other readers, but never a writer.
 		if err := fs.openLockFile(n, &l.bytes, false); err != nil {
 			return err
 		}
@@ -226,7 +228,8 @@ func (fs *filesystem) claimSQLiteMemory(n *node) error {
 		if err != nil {
 			return err
 		}
-		if all.kind = unix.F_RDLCK; other.kind != unix.F_UNLCK && other != all || fs.mayWrite(n) {
+		all.kind = unix.F_RDLCK
+		if other.kind != unix.F_UNLCK && other != all || fs.mayWrite(n) {
 			return unix.EAGAIN
 		}
 	}
@@ -236,12 +239,12 @@ func (fs *filesystem) claimSQLiteMemory(n *node) error {
 }
 
 func (fs *filesystem) mayWrite(n *node) bool {
-	return !n.key.share.ReadOnly && fs.admit(n, unix.O_RDWR) == nil
+	return !n.key.share.ReadOnly && fs.prepareOpen(n, unix.O_RDWR) == nil
 }
 
 func (fs *filesystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {
 	return fs.with(in.NodeId, func(n *node) error {
-		wanted, asker := span{in.Lk.Start, in.Lk.End, int16(in.Lk.Typ)}, lockFile{fd: -1}
+		wanted, asker := rangeLock{in.Lk.Start, in.Lk.End, int16(in.Lk.Typ)}, lockFile{fd: -1}
 		if !wanted.valid() || wanted.kind == unix.F_UNLCK || n.key.kind != unix.S_IFREG {
 			return unix.EINVAL
 		}
@@ -258,7 +261,7 @@ func (fs *filesystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) f
 	})
 }
 
-// openLockFile opens f, unless it is open.
+// openLockFile opens f, unless it is already open.
 func (fs *filesystem) openLockFile(n *node, f *lockFile, writable bool) error {
 	if f.fd >= 0 {
 		return nil
@@ -270,7 +273,7 @@ func (fs *filesystem) openLockFile(n *node, f *lockFile, writable bool) error {
 	if writable {
 		access = unix.O_RDWR
 	}
-	if err := fs.admit(n, access); err != nil {
+	if err := fs.prepareOpen(n, access); err != nil {
 		return err
 	}
 	fd, err := fs.reopen(n.fd, access)
@@ -294,7 +297,7 @@ func (fs *filesystem) closeUnusedLockFiles(n *node) {
 	if l.flockKind == unix.F_UNLCK {
 		fs.closeLockFile(&l.flock)
 	}
-	if len(l.spans) == 0 && !l.mapped {
+	if len(l.ranges) == 0 && !l.mapped {
 		fs.closeLockFile(&l.bytes)
 		l.whole = false
 	}
@@ -303,11 +306,11 @@ func (fs *filesystem) closeUnusedLockFiles(n *node) {
 	}
 }
 
-// dropLocks releases all that the guest holds on a file.
+// dropLocks releases all of the guest's locks on a file.
 func (fs *filesystem) dropLocks(n *node) {
 	if l := n.locks; l != nil {
-		fs.spans -= len(l.spans)
-		l.flockKind, l.spans, l.mapped = unix.F_UNLCK, nil, false
+		fs.rangeLocks -= len(l.ranges)
+		l.flockKind, l.ranges, l.mapped = unix.F_UNLCK, nil, false
 		fs.closeUnusedLockFiles(n)
 	}
 }

@@ -27,7 +27,7 @@ func (g *guest) locksSeen(name string, size int) string {
 	defer file.Close() //nolint:errcheck // It is only read.
 	var seen []byte
 	for i := range uint64(size) {
-		found, _, err := lockFile{fd: int(file.Fd())}.conflict(span{i, i, unix.F_WRLCK})
+		found, _, err := lockFile{fd: int(file.Fd())}.conflict(rangeLock{i, i, unix.F_WRLCK})
 		g.check(err)
 		seen = append(seen, "rw-"[found.kind])
 	}
@@ -54,13 +54,13 @@ func TestHostHasTheGuestsByteLocks(t *testing.T) {
 			t.Fatalf("after step %d the host sees %s, want %s", step, got, want)
 		}
 		runs := len(bytes.ReplaceAll(slices.Compact(slices.Clone(model)), []byte("-"), nil))
-		if g.fs.spans != runs {
-			t.Fatalf("after step %d the server counts %d locks in %s", step, g.fs.spans, model)
+		if g.fs.rangeLocks != runs {
+			t.Fatalf("after step %d the server counts %d locks in %s", step, g.fs.rangeLocks, model)
 		}
 	}
 	g.fs.Forget(file, 1)
-	if got := g.locksSeen("file", 3); got != "---" || g.fs.spans != 0 || g.fs.lockFiles != 0 {
-		t.Errorf("a forgotten file has the locks %s, and the server counts %d in %d files", got, g.fs.spans, g.fs.lockFiles)
+	if got := g.locksSeen("file", 3); got != "---" || g.fs.rangeLocks != 0 || g.fs.lockFiles != 0 {
+		t.Errorf("a forgotten file has the locks %s, and the server counts %d in %d files", got, g.fs.rangeLocks, g.fs.lockFiles)
 	}
 }
 
@@ -72,7 +72,7 @@ func TestLocksAreBounded(t *testing.T) {
 		g.want("a lock on one more file", g.lock(g.lookup(g.root, fmt.Sprint(i)).NodeId, 0, unix.F_RDLCK, 0, 2), want)
 	}
 	file := g.lookup(g.root, "0").NodeId
-	g.fs.spans += maxSpans
+	g.fs.rangeLocks += maxRangeLocks
 	g.want("one more range", g.lock(file, 0, unix.F_RDLCK, 9, 9), unix.ENOLCK)
 	g.want("splitting a range", g.lock(file, 0, unix.F_UNLCK, 1, 1), unix.ENOLCK)
 	g.want("releasing a range", g.lock(file, 0, unix.F_UNLCK, 0, lastByte), 0)
@@ -145,7 +145,7 @@ func TestHeldFileOutlivesItsNameAndTheCache(t *testing.T) {
 		t.Errorf("the open file has %q, %v", got, status)
 	}
 	g.fs.countHolds(0, fuselink.AppendNumbers(nil, 1<<64-1, file))
-	if g.fs.byID[file].hold != inCache {
+	if g.fs.byID[file].fdReason != inCache {
 		t.Error("the closed file is still held")
 	}
 }
@@ -162,7 +162,7 @@ func TestChangeAfterTheGuestsOwnIsNewsEvenWithTheSameStamp(t *testing.T) {
 	g.put("file", "two")
 	st, err := statAt(unix.AT_FDCWD, g.dir+"/file")
 	g.check(err)
-	g.fs.byID[file].ours = stampOf(st)
+	g.fs.byID[file].guestStamp = stampOf(st)
 	if _, nodes := g.notices(); !nodes[file] {
 		t.Error("the host's write is no news")
 	}
@@ -171,7 +171,7 @@ func TestChangeAfterTheGuestsOwnIsNewsEvenWithTheSameStamp(t *testing.T) {
 func TestWatcherHearsNothingOfHiddenNames(t *testing.T) {
 	g := newGuest(t, roomy)
 	g.check(g.fs.configure(nil, share.Rules{Hide: []string{"**/.env*"}}))
-	_, status := g.fs.follow(g.root, nil)
+	_, status := g.fs.forwardEvents(g.root, nil)
 	g.want("the watch", status, 0)
 	g.put(".env.local", "secret")
 	g.put("visible", "text")

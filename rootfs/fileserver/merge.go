@@ -12,8 +12,8 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// merge stores the bytes that the guest has changed in some pages of a mapping. Writing the whole pages would undo what
-// others have written to them meanwhile.
+// merge stores the bytes that the guest has changed in some pages of a mapping. Writing whole pages would undo what other writers
+// have stored in those pages meanwhile.
 func (fs *filesystem) merge(id uint64, body []byte) ([]uint64, fuse.Status) {
 	const header = 16
 	if len(body) <= header || (len(body)-header)%(2*fuselink.PageSize) != 0 || firstNumber(body) > math.MaxInt64-fuselink.MaxIO {
@@ -25,7 +25,7 @@ func (fs *filesystem) merge(id uint64, body []byte) ([]uint64, fuse.Status) {
 		others, err = pages.store(fd)
 		return err
 	})
-	if others { // Their events may have been taken for echoes of this request.
+	if others { // The events of the other writers may have been mistaken for echoes of this request.
 		fs.mu.Lock()
 		defer fs.mu.Unlock()
 		fs.outbox = appendInodeNotice(fs.outbox, id)
@@ -33,7 +33,7 @@ func (fs *filesystem) merge(id uint64, body []byte) ([]uint64, fuse.Status) {
 	return nil, status
 }
 
-// changedPages are consecutive pages, each after its twin.
+// changedPages holds consecutive pages. Each page follows its twin, which is a copy from before the guest's changes.
 type changedPages struct {
 	offset      int64
 	withoutTwin uint64
@@ -42,7 +42,7 @@ type changedPages struct {
 
 func (p changedPages) count() int { return len(p.pairs) / (2 * fuselink.PageSize) }
 
-// page returns a page's place in the file, its twin and its data, as far as those lie before end.
+// page returns a page's offset in the file, its twin and its data, both cut off at end.
 func (p changedPages) page(i int, end int64) (at int64, twin, data []byte) {
 	at, pair := p.offset+int64(i*fuselink.PageSize), p.pairs[2*i*fuselink.PageSize:]
 	size := min(max(end-at, 0), fuselink.PageSize)
@@ -67,8 +67,8 @@ func (p changedPages) eachChange(end int64, store func(at int64, run []byte) err
 	return nil
 }
 
-// store works through a mapping of its own where the filesystem allows one, since a page can have thousands of separate
-// changes. It reports whether the pages may have others' changes too.
+// store writes the changes, through a mapping if the filesystem allows, because a page can have thousands of separate changes. It
+// reports whether the pages may also contain changes by other writers.
 func (p changedPages) store(fd int) (others bool, err error) {
 	st, err := statFD(fd)
 	if err != nil {
@@ -89,10 +89,10 @@ func (p changedPages) store(fd int) (others bool, err error) {
 	if err != nil {
 		return true, p.eachChange(end, write)
 	}
-	defer unix.Munmap(memory) //nolint:errcheck // It fails only for what is not mapped.
+	defer unix.Munmap(memory) //nolint:errcheck // It fails only for memory that is not mapped.
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
-		if recover() != nil { // The disk is full or faulty, or the file has just been cut short.
+		if recover() != nil { // The disk is full or faulty, or the file has just been truncated.
 			others, err = true, unix.EIO
 		}
 	}()

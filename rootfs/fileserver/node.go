@@ -8,33 +8,33 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxLinks bounds the names kept for one file. Any of them serves to reopen it.
+// maxLinks bounds the names recorded for one file. Any one name is enough to reopen the file.
 const maxLinks = 8
 
 // node is an inode that the guest knows.
 type node struct {
 	id      uint64
-	key     identity
+	key     nodeKey
 	lookups uint64 // the guest's references
 	links   []link
 
-	fd    int // opened with O_PATH, or -1
-	hold  holding
-	place *list.Element // in the cache of descriptors
+	fd         int // opened with O_PATH, or -1
+	fdReason   fdReason
+	lruElement *list.Element // its element in filesystem.cached
 
-	watch     int32     // 0 if changes to it go unseen
-	writing   int       // writes in progress
-	ours      stamp     // its state after the guest's last change
-	oursRound uint64    // the watcher's round at that change
-	dir       *contents // nil unless it is a directory
+	watch      int32     // the inotify watch; 0 before the first attempt, and unwatchable after a failure
+	writing    int       // writes in progress
+	guestStamp stamp     // the file's stamp after the guest's last change
+	guestRound uint64    // the watcher's round at that change
+	dir        *dirState // nil unless the node is a directory
 
-	holds    int64  // see fuselink.CountHolds
-	locks    *locks // nil unless the guest has any
-	gathered []byte // the start of an append
-	followed bool   // the guest watches it
+	holds         int64  // see fuselink.CountHolds
+	locks         *locks // nil unless the guest holds a lock
+	pendingAppend []byte // the buffered pieces of an unfinished append
+	guestWatches  bool   // the guest has an inotify watch on the node
 
-	advanced    advanced
-	coveredPath string // in its share, if it is held forMount
+	advance     advanceState
+	coveredPath string // the path in the share, if the node is a mount point
 }
 
 // link is one name of a node.
@@ -43,22 +43,22 @@ type link struct {
 	name string
 }
 
-// contents is what the guest has been told about a directory's names. A nil node means that the name is absent.
-type contents struct {
+// dirState is what the guest has been told about a directory's entries. A nil node means that the name is absent.
+type dirState struct {
 	entries map[string]*node
 	changed time.Time // when the host last changed something here
 
 	prefetch prefetch
 }
 
-// identity tells one inode from another, also from a later one with the same number.
-type identity struct {
-	share         *exported
+// nodeKey identifies an inode, and distinguishes it from a later inode with the same number.
+type nodeKey struct {
+	share         *servedShare
 	mount         uint64
 	device, inode uint64
-	born          int64
+	birthTime     int64
 	kind          uint16
-	// alias is set for a hard link from an image's layer. Overlayfs parts it from the others at its first change.
+	// alias separates the hard links in an image's layer, because overlayfs splits a link off at its first change.
 	alias uint64
 }
 
@@ -72,13 +72,13 @@ func stampOf(st *unix.Statx_t) stamp { return stamp{nanos(st.Ctime), st.Size} }
 
 func nanos(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
 
-func (e *exported) identify(st *unix.Statx_t) identity {
-	key := identity{
+func (e *servedShare) keyOf(st *unix.Statx_t) nodeKey {
+	key := nodeKey{
 		share: e, mount: st.Mnt_id, device: unix.Mkdev(st.Dev_major, st.Dev_minor), inode: st.Ino, kind: st.Mode & unix.S_IFMT,
 	}
-	// On overlayfs a file is born again when it is copied up.
+	// On overlayfs, the birth time changes when a file is copied up.
 	if !e.overlay && st.Mask&unix.STATX_BTIME != 0 {
-		key.born = nanos(st.Btime)
+		key.birthTime = nanos(st.Btime)
 	}
 	return key
 }
@@ -87,38 +87,38 @@ func (n *node) isDir() bool { return n.dir != nil }
 
 // is reports whether st describes n.
 func (n *node) is(st *unix.Statx_t) bool {
-	key := n.key.share.identify(st)
+	key := n.key.share.keyOf(st)
 	key.alias = n.key.alias
 	return key == n.key
 }
 
-// mayPart reports whether st may be a hard link from an image's layer.
-func (e *exported) mayPart(st *unix.Statx_t) bool {
+// maySplit reports whether a file may be a hard link in an image's layer, which a copy-up would split off.
+func (e *servedShare) maySplit(st *unix.Statx_t) bool {
 	return e.overlay && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Nlink > 1 && nanos(st.Ctime) < e.since.UnixNano()
 }
 
-func (fs *filesystem) newNode(key identity) *node {
+func (fs *filesystem) newNode(key nodeKey) *node {
 	fs.lastID++
 	return fs.addNode(fs.lastID, key)
 }
 
-func (fs *filesystem) addNode(id uint64, key identity) *node {
+func (fs *filesystem) addNode(id uint64, key nodeKey) *node {
 	n := &node{id: id, key: key, fd: -1}
 	if key.kind == unix.S_IFDIR {
-		n.dir = &contents{entries: map[string]*node{}}
+		n.dir = &dirState{entries: map[string]*node{}}
 	}
 	fs.byID[n.id], fs.byKey[key] = n, n
 	return n
 }
 
-// nodeAt returns the node for a name that was just found, and makes it if it is new.
+// nodeAt returns the node for a name that was just looked up, and creates the node if it is new.
 func (fs *filesystem) nodeAt(dir *node, name string, st *unix.Statx_t) (*node, error) {
 	if n := dir.dir.entries[name]; n != nil && n.is(st) && fs.byKey[n.key] == n {
 		return n, nil
 	}
 	from := dir.key.share
-	key := from.identify(st)
-	if from.mayPart(st) {
+	key := from.keyOf(st)
+	if from.maySplit(st) {
 		key.alias = fs.lastID + 1
 	}
 	n := fs.byKey[key]
@@ -138,7 +138,7 @@ func (fs *filesystem) setEntry(dir *node, name string, n *node) {
 	if len(n.links) == maxLinks || n.isDir() && len(n.links) > 0 {
 		fs.dropEntry(n.links[0].dir, n.links[0].name)
 	}
-	if n.hold == asOrphan {
+	if n.fdReason == asOrphan {
 		fs.orphans--
 		fs.cache(n, n.fd)
 	}
@@ -156,17 +156,17 @@ func (fs *filesystem) dropEntry(dir *node, name string) {
 	}
 }
 
-// rekey follows a node whose number changed under its descriptor.
+// rekey updates a node whose inode number has changed while its descriptor was open.
 func (fs *filesystem) rekey(n *node, st *unix.Statx_t) {
-	fs.retire(n)
-	n.key = n.key.share.identify(st)
+	fs.unindex(n)
+	n.key = n.key.share.keyOf(st)
 	if fs.byKey[n.key] == nil {
 		fs.byKey[n.key] = n
 	}
 }
 
-// retire keeps a later inode with the same number from being taken for n.
-func (fs *filesystem) retire(n *node) {
+// unindex removes n from byKey, so that a later inode with the same number is not mistaken for n.
+func (fs *filesystem) unindex(n *node) {
 	if fs.byKey[n.key] == n {
 		delete(fs.byKey, n.key)
 	}
@@ -175,14 +175,14 @@ func (fs *filesystem) retire(n *node) {
 func (fs *filesystem) Forget(id, lookups uint64) {
 	fs.with(id, func(n *node) error {
 		n.lookups -= min(lookups, n.lookups)
-		fs.collect(n)
+		fs.freeIfUnused(n)
 		return nil
 	})
 }
 
-// collect drops a node if the guest has no reference to it.
-func (fs *filesystem) collect(n *node) {
-	if n.lookups > 0 || n.hold == forShare {
+// freeIfUnused frees a node if the guest has no reference to it.
+func (fs *filesystem) freeIfUnused(n *node) {
+	if n.lookups > 0 || n.fdReason == forShare {
 		return
 	}
 	for len(n.links) > 0 {
@@ -198,8 +198,8 @@ func (fs *filesystem) collect(n *node) {
 	fs.revoke(n)
 	fs.unwatch(n)
 	fs.dropLocks(n)
-	fs.gathered -= len(n.gathered)
+	fs.pendingBytes -= len(n.pendingAppend)
 	fs.closeDescriptor(n)
-	fs.retire(n)
+	fs.unindex(n)
 	delete(fs.byID, n.id)
 }

@@ -13,30 +13,30 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/stream"
 )
 
-// maxRecentNames is more than the notices that can be on their way to the guest, each of which has over 32 bytes.
+// maxRecentNames exceeds the number of notices that can be in flight to the guest, since each is over 32 bytes long.
 const maxRecentNames = stream.Window / 32
 
-// recentNames are the last that the server has expired and dropped. A checkpoint can lose those notices, and the
-// guest then still trusts the names.
+// recentNames is a ring of the names that the server expired and dropped most recently. A checkpoint can lose the notices for
+// them, so a restore expires them again.
 type recentNames struct {
-	names []guestName
+	names []expiredName
 	next  int
 }
 
-type guestName struct {
+type expiredName struct {
 	dir  uint64
 	name string
 }
 
 func (r *recentNames) add(dir *node, name string) {
 	if len(r.names) < maxRecentNames {
-		r.names = append(r.names, guestName{})
+		r.names = append(r.names, expiredName{})
 	}
-	r.names[r.next] = guestName{dir.id, name}
+	r.names[r.next] = expiredName{dir.id, name}
 	r.next = (r.next + 1) % maxRecentNames
 }
 
-// notices is a batch of messages that tell the guest what to stop trusting.
+// notices is a batch of FUSE notifications, which invalidate parts of the guest's cache.
 type notices struct {
 	names  []byte
 	inodes map[*node]bool
@@ -54,8 +54,8 @@ func (b *notices) name(dir uint64, name string, flags uint32) {
 	b.names = append(append(b.names, name...), 0)
 }
 
-// encode puts names first. The guest handles one only after a lookup in flight, whose inode it then knows. Events come
-// last, so that a watcher finds the change that it hears of.
+// encode puts names first, because the guest handles a name only after any lookup in flight, and then knows the inode. Events
+// come last, so that a watcher in the guest can see the change that it is told about.
 func (b *notices) encode() []byte {
 	buf := b.names
 	for n := range b.inodes {
@@ -67,10 +67,10 @@ func (b *notices) encode() []byte {
 func appendInodeNotice(buf []byte, id uint64) []byte {
 	buf = fuselink.AppendHeader(buf, 24, -int32(fuse.NOTIFY_INVAL_INODE), 0)
 	buf = binary.NativeEndian.AppendUint64(buf, id)
-	return append(buf, make([]byte, 16)...) // all of its data
+	return append(buf, make([]byte, 16)...) // offset and length 0 invalidate all of the data
 }
 
-// reportChanges turns inotify's events into notices, until the watcher is closed.
+// reportChanges turns inotify events into notices, until the watcher is closed.
 func (fs *filesystem) reportChanges(send func([]byte)) {
 	if fs.watcher.events == nil {
 		return
@@ -78,13 +78,13 @@ func (fs *filesystem) reportChanges(send func([]byte)) {
 	events, err := fs.watcher.events.SyscallConn()
 	for err == nil {
 		if err = events.Read(func(uintptr) bool { return fs.readEvents() }); err == nil {
-			fs.stir()
+			fs.noteWork()
 			send(nil)
 		}
 	}
 }
 
-// readEvents posts the notices for all events that are waiting, and reports whether there were any.
+// readEvents posts the notices for all queued events, and reports whether there were any.
 func (fs *filesystem) readEvents() (some bool) {
 	fs.mu.Lock()
 	defer fs.unlock()
@@ -99,12 +99,12 @@ func (fs *filesystem) readEvents() (some bool) {
 	b := &notices{inodes: map[*node]bool{}}
 	for count, more := 0, true; more && count <= maxQueuedEvents; {
 		size := 0
-		_ = raw.Control(func(fd uintptr) { size, _ = unix.Read(int(fd), w.buf) }) // Both fail only if nothing is waiting.
+		_ = raw.Control(func(fd uintptr) { size, _ = unix.Read(int(fd), w.buf) }) // Either call fails only if nothing is queued.
 		more = size > len(w.buf)-maxEventSize
 		for events := w.buf[:max(size, 0)]; len(events) > 0; count++ {
 			cookie := binary.NativeEndian.Uint32(events[8:])
 			wd, mask, name := nextEvent(&events)
-			fs.digest(b, wd, hostEvent{mask, cookie, name})
+			fs.handleEvent(b, wd, hostEvent{mask, cookie, name})
 			some = true
 		}
 	}
@@ -113,29 +113,31 @@ func (fs *filesystem) readEvents() (some bool) {
 	return some
 }
 
-// hostEvent is one of inotify's.
+// hostEvent is an inotify event on the host.
 type hostEvent struct {
 	mask, cookie uint32
 	name         string
 }
 
-func (fs *filesystem) digest(b *notices, wd int32, e hostEvent) {
+func (fs *filesystem) handleEvent(b *notices, wd int32, e hostEvent) {
 	if e.mask&unix.IN_Q_OVERFLOW != 0 {
-		fs.distrustAll(b)
+		fs.invalidateAll(b)
 	}
 	for _, n := range slices.Clone(fs.watcher.nodes[wd]) {
 		switch {
 		case e.mask&unix.IN_IGNORED != 0:
 			fs.unwatch(n)
-			fs.retire(n)
+			fs.unindex(n)
 		case e.name == "":
 			if fs.checkInode(b, n) {
 				b.event(n, e)
 				fs.reportRemoval(b, n)
 			}
 		default:
-			if fs.checkName(b, n, e.name, e.mask) && n.followed && !fs.hidesName(n, e.name) {
-				b.event(n, e)
+			if fs.checkName(b, n, e.name, e.mask) && n.guestWatches {
+				if hidden, err := fs.isHiddenName(n, e.name); err == nil && !hidden {
+					b.event(n, e)
+				}
 			}
 			if e.mask&nameEvents != 0 {
 				fs.checkInode(b, n)
@@ -144,7 +146,7 @@ func (fs *filesystem) digest(b *notices, wd int32, e hostEvent) {
 	}
 }
 
-// nextEvent takes a struct inotify_event: the watch, the mask, a cookie, the name's padded length and the name.
+// nextEvent consumes a struct inotify_event: the watch, the mask, a cookie, the name's padded length and the name.
 func nextEvent(events *[]byte) (wd int32, mask uint32, name string) {
 	e := *events
 	end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(e[12:])
@@ -153,19 +155,19 @@ func nextEvent(events *[]byte) (wd int32, mask uint32, name string) {
 	return int32(binary.NativeEndian.Uint32(e)), binary.NativeEndian.Uint32(e[4:]), name
 }
 
-// checkInode announces a change to n, unless it is as the guest has just left it. It reports whether the change is news.
-func (fs *filesystem) checkInode(b *notices, n *node) (news bool) {
+// checkInode invalidates n, unless the guest itself made the change. It reports whether the change is new to the guest.
+func (fs *filesystem) checkInode(b *notices, n *node) (isNews bool) {
 	if !b.inodes[n] {
 		if fs.changedByGuest(n) {
 			return false
 		}
-		fs.announce(b, n)
+		fs.invalidateInode(b, n)
 	}
 	return true
 }
 
 func (fs *filesystem) changedByGuest(n *node) bool {
-	if n.writing > 0 || n.oursRound != fs.watcher.round {
+	if n.writing > 0 || n.guestRound != fs.watcher.round {
 		return n.writing > 0
 	}
 	fd, err := fs.descriptor(n)
@@ -176,7 +178,7 @@ func (fs *filesystem) changedByGuest(n *node) bool {
 	return err == nil && fs.isEcho(n, st)
 }
 
-func (fs *filesystem) announce(b *notices, n *node) {
+func (fs *filesystem) invalidateInode(b *notices, n *node) {
 	b.inodes[n] = true
 	fs.revoke(n)
 	if n.isDir() {
@@ -186,82 +188,124 @@ func (fs *filesystem) announce(b *notices, n *node) {
 	}
 }
 
-// checkName compares a name on the host with what the guest was told about it. It reports whether the event is news.
-func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32) (news bool) {
-	told, known := dir.dir.entries[name]
+func (fs *filesystem) invalidateWithNames(b *notices, n *node) {
+	fs.invalidateInode(b, n)
+	if n.isDir() {
+		for name := range n.dir.entries {
+			b.expireName(n, name)
+		}
+	}
+}
+
+// checkName compares a name on the host with what the guest was told, and reports whether the event is new to the guest.
+func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32) (isNews bool) {
+	cached, known := dir.dir.entries[name]
 	fs.noteDraft(dir, name, mask)
-	if fs.keepsQuiet(dir, name, mask) {
+	if fs.suppressesEvent(dir, name, mask) {
 		return false
 	}
 	if !known && mask&nameEvents == 0 {
 		return true
 	}
-	var st *unix.Statx_t
-	if dirFD, err := fs.descriptor(dir); err == nil {
-		st = statOrNil(dirFD, name)
-	}
+	st := fs.statEntry(dir, name)
 	switch {
-	case told == nil && st == nil:
-		news = mask&nameEvents == 0 || !fs.changedByGuest(dir)
-		// The guest may know a file by more names than its node keeps.
-		if news && mask&unix.IN_DELETE != 0 {
+	case cached == nil && st == nil:
+		isNews = mask&nameEvents == 0 || !fs.changedByGuest(dir)
+		// The guest may know a file by more names than its node records.
+		if isNews && mask&unix.IN_DELETE != 0 {
 			b.expireName(dir, name)
 			fs.expired.add(dir, name)
 		}
-		return news
-	case told != nil && st != nil && told.is(st):
-		if fs.isEcho(told, st) {
+		return isNews
+	case cached != nil && st != nil && cached.is(st):
+		if fs.isEcho(cached, st) {
 			return false
 		}
-		if !b.inodes[told] {
+		if !b.inodes[cached] {
 			b.expireName(dir, name)
-			fs.announce(b, told)
+			fs.invalidateInode(b, cached)
 			dir.dir.changed = time.Now()
-			fs.revokeNames(dir) // The name may be new, and have been listed before its event was read.
+			fs.revokeNames(dir) // The name may be new, and may have been listed before its event was read.
 		}
-	case told != nil && told.writing > 0 && mask&nameEvents == 0: // Its number changes as overlayfs copies it up.
+	case cached != nil && cached.writing > 0 && mask&nameEvents == 0: // The inode number changes during a copy-up by overlayfs.
 		return false
 	default:
-		fs.replaced(b, dir, name, told, st)
+		fs.handleReplaced(b, dir, name, cached, st)
 	}
 	return true
 }
 
-// replaced handles a name that the host has made, removed, or pointed at another inode.
-func (fs *filesystem) replaced(b *notices, dir *node, name string, told *node, now *unix.Statx_t) {
-	if told != nil && !told.isDir() && told.fd >= 0 {
+// handleReplaced handles a name that the host has created, removed, or pointed at another inode.
+func (fs *filesystem) handleReplaced(b *notices, dir *node, name string, cached *node, now *unix.Statx_t) {
+	if cached != nil && !cached.isDir() && cached.fd >= 0 {
 		b.name(dir.id, name, 0) // The guest then forgets the file once it is unused, which frees its space.
 	} else {
 		b.expireName(dir, name)
 	}
-	fs.announce(b, dir)
+	fs.invalidateInode(b, dir)
 	fs.dropEntry(dir, name)
 	fs.expired.add(dir, name)
-	if told != nil {
-		if fs.announce(b, told); told.isDir() { // A file's own watch has an event for this.
-			fs.reportRemoval(b, told)
+	if cached != nil {
+		fs.invalidateInode(b, cached)
+		if cached.isDir() { // A regular file gets this event from its own watch.
+			fs.reportRemoval(b, cached)
 		}
 	}
 	if now == nil {
 		return
 	}
-	// A known inode has moved here, and may be a working directory or an open file.
-	if n := fs.byKey[dir.key.share.identify(now)]; n != nil {
+	// A known inode has moved here. The guest may be using it as a working directory or an open file.
+	if n := fs.byKey[dir.key.share.keyOf(now)]; n != nil {
 		fs.setEntry(dir, name, n)
-		fs.announce(b, n)
+		fs.invalidateInode(b, n)
 	}
 }
 
-// distrustAll is the answer to events that were lost.
-func (fs *filesystem) distrustAll(b *notices) {
+// invalidateAll invalidates the guest's whole cache, after inotify has lost events.
+func (fs *filesystem) invalidateAll(b *notices) {
 	fs.watcher.overflowed = time.Now()
 	for _, n := range fs.byID {
-		fs.announce(b, n)
+		fs.invalidateWithNames(b, n)
 		b.event(n, hostEvent{mask: unix.IN_Q_OVERFLOW})
-		if n.isDir() {
-			for name := range n.dir.entries {
-				b.expireName(n, name)
-			}
+	}
+}
+
+// forwardEvents starts sending a node's inotify events to the guest, where a program is about to watch the node.
+func (fs *filesystem) forwardEvents(id uint64, _ []byte) ([]uint64, fuse.Status) {
+	return nil, fs.withFD(id, func(n *node, fd int) error {
+		if n.watch == unwatchable {
+			n.watch = 0 // The limit on watches may have room again.
 		}
+		// Neither case is an error: a network filesystem raises no events on the host either, and a root rarely changes.
+		fs.watch(n)
+		if n.watch == unwatchable && raisesEvents(fd) && !n.key.share.Root {
+			return unix.ENOSPC // inotify returns this when it has no watch left.
+		}
+		n.guestWatches = true
+		return nil
+	})
+}
+
+// event forwards an event that the guest did not cause, if the guest watches the node.
+func (b *notices) event(n *node, e hostEvent) {
+	if !n.guestWatches {
+		return
+	}
+	b.events = fuselink.AppendHeader(b.events, 16+len(e.name)+1, fuselink.Event, 0)
+	b.events = binary.NativeEndian.AppendUint64(b.events, n.id)
+	b.events = binary.NativeEndian.AppendUint32(b.events, e.mask)
+	b.events = binary.NativeEndian.AppendUint32(b.events, e.cookie)
+	b.events = append(append(b.events, e.name...), 0)
+}
+
+// reportRemoval ends the guest's watches on a file that has lost its last name. The host raises IN_DELETE_SELF only when the
+// server closes its descriptor, which would be too late.
+func (fs *filesystem) reportRemoval(b *notices, n *node) {
+	if !n.guestWatches || n.fd < 0 {
+		return
+	}
+	if st, err := statFD(n.fd); err == nil && st.Nlink == 0 {
+		b.event(n, hostEvent{mask: unix.IN_DELETE_SELF})
+		n.guestWatches = false
 	}
 }

@@ -12,34 +12,37 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// In a container's root, which programs search and load from and the host seldom changes, the server sends directories and
-// small files that nobody has asked for. It does so once the guest has spent about as much on round trips as that costs.
+// Programs search and load many files from a container's root, and the host seldom changes it. There, the server sends
+// directories and small files unasked, once the guest has spent about as much on round trips as sending them costs.
 const (
-	// What one round trip is taken to be worth. A directory needs a watch and a link its target, so each counts as costlyName.
+	// What one round trip is worth. A directory needs a watch, and a link needs its target, so each costs costlyName names.
 	namesPerTrip = 96
 	costlyName   = 4
 	filesPerTrip = 8
 	bytesPerTrip = 128 << 10
 
-	// maxSentNames and maxSentBytes bound the work for one directory, and maxSentFile that for one of its files.
+	// maxSentNames and maxSentBytes bound the work for one directory, and maxSentFile bounds the size of each file.
 	maxSentNames = 1024
 	maxSentBytes = 1 << 20
 	maxSentFile  = fuselink.MaxIO
-	// tinyFile is sent with its lookup.
+	// A file of up to tinyFile bytes is sent along with its lookup.
 	tinyFile = 4 << 10
-	// maxRevokedNames is how many changes by the guest a sent directory outlasts.
+	// maxRevokedNames is how many names the guest may change before the whole sent directory is revoked.
 	maxRevokedNames = 16
-	// mountPointLookups is how often the relay may answer for a directory at the top. The OCI runtime tries to make /dev
-	// for each mount below it, and the kernel looks again each time.
+	// mountPointLookups is how many lookups of a top-level directory the relay may answer. The OCI runtime tries to create /dev
+	// for each mount below it, and the kernel repeats the lookup each time.
 	mountPointLookups = 8
 )
 
-// prefetch is the guest's use of a directory.
+// maxSentOnOpen is the size of the largest file in a bind mount whose data is sent along with its first open.
+const maxSentOnOpen = 64 << 10
+
+// prefetch tracks the guest's use of a directory, to decide when sending its contents pays off.
 type prefetch struct {
 	lookups, reads, revoked int
-	cost                    int  // of sending its names, or 0 until they are counted
-	over                    bool // its names are sent once at most, and not after the guest has changed one
-	held                    bool // the relay may have them
+	cost                    int  // the cost of sending the names, or 0 until they are counted
+	finished                bool // the names are sent at most once, and never after the guest has changed a name
+	held                    bool // the relay may hold the names
 	files                   []smallFile
 }
 
@@ -73,11 +76,11 @@ func (fs *filesystem) noteListing(dir *node) {
 
 // noteFound returns the files whose data is worth sending after a lookup.
 func (fs *filesystem) noteFound(n *node) (wanted []*node) {
-	if n.hold == forShare {
+	if n.fdReason == forShare {
 		fs.noteLookup(n)
 		return nil
 	}
-	if n.isDir() || n.advanced.read {
+	if n.isDir() || n.advance.dataSent {
 		return nil
 	}
 	fd, err := fs.descriptor(n)
@@ -90,7 +93,7 @@ func (fs *filesystem) noteFound(n *node) (wanted []*node) {
 	case n.key.kind == unix.S_IFLNK:
 		fs.advanceAttributes(n, fd, st)
 		fs.advanceTarget(n)
-	case n.key.kind == unix.S_IFREG && st.Size > 0 && st.Size <= tinyFile && n.ours == (stamp{}):
+	case n.key.kind == unix.S_IFREG && st.Size > 0 && st.Size <= tinyFile && n.guestStamp == (stamp{}):
 		fs.advanceAttributes(n, fd, st)
 		return []*node{n}
 	}
@@ -99,11 +102,12 @@ func (fs *filesystem) noteFound(n *node) (wanted []*node) {
 
 // noteRead returns the files whose data is worth sending after the first bytes of n have been read.
 func (fs *filesystem) noteRead(n *node, st *unix.Statx_t, got int) (wanted []*node) {
-	if !n.key.share.Root || n.advanced.read || len(n.links) == 0 {
+	if !n.key.share.Root || n.advance.dataSent || len(n.links) == 0 {
 		return nil
 	}
 	// A loader reads the header of a library, and maps the rest.
-	if n.advanced.read = true; st.Mode&0o111 != 0 || strings.Contains(n.links[0].name, ".so") {
+	n.advance.dataSent = true
+	if st.Mode&0o111 != 0 || strings.Contains(n.links[0].name, ".so") {
 		if st.Size > uint64(got) && st.Size <= maxSentFile {
 			return []*node{n}
 		}
@@ -113,7 +117,7 @@ func (fs *filesystem) noteRead(n *node, st *unix.Statx_t, got int) (wanted []*no
 	p.reads++
 	total := 0
 	for _, file := range p.files {
-		if sibling := fs.byID[file.id]; sibling != nil && !sibling.advanced.read && sibling.advanced.version == 0 {
+		if sibling := fs.byID[file.id]; sibling != nil && !sibling.advance.dataSent && sibling.advance.version == 0 {
 			wanted, total = append(wanted, sibling), total+file.size
 		}
 	}
@@ -124,10 +128,30 @@ func (fs *filesystem) noteRead(n *node, st *unix.Statx_t, got int) (wanted []*no
 	return wanted
 }
 
-// advanceNames sends a directory, if that costs no more than the budget. It leaves half of the nodes and watches alone.
+// advanceOnOpen returns the files whose data is worth sending when a file is opened for reading. Opening and reading a small file
+// then take a single request.
+func (fs *filesystem) advanceOnOpen(request fuselink.Request) (wanted []*node) {
+	if firstNumber(request.Body())&fuselink.HoldWantsData == 0 {
+		return nil
+	}
+	fs.ifAdvanceable(request.Node(), func(n *node, fd int, st *unix.Statx_t) {
+		fs.advanceAttributes(n, fd, st)
+		if st.Mode&0o111 != 0 {
+			fs.advanceCapabilities(n, fd, st)
+		}
+		if st.Size <= maxSentOnOpen || n.key.share.Root && st.Size <= maxSentFile {
+			if wanted = fs.noteRead(n, st, 0); !slices.Contains(wanted, n) {
+				wanted = append(wanted, n)
+			}
+		}
+	})
+	return wanted
+}
+
+// advanceNames sends a directory if that costs no more than budget. It uses at most half of the nodes and watches.
 func (fs *filesystem) advanceNames(dir *node, budget int) {
 	p := &dir.dir.prefetch
-	if p.over || p.cost > budget || fs.nameTimeout(dir) != longTimeout {
+	if p.finished || p.cost > budget || fs.nameTimeout(dir) != longTimeout {
 		return
 	}
 	dirFD, err := fs.descriptor(dir)
@@ -148,14 +172,16 @@ func (fs *filesystem) advanceNames(dir *node, budget int) {
 		}
 		size += 8 + fuselink.EntrySize + fuselink.DirentSize + fuselink.Padded(len(e.Name))
 	}
-	if p.cost = cost; cost > budget {
+	p.cost = cost
+	if cost > budget {
 		return
 	}
-	if p.over = true; err != nil || size > fuselink.MaxIO || ignoresCase(dirFD, entries) ||
+	p.finished = true
+	if err != nil || size > fuselink.MaxIO || ignoresCase(dirFD, entries) ||
 		len(fs.byID)+len(entries) > fs.limits.nodes/2 || len(fs.watcher.nodes)+len(below) > fs.limits.watches/2 {
 		return
 	}
-	fs.order(entries)
+	fs.sortEntries(entries)
 	message := make([]byte, 0, size)
 	for _, e := range entries {
 		var out fuse.EntryOut
@@ -164,7 +190,7 @@ func (fs *filesystem) advanceNames(dir *node, budget int) {
 	}
 	p.held = true
 	fs.post(fuselink.Directory, dir.id, message)
-	// An only subdirectory is where the guest is likely to go next.
+	// If there is only one subdirectory, the guest is likely to go there next.
 	if len(below) == 1 {
 		if next := dir.dir.entries[below[0]]; next != nil && next.isDir() {
 			fs.advanceNames(next, min(budget-cost, namesPerTrip))
@@ -172,7 +198,7 @@ func (fs *filesystem) advanceNames(dir *node, budget int) {
 	}
 }
 
-// ignoresCase reports whether a directory may have a name that it does not list.
+// ignoresCase reports whether a directory accepts spellings of a name that it does not list.
 func ignoresCase(dirFD int, entries []fuse.DirEntry) bool {
 	for _, e := range entries {
 		for _, other := range []string{strings.ToUpper(e.Name), strings.ToLower(e.Name)} {
@@ -184,7 +210,7 @@ func ignoresCase(dirFD int, entries []fuse.DirEntry) bool {
 	return false
 }
 
-// lookupForRelay returns how many references the relay gets. It gets none to a node that the guest has.
+// lookupForRelay looks up a name, and returns how many references the relay gets: none if the guest knows the node.
 func (fs *filesystem) lookupForRelay(dir *node, dirFD int, name string, out *fuse.EntryOut) (references uint64) {
 	if !validName(name) || dir.dir.entries[name] != nil {
 		return 0
@@ -193,15 +219,15 @@ func (fs *filesystem) lookupForRelay(dir *node, dirFD int, name string, out *fus
 	if err != nil {
 		return 0
 	}
-	if n.lookups > 1 || n.hold == forShare || !n.isDir() && out.Nlink != 1 || out.AttrTimeout() != longTimeout {
+	if n.lookups > 1 || n.fdReason == forShare || !n.isDir() && out.Nlink != 1 || out.AttrTimeout() != longTimeout {
 		n.lookups--
-		fs.collect(n)
+		fs.freeIfUnused(n)
 		*out = fuse.EntryOut{}
 		return 0
 	}
-	n.advanced.held = true
+	n.advance.held = true
 	switch {
-	case n.isDir() && dir.hold == forShare:
+	case n.isDir() && dir.fdReason == forShare:
 		n.lookups = mountPointLookups
 	case n.key.kind == unix.S_IFLNK:
 		fs.advanceTarget(n)
@@ -220,23 +246,23 @@ func appendDirent(buf []byte, e fuse.DirEntry) []byte {
 }
 
 func (fs *filesystem) advanceTarget(n *node) {
-	if fd, err := fs.descriptor(n); err == nil && !fs.withholds(n, fd) {
+	if fd, err := fs.descriptor(n); err == nil && !fs.isWithheld(n, fd) {
 		if target, err := readlink(fd, ""); err == nil {
-			n.advanced.read = true
+			n.advance.dataSent = true
 			fs.advance(fuselink.Content, n, []byte(target))
 		}
 	}
-	fs.returnBorrowed()
+	fs.closeBorrowed()
 }
 
 // advanceData reads a file without the lock, and sends it unless it has changed meanwhile.
 func (fs *filesystem) advanceData(n *node) {
 	var data []byte
 	var version uint32
-	fs.ahead(n.id, func(_ *node, fd int, st *unix.Statx_t) {
-		// The guest has the data that it wrote itself.
-		if st.Size <= maxSentFile && n.ours == (stamp{}) && !fs.withholds(n, fd) {
-			data, version = make([]byte, st.Size), n.advanced.version
+	fs.ifAdvanceable(n.id, func(_ *node, fd int, st *unix.Statx_t) {
+		// The guest has already cached the data that it wrote itself.
+		if st.Size <= maxSentFile && n.guestStamp == (stamp{}) && !fs.isWithheld(n, fd) {
+			data, version = make([]byte, st.Size), n.advance.version
 		}
 	})
 	if len(data) == 0 {
@@ -248,23 +274,24 @@ func (fs *filesystem) advanceData(n *node) {
 		return err
 	})
 	fs.with(n.id, func(*node) error {
-		if got == len(data) && n.advanced.version == version && n.writing == 0 {
-			n.advanced.read = true
+		if got == len(data) && n.advance.version == version && n.writing == 0 {
+			n.advance.dataSent = true
 			fs.advance(fuselink.Content, n, data)
 		}
 		return nil
 	})
 }
 
-// revokeName comes before an attempt of the guest's to make, remove or replace a name.
+// revokeName must be called before the guest tries to create, remove or replace a name.
 func (fs *filesystem) revokeName(dir *node, name string) {
 	p := &dir.dir.prefetch
-	if p.revoked++; p.held && p.revoked <= maxRevokedNames {
+	p.revoked++
+	if p.held && p.revoked <= maxRevokedNames {
 		fs.post(fuselink.RevokeName, dir.id, []byte(name))
 		return
 	}
 	fs.revokeNames(dir)
-	p.over = true
+	p.finished = true
 }
 
 func (fs *filesystem) revokeNames(dir *node) {

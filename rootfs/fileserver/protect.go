@@ -12,20 +12,21 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// readOnlyRule starts the name of the rule for a read-only bind.
+// readOnlyRule is the prefix of the rule name for a read-only bind mount.
 const readOnlyRule = "ro:"
 
 // protect replaces the protected set. The caller holds the lock.
 func (fs *filesystem) protect(entries []string) {
 	fs.policy.close()
-	if fs.policy = nil; len(entries) == 0 {
+	fs.policy = nil
+	if len(entries) == 0 {
 		return
 	}
 	fs.policy = newGuard(fs, nil, entries)
 	if fs.policy.git {
 		fs.policy.findRepositories()
 	}
-	_ = fs.policy.refresh() // Each request tries again, and fails if that does.
+	_ = fs.policy.refresh() // After a failure, each request retries the refresh and fails with it.
 	for fs.writingProtected() {
 		fs.unlock()
 		time.Sleep(time.Millisecond)
@@ -40,7 +41,7 @@ func (fs *filesystem) writingProtected() bool {
 			continue
 		}
 		if fd, err := fs.descriptor(n); err == nil && fs.policy.refresh() == nil {
-			if rule, _ := fs.policy.forNode(n, fd); rule != "" {
+			if rule, _ := fs.policy.ruleForNode(n, fd); rule != "" {
 				return true
 			}
 		}
@@ -48,16 +49,16 @@ func (fs *filesystem) writingProtected() bool {
 	return false
 }
 
-// mount adds a share to the container's view, and guards what a writable share has below a read-only one.
-func (fs *filesystem) mount(e *exported) {
-	e.realTarget = (&walker{fs: fs, steps: map[spot]step{}}).resolve(e.spot(e.Target), nil).path
+// mount adds a share to its container's view. If a read-only share overlaps a writable share, the overlap is guarded.
+func (fs *filesystem) mount(e *servedShare) {
+	e.realTarget = (&resolver{fs: fs, infos: map[scopedPath]pathInfo{}}).resolve(e.containerPath(e.Target), nil).path
 	fs.exports = append(fs.exports, e)
 	for _, other := range fs.exports {
-		fs.nest(other, e)
-		fs.nest(e, other)
+		fs.guardOverlap(other, e)
+		fs.guardOverlap(e, other)
 	}
 	e.covers = newCovers(e.Covers)
-	_ = e.observeCovers() // Each request tries again, and fails if that does.
+	_ = e.observeCovers() // After a failure, each request retries and fails with it.
 	fs.sharesChanged()
 }
 
@@ -65,65 +66,61 @@ func (fs *filesystem) sharesChanged() {
 	if fs.policy != nil {
 		fs.policy.stale = true
 	}
-	if fs.hiding != nil {
-		fs.hiding.stale = true
+	if fs.hider != nil {
+		fs.hider.stale = true
 	}
 }
 
-func (fs *filesystem) unmount(e *exported) {
-	fs.exports = slices.DeleteFunc(fs.exports, func(other *exported) bool { return other == e })
-	e.nested.close()
+func (fs *filesystem) unmount(e *servedShare) {
+	fs.exports = slices.DeleteFunc(fs.exports, func(other *servedShare) bool { return other == e })
+	e.overlap.close()
 	if fs.policy != nil {
-		maps.DeleteFunc(fs.policy.repositories, func(dir spot, _ bool) bool { return dir.via == e })
+		maps.DeleteFunc(fs.policy.repositories, func(dir scopedPath, _ bool) bool { return dir.via == e })
 	}
-	if fs.hiding != nil {
-		maps.DeleteFunc(fs.hiding.links, func(link spot, _ string) bool { return link.via == e })
+	if fs.hider != nil {
+		maps.DeleteFunc(fs.hider.links, func(link scopedPath, _ string) bool { return link.via == e })
 	}
 	fs.sharesChanged()
 }
 
-// containers lists those that have a share.
+// containers lists the containers that have a share.
 func (fs *filesystem) containers() (names []string) {
 	for _, e := range fs.exports {
-		if !e.Common && !slices.Contains(names, e.Container) {
-			names = append(names, e.Container)
+		if !e.Common {
+			names = union(names, e.Container)
 		}
 	}
 	return names
 }
 
-func (fs *filesystem) nest(outer, inner *exported) {
+// guardOverlap protects inner's files in outer, if inner is a read-only mount of the same files inside writable outer.
+func (fs *filesystem) guardOverlap(outer, inner *servedShare) {
 	rest, ok := below(inner.realTarget, outer.realTarget)
 	if !ok || outer.Container != inner.Container || outer.Common || inner.Common || outer.ReadOnly || !inner.ReadOnly {
 		return
 	}
-	fd, err := openAt(outer.top.fd, rest, unix.O_PATH, 0)
-	if err != nil {
+	if st, err := outer.statBelow(rest); err != nil || inodeOf(st) != inner.top.inode() {
 		return
 	}
-	defer closeFD(fd)
-	if st, err := statFD(fd); err != nil || inodeOf(st) != inner.top.inode() {
-		return
+	if outer.overlap == nil {
+		outer.overlap = newGuard(fs, outer, nil)
 	}
-	if outer.nested == nil {
-		outer.nested = newGuard(fs, outer, nil)
-	}
-	outer.nested.entries, outer.nested.stale = append(outer.nested.entries, inner.realTarget), true
+	outer.overlap.entries, outer.overlap.stale = append(outer.overlap.entries, inner.realTarget), true
 }
 
-func (fs *filesystem) guarded(n *node) bool { return fs.policy != nil || n.key.share.nested != nil }
+func (fs *filesystem) guarded(n *node) bool { return fs.policy != nil || n.key.share.overlap != nil }
 
-// ask puts a question to the guards of a share, and reports and refuses the request if one of them names a rule.
-func (fs *filesystem) ask(operation string, at end, question func(*guard) (rule string, err error)) error {
+// checkGuards calls ruleOf for each guard of a share. If a rule applies, it reports the request and refuses it.
+func (fs *filesystem) checkGuards(operation string, at entryRef, ruleOf func(*guard) (rule string, err error)) error {
 	from := at.dir.key.share
-	for _, g := range []*guard{fs.policy, from.nested} {
+	for _, g := range []*guard{fs.policy, from.overlap} {
 		if g == nil {
 			continue
 		}
 		if err := g.refresh(); err != nil {
 			return err
 		}
-		rule, err := question(g)
+		rule, err := ruleOf(g)
 		if err != nil {
 			return err
 		}
@@ -138,9 +135,9 @@ func (fs *filesystem) ask(operation string, at end, question func(*guard) (rule 
 	return nil
 }
 
-// report passes a refusal on to the audit log.
-func (fs *filesystem) report(at end, d share.Denial) {
-	rest, _ := fs.pathOf(at.dir, at.fd) // Without it, the share is named.
+// report sends a denial to the audit log.
+func (fs *filesystem) report(at entryRef, d share.Denial) {
+	rest, _ := fs.pathOf(at.dir, at.fd) // If this fails, the denial names the share.
 	d.Path = path.Join(at.dir.key.share.Target, rest, at.name[:min(len(at.name), unix.NAME_MAX)])
 	select {
 	case fs.denials <- d:
@@ -148,32 +145,32 @@ func (fs *filesystem) report(at end, d share.Denial) {
 	}
 }
 
-// mayChange refuses a change to the data or attributes of a protected or hidden file.
-func (fs *filesystem) mayChange(operation string, n *node, fd int) error {
-	if n.hold == asOrphan && n.key.share.ReadOnly { // A restore puts such a file on a writable mount.
+// checkChange refuses a change to the data or attributes of a protected or hidden file.
+func (fs *filesystem) checkChange(operation string, n *node, fd int) error {
+	if n.fdReason == asOrphan && n.key.share.ReadOnly { // A restore recreates such a file on a writable mount.
 		return unix.EROFS
 	}
-	if err := fs.mayUse(operation, n, fd); err != nil {
+	if err := fs.checkVisible(operation, n, fd); err != nil {
 		return err
 	}
 	if !fs.guarded(n) {
 		return nil
 	}
-	return fs.ask(operation, end{n, fd, ""}, func(g *guard) (string, error) { return g.forNode(n, fd) })
+	return fs.checkGuards(operation, entryRef{n, fd, ""}, func(g *guard) (string, error) { return g.ruleForNode(n, fd) })
 }
 
-// naming is a change to one name in a directory.
-type naming struct {
+// nameChange is a change to one name in a directory.
+type nameChange struct {
 	operation, name string
-	leaves          bool   // what is there goes away
-	arrives         uint16 // the kind of file that comes, or 0
-	// foreign marks a directory that comes from outside any git directory.
-	foreign bool
+	removes         bool   // the file at the name is removed or moved away
+	newKind         uint16 // the type of the file that arrives, or 0
+	// fromOutsideGit marks a directory that is moved from outside any git directory.
+	fromOutsideGit bool
 }
 
-func creation(name string, mode uint32) naming {
-	c := naming{operation: "create", name: name, arrives: uint16(mode & unix.S_IFMT)}
-	switch c.arrives {
+func creation(name string, mode uint32) nameChange {
+	c := nameChange{operation: "create", name: name, newKind: uint16(mode & unix.S_IFMT)}
+	switch c.newKind {
 	case unix.S_IFDIR:
 		c.operation = "mkdir"
 	case unix.S_IFLNK:
@@ -182,58 +179,58 @@ func creation(name string, mode uint32) naming {
 	return c
 }
 
-// mayName refuses a change to a name that is protected or hidden, or leads to one that is.
-func (fs *filesystem) mayName(dir *node, dirFD int, c naming) error {
-	if err := fs.spareHidden(end{dir, dirFD, c.name}, c); err != nil {
+// checkNameChange refuses a change to a name that is protected or hidden, or that leads to such a name.
+func (fs *filesystem) checkNameChange(dir *node, dirFD int, c nameChange) error {
+	if err := fs.checkHiddenName(entryRef{dir, dirFD, c.name}, c); err != nil {
 		return err
 	}
 	if !fs.guarded(dir) {
 		return nil
 	}
-	return fs.ask(c.operation, end{dir, dirFD, c.name}, func(g *guard) (string, error) { return g.forName(dir, dirFD, c) })
+	return fs.checkGuards(c.operation, entryRef{dir, dirFD, c.name}, func(g *guard) (string, error) { return g.ruleForName(dir, dirFD, c) })
 }
 
-// end is where a request acts: a name in a directory, or without a name the node itself.
-type end struct {
+// entryRef is what a request acts on: a name in a directory or, if name is empty, the node itself.
+type entryRef struct {
 	dir  *node
 	fd   int
 	name string
 }
 
-func (fs *filesystem) mayRename(from, to end, exchange bool) error {
+func (fs *filesystem) checkRename(from, to entryRef, exchange bool) error {
 	if !fs.guarded(from.dir) && !fs.mayHide(from.dir, from.name) && !fs.mayHide(to.dir, to.name) {
 		return nil
 	}
-	if err := fs.mayMove(from, to); err != nil || !exchange {
+	if err := fs.checkMove(from, to); err != nil || !exchange {
 		return err
 	}
-	return fs.mayMove(to, from)
+	return fs.checkMove(to, from)
 }
 
-func (fs *filesystem) mayMove(from, to end) error {
+func (fs *filesystem) checkMove(from, to entryRef) error {
 	st, err := statAt(from.fd, from.name)
 	if err != nil {
 		return err
 	}
-	if err := fs.mayName(from.dir, from.fd, naming{operation: "rename", name: from.name, leaves: true}); err != nil {
+	if err := fs.checkNameChange(from.dir, from.fd, nameChange{operation: "rename", name: from.name, removes: true}); err != nil {
 		return err
 	}
-	c := naming{operation: "rename", name: to.name, arrives: st.Mode & unix.S_IFMT}
-	if c.arrives == unix.S_IFDIR && fs.policy != nil && fs.policy.git {
-		source, err := fs.policy.examine(from.dir, from.fd)
+	c := nameChange{operation: "rename", name: to.name, newKind: st.Mode & unix.S_IFMT}
+	if c.newKind == unix.S_IFDIR && fs.policy != nil && fs.policy.git {
+		source, err := fs.policy.protectionOf(from.dir, from.fd)
 		if err != nil {
 			return err
 		}
-		c.foreign = !source.inGit
+		c.fromOutsideGit = !source.inGit
 	}
-	if err := fs.mayName(to.dir, to.fd, c); err != nil || c.arrives != unix.S_IFDIR {
+	if err := fs.checkNameChange(to.dir, to.fd, c); err != nil || c.newKind != unix.S_IFDIR {
 		return err
 	}
-	return fs.spareHiddenBelow(from, to)
+	return fs.checkHiddenBelow(from, to)
 }
 
-// locate returns the path that n has at this moment below the top of its share. It asks the host's kernel, because
-// the guest decides which names a node keeps.
+// locate returns the current path of n in its share. It asks the host's kernel, because the guest controls which names a node
+// records.
 func (fs *filesystem) locate(n *node, fd int) (string, error) {
 	top := n.key.share.top
 	if n == top {
@@ -255,25 +252,25 @@ func (fs *filesystem) locate(n *node, fd int) (string, error) {
 	return "", unix.ESTALE
 }
 
-// standing is what follows for a directory from where it lies.
-type standing struct {
-	rest  string // its path in its share
+// dirProtection is the protection that a directory gets from its location.
+type dirProtection struct {
+	rest  string // the directory's path in its share
 	rule  string
 	inGit bool
 	dir   inode
 }
 
-func (g *guard) examine(dir *node, fd int) (standing, error) {
+func (g *guard) protectionOf(dir *node, fd int) (dirProtection, error) {
 	rest, err := g.fs.locate(dir, fd)
 	if err != nil {
-		return standing{}, err
+		return dirProtection{}, err
 	}
 	return g.descend(dir.key.share, rest)
 }
 
-// descend visits each directory from the top of a share down to rest.
-func (g *guard) descend(e *exported, rest string) (standing, error) {
-	var s standing
+// descend visits each directory from the top of a share down to rest, and stops at a sealed directory.
+func (g *guard) descend(e *servedShare, rest string) (dirProtection, error) {
+	var s dirProtection
 	for name := range strings.SplitSeq(strings.TrimSuffix("./"+rest, "/."), "/") {
 		s.rest = path.Join(s.rest, name)
 		st, err := statAt(e.top.fd, s.rest)
@@ -282,24 +279,25 @@ func (g *guard) descend(e *exported, rest string) (standing, error) {
 		}
 		g.discover(e, s.rest)
 		s.dir = inodeOf(st)
-		_, workTree := g.pins[place{s.dir, ".git"}] // A bare repository may have its work trees inside it.
+		_, workTree := g.pins[inodeName{s.dir, ".git"}] // A bare repository may contain its work trees.
 		s.inGit = s.inGit && !workTree || g.gitDirs[s.dir]
-		if s.rule = g.sealed[s.dir]; s.rule != "" {
+		s.rule = g.sealed[s.dir]
+		if s.rule != "" {
 			return s, nil
 		}
 	}
-	s.rule = g.aroundShare(e)
+	s.rule = g.ruleAroundShare(e)
 	return s, nil
 }
 
-// forNode returns the rule that protects n, if any does.
-func (g *guard) forNode(n *node, fd int) (string, error) {
+// ruleForNode returns the rule that protects n, or "".
+func (g *guard) ruleForNode(n *node, fd int) (string, error) {
 	st, err := g.fs.stat(n, fd)
 	if err != nil || st.Nlink == 0 {
 		return "", err
 	}
 	if n.isDir() {
-		s, err := g.examine(n, fd)
+		s, err := g.protectionOf(n, fd)
 		return s.rule, err
 	}
 	rest, err := g.fs.locate(n, fd)
@@ -309,49 +307,49 @@ func (g *guard) forNode(n *node, fd int) (string, error) {
 		if err != nil || s.rule != "" {
 			return s.rule, err
 		}
-		if p := g.pins[place{s.dir, path.Base(rest)}]; p.last {
+		if p := g.pins[inodeName{s.dir, path.Base(rest)}]; p.last {
 			return p.rule, nil
 		}
-		if g.closed[s.dir] {
+		if g.frozenDirs[s.dir] {
 			return share.Git, nil
 		}
-		if rule, err := g.forDraft(n.key.share, place{s.dir, path.Base(rest)}, n, st); rule != "" || err != nil {
+		if rule, err := g.ruleForDraft(n.key.share, inodeName{s.dir, path.Base(rest)}, n, st); rule != "" || err != nil {
 			return rule, err
 		}
 	}
 	if rule := g.sealed[inodeOf(st)]; rule != "" || named && st.Nlink == 1 {
 		return rule, nil
 	}
-	return g.byOtherName(n, st), nil
+	return g.ruleByHardLink(n, st), nil
 }
 
-// forName returns the rule that forbids a change to a name, if any does.
-func (g *guard) forName(dir *node, dirFD int, c naming) (string, error) {
-	s, err := g.examine(dir, dirFD)
+// ruleForName returns the rule that forbids a name change, or "".
+func (g *guard) ruleForName(dir *node, dirFD int, c nameChange) (string, error) {
+	s, err := g.protectionOf(dir, dirFD)
 	if err != nil || s.rule != "" {
 		return s.rule, err
 	}
-	// This finds what is there by any spelling that the filesystem accepts.
+	// statAt finds the existing file under any spelling that the filesystem accepts.
 	if st, err := statAt(dirFD, c.name); err == nil {
-		if st.Mode&unix.S_IFMT == unix.S_IFDIR {
+		if isDirectory(st) {
 			g.discover(dir.key.share, path.Join(s.rest, c.name))
 		}
-		if rule := g.held[inodeOf(st)]; rule != "" {
+		if rule := g.pinned[inodeOf(st)]; rule != "" {
 			return rule, nil
 		}
 		from := dir.key.share
-		if rule, err := g.forDraft(from, place{s.dir, c.name}, g.fs.byKey[from.identify(st)], st); rule != "" || err != nil {
+		if rule, err := g.ruleForDraft(from, inodeName{s.dir, c.name}, g.fs.byKey[from.keyOf(st)], st); rule != "" || err != nil {
 			return rule, err
 		}
 	}
 	if g.git && g.gitForbids(dir, dirFD, s, c) {
 		return share.Git, nil
 	}
-	if p, ok := g.pins[place{s.dir, c.name}]; ok {
+	if p, ok := g.pins[inodeName{s.dir, c.name}]; ok {
 		return p.rule, nil
 	}
-	p, ok := g.absent[place{s.dir, fold(c.name)}]
-	if ok && !p.last && c.operation == "mkdir" { // An empty directory brings nothing with it.
+	p, ok := g.absent[inodeName{s.dir, fold(c.name)}]
+	if ok && !p.last && c.operation == "mkdir" { // An empty directory cannot contain the protected file.
 		g.stale = true
 		return "", nil
 	}

@@ -1,7 +1,6 @@
 package fileserver
 
 import (
-	"bytes"
 	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
@@ -12,21 +11,20 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A listing is kept while the guest pages through it. These bound all but the newest.
+// A listing is cached while the guest pages through it. These limits apply to all listings but the newest.
 const (
 	maxListings      = 64
 	maxListedEntries = 64 << 10
 )
 
-// listing is a directory's names, in the order of their hashes. A hash is the position that the guest resumes
-// from, so a listing that is read again, after any change, skips and repeats nothing. The host's own positions do
-// not last from one open to the next on overlayfs.
+// listing is a directory's entries, sorted by the hashes of their names. The guest resumes from a hash, so a listing that is read
+// again after a change skips and repeats nothing. On overlayfs, the host's positions differ from one open to the next.
 type listing struct {
 	dir     *node
 	entries []fuse.DirEntry
 }
 
-// OpenDir tells the guest, once, that it need not ask.
+// OpenDir returns ENOSYS, so that the guest's kernel stops sending OPENDIR requests.
 func (fs *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
 	return fuse.ENOSYS
 }
@@ -39,13 +37,13 @@ func (fs *filesystem) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.
 	return fs.readDir(in, func(dir *node, dirFD int, e fuse.DirEntry) bool {
 		slot := out.AddDirLookupEntry(e)
 		if slot != nil && validName(e.Name) {
-			_, _ = fs.lookup(dir, dirFD, e.Name, slot) // A slot without a node leaves the lookup to the guest.
+			_, _ = fs.lookup(dir, dirFD, e.Name, slot) // If this fails, the slot has no node, and the guest looks the name up itself.
 		}
 		return slot != nil
 	})
 }
 
-// readDir offers entries to add until that has no more room.
+// readDir passes entries to add, until add reports that the reply is full.
 func (fs *filesystem) readDir(in *fuse.ReadIn, add func(dir *node, dirFD int, e fuse.DirEntry) bool) fuse.Status {
 	return fs.withFD(in.NodeId, func(dir *node, dirFD int) error {
 		if !dir.isDir() {
@@ -54,10 +52,11 @@ func (fs *filesystem) readDir(in *fuse.ReadIn, add func(dir *node, dirFD int, e 
 		l := fs.dropListing(dir)
 		if l == nil || in.Offset == 0 {
 			fs.watch(dir)
-			entries, err := fs.list(dir, dirFD)
+			entries, err := fs.visibleNames(dir, dirFD, math.MaxInt)
 			if err != nil {
 				return err
 			}
+			fs.sortEntries(entries)
 			l = &listing{dir, entries}
 		}
 		next, _ := slices.BinarySearchFunc(l.entries, in.Offset+1, func(e fuse.DirEntry, off uint64) int { return cmp.Compare(e.Off, off) })
@@ -73,13 +72,7 @@ func (fs *filesystem) readDir(in *fuse.ReadIn, add func(dir *node, dirFD int, e 
 	})
 }
 
-func (fs *filesystem) list(dir *node, pathFD int) ([]fuse.DirEntry, error) {
-	entries, err := fs.visibleNames(dir, pathFD, math.MaxInt)
-	fs.order(entries)
-	return entries, err
-}
-
-// readNames fails if there are more than most.
+// readNames lists a directory. It fails with E2BIG if there are more than most entries.
 func (fs *filesystem) readNames(dir *node, pathFD, most int) (entries []fuse.DirEntry, err error) {
 	fd, err := fs.reopen(pathFD, unix.O_RDONLY|unix.O_DIRECTORY)
 	if err != nil {
@@ -95,27 +88,25 @@ func (fs *filesystem) readNames(dir *node, pathFD, most int) (entries []fuse.Dir
 		if n == 0 {
 			return entries, nil
 		}
-		// struct linux_dirent64: the inode, a position, the record's length, the type and the name.
-		for rest := buf[:n]; len(rest) > 0; rest = rest[binary.NativeEndian.Uint16(rest[16:]):] {
-			name, _, _ := bytes.Cut(rest[19:], []byte{0})
-			entries = append(entries, fuse.DirEntry{
-				Name: string(name), Mode: uint32(rest[18]) << 12,
-				Ino: fs.numbers.of(inode{dir.key.device, binary.NativeEndian.Uint64(rest)}),
-			})
+		for rest := buf[:n]; len(rest) > 0; {
+			var e fuse.DirEntry
+			rest = rest[e.Parse(rest):]
+			e.Ino = fs.numbers.of(inode{dir.key.device, e.Ino})
+			entries = append(entries, e)
 		}
 	}
 	return nil, unix.E2BIG
 }
 
-// order gives entries their positions, and sorts them.
-func (fs *filesystem) order(entries []fuse.DirEntry) {
+// sortEntries assigns each entry its position, and sorts the entries by position.
+func (fs *filesystem) sortEntries(entries []fuse.DirEntry) {
 	for i := range entries {
 		entries[i].Off = fs.position(entries[i].Name)
 	}
 	slices.SortFunc(entries, func(a, b fuse.DirEntry) int { return cmp.Compare(a.Off, b.Off) })
 }
 
-// position depends only on the seed, so it holds in a later server too.
+// position hashes a name. The result depends only on the name and the seed, so it survives a restore.
 func (fs *filesystem) position(name string) uint64 {
 	if name == "." || name == ".." {
 		return uint64(len(name))
@@ -137,7 +128,7 @@ func (fs *filesystem) keepListing(l *listing) {
 	fs.listings = append(fs.listings, l)
 }
 
-// dropListing removes and returns a directory's listing, if one is kept.
+// dropListing removes and returns a directory's cached listing, or returns nil.
 func (fs *filesystem) dropListing(dir *node) *listing {
 	i := slices.IndexFunc(fs.listings, func(l *listing) bool { return l.dir == dir })
 	if i < 0 {

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/text/unicode/norm"
 )
 
-// maxHops is the kernel's limit on the links in one path.
+// maxHops is the kernel's limit on the symbolic links in one path.
 const maxHops = 40
 
 // inode is a file on the host, through whichever share it is reached.
@@ -19,39 +19,40 @@ func inodeOf(st *unix.Statx_t) inode { return inode{unix.Mkdev(st.Dev_major, st.
 
 func (n *node) inode() inode { return inode{n.key.device, n.key.inode} }
 
-// spot is an absolute path, in the container or on the host. A link can mean one thing in each.
-type spot struct {
+// scopedPath is an absolute path in a container or on the host. A symbolic link can lead to different files in each.
+type scopedPath struct {
 	path   string
 	onHost bool
-	// container is whose path it is, unless it is the host's.
+	// container is the container that the path belongs to, unless onHost is set.
 	container string
-	// via is the share in which a path on the host is looked for first. Shares that overlapped differ once the host
-	// has replaced the source of one.
-	via *exported
+	// via is the share in which a host path is looked up first. Overlapping shares diverge if the host replaces a source.
+	via *servedShare
 }
 
-// hostSpot returns the host's path for a place in a share.
-func (e *exported) hostSpot(rest string) spot {
-	return spot{path: path.Join(e.realSource, rest), onHost: true, via: e}
+// hostPath returns the host path for a path in the share.
+func (e *servedShare) hostPath(rest string) scopedPath {
+	return scopedPath{path: path.Join(e.realSource, rest), onHost: true, via: e}
 }
 
-// spot returns a path in the container that has the share.
-func (e *exported) spot(path string) spot { return spot{path: path, container: e.Container} }
+// containerPath scopes a path to the container that mounts the share.
+func (e *servedShare) containerPath(path string) scopedPath {
+	return scopedPath{path: path, container: e.Container}
+}
 
-func (s spot) at(path string) spot {
+func (s scopedPath) withPath(path string) scopedPath {
 	s.path = path
 	return s
 }
 
-// join leaves ".." alone, since what it means depends on the links before it.
-func (s spot) join(name string) spot {
+// join does not clean "..", because its meaning depends on the symbolic links before it.
+func (s scopedPath) join(name string) scopedPath {
 	if path.IsAbs(name) {
-		return s.at(name)
+		return s.withPath(name)
 	}
-	return s.at(strings.TrimSuffix(s.path, "/") + "/" + name)
+	return s.withPath(strings.TrimSuffix(s.path, "/") + "/" + name)
 }
 
-func (s spot) parent() spot { return s.at(path.Dir(s.path)) }
+func (s scopedPath) parent() scopedPath { return s.withPath(path.Dir(s.path)) }
 
 // below returns the part of a clean path that is inside dir, which is "." for dir itself.
 func below(name, dir string) (string, bool) {
@@ -61,28 +62,28 @@ func below(name, dir string) (string, bool) {
 	return strings.CutPrefix(name, strings.TrimSuffix(dir, "/")+"/")
 }
 
-// step is what lies at a path whose directories are not links.
-type step struct {
+// pathInfo describes the file at a path that has no symbolic link among its directories.
+type pathInfo struct {
 	inode
-	kind   uint16 // 0 if it is missing, or in no share
-	target string // of a link
+	kind   uint16 // 0 if the file is missing, or outside every share
+	target string // the target of a symbolic link
 }
 
-// walker finds paths among the shares. It reads links, and opens nothing through them.
-type walker struct {
+// resolver resolves paths across the shares. It reads symbolic links, but never opens a file through a link.
+type resolver struct {
 	fs    *filesystem
-	only  *exported // if set, the other shares are not seen
-	steps map[spot]step
-	// failure is set if something could not be looked at, and may be there all the same.
+	only  *servedShare // if set, all other shares are ignored
+	infos map[scopedPath]pathInfo
+	// failure is set if a file could not be examined, and so may exist although it seems missing.
 	failure error
 }
 
-// shareAt returns the share that has s, and the path in it: in the container the innermost, and on the host the outermost.
-func (w *walker) shareAt(s spot) (found *exported, rest string) {
+// shareAt returns the innermost share that contains a container path, or the outermost for a host path, and the path in it.
+func (r *resolver) shareAt(s scopedPath) (found *servedShare, rest string) {
 	longest := 0
-	for _, e := range w.fs.exports {
+	for _, e := range r.fs.exports {
 		switch {
-		case w.only != nil && e != w.only, !s.onHost && (e.Common || e.Container != s.container):
+		case r.only != nil && e != r.only, !s.onHost && (e.Common || e.Container != s.container):
 		case !s.onHost:
 			for _, top := range []string{e.Target, e.realTarget} {
 				if inside, ok := below(s.path, top); ok && len(top) >= longest {
@@ -102,14 +103,19 @@ func (w *walker) shareAt(s spot) (found *exported, rest string) {
 	return found, rest
 }
 
-// with runs use on an O_PATH descriptor of s, if there is such a file.
-func (w *walker) with(s spot, use func(fd int) error) {
-	e, rest := w.shareAt(s)
+func (r *resolver) shareOf(s scopedPath) *servedShare {
+	e, _ := r.shareAt(s)
+	return e
+}
+
+// with calls use with an O_PATH descriptor of s, if the file exists.
+func (r *resolver) with(s scopedPath, use func(fd int) error) {
+	e, rest := r.shareAt(s)
 	if e == nil {
 		return
 	}
 	if rest == "." {
-		w.note(use(e.top.fd))
+		r.noteError(use(e.top.fd))
 		return
 	}
 	fd, err := openAt(e.top.fd, rest, unix.O_PATH, 0)
@@ -117,49 +123,50 @@ func (w *walker) with(s spot, use func(fd int) error) {
 		defer closeFD(fd)
 		err = use(fd)
 	}
-	w.note(err)
+	r.noteError(err)
 }
 
-// note keeps an error, unless it says that the guest could not reach a file there either.
-func (w *walker) note(err error) {
+// noteError records an error in failure, unless it means that the guest could not reach the file either.
+func (r *resolver) noteError(err error) {
 	switch err {
 	case nil, unix.ENOENT, unix.ENOTDIR, unix.ELOOP, unix.ENAMETOOLONG, unix.EACCES, unix.EPERM:
 	default:
-		w.failure = err
+		r.failure = err
 	}
 }
 
-func (w *walker) step(s spot) step {
-	found, ok := w.steps[s]
+func (r *resolver) info(s scopedPath) pathInfo {
+	found, ok := r.infos[s]
 	if ok {
 		return found
 	}
-	w.with(s, func(fd int) error {
+	r.with(s, func(fd int) error {
 		st, err := statFD(fd)
 		if err != nil {
 			return err
 		}
-		if found = (step{inode: inodeOf(st), kind: st.Mode & unix.S_IFMT}); found.kind == unix.S_IFLNK {
+		found = (pathInfo{inode: inodeOf(st), kind: st.Mode & unix.S_IFMT})
+		if found.kind == unix.S_IFLNK {
 			found.target, err = readlink(fd, "")
 		}
 		return err
 	})
-	// The host's links outside the shares are out of sight, but the shim has said where each source leads.
-	for _, e := range w.fs.exports {
+	// The server cannot read host links outside the shares, but the shim has sent the resolved path of each source.
+	for _, e := range r.fs.exports {
 		if s.onHost && found.kind == 0 && s.path == e.Source && e.Source != e.realSource {
 			found.target = e.realSource
 		}
 	}
-	w.steps[s] = found
+	r.infos[s] = found
 	return found
 }
 
-// resolve returns where s leads. It takes what is missing for a directory. Before it looks at a name, it calls visit
-// with the path so far and the part that remains.
-func (w *walker) resolve(s spot, visit func(at spot, rest string)) spot {
-	at, rest := s.at("/"), s.path
-	// A bind stays where it is mounted, whatever the guest does to the directories above it.
-	if e, inside := w.shareAt(s); e != nil && !s.onHost {
+// resolve returns where s leads, treating missing names as directories. Before it examines each name, it calls visit with the
+// path so far and the remainder.
+func (r *resolver) resolve(s scopedPath, visit func(at scopedPath, rest string)) scopedPath {
+	at, rest := s.withPath("/"), s.path
+	// A bind mount stays where it is, whatever the guest does to the directories above it.
+	if e, inside := r.shareAt(s); e != nil && !s.onHost {
 		at.path, rest = e.realTarget, inside
 	}
 	for hops := 0; rest != ""; {
@@ -177,7 +184,7 @@ func (w *walker) resolve(s spot, visit func(at spot, rest string)) spot {
 		if visit != nil {
 			visit(next, rest)
 		}
-		target := w.step(next).target
+		target := r.info(next).target
 		if target == "" {
 			at = next
 			continue
@@ -199,11 +206,11 @@ func readlink(dirFD int, name string) (string, error) {
 	return string(buf[:max(n, 0)]), err
 }
 
-// ligatures are the letters that fold to several ASCII ones.
+// ligatures replaces the letters that fold to several ASCII letters.
 var ligatures = strings.NewReplacer("ß", "ss", "ﬀ", "ff", "ﬁ", "fi", "ﬂ", "fl", "ﬃ", "ffi", "ﬄ", "ffl", "ﬅ", "st", "ﬆ", "st")
 
-// fold is the same for names that some filesystem takes for one. Whether this one does cannot be asked of a network
-// filesystem, so it is assumed.
+// fold maps names that some filesystem treats as equal to one string. Callers always assume such a filesystem, because a network
+// filesystem cannot be asked how it compares names.
 func fold(name string) string {
 	return strings.TrimRight(ligatures.Replace(strings.Map(func(r rune) rune {
 		if r > unicode.MaxASCII && unicode.In(r, unicode.Cf, unicode.Variation_Selector, unicode.Other_Default_Ignorable_Code_Point) {

@@ -27,7 +27,7 @@ func (g *guest) file(content []byte) *os.File {
 func (g *guest) save() *os.File {
 	g.Helper()
 	state := g.file(nil)
-	g.fs.hello = hello
+	g.fs.initRequest = hello
 	g.check(g.fs.save(state))
 	return state
 }
@@ -201,7 +201,7 @@ func TestDeletedFilesAreCarried(t *testing.T) {
 
 func TestFailedSaveSaysWhyAndLeavesTheServerWorking(t *testing.T) {
 	g := newGuest(t, roomy)
-	g.put("large", strings.Repeat("x", int(roomy.carried)+1))
+	g.put("large", strings.Repeat("x", int(roomy.unnamedBytes)+1))
 	large := g.node("large")
 	g.save()
 	g.want("unlink", g.unlink("large"), 0)

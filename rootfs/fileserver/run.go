@@ -1,8 +1,12 @@
 // Package fileserver answers a guest's FUSE requests from the mounts that the shim has shared with it.
 //
-// Every request may be forged. The server resolves one name at a time from a descriptor, never follows a link, and
-// opens nothing but regular files and directories. Should that fail, the process is confined to the same mounts.
-// docs/files.md has the design.
+// Any request may be forged. The server resolves one name at a time from a descriptor, never follows a symbolic link, and opens
+// only regular files and directories. As a second defence, the process is confined to the same mounts. See docs/files.md.
+//
+// A share's "top" is its topmost file or directory, and a "root" is a share that is a container's root filesystem. A "rule" is
+// the name that a denial reports: a policy entry, a read-only mount or a covering mount. The empty rule allows the request.
+//
+// Lock order: connection.mu, then filesystem.mu.
 package fileserver
 
 import (
@@ -24,17 +28,17 @@ import (
 )
 
 const (
-	// guestBytesPerInode is less than an inode and its name take in the guest's cache.
+	// guestBytesPerInode is a lower bound on the memory that an inode and its name use in the guest's cache.
 	guestBytesPerInode = 1024
 	maxDescriptors     = 16 << 10
 	maxWatches         = 64 << 10
 	maxUnsentDenials   = 256
-	maxCarried         = 1 << 30
+	maxUnnamedBytes    = 1 << 30
 )
 
-// Run confines this process, which must be the first of its PID namespace, and serves until the shim has gone.
+// Run confines this process, which must be PID 1 of its namespace, and serves until the shim exits.
 func Run(uid int, guestMemory int64) error {
-	log.SetOutput(io.Discard) // The FUSE library logs each bad request, as often as the guest likes.
+	log.SetOutput(io.Discard) // The FUSE library logs each bad request, so a guest could flood the log.
 	debug.SetMemoryLimit(share.Overhead(guestMemory) * 3 / 4)
 	var files unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
@@ -48,10 +52,10 @@ func Run(uid int, guestMemory int64) error {
 		return fmt.Errorf("confine the process: %w", err)
 	}
 	fs := newFilesystem("/", limits{
-		nodes:       int(guestMemory / guestBytesPerInode),
-		descriptors: int(min(files.Cur/4, maxDescriptors)),
-		watches:     maxWatches,
-		carried:     maxCarried,
+		nodes:        int(guestMemory / guestBytesPerInode),
+		descriptors:  int(min(files.Cur/4, maxDescriptors)),
+		watches:      maxWatches,
+		unnamedBytes: maxUnnamedBytes,
 	})
 	fs.denials = make(chan share.Denial, maxUnsentDenials)
 	shim, err := openControl()
@@ -60,25 +64,25 @@ func Run(uid int, guestMemory int64) error {
 	}
 	go func() {
 		for denial := range fs.denials {
-			_ = shim.send(share.Report{Denial: &denial}) // obey notices if the shim has gone.
+			_ = shim.send(share.Report{Denial: &denial}) // serveControl notices when the shim has exited.
 		}
 	}()
 	guest := stream.New()
-	pace := new(pace)
-	fs.stir = pace.stir
+	tuner := new(runtimeTuner)
+	fs.noteWork = tuner.noteWork
 	c := fs.connect(guest, counter)
-	pace.release = func() {
-		c.spare.free()
+	tuner.release = func() {
+		c.buffers.free()
 		guest.Trim()
 	}
 	failed := make(chan error, 2)
 	go func() { failed <- fmt.Errorf("serve the guest: %w", c.serve()) }()
-	go func() { failed <- obey(shim, c, guest) }()
+	go func() { failed <- serveControl(shim, c, guest) }()
 	return <-failed
 }
 
-// control is the socket to the shim. It is polled, because a thread that waited in it would keep the runtime's only CPU
-// from the guest for some milliseconds.
+// control is the socket to the shim. It is polled, because a thread blocked on it would keep the runtime's only CPU from the
+// guest's requests for some milliseconds.
 type control struct{ syscall.RawConn }
 
 func openControl() (control, error) {
@@ -105,38 +109,38 @@ func (c control) send(r share.Report) (err error) {
 	return cmp.Or(waitErr, err)
 }
 
-// obey carries out the shim's messages.
-func obey(shim control, c *connection, guest *stream.Stream) error {
+// serveControl handles the shim's messages until the shim exits.
+func serveControl(shim control, c *connection, guest *stream.Stream) error {
 	fs := c.fs
-	var offers []offer
+	var pending []pendingShare
 	for {
 		m, fd, err := shim.receive()
-		fs.stir()
+		fs.noteWork()
 		switch {
-		case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET): // The second, if it left a report unread.
+		case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET): // ECONNRESET means that the shim left a report unread.
 			return nil
 		case err != nil:
 			return fmt.Errorf("read from the shim: %w", err)
 		case m.Rules != nil:
-			if err := fs.configure(offers, *m.Rules); err != nil {
+			if err := fs.configure(pending, *m.Rules); err != nil {
 				return err
 			}
-			offers, err = nil, shim.send(share.Report{})
+			pending, err = nil, shim.send(share.Report{})
 		case m.Remove != "":
-			if i := slices.IndexFunc(offers, func(o offer) bool { return o.Name == m.Remove }); i >= 0 {
-				closeFD(offers[i].fd)
-				offers = slices.Delete(offers, i, i+1)
+			if i := slices.IndexFunc(pending, func(o pendingShare) bool { return o.Name == m.Remove }); i >= 0 {
+				closeFD(pending[i].fd)
+				pending = slices.Delete(pending, i, i+1)
 			}
 			fs.withdraw(m.Remove)
 			err = shim.send(share.Report{})
 		case m.Save:
 			err = shim.send(useFile(fd, fs.save))
 		case m.Load:
-			err = shim.send(useFile(fd, c.resume))
+			err = shim.send(useFile(fd, c.restore))
 		case m.Share == nil:
 			guest.Attach(os.NewFile(uintptr(fd), "guest"))
 		default:
-			offers = append(offers, offer{*m.Share, m.RealSource, fd})
+			pending = append(pending, pendingShare{*m.Share, m.RealSource, fd})
 		}
 		if err != nil {
 			return fmt.Errorf("answer the shim: %w", err)
@@ -144,7 +148,7 @@ func obey(shim control, c *connection, guest *stream.Stream) error {
 	}
 }
 
-// useFile runs use on a file of the shim's, closes it, and returns the answer.
+// useFile calls use on a file that the shim has passed, closes the file, and returns the answer for the shim.
 func useFile(fd int, use func(*os.File) error) share.Report {
 	file := os.NewFile(uintptr(fd), "the saved state")
 	if err := errors.Join(use(file), file.Close()); err != nil {

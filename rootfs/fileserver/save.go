@@ -10,24 +10,27 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// saver writes the nodes, each directory before what is in it. Then come their holds, locks and watches. The guest has
-// no handles, and resumes a listing from a position that the seed decides.
+// saver writes the nodes, each directory before its entries, and then their holds, locks and watches. Nothing else is needed: the
+// guest has no file handles, and positions in listings follow from the seed.
 type saver struct {
 	*stateWriter
-	fs       *filesystem
-	written  map[*node]bool
-	held     map[*node]bool // those that had a descriptor at the start
-	nameless int
-	carried  int64
+	fs            *filesystem
+	written       map[*node]bool
+	hadDescriptor map[*node]bool // the nodes that had a descriptor when the save began
+	nameless      int
+	unnamedBytes  int64
 }
 
 func (fs *filesystem) save(to *os.File) error {
 	fs.mu.Lock()
 	defer fs.unlock()
-	if fs.hello == nil {
+	if fs.initRequest == nil {
 		return errors.New("no guest has connected")
 	}
 	if _, err := to.Seek(0, io.SeekStart); err != nil {
@@ -36,28 +39,28 @@ func (fs *filesystem) save(to *os.File) error {
 	if err := to.Truncate(0); err != nil {
 		return err
 	}
-	s := &saver{stateWriter: newStateWriter(to), fs: fs, written: map[*node]bool{}, held: map[*node]bool{}}
+	s := &saver{stateWriter: newStateWriter(to), fs: fs, written: map[*node]bool{}, hadDescriptor: map[*node]bool{}}
 	for _, n := range fs.byID {
 		fs.numbers.of(n.inode()) // Each device needs its index before the header counts them.
 		if n.fd >= 0 {
-			s.held[n] = true
+			s.hadDescriptor[n] = true
 		}
 	}
-	s.bytes(fs.hello)
+	s.bytes(fs.initRequest)
 	s.bytes(fs.seed[:])
 	s.numbers(fs.lastID, fs.numbers.nextIndex())
 	for _, e := range fs.exports {
 		s.share(e)
 		s.tree(e.top)
 	}
-	if err := s.strays(); err != nil {
+	if err := s.saveAllNameless(); err != nil {
 		return err
 	}
 	for _, recent := range fs.expired.names {
 		s.expired(recent.dir, recent.name)
 	}
 	for _, n := range fs.byID {
-		s.uses(n)
+		s.usage(n)
 	}
 	return s.finish()
 }
@@ -69,10 +72,10 @@ func (s *saver) node(n *node) {
 	}
 }
 
-func (s *saver) share(e *exported) {
+func (s *saver) share(e *servedShare) {
 	s.node(e.top)
 	s.numbers(recordShare, e.top.id)
-	s.text(e.known)
+	s.text(e.guestName)
 	s.text(e.Target)
 	if e.Root {
 		s.numbers(1)
@@ -86,7 +89,7 @@ func (s *saver) expired(dir uint64, name string) {
 	s.text(name)
 }
 
-// tree writes all that has a name below a node.
+// tree writes all named nodes below top.
 func (s *saver) tree(top *node) {
 	for pending := []*node{top}; len(pending) > 0; pending = pending[1:] {
 		dir := pending[0]
@@ -94,7 +97,7 @@ func (s *saver) tree(top *node) {
 			continue
 		}
 		for name, n := range dir.dir.entries {
-			if n == nil || n.isDir() && s.written[n] || s.outlived(n, dir, name) {
+			if n == nil || n.isDir() && s.written[n] || s.lostName(n, dir, name) {
 				s.expired(dir.id, name)
 				continue
 			}
@@ -106,44 +109,41 @@ func (s *saver) tree(top *node) {
 	}
 }
 
-// outlived reports whether only its descriptor leads to n, after a change on the host that has not been noticed.
-func (s *saver) outlived(n, dir *node, name string) bool {
-	if !s.held[n] || n.isMountPoint() {
+// lostName reports whether the host has removed or replaced a name of n, and the server has not yet read the event.
+func (s *saver) lostName(n, dir *node, name string) bool {
+	if !s.hadDescriptor[n] || n.isMountPoint() {
 		return false
 	}
-	defer s.release()
-	dirFD, err := s.fs.descriptor(dir)
-	if err != nil {
-		return true
-	}
-	st, err := statAt(dirFD, name)
-	return err != nil || !n.is(st)
+	defer s.trimDescriptors()
+	st := s.fs.statEntry(dir, name)
+	return st == nil || !n.is(st)
 }
 
-// release brings the cache back within its limit, but spares the descriptors that were there before the save. One of
-// those may be all that is left of a file.
-func (s *saver) release() {
+// trimDescriptors brings the cache back within its limit. It keeps the descriptors from before the save, because such a
+// descriptor may be the only way to reach a file.
+func (s *saver) trimDescriptors() {
 	for place := s.fs.cached.Back(); place != nil && s.fs.cached.Len() > s.fs.limits.descriptors; {
 		n := place.Value.(*node)
-		if place = place.Prev(); !s.held[n] {
+		place = place.Prev()
+		if !s.hadDescriptor[n] {
 			s.fs.closeDescriptor(n)
 		}
 	}
 }
 
-// strays writes the nodes that no name has led to. Directories go first, since they may have names for the rest.
-func (s *saver) strays() error {
+// saveAllNameless writes the nodes that no name leads to. Directories go first, because they may contain the others.
+func (s *saver) saveAllNameless() error {
 	ids := slices.Sorted(maps.Keys(s.fs.byID))
 	for _, dirs := range []bool{true, false} {
 		for _, id := range ids {
-			if n := s.fs.byID[id]; !s.written[n] && s.held[n] && n.isDir() == dirs {
-				if err := s.stray(n); err != nil {
+			if n := s.fs.byID[id]; !s.written[n] && s.hadDescriptor[n] && n.isDir() == dirs {
+				if err := s.saveNameless(n); err != nil {
 					return fmt.Errorf("%q has lost its name and may be open: %w", s.fs.lastPath(n, n.fd), err)
 				}
 			}
 		}
 	}
-	// These are stale already, but the guest may have them in its cache.
+	// The remaining nodes are already stale, but the guest may have cached them.
 	for _, id := range ids {
 		if n := s.fs.byID[id]; !s.written[n] {
 			s.node(n)
@@ -157,17 +157,18 @@ func (s *saver) strays() error {
 	return nil
 }
 
-func (s *saver) stray(n *node) error {
-	if s.fs.withholds(n, n.fd) { // A copy would no longer be known for a hidden file.
+func (s *saver) saveNameless(n *node) error {
+	if s.fs.isWithheld(n, n.fd) { // A restored copy would not be recognized as a hidden file.
 		return nil
 	}
 	rest, err := s.fs.locate(n, n.fd)
 	moved := err == nil && rest != "."
-	// The guest's cache keeps a directory that the host has removed, used or not.
-	if !moved && (!canCarry(n.key.kind) || n.isDir() && n.hold != asOrphan) {
+	// A directory that the host has removed stays in the guest's cache even if nothing uses it, so it is not recreated.
+	if !moved && (!canRecreate(n.key.kind) || n.isDir() && n.fdReason != asOrphan) {
 		return nil
 	}
-	if s.nameless++; s.nameless > s.fs.limits.descriptors {
+	s.nameless++
+	if s.nameless > s.fs.limits.descriptors {
 		return fmt.Errorf("there are more than %d such files", s.fs.limits.descriptors)
 	}
 	s.node(n)
@@ -181,10 +182,41 @@ func (s *saver) stray(n *node) error {
 	return nil
 }
 
-// lastPath is where the container had a node, as far as the host's kernel remembers.
+// usage writes whether the guest has a node open, locked or watched.
+func (s *saver) usage(n *node) {
+	if n.holds > 0 {
+		s.numbers(recordHolds, n.id, uint64(n.holds))
+	}
+	if n.guestWatches {
+		s.numbers(recordWatched, n.id)
+	}
+	if n.locks == nil {
+		return
+	}
+	lock := func(flags uint64, held rangeLock) {
+		s.numbers(recordLock, n.id, flags, held.first, held.last, uint64(held.kind))
+	}
+	if n.locks.mapped || slices.ContainsFunc(n.locks.ranges, func(held rangeLock) bool { return held.kind == unix.F_WRLCK }) {
+		if st, err := statFD(n.locks.bytes.fd); err == nil && st.Nlink > 0 {
+			s.numbers(recordUnchanged, n.id, st.Size, uint64(nanos(st.Mtime)))
+			s.text(s.fs.lastPath(n, n.locks.bytes.fd))
+		}
+	}
+	if n.locks.flockKind != unix.F_UNLCK {
+		lock(fuse.LK_FLOCK, rangeLock{0, lastByte, n.locks.flockKind})
+	}
+	if n.locks.mapped {
+		lock(fuselink.LockMapping, wholeFile)
+	}
+	for _, held := range n.locks.ranges {
+		lock(0, held)
+	}
+}
+
+// lastPath returns the last container path of a node, as far as the host's kernel remembers it.
 func (fs *filesystem) lastPath(n *node, fd int) string {
 	from := n.key.share
-	base, _ := readlink(unix.AT_FDCWD, fs.path(from.top.fd)) // Without these, the share is named.
+	base, _ := readlink(unix.AT_FDCWD, fs.path(from.top.fd)) // If these fail, the share's target is returned.
 	whole, _ := readlink(unix.AT_FDCWD, fs.path(fd))
 	if rest, ok := below(strings.TrimSuffix(whole, " (deleted)"), base); ok {
 		return path.Join(from.Target, rest)

@@ -15,23 +15,23 @@ import (
 )
 
 const (
-	// maxInFlight bounds the memory and threads that requests take. Further ones wait in the guest.
+	// maxInFlight bounds the memory and threads that requests use. Further requests wait in the guest.
 	maxInFlight = 16
-	maxJoined   = 8 << 10
+	maxJoined   = 8 << 10 // the largest message that send copies in order to join it to others
 )
 
-// connection is the guest's end of the filesystem.
+// connection carries one guest's requests and replies.
 type connection struct {
 	fs       *filesystem
 	protocol *fuse.ProtocolServer
 	counter  *tally.Counter
-	spare    exchanges
-	// catchUp returns once a restored guest has been sent what to distrust. The filesystem's lock guards the field.
+	buffers  bufferPool
+	// catchUp returns once a restored guest has been sent the notices that invalidate its cache. It is guarded by fs.mu.
 	catchUp func()
-	// advancing is set with the first request, if the guest's relay takes answers in advance.
+	// advancing is set at the first request, if the guest's relay accepts answers in advance.
 	advancing bool
 
-	mu    sync.Mutex // held for a write
+	mu    sync.Mutex // serializes writes to guest
 	guest io.ReadWriter
 }
 
@@ -47,40 +47,40 @@ func (fs *filesystem) connect(guest io.ReadWriter, counter *tally.Counter) *conn
 		DisabledCapabilities: fuse.CAP_PASSTHROUGH,
 	})}
 	fs.mu.Lock()
-	fs.tell = c.send
+	fs.sendNotices = c.send
 	fs.mu.Unlock()
 	go fs.reportChanges(c.send)
 	return c
 }
 
-// resume takes over a guest from the server that saved a file.
-func (c *connection) resume(from *os.File) error {
+// restore loads a saved state, and takes over the guest of the server that saved it.
+func (c *connection) restore(from *os.File) error {
 	c.fs.mu.Lock()
 	defer c.fs.unlock()
-	hello, outdated, err := c.fs.load(from)
+	initRequest, invalidations, err := c.fs.load(from)
 	if err != nil {
 		return err
 	}
-	// The guest will send no INIT, and the library reads requests according to what that one settled.
+	// The guest sends no new INIT, but the library parses requests according to what INIT negotiated. So replay it.
 	var reply [256]byte
-	if _, status := c.protocol.HandleRequest([][]byte{hello}, [][]byte{reply[:]}); !status.Ok() || [4]byte(reply[4:]) != [4]byte{} {
+	if _, status := c.protocol.HandleRequest([][]byte{initRequest}, [][]byte{reply[:]}); !status.Ok() || [4]byte(reply[4:]) != [4]byte{} {
 		return damaged("its INIT is refused")
 	}
-	c.fs.hello, c.catchUp = hello, sync.OnceFunc(func() { c.send(outdated) })
-	go c.catchUp() // A guest that lives off its cache asks for nothing.
+	c.fs.initRequest, c.catchUp = initRequest, sync.OnceFunc(func() { c.send(invalidations) })
+	go c.catchUp() // A guest that works from its cache sends no request that would trigger this.
 	return nil
 }
 
-// begin takes the first request, and reports whether that has to be an INIT. For a restored guest it waits instead, so
-// that any reply tells the guest that it has all the notices.
+// begin handles the first request, and reports whether it must be an INIT. For a restored guest, it first sends the notices, so
+// that any reply proves that the guest has received them all.
 func (c *connection) begin(request []byte) (fresh bool) {
 	c.fs.mu.Lock()
 	catchUp := c.catchUp
 	if catchUp == nil {
-		c.fs.hello = slices.Clone(request)
+		c.fs.initRequest = slices.Clone(request)
 	}
-	c.advancing = fuselink.Request(c.fs.hello).AsksForAdvances()
-	c.fs.extended = fuselink.Request(c.fs.hello).OffersExtensions()
+	c.advancing = fuselink.Request(c.fs.initRequest).AsksForAdvances()
+	c.fs.extended = fuselink.Request(c.fs.initRequest).OffersExtensions()
 	c.fs.mu.Unlock()
 	if catchUp != nil {
 		catchUp()
@@ -90,46 +90,46 @@ func (c *connection) begin(request []byte) (fresh bool) {
 
 // serve answers requests until the stream fails.
 func (c *connection) serve() error {
-	defer c.spare.free()
+	defer c.buffers.free()
 	var background sync.WaitGroup
 	defer background.Wait()
 	slots := make(chan struct{}, maxInFlight)
 	from := bufio.NewReader(c.guest)
 	for first := true; ; first = false {
-		if _, err := from.Peek(1); err != nil { // The wait holds no exchange.
+		if _, err := from.Peek(1); err != nil { // An idle server waits here without holding a buffer.
 			return err
 		}
-		c.fs.stir()
-		e, err := c.spare.get()
+		c.fs.noteWork()
+		buf, err := c.buffers.get()
 		if err != nil {
 			return err
 		}
-		request, err := fuselink.ReadMessage(from, e.in(), fuselink.RequestHeader)
+		request, err := fuselink.ReadMessage(from, buf.in(), fuselink.RequestHeader)
 		if err != nil {
-			c.spare.put(e)
+			c.buffers.put(buf)
 			return err
 		}
 		opcode := fuselink.Request(request).Opcode()
 		c.counter.Add(opcode)
 		if (first && c.begin(request)) != (opcode == fuselink.Init) {
-			c.spare.put(e)
+			c.buffers.put(buf)
 			return errors.New("INIT must be the first request, and come only once")
 		}
 		switch opcode {
-		case fuselink.Interrupt: // No request waits for an event, so each is about to be answered anyway.
-			c.spare.put(e)
+		case fuselink.Interrupt: // No request blocks on an event, so each will be answered soon anyway.
+			c.buffers.put(buf)
 		case fuselink.Read, fuselink.Write, fuselink.Fsync, fuselink.FsyncDir, fuselink.Fallocate, fuselink.CopyFileRange,
 			fuselink.Append, fuselink.Merge:
-			// These wait for the disk without the filesystem's lock.
+			// These requests wait for the disk without holding the filesystem's lock.
 			slots <- struct{}{}
 			background.Go(func() {
-				c.answer(request, e.out())
-				c.spare.put(e)
+				c.answer(request, buf.out())
+				c.buffers.put(buf)
 				<-slots
 			})
 		default:
-			c.answer(request, e.out())
-			c.spare.put(e)
+			c.answer(request, buf.out())
+			c.buffers.put(buf)
 		}
 	}
 }
@@ -146,25 +146,34 @@ func (c *connection) answer(request, buf []byte) {
 	}
 }
 
+// extensions handles the requests that the FUSE library does not know. A handler returns the numbers of its reply.
+var extensions = map[fuselink.Opcode]func(fs *filesystem, id uint64, body []byte) ([]uint64, fuse.Status){
+	fuselink.Hold:       (*filesystem).holdOpen,
+	fuselink.CountHolds: (*filesystem).countHolds,
+	fuselink.Append:     (*filesystem).appendWhole,
+	fuselink.Merge:      (*filesystem).merge,
+	fuselink.Watch:      (*filesystem).forwardEvents,
+}
+
 // handle carries out a request, and returns the size of its reply.
 func (c *connection) handle(request fuselink.Request, buf []byte) (int, fuse.Status) {
 	if ordersEvents(request.Opcode()) {
 		c.fs.readEvents()
 		defer c.fs.readEvents()
 	}
-	carryOut := extensionFor(request.Opcode())
-	if carryOut == nil {
+	handler := extensions[request.Opcode()]
+	if handler == nil {
 		return c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
 	}
-	numbers, status := carryOut(c.fs, request.Node(), request.Body())
+	numbers, status := handler(c.fs, request.Node(), request.Body())
 	if request.Opcode() == fuselink.CountHolds && request.Unique() == 0 {
 		return 0, fuse.OK
 	}
 	return len(fuselink.AppendNumbers(fuselink.AppendHeader(buf[:0], 8*len(numbers), 0, request.Unique()), numbers...)), status
 }
 
-// ordersEvents reports whether the host's events are read just before and after a request. For a change, that tells its
-// own events from those of others. For a lock, it sends the news of the last holder's work ahead of the grant.
+// ordersEvents reports whether the host's events must be read just before and after a request. For a change, that separates the
+// request's events from those of other writers. For a lock, it sends the previous holder's changes ahead of the grant.
 func ordersEvents(opcode fuselink.Opcode) bool {
 	switch opcode {
 	case fuselink.SetLock, fuselink.Watch, fuselink.SetAttr, fuselink.SetXattr, fuselink.RemoveXattr,
@@ -176,17 +185,17 @@ func ordersEvents(opcode fuselink.Opcode) bool {
 	return false
 }
 
-// send writes what has been posted, and then messages.
+// send writes the posted messages, and then the given messages.
 func (c *connection) send(messages []byte) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	// A small message is joined to what is posted, so that they cross in one packet.
+	// A small message is joined to the posted messages, so that they travel in one packet.
 	if posted := c.fs.takeOutbox(); len(posted) > 0 && len(messages) <= maxJoined {
 		messages = append(posted, messages...)
 	} else if len(posted) > 0 {
 		_, _ = c.guest.Write(posted)
 	}
 	if len(messages) > 0 {
-		_, _ = c.guest.Write(messages) // A stream that has failed also fails the next read.
+		_, _ = c.guest.Write(messages) // If the stream has failed, the next read reports it.
 	}
 }

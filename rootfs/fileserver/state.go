@@ -12,18 +12,17 @@ import (
 	"os"
 )
 
-// A saved state is the magic, the version, a header, records, and a CRC-32 of all that. A number is a varint, and a
-// string has its length before it. The header is the guest's INIT, the listings' seed, the last node ID and the next
-// device index.
+// A saved state is the magic, the version, a header, records, and a CRC-32 of all of those. A number is a varint, and a string
+// follows its length. The header is the guest's INIT request, the listings' seed, the last node ID and the next device index.
 //
-// The version also covers what the guest remembers of a server: the answer to INIT, and the positions in listings.
+// The version also covers what the guest remembers about a server: the reply to INIT, and the positions in listings.
 const (
 	stateMagic   = "agentvm-fs\n"
 	stateVersion = 1
 )
 
-// Each record starts with one of these. It refers only to nodes from earlier ones, and a directory is placed once and
-// before what is in it, so there can be no cycle.
+// Each record starts with one of these kinds. A record refers only to nodes from earlier records, and a directory is placed once,
+// before its entries, so there can be no cycle.
 const (
 	recordEnd       = iota
 	recordNode      // ID, the ID of its share's top, kind, lookups, inode number
@@ -32,15 +31,15 @@ const (
 	recordPath      // node, its path in the share
 	recordUnnamed   // node, and what saveUnnamed writes
 	recordExpired   // directory, and a name that only has to be looked up again
-	recordHolds     // node, and how often the guest holds it
+	recordHolds     // node, and its number of holds
 	recordLock      // node, the flags of a SETLK, first and last byte, type
-	recordFollowed  // node that the guest watches
-	recordUnchanged // node, and the size, time of modification and path of a file that it was writing under a lock
+	recordWatched   // node that the guest watches
+	recordUnchanged // node, and the size, mtime and path of a file that the guest was writing under a lock
 )
 
 func damaged(why string) error { return errors.New("the saved state is damaged: " + why) }
 
-// stateWriter keeps its first error for finish.
+// stateWriter encodes a saved state. finish returns the first write error.
 type stateWriter struct {
 	to  io.Writer
 	out *bufio.Writer
@@ -77,13 +76,13 @@ func (w *stateWriter) finish() error {
 	return err
 }
 
-// stateReader returns zeros after its first error.
+// stateReader decodes a saved state. After its first error it returns zero values.
 type stateReader struct {
 	in  *bufio.Reader
 	err error
 }
 
-// newStateReader checks the version and the sum. The sum only finds accidents, so what follows is still not trusted.
+// newStateReader checks the version and checksum. The checksum catches only accidents, so the contents stay untrusted.
 func newStateReader(from *os.File) (*stateReader, error) {
 	info, err := from.Stat()
 	if err != nil {
@@ -111,7 +110,7 @@ func newStateReader(from *os.File) (*stateReader, error) {
 	return r, nil
 }
 
-// require fails the reader unless ok, and reports whether it is still good.
+// require records an error unless ok is true, and reports whether the reader is still free of errors.
 func (r *stateReader) require(ok bool, why string) bool {
 	if !ok && r.err == nil {
 		r.err = damaged(why)

@@ -58,7 +58,7 @@ func TestBadStatesAreRefused(t *testing.T) {
 		{forged(recordEnd), "after its end"},
 		{forged(99), "no known kind"},
 	} {
-		g := newGuest(t, limits{nodes: 10, descriptors: 10, watches: 10, carried: 10})
+		g := newGuest(t, limits{nodes: 10, descriptors: 10, watches: 10, unnamedBytes: 10})
 		if _, err := g.tryLoad(g.file(c.state)); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got %v, want %q", err, c.want)
 		}

@@ -10,18 +10,18 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxPiece bounds one run of a file's data in a saved state.
+// maxPiece bounds one piece of a file's data in a saved state.
 const maxPiece = 64 << 10
 
-// canCarry reports whether a file of a kind can be in use without a name, and be made again.
-func canCarry(kind uint16) bool {
+// canRecreate reports whether a file of this type can be in use without a name, and can be recreated by a restore.
+func canRecreate(kind uint16) bool {
 	return kind == unix.S_IFREG || kind == unix.S_IFDIR || kind == unix.S_IFIFO || kind == unix.S_IFSOCK
 }
 
-// saveUnnamed writes the mode, the owner and two times. For a regular file there follow its size, and pieces of data
-// that each have their offset after them, up to an empty one.
+// saveUnnamed writes the mode, owner, atime and mtime. For a regular file it adds the size and the pieces of data, each followed
+// by its offset. An empty piece ends the data.
 func (s *saver) saveUnnamed(n *node) error {
-	if len(s.fs.homes(n.key.share)) == 0 {
+	if len(s.fs.scratchShares(n.key.share)) == 0 {
 		return errNoPlace
 	}
 	st, err := statFD(n.fd)
@@ -34,7 +34,7 @@ func (s *saver) saveUnnamed(n *node) error {
 	}
 	s.numbers(st.Size)
 	defer s.bytes(nil)
-	return s.fs.opened(n.fd, unix.O_RDONLY, func(fd int) error {
+	return s.fs.withOpenFile(n.fd, unix.O_RDONLY, func(fd int) error {
 		buf := make([]byte, min(st.Size, maxPiece))
 		for offset := int64(0); ; {
 			start, err := unix.Seek(fd, offset, unix.SEEK_DATA)
@@ -47,8 +47,9 @@ func (s *saver) saveUnnamed(n *node) error {
 			if err != nil || size == 0 {
 				return err
 			}
-			if s.carried += int64(size); s.carried > s.fs.limits.carried {
-				return fmt.Errorf("such files hold more than %d MiB", s.fs.limits.carried>>20)
+			s.unnamedBytes += int64(size)
+			if s.unnamedBytes > s.fs.limits.unnamedBytes {
+				return fmt.Errorf("such files hold more than %d MiB", s.fs.limits.unnamedBytes>>20)
 			}
 			s.bytes(buf[:size])
 			s.numbers(uint64(start))
@@ -57,12 +58,12 @@ func (s *saver) saveUnnamed(n *node) error {
 	})
 }
 
-// loadUnnamed makes what saveUnnamed wrote, and returns an O_PATH descriptor of it.
+// loadUnnamed recreates the file that saveUnnamed wrote, and returns an O_PATH descriptor of it.
 func (l *loader) loadUnnamed(saved *savedNode) (int, error) {
 	mode := uint32(saved.kind) | uint32(l.upTo(0o7777))
 	owner := fuse.Owner{Uid: uint32(l.upTo(math.MaxUint32)), Gid: uint32(l.upTo(math.MaxUint32))}
 	times := []unix.Timespec{unix.NsecToTimespec(int64(l.number())), unix.NsecToTimespec(int64(l.number()))}
-	if !l.require(canCarry(saved.kind), "a file of that kind needs a name") {
+	if !l.require(canRecreate(saved.kind), "a file of that kind needs a name") {
 		return -1, l.err
 	}
 	if saved.share.checkMode(mode) != nil {
@@ -73,7 +74,7 @@ func (l *loader) loadUnnamed(saved *savedNode) (int, error) {
 		return -1, err
 	}
 	if saved.kind == unix.S_IFREG {
-		err = l.fs.opened(fd, unix.O_WRONLY, l.fill)
+		err = l.fs.withOpenFile(fd, unix.O_WRONLY, l.fill)
 	}
 	if err == nil {
 		err = errors.Join(withMode(mode, func() error { return unix.Chmod(l.fs.path(fd), mode) }), unix.UtimesNano(l.fs.path(fd), times))
@@ -88,7 +89,8 @@ func (l *loader) fill(fd int) error {
 	size := l.upTo(math.MaxInt64)
 	for piece := l.bytes(maxPiece); len(piece) > 0; piece = l.bytes(maxPiece) {
 		offset := int64(l.upTo(size))
-		if l.carried += int64(len(piece)); !l.require(l.carried <= l.fs.limits.carried, "it carries too much data") {
+		l.unnamedBytes += int64(len(piece))
+		if !l.require(l.unnamedBytes <= l.fs.limits.unnamedBytes, "it carries too much data") {
 			break
 		}
 		for len(piece) > 0 {
@@ -107,33 +109,26 @@ func (l *loader) fill(fd int) error {
 
 var errNoPlace = errors.New("neither its mount nor the container's root is writable")
 
-// homes are the shares that can take an unnamed file of own's. Roots come first, since nobody watches those.
-func (fs *filesystem) homes(own *exported) []*exported {
-	roots := slices.DeleteFunc(slices.Clone(fs.exports), func(e *exported) bool { return !e.Root || e == own })
-	return slices.DeleteFunc(append(roots, own), func(e *exported) bool { return e.ReadOnly || !e.top.isDir() })
+// scratchShares returns the shares in which own's unnamed files can be recreated. Roots come first: nobody watches them.
+func (fs *filesystem) scratchShares(own *servedShare) []*servedShare {
+	roots := slices.DeleteFunc(slices.Clone(fs.exports), func(e *servedShare) bool { return !e.Root || e == own })
+	return slices.DeleteFunc(append(roots, own), func(e *servedShare) bool { return e.ReadOnly || !e.top.isDir() })
 }
 
-// makeUnnamed prefers O_TMPFILE in the file's own share, where the guest can still link it.
-func (fs *filesystem) makeUnnamed(own *exported, kind uint16, owner fuse.Owner) (fd int, err error) {
+// makeUnnamed creates a file without a name. It prefers O_TMPFILE in the file's share, where the guest can still link it.
+func (fs *filesystem) makeUnnamed(own *servedShare, kind uint16, owner fuse.Owner) (fd int, err error) {
 	err = errNoPlace
 	if kind == unix.S_IFREG && !own.ReadOnly {
-		err = createAs(owner, 0, func() error {
-			writer, err := openAt(own.top.fd, ".", unix.O_TMPFILE|unix.O_WRONLY, 0o600)
-			if err == nil {
-				defer closeFD(writer)
-				fd, err = fs.reopen(writer, unix.O_PATH)
-			}
-			return err
-		})
+		fd, err = fs.openTmpfile(own.top.fd, owner, 0o600)
 	}
-	for _, e := range fs.homes(own) {
+	for _, e := range fs.scratchShares(own) {
 		if err == nil {
 			break
 		}
 		var random [16]byte
 		fillRandom(random[:])
 		name := fmt.Sprintf(".agentvm-%x", random)
-		if err = fs.mayName(e.top, e.top.fd, creation(name, uint32(kind))); err == nil {
+		if err = fs.checkNameChange(e.top, e.top.fd, creation(name, uint32(kind))); err == nil {
 			err = createAs(owner, 0, func() (err error) {
 				fd, err = makeAndRemove(e.top.fd, name, kind)
 				return err
@@ -143,7 +138,7 @@ func (fs *filesystem) makeUnnamed(own *exported, kind uint16, owner fuse.Owner) 
 	return fd, err
 }
 
-// makeAndRemove stands in for O_TMPFILE, which makes only regular files, and which overlayfs lacks before Linux 6.10.
+// makeAndRemove replaces O_TMPFILE, which creates only regular files, and which overlayfs lacks before Linux 6.10.
 func makeAndRemove(dirFD int, name string, kind uint16) (fd int, err error) {
 	flags := 0
 	if kind == unix.S_IFDIR {

@@ -9,15 +9,15 @@ import (
 )
 
 const (
-	// longTimeout is how long the guest may cache what the server would tell it about if it changed.
+	// longTimeout is how long the guest may cache data whose changes the server would report.
 	longTimeout = 24 * time.Hour
 	// shortTimeout is for everything else.
 	shortTimeout = time.Second
 
-	// maxAbsent bounds the missing names that are remembered, so that their arrival can be announced.
+	// maxAbsent bounds the missing names that are remembered so that their creation can be reported.
 	maxAbsent = 32 << 10
 
-	// maxQueuedEvents is Linux's default for inotify's queue. Reading that many reaches all that was waiting at the start.
+	// maxQueuedEvents is Linux's default size of an inotify queue, so reading that many events drains what was queued.
 	maxQueuedEvents = 16 << 10
 	maxEventSize    = unix.SizeofInotifyEvent + unix.NAME_MAX + 1
 
@@ -26,7 +26,7 @@ const (
 	watchedEvents = nameEvents | unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CLOSE_WRITE | unix.IN_MOVE_SELF | unix.IN_DELETE_SELF |
 		unix.IN_EXCL_UNLINK
 
-	// unwatchable is a node's watch once adding one has failed, or is of no use.
+	// unwatchable is the value of node.watch after adding a watch has failed, or would be useless.
 	unwatchable = -1
 )
 
@@ -37,22 +37,22 @@ var unwatchedFilesystems = []int64{
 	unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC,
 }
 
-// raisesEvents reports whether inotify tells of every change to a file.
+// raisesEvents reports whether inotify reports every change to a file.
 func raisesEvents(fd int) bool {
 	var disk unix.Statfs_t
 	return unix.Fstatfs(fd, &disk) == nil && !slices.Contains(unwatchedFilesystems, disk.Type)
 }
 
-// watcher is the inotify state, under the filesystem's lock.
+// watcher is the inotify state. It is guarded by filesystem.mu.
 type watcher struct {
 	fd     int
 	events *os.File          // nil if the host had no inotify instance left
 	nodes  map[int32][]*node // one inode can be in several shares
 	absent int
-	// round counts the times that all waiting events have been read.
+	// round counts how often the event queue has been drained.
 	round uint64
 	buf   []byte
-	// After an overflow, timeouts stay short for a while: the burst is likely to go on.
+	// overflowed is when the queue last overflowed. Timeouts stay short for a while, because the burst is likely to continue.
 	overflowed time.Time
 }
 
@@ -65,7 +65,7 @@ func newWatcher() watcher {
 	return w
 }
 
-// watch starts watching n, and reports whether that is new.
+// watch starts watching n, and reports whether it added a new watch.
 func (fs *filesystem) watch(n *node) bool {
 	if n.watch != 0 {
 		return false
@@ -92,15 +92,16 @@ func (fs *filesystem) unwatch(n *node) {
 		return
 	}
 	w := &fs.watcher
-	if w.nodes[n.watch] = slices.DeleteFunc(w.nodes[n.watch], func(o *node) bool { return o == n }); len(w.nodes[n.watch]) == 0 {
+	w.nodes[n.watch] = slices.DeleteFunc(w.nodes[n.watch], func(o *node) bool { return o == n })
+	if len(w.nodes[n.watch]) == 0 {
 		delete(w.nodes, n.watch)
-		_, _ = unix.InotifyRmWatch(w.fd, uint32(n.watch)) // It has gone already if the directory has.
+		_, _ = unix.InotifyRmWatch(w.fd, uint32(n.watch)) // The watch is already gone if its directory is.
 	}
 	n.watch = unwatchable
 }
 
-// nameTimeout is how long the guest may trust a name in dir. It is short just after a change on the host, because
-// an answer on its way to the guest can overtake the notice that outdates it.
+// nameTimeout is how long the guest may cache a name in dir. It is short just after a change on the host, because a reply on its
+// way to the guest can overtake the notice that invalidates it.
 func (fs *filesystem) nameTimeout(dir *node) time.Duration {
 	if dir.watch <= 0 || time.Since(fs.watcher.overflowed) < time.Minute || dir.isDir() && time.Since(dir.dir.changed) < shortTimeout {
 		return shortTimeout
@@ -110,16 +111,16 @@ func (fs *filesystem) nameTimeout(dir *node) time.Duration {
 
 func (fs *filesystem) attrTimeout(n *node, st *unix.Statx_t) time.Duration {
 	switch {
-	case n.isDir() || n.hold == forShare:
+	case n.isDir() || n.fdReason == forShare:
 		return fs.nameTimeout(n)
-	// A file's events come through its directory, so a change by way of a name elsewhere is not seen.
+	// A file's events come through its directory, so a change through a hard link elsewhere goes unseen.
 	case len(n.links) == 0 || st.Nlink > 1 && !n.key.share.Root:
 		return shortTimeout
 	}
 	return fs.nameTimeout(n.links[len(n.links)-1].dir)
 }
 
-// noteAbsent returns how long the guest may trust that a name is missing.
+// noteAbsent records that a name is missing, and returns how long the guest may cache that.
 func (fs *filesystem) noteAbsent(dir *node, name string) time.Duration {
 	fs.dropEntry(dir, name)
 	if fs.watcher.absent >= maxAbsent || len(name) > unix.NAME_MAX {

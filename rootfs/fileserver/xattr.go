@@ -11,12 +11,12 @@ import (
 
 const maxXattrList = 64 << 10 // the kernel's limit
 
-// visibleXattr hides the host's labels, which the guest would not enforce.
+// visibleXattr reports whether the guest may read an attribute. It hides the host's labels, which the guest cannot enforce.
 func visibleXattr(name string) bool {
 	return strings.HasPrefix(name, "user.") || name == fuselink.CapabilityXattr || isACL(name)
 }
 
-func (e *exported) checkXattr(name string) error {
+func (e *servedShare) checkXattr(name string) error {
 	switch {
 	case strings.HasPrefix(name, "user."), isACL(name), e.Root && name == fuselink.CapabilityXattr:
 		return nil
@@ -27,17 +27,17 @@ func (e *exported) checkXattr(name string) error {
 }
 
 func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (size uint32, status fuse.Status) {
-	// The kernel asks for the access list of the top too, when somebody other than root passes through it.
+	// The kernel also asks for the ACL of the directory that lists the shares, when a user other than root passes through.
 	if !visibleXattr(name) || in.NodeId == fuse.FUSE_ROOT_ID {
 		return 0, fuse.ENODATA
 	}
 	status = fs.withFD(in.NodeId, func(file *node, fd int) error {
-		if strings.HasPrefix(name, "user.") && fs.withholds(file, fd) {
+		if strings.HasPrefix(name, "user.") && fs.isWithheld(file, fd) {
 			return unix.ENODATA
 		}
 		n, err := unix.Getxattr(fs.path(fd), name, dest)
 		if isACL(name) && meansNoACL(err) {
-			return unix.ENODATA // Any other error would fail the guest's check of permissions.
+			return unix.ENODATA // Any other error would fail the guest's permission check.
 		}
 		size = uint32(max(n, 0))
 		return err
@@ -48,7 +48,7 @@ func (fs *filesystem) GetXAttr(_ <-chan struct{}, in *fuse.InHeader, name string
 func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byte) (size uint32, status fuse.Status) {
 	status = fs.withFD(in.NodeId, func(file *node, fd int) error {
 		n, err := unix.Listxattr(fs.path(fd), nil)
-		if err != nil || n == 0 || fs.withholds(file, fd) {
+		if err != nil || n == 0 || fs.isWithheld(file, fd) {
 			return err
 		}
 		all := make([]byte, maxXattrList)
@@ -62,7 +62,8 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byt
 			}
 		}
 		// An empty dest asks for the size.
-		if size = uint32(len(list)); len(dest) > 0 && copy(dest, list) < len(list) {
+		size = uint32(len(list))
+		if len(dest) > 0 && copy(dest, list) < len(list) {
 			return unix.ERANGE
 		}
 		return nil
@@ -93,13 +94,79 @@ func (fs *filesystem) changeXattr(id uint64, name string, change func(n *node, f
 		if err := n.key.share.checkXattr(name); err != nil {
 			return err
 		}
-		if err := fs.mayChange("xattr", n, fd); err != nil {
+		if err := fs.checkChange("xattr", n, fd); err != nil {
 			return err
 		}
 		if err := change(n, fd); err != nil {
 			return err
 		}
-		_, err := fs.changed(n, fd)
+		_, err := fs.noteGuestChange(n, fd)
 		return err
+	})
+}
+
+// The guest's kernel enforces POSIX ACLs. The host's kernel keeps them consistent with modes and applies default ACLs.
+const (
+	accessACL  = "system.posix_acl_access"
+	defaultACL = "system.posix_acl_default"
+)
+
+func isACL(name string) bool { return name == accessACL || name == defaultACL }
+
+func meansNoACL(err error) bool { return err == unix.ENODATA || err == unix.EOPNOTSUPP }
+
+// lacksACL reports whether a file is known to have no access ACL. It runs on every lookup, so it opens no file.
+func (fs *filesystem) lacksACL(n *node) bool {
+	if n.key.kind == unix.S_IFLNK {
+		return true
+	}
+	if n.fd >= 0 {
+		_, err := unix.Getxattr(fs.path(n.fd), accessACL, nil)
+		return meansNoACL(err)
+	}
+	if len(n.links) == 0 {
+		return false
+	}
+	last := n.links[len(n.links)-1]
+	dirFD, err := fs.descriptor(last.dir)
+	if err == nil {
+		_, err = unix.Lgetxattr(fs.path(dirFD)+"/"+last.name, accessACL, nil)
+	}
+	return meansNoACL(err)
+}
+
+// applyUmask returns the mode for a new file. If the directory has a default ACL, the umask does not apply.
+func (fs *filesystem) applyUmask(dir uint64, mode, umask uint32) uint32 {
+	if umask &= 0o777; mode&umask != 0 {
+		fs.withFD(dir, func(_ *node, fd int) error { // If this fails, creating the file fails too.
+			if _, err := unix.Getxattr(fs.path(fd), defaultACL, nil); err != nil {
+				mode &^= umask
+			}
+			return nil
+		})
+	}
+	return mode
+}
+
+// setAccessACL sets the access ACL, or removes it if value is empty. That changes the mode too, so checkMode applies.
+func (fs *filesystem) setAccessACL(n *node, fd int, value []byte, flags uint32) error {
+	st, err := statFD(fd)
+	if err != nil {
+		return err
+	}
+	mode := uint32(st.Mode)
+	if flags&fuselink.XattrClearsSetgid != 0 {
+		mode &^= unix.S_ISGID
+	}
+	if err := n.key.share.checkMode(mode); err != nil {
+		return err
+	}
+	if mode != uint32(st.Mode) {
+		if err := unix.Chmod(fs.path(fd), mode&0o7777); err != nil {
+			return err
+		}
+	}
+	return withMode(mode, func() error {
+		return unix.Setxattr(fs.path(fd), accessACL, value, int(flags&^fuselink.XattrClearsSetgid))
 	})
 }

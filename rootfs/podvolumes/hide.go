@@ -9,7 +9,7 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// filter is what a copy of a volume leaves out. The file server has no part in a copy, so it cannot hide anything there.
+// filter selects the files to leave out of a volume's copy. The file server never sees the copy, so it cannot hide them.
 type filter struct {
 	hide []string
 	// targets are where the containers mount the volume.
@@ -17,7 +17,7 @@ type filter struct {
 	covers  []share.Cover
 }
 
-// apply drops the hidden files, and empties those that are covered by a mount. Their paths are relative to a version.
+// apply drops hidden and covered files, but keeps empty mount points. The paths are relative to a version's directory.
 func (f filter) apply(files []*wire.File) []*wire.File {
 	return slices.DeleteFunc(files, func(file *wire.File) bool {
 		covered, mountPoint := f.covering(file.Path)
@@ -29,11 +29,11 @@ func (f filter) apply(files []*wire.File) []*wire.File {
 	})
 }
 
-// covering reports whether a mount covers a file, and whether the file is a mount point or leads to one.
+// covering reports whether a mount covers a file, and whether the file is a mount point or a parent of a mount point.
 func (f filter) covering(name string) (covered, mountPoint bool) {
 	for _, c := range f.covers {
 		at := c.Path
-		if strings.HasPrefix(at, "..") { // It is inside a version.
+		if strings.HasPrefix(at, "..") { // The path starts with a version's directory.
 			_, at, _ = strings.Cut(at, "/")
 		}
 		at = path.Clean(at)

@@ -19,37 +19,37 @@ import (
 )
 
 const (
-	// checkEvery paces one readlink for each volume. inotify would take an instance for each pod from root's 128.
+	// checkEvery is how often each volume is polled with readlink. inotify would use one of root's 128 instances for each pod.
 	checkEvery = 250 * time.Millisecond
-	// partSize leaves room in a call for one more file, of which Kubernetes allows none over 1 MiB.
+	// partSize leaves room in a call for one more file, which Kubernetes limits to 1 MiB.
 	partSize = 1 << 20
 )
 
 var projections = []string{"kubernetes.io~configmap", "kubernetes.io~secret", "kubernetes.io~projected", "kubernetes.io~downward-api"}
 
-// isProjection reports whether kubelet writes a volume's files, a version at a time.
+// isProjection reports whether kubelet writes a volume's files itself, one whole version at a time.
 func isProjection(dir string) bool {
 	return slices.Contains(projections, filepath.Base(filepath.Dir(dir))) && currentVersion(dir) != ""
 }
 
 func currentVersion(dir string) string {
-	version, _ := os.Readlink(filepath.Join(dir, wire.CurrentVersion)) // It is gone once the pod is.
+	version, _ := os.Readlink(filepath.Join(dir, wire.CurrentVersion)) // The link is removed with the pod.
 	return version
 }
 
-// projection is a volume that is mirrored.
+// projection is a volume that kubelet writes, and that is copied into the guest.
 type projection struct {
 	name, dir string
 	owners    *share.Owners
 
-	mu     sync.Mutex // guards the rest, and is held while a version is sent
+	mu     sync.Mutex // guards the fields below, and is held while a version is sent
 	filter filter
-	sent   string // the node's version
-	// resent counts the times that the same version has gone again, through another filter.
+	sent   string // the node's name for the version that was sent last
+	// resent counts how often a version was sent again because the filter had changed.
 	resent int
 }
 
-// follow copies a volume to the guest after each change. In a share, a program that watches it would see none.
+// follow copies a volume to the guest after each change. On a share, a program that watches the volume would see no change.
 func (s *Set) follow(p *projection) {
 	ticker := time.NewTicker(checkEvery)
 	defer ticker.Stop()
@@ -67,7 +67,7 @@ func (s *Set) follow(p *projection) {
 	}
 }
 
-// update sends a volume if it has changed, or what is hidden in it may have. targets are further places that it is mounted at.
+// update sends a volume if its version or its filter has changed. targets adds to the paths at which it is mounted.
 func (s *Set) update(ctx context.Context, p *projection, targets ...string) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -113,7 +113,7 @@ func (s *Set) send(ctx context.Context, p *projection, version string, files []*
 	return nil
 }
 
-// readCurrent returns one whole version. kubelet deletes a version once it has replaced it, which may be in mid-read.
+// readCurrent reads one whole version. It retries, because kubelet may replace and delete the version during the read.
 func readCurrent(dir string) (version string, files []*wire.File, err error) {
 	for range 10 {
 		version = currentVersion(dir)
@@ -143,7 +143,8 @@ func readVersion(dir, version string) (files []*wire.File, err error) {
 		}
 		st := info.Sys().(*syscall.Stat_t)
 		f := &wire.File{Path: path, Mode: st.Mode, Uid: st.Uid, Gid: st.Gid}
-		if files = append(files, f); !entry.IsDir() {
+		files = append(files, f)
+		if !entry.IsDir() {
 			f.Content, err = root.ReadFile(path)
 		}
 		return err

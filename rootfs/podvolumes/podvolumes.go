@@ -1,6 +1,6 @@
 // Package podvolumes gives a pod's containers one copy of each volume in the guest.
 //
-// The runtime is told only of bind mounts, so the kind of a volume is read from where kubelet keeps it.
+// The runtime sees only bind mounts, so the kind of a volume is inferred from the path at which kubelet keeps it.
 package podvolumes
 
 import (
@@ -17,25 +17,25 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// emptyDirs is the directory that has a pod's emptyDirs, below its own.
+// emptyDirs is the directory that contains a pod's emptyDirs, relative to kubelet's directory for the pod.
 const emptyDirs = "volumes/kubernetes.io~empty-dir"
 
-// Set is the volumes of one pod. Its methods are called one at a time.
+// Set holds the volumes of one pod. Its methods must not be called concurrently.
 type Set struct {
 	life   context.Context
 	agent  wire.AgentService
 	add    func(share.Share) error
 	hidden func() []string
-	placed map[key]string
-	copies map[key]*projection
+	placed map[volumeKey]string
+	copies map[volumeKey]*projection
 	count  int
 }
 
-// key tells one directory of the host from another, and how it is shared.
-type key struct {
+// volumeKey identifies a host directory, and the way that it is shared.
+type volumeKey struct {
 	device, inode       uint64
 	readOnly, recursive bool
-	// covers are the mounts over its parts. Containers that differ in these must not see the same files.
+	// covers describes the mounts over parts of the directory. Containers whose covers differ must not see the same files.
 	covers string
 }
 
@@ -46,24 +46,24 @@ func describe(covers []share.Cover) (text string) {
 	return text
 }
 
-// New returns an empty set, which keeps its copies up to date until life ends. add shares a directory, and hidden
+// New returns an empty set, which keeps its copies up to date until life ends. add shares a directory with the guest, and hidden
 // returns the policy's `hide`.
 func New(life context.Context, agent wire.AgentService, add func(share.Share) error, hidden func() []string) *Set {
-	return &Set{life: life, agent: agent, add: add, hidden: hidden, placed: map[key]string{}, copies: map[key]*projection{}}
+	return &Set{life: life, agent: agent, add: add, hidden: hidden, placed: map[volumeKey]string{}, copies: map[volumeKey]*projection{}}
 }
 
-// Place is where the guest has a container's mount.
+// Place is where a container's mount is found in the guest.
 type Place struct {
 	// Path is empty if the container uses its own share.
 	Path string
-	// Subpath is the part of Path that it mounts, if it is not the whole.
+	// Subpath is the part of Path that the container mounts, or is empty for the whole.
 	Subpath string
 	// InGuest is true if the guest never reaches the host's files.
 	InGuest bool
 }
 
-// Place returns the guest's place for a bind mount, and makes that if it is the first of its source. With
-// own, the container keeps its own share of files that are not the pod's.
+// Place returns where a bind mount is found in the guest, and sets up the volume at its first use. If own is true, the container
+// keeps its own share of any files that do not belong to the pod.
 func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, error) {
 	source, subpath := bind.Source, ""
 	if volume, rest, ok := wholeEmptyDir(source); ok {
@@ -81,8 +81,8 @@ func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, err
 	inMemory := disk.Type == unix.TMPFS_MAGIC && (emptyDir && isMountPoint(source, &st) || isPodShm(bind))
 	mirrored := bind.ReadOnly && isProjection(source)
 
-	k := key{device: st.Dev, inode: st.Ino}
-	// The files of an emptyDir have all come from the guest, so the host has nothing in it to hide under a mount.
+	k := volumeKey{device: st.Dev, inode: st.Ino}
+	// All files of an emptyDir come from the guest, so the host has nothing in it to hide under a mount.
 	var covers []share.Cover
 	if !emptyDir && !inMemory {
 		covers, k.covers = bind.Covers, describe(bind.Covers)
@@ -119,7 +119,7 @@ func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, err
 		}
 	} else {
 		place.Path = wire.SharesDir + "/" + name
-		// An emptyDir is the pod's own, so the host has no cause to keep it from any of the containers.
+		// An emptyDir belongs to the pod, so the host has no reason to restrict it for any of the containers.
 		err = s.add(share.Share{
 			Export: share.Export{Name: name}, Source: source, Target: bind.Target, Common: true,
 			ReadOnly: k.readOnly, Recursive: bind.Recursive, Owners: bind.Owners, Covers: covers,
@@ -137,16 +137,15 @@ func isMountPoint(dir string, st *unix.Stat_t) bool {
 	return unix.Stat(filepath.Dir(dir), &parent) == nil && parent.Dev != st.Dev
 }
 
-// isPodShm tells the one that containerd makes for a pod from a hostPath.
+// isPodShm distinguishes the /dev/shm that containerd creates for a pod from a hostPath.
 func isPodShm(bind share.Share) bool {
-	pattern := "sandboxes/*/shm"
 	parts := strings.Split(bind.Source, "/")
-	ours, _ := filepath.Match(pattern, strings.Join(parts[max(len(parts)-3, 0):], "/")) // The pattern is valid.
+	ours, _ := filepath.Match("sandboxes/*/shm", strings.Join(parts[max(len(parts)-3, 0):], "/")) // The pattern is valid.
 	return ours && bind.Target == "/dev/shm"
 }
 
-// wholeEmptyDir finds the emptyDir that source is a subPath of. kubelet binds the part at
-// POD/volume-subpaths/VOLUME/CONTAINER/INDEX, and only the mount table says which part that is.
+// wholeEmptyDir finds the emptyDir of which source is a subPath. kubelet bind-mounts the subPath at
+// POD/volume-subpaths/VOLUME/CONTAINER/INDEX, and only the mount table says which subPath that is.
 func wholeEmptyDir(source string) (volume, subpath string, ok bool) {
 	pod, rest, ok := strings.Cut(source, "/volume-subpaths/")
 	if !ok {
@@ -163,7 +162,7 @@ func wholeEmptyDir(source string) (volume, subpath string, ok bool) {
 	if err != nil || len(mounts) == 0 {
 		return "", "", false
 	}
-	// The root is relative to the top of the filesystem, which may be anywhere down to the volume itself.
+	// The mount's root is relative to the top of its filesystem, which may be any parent of the volume, or the volume itself.
 	for subpath, ok = strings.CutPrefix(mounts[0].Root, "/"); ok; _, subpath, ok = strings.Cut(subpath, "/") {
 		var st unix.Stat_t
 		if unix.Lstat(filepath.Join(volume, subpath), &st) == nil && st.Dev == part.Dev && st.Ino == part.Ino {

@@ -14,26 +14,23 @@ const ControlFD = 3
 // maxMessage bounds a message in either direction.
 const maxMessage = 128 << 10
 
-// Message is what the shim tells the file server, which exits if it cannot comply with any but a Save or a Load. One with
-// no field set comes with a connection to the guest.
+// Message is a command from the shim to the file server. The server exits if any command but Save or Load fails. A message with
+// no field set comes with the descriptor of a connection to the guest.
 type Message struct {
-	// Share comes with a mount to serve.
+	// Share comes with the descriptor of a mount to serve.
 	Share *Share `json:"share,omitempty"`
-	// RealSource is the share's source as a path without links.
+	// RealSource is the share's source with symbolic links resolved.
 	RealSource string `json:"realSource,omitempty"`
-	// Rules replaces the rules, and starts the serving of the mounts that came before it.
+	// Rules replaces the rules, and starts serving the shares that were sent before it.
 	Rules *Rules `json:"rules,omitempty"`
-	// Remove names a share that is served no longer.
+	// Remove names a share to stop serving.
 	Remove string `json:"remove,omitempty"`
-	// Save comes with a file to write the server's state to, and Load with one to read it from.
+	// Save comes with a file to write the server's state to, and Load with a file to read the state from.
 	Save bool `json:"save,omitempty"`
 	Load bool `json:"load,omitempty"`
 }
 
-// bare reports whether the message comes with no descriptor.
-func (m Message) bare() bool { return m.Rules != nil || m.Remove != "" }
-
-// Report is what the file server tells the shim. One without a denial answers Rules, or a Remove, Save or Load.
+// Report is a message from the file server to the shim. Without a Denial, it answers a Rules, Remove, Save or Load message.
 type Report struct {
 	Denial *Denial `json:"denial,omitempty"`
 	// Failure says why a Save or a Load failed.
@@ -42,7 +39,7 @@ type Report struct {
 
 // Export is how the file server presents a mount.
 type Export struct {
-	// Name is the entry in the guest's wire.SharesDir.
+	// Name is the share's entry in the guest's wire.SharesDir.
 	Name string `json:"name"`
 	// Root marks a container's root, which may hold setuid files and file capabilities.
 	Root bool `json:"root,omitempty"`
@@ -63,12 +60,12 @@ func send(socket int, m Message, rights []byte) error {
 	}
 }
 
-// Receive waits for a message and its descriptor. It returns io.EOF once the shim has gone.
+// Receive waits for a message and its descriptor, if it has one. It returns io.EOF once the shim has exited.
 func Receive(socket int) (m Message, fd int, err error) {
 	body, oob := []byte{0}, make([]byte, unix.CmsgSpace(4))
 	var n, oobn int
 	for err = unix.EINTR; err == unix.EINTR; {
-		// The size comes first, so that a wait holds no memory.
+		// Peek at the size first, so that no buffer is held while waiting.
 		if n, _, _, _, err = unix.Recvmsg(socket, body, nil, unix.MSG_PEEK|unix.MSG_TRUNC); err == nil && n > 0 {
 			body = make([]byte, min(n, maxMessage))
 			n, oobn, _, _, err = unix.Recvmsg(socket, body, oob, unix.MSG_CMSG_CLOEXEC)
@@ -80,8 +77,8 @@ func Receive(socket int) (m Message, fd int, err error) {
 	if n == 0 {
 		return m, -1, io.EOF
 	}
-	if err := json.Unmarshal(body[:n], &m); err != nil || m.bare() {
-		return m, -1, err
+	if err := json.Unmarshal(body[:n], &m); err != nil || m.Rules != nil || m.Remove != "" {
+		return m, -1, err // Rules and Remove come without a descriptor.
 	}
 	rights, err := unix.ParseSocketControlMessage(oob[:oobn])
 	if err != nil || len(rights) != 1 {

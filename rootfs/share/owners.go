@@ -9,17 +9,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// overflowID stands for an owner that has no mapping.
+// overflowID is the ID of an owner that has no mapping.
 const overflowID = 65534
 
-// Owners maps the users and groups on a disk to those that the guest's kernel sees.
+// Owners maps the users and groups on a disk to the IDs that the guest's kernel sees.
 type Owners struct {
 	UIDs, GIDs []specs.LinuxIDMapping
 	// Recursive maps the mounts below the share's source too.
 	Recursive bool
 }
 
-// Map returns the owner of a file as the guest sees it. A nil receiver maps each to itself.
+// Map returns the owner of a file as the guest sees it. A nil receiver changes nothing.
 func (o *Owners) Map(uid, gid uint32) (uint32, uint32) {
 	if o == nil {
 		return uid, gid
@@ -44,7 +44,7 @@ func formatMappings(mappings []specs.LinuxIDMapping) string {
 	return strings.Join(parts, ",")
 }
 
-// mapOwners changes a detached mount.
+// mapOwners turns a detached mount into an ID-mapped mount.
 func (s *Server) mapOwners(mount int, o *Owners) error {
 	if o == nil {
 		return nil

@@ -8,6 +8,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"slices"
 	"strconv"
 	"sync"
 	"syscall"
@@ -22,45 +24,45 @@ import (
 type Share struct {
 	Export
 	Source string
-	// Target is where the container has it.
+	// Target is the path at which the container mounts the share.
 	Target string
-	// Container names the one whose Target that is.
+	// Container is the ID of the container that mounts the share.
 	Container string
-	// Common marks a share that a pod's containers use in place of their own. No protected path is looked for in it:
-	// their own shares lead to the same files.
+	// Common marks a share that a pod's containers use in place of their own shares. Protected paths are not resolved in it,
+	// because the containers' own shares lead to the same files.
 	Common   bool
 	ReadOnly bool
 	// Recursive includes the mounts below Source.
 	Recursive bool
-	// Mount, unless it is zero, is the ID of the mount whose top Source must be.
+	// Mount, if it is not zero, is the ID of the mount whose top Source must be.
 	Mount int
-	// Covers are the container's other mounts in this share.
+	// Covers lists the container's other mounts inside this share.
 	Covers []Cover
 	// Provided marks a file that agentvm itself gives the container, which no policy hides.
 	Provided bool
-	// RealTarget is Target without links, once Covers has been filled in.
+	// RealTarget is Target with symbolic links resolved. It is set together with Covers.
 	RealTarget string `json:"-"`
 	// Owners is set for an ID-mapped mount.
 	Owners *Owners `json:"-"`
 }
 
-// Options is what a file server is started from.
+// Options configures a file server.
 type Options struct {
 	Binary string
-	// UID is the server's own user, whose inotify quota no other process shares.
+	// UID is the server's dedicated user, so that no other process shares its inotify quota.
 	UID int
 	// GuestMemory bounds how many files an honest guest can remember.
 	GuestMemory int64
 	// Launch starts a command in the sandbox's cgroup.
 	Launch func(*exec.Cmd) error
-	// UserNamespace makes one with the mappings, each as CONTAINER:HOST:SIZE[,…].
+	// UserNamespace creates a user namespace with the given mappings, each as CONTAINER:HOST:SIZE[,…].
 	UserNamespace func(uids, gids string) (*os.File, error)
-	// OnDenial, if set, hears of refused requests, one at a time. Those that it cannot keep up with are dropped.
+	// OnDenial, if set, is called for each refused request, one at a time. Denials are dropped if it cannot keep up.
 	OnDenial func(Denial)
 }
 
-// Overhead is the most memory that the server of a guest needs. It keeps a node for each inode in the guest's
-// cache, at a quarter of the guest's own cost.
+// Overhead is the most memory that a guest's file server needs. The server keeps a node for each inode in the guest's cache, at a
+// quarter of the guest's cost.
 func Overhead(guestMemory int64) int64 {
 	return 48<<20 + guestMemory/4
 }
@@ -72,10 +74,10 @@ type Server struct {
 	control *os.File
 	output  *tail.Buffer
 	done    chan struct{}
-	answers chan Report // closed when the server has said its last
+	answers chan Report // closed when the control socket ends
 
-	mu    sync.Mutex // held from a message to its answer
-	rules Rules
+	mu    sync.Mutex // held from a message until its answer
+	rules Rules      // guarded by mu
 }
 
 // Start launches a server with nothing to serve, and does not wait for it.
@@ -92,7 +94,7 @@ func Start(o Options) (*Server, error) {
 	}
 	s.cmd = &exec.Cmd{
 		Path: o.Binary, Args: []string{o.Binary, strconv.Itoa(o.UID), strconv.FormatInt(o.GuestMemory, 10)},
-		Env: lean.Env(1), // It takes a second CPU when it is busy.
+		Env: lean.Env(1), // The server adds a second CPU when it is busy.
 		Dir: "/", Stdout: s.output, Stderr: s.output, ExtraFiles: []*os.File{far},
 		SysProcAttr: &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Setsid: true},
 	}
@@ -107,10 +109,10 @@ func Start(o Options) (*Server, error) {
 	return s, nil
 }
 
-// maxWaitingDenials bounds those that OnDenial has yet to hear of.
+// maxWaitingDenials bounds the denials that are queued for OnDenial.
 const maxWaitingDenials = 256
 
-// listen reads reports until the server has gone. It waits for nothing else, so no denial holds up an answer.
+// listen reads reports until the server exits. It never waits for onDenial, so a denial cannot delay an answer.
 func (s *Server) listen(onDenial func(Denial)) {
 	defer close(s.answers)
 	denials := make(chan Denial, maxWaitingDenials)
@@ -131,23 +133,23 @@ func (s *Server) listen(onDenial func(Denial)) {
 		switch {
 		case json.Unmarshal(body[:n], &r) != nil:
 		case r.Denial != nil:
-			offer(denials, *r.Denial)
+			trySend(denials, *r.Denial)
 		default:
-			offer(s.answers, r)
+			trySend(s.answers, r)
 		}
 	}
 }
 
-func offer[T any](to chan<- T, value T) {
+func trySend[T any](to chan<- T, value T) {
 	select {
 	case to <- value:
 	default:
 	}
 }
 
-// Add gives the server a private copy of the mount at a share's source, to serve from the next Enforce or Settle on.
-// It can reach nothing above that, and the host's kernel enforces ReadOnly. Where a writable share has the same files
-// at that place, the server does.
+// Add gives the server a private copy of the mount at a share's source, which it serves from the next Enforce or Settle. The
+// server can reach nothing above the source. The host's kernel enforces ReadOnly, except where a writable share contains the same
+// files at the same path: there the server enforces it.
 func (s *Server) Add(share Share) error {
 	fd, err := share.clone()
 	if err != nil {
@@ -195,18 +197,50 @@ func (s Share) clone() (int, error) {
 	return unix.OpenTree(source, "", flags)
 }
 
-// IsTopOfMount reports whether a path leads to the top of the mount with an ID from the mount table.
+// IsTopOfMount reports whether a path leads to the top of the mount that has this ID in the mount table.
 func IsTopOfMount(dirFD int, path string, id int) bool {
 	var st unix.Statx_t
 	err := unix.Statx(dirFD, path, unix.AT_EMPTY_PATH|unix.AT_NO_AUTOMOUNT, unix.STATX_MNT_ID, &st)
 	return err == nil && st.Mnt_id == uint64(id) && st.Attributes&unix.STATX_ATTR_MOUNT_ROOT != 0
 }
 
-// Remove returns once the server has let go of a share. What the guest has open in it becomes stale.
+// IsGenerated reports whether the host's kernel generates the files of a filesystem type as they are read. Most such files report
+// no size, so a guest's kernel would treat them as empty.
+func IsGenerated(filesystem int64) bool {
+	return slices.Contains([]int64{
+		unix.PROC_SUPER_MAGIC, unix.SYSFS_MAGIC, unix.CGROUP_SUPER_MAGIC, unix.CGROUP2_SUPER_MAGIC, unix.DEBUGFS_MAGIC,
+		unix.TRACEFS_MAGIC, unix.SECURITYFS_MAGIC,
+	}, filesystem)
+}
+
+// Remove returns once the server has closed a share. Files that the guest has open in the share become stale.
 func (s *Server) Remove(name string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.ask(Message{Remove: name}, nil)
+}
+
+// Save replaces a file's contents with the state that a later server needs to serve the same guest. The guest must be stopped,
+// with no request pending. The server keeps working afterwards, even if Save fails.
+func (s *Server) Save(to *os.File) error { return s.askWithFile("save", Message{Save: true}, to) }
+
+// Load restores the state that Save wrote. Call it after the shares have been added and settled, and before Attach. If it fails,
+// the server can only be closed.
+//
+// Each saved share is matched to an added share with the same Target and Root. The guest keeps using the saved name, while Remove
+// takes the new name. The notices that invalidate the guest's cache are sent before the first reply.
+func (s *Server) Load(from *os.File) error {
+	return s.askWithFile("restore", Message{Load: true}, from)
+}
+
+func (s *Server) askWithFile(action string, m Message, file *os.File) error {
+	defer runtime.KeepAlive(file)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.ask(m, unix.UnixRights(int(file.Fd()))); err != nil {
+		return fmt.Errorf("%s the file server: %w", action, err)
+	}
+	return nil
 }
 
 // ask sends a message and waits for its answer. The caller holds mu.
@@ -225,8 +259,8 @@ func (s *Server) ask(m Message, rights []byte) error {
 	return nil
 }
 
-// Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy. A later
-// connection replaces it, and carries on the same stream.
+// Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy. A later call replaces
+// the connection, and continues the same stream.
 func (s *Server) Attach(conn syscall.Conn) error {
 	raw, err := conn.SyscallConn()
 	if err != nil {
@@ -259,7 +293,7 @@ func (s *Server) Err() error {
 	return fmt.Errorf("the file server ended (%s)", s.cmd.ProcessState)
 }
 
-// Kill ends the server. It buffers no data, so every write that it answered is kept.
+// Kill kills the server. The server buffers no data, so no write that it has answered is lost.
 func (s *Server) Kill() {
 	_ = s.cmd.Process.Kill() // It may have exited.
 }

@@ -1,7 +1,7 @@
 // Package mux carries many connections over one serial port, for a VM that has no vsock.
 //
-// It has no flow control, because everything that it carries always drains its connection. Unlike the usual
-// multiplexers it can be reset at a known byte, so that a guest saved after Reset can meet a new host.
+// It has no flow control, because every protocol that it carries always drains its connection. Unlike the usual multiplexers, it
+// can be reset at a known byte, so that a guest saved after Reset can connect to a new host.
 package mux
 
 import (
@@ -23,25 +23,25 @@ const (
 	kindReset
 
 	headerSize = 9
-	recordSize = 32 << 10 // the most that the guest's driver takes in one write
+	recordSize = 32 << 10 // the most that the guest's driver accepts in one write
 )
 
 // Session is one end of the port.
 type Session struct {
 	port    io.ReadWriter
-	writing sync.Mutex
+	writing sync.Mutex // serializes writes to port; taken before mu
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards conns and lastID
 	conns  map[uint32]net.Conn
 	lastID uint32
 
 	accept func(net.Conn) // nil on the host
 	resets chan struct{}
-	ended  atomic.Bool // set before the last connections are closed, and done after that
+	ended  atomic.Bool // set before the last connections are closed; done is closed afterwards
 	done   chan struct{}
 }
 
-// NewHost starts the end that opens connections. It ends when port fails.
+// NewHost starts the host's end, which opens the connections. The session ends when port fails.
 func NewHost(port io.ReadWriter) *Session {
 	s := newSession(port)
 	go s.run() //nolint:errcheck // Every connection closes, which is how the host's callers learn of it.
@@ -59,8 +59,8 @@ func newSession(port io.ReadWriter) *Session {
 	return &Session{port: port, conns: map[uint32]net.Conn{}, resets: make(chan struct{}, 1), done: make(chan struct{})}
 }
 
-// Open joins conn to a new connection in the guest. The session closes conn when either side ends. Open does not wait for
-// the port, which a guest can leave unread.
+// Open connects conn to a new connection in the guest, and closes conn when either side ends. Open does not wait for the port,
+// because a guest can leave the port unread.
 func (s *Session) Open(conn net.Conn) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -84,7 +84,7 @@ func (s *Session) Open(conn net.Conn) error {
 // Reset closes every connection, and returns once the port is silent in both directions.
 func (s *Session) Reset(ctx context.Context) error {
 	s.dropAll()
-	go s.signal(kindReset, 0) //nolint:errcheck // A port that fails ends the session.
+	go s.sendReset() //nolint:errcheck // A port that fails ends the session.
 	select {
 	case <-s.resets:
 		return nil
@@ -122,7 +122,7 @@ func (s *Session) handle(kind byte, id uint32, payload []byte) error {
 	switch {
 	case kind == kindData:
 		if conn := s.lookup(id); conn != nil {
-			_, _ = conn.Write(payload) // Its pump sees the same failure, and tells the peer.
+			_, _ = conn.Write(payload) // The connection's pump sees the same failure, and tells the peer.
 		}
 	case kind == kindClose:
 		s.drop(id, s.lookup(id))
@@ -135,7 +135,7 @@ func (s *Session) handle(kind byte, id uint32, payload []byte) error {
 		go s.accept(far)
 	case kind == kindReset && s.accept != nil:
 		s.dropAll()
-		return s.signal(kindReset, 0)
+		return s.sendReset()
 	case kind == kindReset:
 		select {
 		case s.resets <- struct{}{}:
@@ -147,7 +147,7 @@ func (s *Session) handle(kind byte, id uint32, payload []byte) error {
 	return nil
 }
 
-// pump sends what is written to a connection, until it closes.
+// pump forwards a connection's data to the port, until the connection closes.
 func (s *Session) pump(id uint32, conn net.Conn) {
 	defer s.drop(id, conn)
 	buf := make([]byte, recordSize)
@@ -163,18 +163,17 @@ func (s *Session) pump(id uint32, conn net.Conn) {
 	}
 }
 
-// send writes a record, and reports whether its connection lives. That is checked under the lock, so that nothing follows a
-// reset.
+// send writes a record if its connection is still open. It checks that under the write lock, so no record follows a reset.
 func (s *Session) send(kind byte, id uint32, conn net.Conn, record []byte) bool {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	return s.lookup(id) == conn && s.write(kind, id, record) == nil
 }
 
-func (s *Session) signal(kind byte, id uint32) error {
+func (s *Session) sendReset() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	return s.write(kind, id, make([]byte, headerSize))
+	return s.write(kindReset, 0, make([]byte, headerSize))
 }
 
 // write fills in the header at the start of record, and sends it.
@@ -192,7 +191,7 @@ func (s *Session) lookup(id uint32) net.Conn {
 	return s.conns[id]
 }
 
-// drop closes conn, unless its number has passed to another since a reset.
+// drop closes conn, unless a reset has since given its number to another connection.
 func (s *Session) drop(id uint32, conn net.Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -20,14 +20,14 @@ const (
 	headerSize = 13
 	maxPayload = 64<<10 - headerSize // a frame fits one vsock packet
 
-	// ackEvery keeps acknowledgements out of small exchanges, where each would double the packets.
+	// ackEvery keeps acknowledgements out of small exchanges, where they would double the number of packets.
 	ackEvery = Window / 4
 
-	// closeGrace is how long a closed stream tries to tell a peer that does not read.
+	// closeGrace is how long a closed stream keeps trying to send kindClose to a peer that does not read.
 	closeGrace = 5 * time.Second
 )
 
-// link is one connection, and what has been said on it. Its fields are under the stream's lock.
+// link is one connection, and what has been sent on it. Its fields are guarded by Stream.mu.
 type link struct {
 	conn    io.ReadWriteCloser
 	wake    sync.Cond
@@ -40,8 +40,8 @@ func (l *link) expire() {
 	time.AfterFunc(closeGrace, func() { _ = l.conn.Close() })
 }
 
-// Attach continues the stream on conn, in place of any earlier connection. The stream closes conn when it is done
-// with it, and closing must interrupt its Read and Write.
+// Attach continues the stream on conn, replacing any earlier connection. The stream closes conn when it no longer needs it, and
+// closing conn must interrupt its Read and Write.
 func (s *Stream) Attach(conn io.ReadWriteCloser) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -81,7 +81,7 @@ func (s *Stream) send(l *link) {
 		_, err := l.conn.Write(frame)
 		s.mu.Lock()
 		if err != nil {
-			return // The receiver detaches, once it has read what the peer sent before it left.
+			return // receive detaches the link, once it has read everything that the peer sent.
 		}
 		if frame[0] == kindClose {
 			s.detach(l)
@@ -92,7 +92,7 @@ func (s *Stream) send(l *link) {
 // nextFrame appends the most urgent frame to buf, if any is due.
 func (s *Stream) nextFrame(l *link, buf []byte) []byte {
 	l.sent = max(l.sent, s.outStart)
-	end := s.outStart + uint64(s.out.len())
+	end := s.outStart + uint64(s.out.Len())
 	allowed := min(end, s.outStart+Window)
 	switch {
 	case s.err != nil:
@@ -103,11 +103,11 @@ func (s *Stream) nextFrame(l *link, buf []byte) []byte {
 	case l.sent < allowed:
 		offset := l.sent
 		l.sent = min(allowed, offset+maxPayload)
-		return appendFrame(buf, kindData, offset, s.out.bytes()[offset-s.outStart:l.sent-s.outStart])
+		return appendFrame(buf, kindData, offset, s.out.Bytes()[offset-s.outStart:l.sent-s.outStart])
 	case s.outEOF && !l.sentEOF && l.sent == end:
 		l.sentEOF = true
 		return appendFrame(buf, kindEOF, end, nil)
-	case s.leaving && l.sentEOF:
+	case s.closeAfterEOF && l.sentEOF:
 		s.fail(ErrClosed)
 		s.changed.Broadcast()
 		return appendFrame(buf, kindClose, 0, nil)
@@ -144,12 +144,12 @@ func (s *Stream) receive(l *link) {
 			return
 		}
 		if size == maxPayload {
-			runtime.Gosched() // More is on its way. A reader that takes this first keeps the queue small.
+			runtime.Gosched() // More data is on its way. Letting the reader run first keeps the queue small.
 		}
 	}
 }
 
-// accept applies one frame, and reports whether the link is still of use.
+// accept applies one frame, and reports whether to keep reading from the link.
 func (s *Stream) accept(l *link, kind byte, offset uint64, payload []byte) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -160,20 +160,20 @@ func (s *Stream) accept(l *link, kind byte, offset uint64, payload []byte) bool 
 		return kind != kindClose // Keep draining until the peer has been told.
 	}
 	defer s.changed.Broadcast()
-	arrived := s.inStart + uint64(s.in.len())
+	arrived := s.inStart + uint64(s.in.Len())
 	switch {
 	case kind == kindData && offset <= arrived:
 		fresh := payload[min(arrived-offset, uint64(len(payload))):]
-		if s.in.len()+len(fresh) > Window || s.inEOF && len(fresh) > 0 {
+		if s.in.Len()+len(fresh) > Window || s.inEOF && len(fresh) > 0 {
 			s.fail(ErrProtocol)
 			break
 		}
-		s.in.add(fresh)
+		s.in.Write(fresh)
 	case kind == kindEOF && offset == arrived:
 		s.inEOF = true
-	case kind == kindAck && offset <= s.outStart+uint64(s.out.len()):
+	case kind == kindAck && offset <= s.outStart+uint64(s.out.Len()):
 		if offset > s.outStart {
-			s.out.drop(int(offset - s.outStart))
+			s.out.Next(int(offset - s.outStart))
 			s.outStart = offset
 			l.wake.Signal()
 		}

@@ -7,9 +7,12 @@
 package stream
 
 import (
+	"bytes"
 	"errors"
 	"io"
+	"net"
 	"sync"
+	"time"
 )
 
 // Window is how far a writer may run ahead of the peer's reader.
@@ -25,24 +28,24 @@ var (
 // Stream is one end. Without a connection, reads and writes wait for Attach. Methods may be called concurrently,
 // but concurrent Writes may interleave.
 type Stream struct {
-	// OnUse, if it is set before any use, is called for each Write and CloseWrite, and for each Read that has data. It
-	// may not block. needsPeer is true for a write, and for the read that clears a backlog behind which the peer may be waiting.
+	// OnUse is called for each Write and CloseWrite, and for each Read that returns data. It must be set before any use, and must
+	// not block. needsPeer is true for a write, and for the read that clears a backlog on which the peer may be waiting.
 	OnUse func(needsPeer bool)
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	changed sync.Cond
 	link    *link
 	err     error
 	done    chan struct{}
 
-	out      queue  // written, and not yet consumed by the peer
-	outStart uint64 // the offset of out's first byte
-	outLimit int
-	outEOF   bool
-	leaving  bool // close once EOF has been sent
+	out           bytes.Buffer // written, and not yet consumed by the peer
+	outStart      uint64       // the offset of out's first byte
+	outLimit      int
+	outEOF        bool
+	closeAfterEOF bool // close once EOF has been sent
 
-	in      queue  // arrived, and not yet read
-	inStart uint64 // the offset of in's first byte
+	in      bytes.Buffer // arrived, and not yet read
+	inStart uint64       // the offset of in's first byte
 	inEOF   bool
 	backlog bool // whether in has been half full since it was last empty
 }
@@ -58,7 +61,7 @@ func New() *Stream {
 func (s *Stream) Read(p []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.in.len() == 0 {
+	for s.in.Len() == 0 {
 		switch {
 		case s.inEOF:
 			return 0, io.EOF
@@ -67,11 +70,10 @@ func (s *Stream) Read(p []byte) (int, error) {
 		}
 		s.changed.Wait()
 	}
-	s.backlog = s.backlog || s.in.len() >= Window/2
-	n := copy(p, s.in.bytes())
-	s.in.drop(n)
-	s.used(s.backlog && s.in.len() == 0)
-	s.backlog = s.backlog && s.in.len() > 0
+	s.backlog = s.backlog || s.in.Len() >= Window/2
+	n := copy(p, s.in.Next(len(p)))
+	s.used(s.backlog && s.in.Len() == 0)
+	s.backlog = s.backlog && s.in.Len() > 0
 	s.inStart += uint64(n)
 	if s.link != nil && s.ackDue(s.link) {
 		s.link.wake.Signal()
@@ -92,12 +94,12 @@ func (s *Stream) Write(p []byte) (int, error) {
 		case s.outEOF:
 			return written, io.ErrClosedPipe
 		}
-		n := min(len(p)-written, s.outLimit-s.out.len())
+		n := min(len(p)-written, s.outLimit-s.out.Len())
 		if n == 0 {
 			s.changed.Wait()
 			continue
 		}
-		s.out.add(p[written : written+n])
+		s.out.Write(p[written : written+n])
 		written += n
 		if s.link != nil {
 			s.link.wake.Signal()
@@ -106,16 +108,16 @@ func (s *Stream) Write(p []byte) (int, error) {
 	return written, nil
 }
 
-// Overdraw lets Write queue n more bytes than the window, for a writer that must finish without the peer.
-func (s *Stream) Overdraw(n int) {
+// ExtendWindow lets Write queue n more bytes than Window, for a writer that must finish without waiting for the peer.
+func (s *Stream) ExtendWindow(n int) {
 	s.update(func() { s.outLimit += n })
 }
 
-// Trim lets go of the room that a burst has left in the queues.
+// Trim frees the spare capacity that a burst has left in the buffers.
 func (s *Stream) Trim() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.in, s.out = queue{buf: append([]byte(nil), s.in.bytes()...)}, queue{buf: append([]byte(nil), s.out.bytes()...)}
+	s.in, s.out = *bytes.NewBuffer(append([]byte(nil), s.in.Bytes()...)), *bytes.NewBuffer(append([]byte(nil), s.out.Bytes()...))
 }
 
 // CloseWrite sends EOF after what has been written.
@@ -159,28 +161,56 @@ func (s *Stream) fail(err error) {
 		return
 	}
 	s.err = err
-	s.out = queue{}
+	s.out = bytes.Buffer{}
 	close(s.done)
 	if s.link != nil {
 		s.link.expire()
 	}
 }
 
-// queue is a FIFO of bytes that reuses its array.
-type queue struct {
-	buf   []byte
-	start int
+// Splice copies between the stream and conn until both directions have ended, and then closes both. The directions end
+// independently, and a failure resets conn. After conn's EOF, the stream's peer may have gone for good, so Splice also resets
+// conn if the stream then stays idle for idleTimeout.
+func (s *Stream) Splice(conn *net.TCPConn, idleTimeout time.Duration) {
+	abort := func() { _, _, _ = conn.SetLinger(0), conn.Close(), s.Close() } // Either may be closed already.
+	sent := make(chan struct{})
+	go func() {
+		defer close(sent)
+		if _, err := io.Copy(s, conn); err != nil {
+			abort()
+		}
+		s.CloseWrite()
+	}()
+	go func() {
+		<-sent
+		if s.waitIdle(idleTimeout) {
+			abort()
+		}
+	}()
+	if _, err := io.Copy(conn, s); err != nil || conn.CloseWrite() != nil {
+		abort()
+	}
+	select {
+	case <-sent:
+	case <-s.done:
+	}
+	_ = conn.Close()
+	s.update(func() { s.closeAfterEOF = true })
 }
 
-func (q *queue) len() int      { return len(q.buf) - q.start }
-func (q *queue) bytes() []byte { return q.buf[q.start:] }
-func (q *queue) drop(n int)    { q.start += n }
-
-func (q *queue) add(p []byte) {
-	// Sliding only when half is spent keeps the cost of a byte constant.
-	if q.start >= q.len() {
-		q.buf = q.buf[:copy(q.buf, q.bytes())]
-		q.start = 0
+// waitIdle waits until nothing has been read for idleTimeout, and returns true, or until the stream has ended.
+func (s *Stream) waitIdle(idleTimeout time.Duration) bool {
+	for before := ^uint64(0); ; {
+		var read uint64
+		s.update(func() { read = s.inStart })
+		if read == before {
+			return true
+		}
+		before = read
+		select {
+		case <-s.done:
+			return false
+		case <-time.After(idleTimeout):
+		}
 	}
-	q.buf = append(q.buf, p...)
 }

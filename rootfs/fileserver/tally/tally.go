@@ -1,6 +1,6 @@
-// Package tally counts the FUSE requests that a file server gets, where root can read them from outside.
+// Package tally counts the FUSE requests that a file server receives, so that root can read the counts from another process.
 //
-// The counts are in a memory file of the server's, so counting takes no system call and reading does not wake it.
+// The counts live in a memfd of the server, so counting needs no system call and reading does not wake the server.
 package tally
 
 import (
@@ -25,10 +25,10 @@ const (
 	opcodes  = 64
 )
 
-// Counter has a count for each opcode. Those beyond it are counted as opcode 0, which FUSE does not use.
+// Counter holds a count for each opcode. Larger opcodes are counted as opcode 0, which FUSE does not use.
 type Counter [opcodes]atomic.Uint64
 
-// Publish returns a counter that Open finds for as long as this process lives.
+// Publish creates a counter that Open can find for as long as this process lives.
 func Publish() (*Counter, error) {
 	fd, err := unix.MemfdCreate(fileName, unix.MFD_CLOEXEC)
 	if err != nil {
@@ -53,7 +53,7 @@ func (c *Counter) Add(opcode fuselink.Opcode) {
 	c[opcode].Add(1)
 }
 
-// Meter reads another process's counter, also after that has exited.
+// Meter reads another process's counter, even after that process has exited.
 type Meter struct{ file *os.File }
 
 // Open finds the counter of a file server.
@@ -72,7 +72,7 @@ func Open(pid int) (*Meter, error) {
 	return nil, fmt.Errorf("process %d counts no requests", pid)
 }
 
-// Close lets go of the counter.
+// Close releases the counter.
 func (m *Meter) Close() error { return m.file.Close() }
 
 // Read returns the requests since the server started.
@@ -101,17 +101,18 @@ func (m *Meter) During(work func() error) (Counts, error) {
 	}
 	counts, err := m.Read()
 	for opcode := range counts {
-		if counts[opcode] -= before[opcode]; counts[opcode] == 0 {
+		counts[opcode] -= before[opcode]
+		if counts[opcode] == 0 {
 			delete(counts, opcode)
 		}
 	}
 	return counts, err
 }
 
-// Counts are requests by opcode.
+// Counts is the number of requests for each opcode.
 type Counts map[fuselink.Opcode]int
 
-// Total includes those that get no reply, such as FORGET.
+// Total sums all requests, including requests that get no reply, such as FORGET.
 func (c Counts) Total() (total int) {
 	for _, n := range c {
 		total += n
@@ -119,7 +120,7 @@ func (c Counts) Total() (total int) {
 	return total
 }
 
-// String lists the most frequent first.
+// String lists the counts, most frequent first.
 func (c Counts) String() string {
 	var parts []string
 	for _, opcode := range slices.SortedFunc(maps.Keys(c), func(a, b fuselink.Opcode) int { return cmp.Or(c[b]-c[a], cmp.Compare(a, b)) }) {

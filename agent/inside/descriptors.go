@@ -17,7 +17,7 @@ func descriptorsOf(pid int) []string {
 	return paths
 }
 
-// CheckNotUsing names a file of a filesystem that a process has open or mapped, or works in.
+// CheckNotUsing fails if a process has a file on device open or mapped, or uses it as its root or working directory.
 func CheckNotUsing(pid int, device uint64) error {
 	using := func(path string) error {
 		name, _ := os.ReadFile(procOf(pid) + "/comm")
@@ -30,7 +30,7 @@ func CheckNotUsing(pid int, device uint64) error {
 			return using(path)
 		}
 	}
-	maps, _ := os.ReadFile(procOf(pid) + "/maps") // A zombie has none.
+	maps, _ := os.ReadFile(procOf(pid) + "/maps") // A zombie has no mappings.
 	spelled := fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device))
 	for line := range strings.Lines(string(maps)) {
 		if fields := strings.Fields(line); len(fields) > 5 && fields[3] == spelled {
@@ -40,8 +40,8 @@ func CheckNotUsing(pid int, device uint64) error {
 	return nil
 }
 
-// ResetConnections ends a process's TCP connections, apart from those over loopback. They belong to the container that it
-// was saved from, and it would otherwise wait minutes to find that out.
+// ResetConnections resets a process's TCP connections, except over loopback. They belong to the container that was saved, and the
+// restored process would otherwise wait minutes for them to time out.
 func ResetConnections(pid int) {
 	process, err := unix.PidfdOpen(pid, 0)
 	if err != nil {
@@ -55,7 +55,7 @@ func ResetConnections(pid int) {
 		number, _ := strconv.Atoi(filepath.Base(link))
 		if socket, err := unix.PidfdGetfd(process, number, 0); err == nil {
 			if protocol, _ := unix.GetsockoptInt(socket, unix.SOL_SOCKET, unix.SO_PROTOCOL); protocol == unix.IPPROTO_TCP && hasRemotePeer(socket) {
-				var nowhere unix.RawSockaddr // Its family is AF_UNSPEC.
+				var nowhere unix.RawSockaddr // Connecting to AF_UNSPEC resets a TCP socket.
 				_, _, _ = unix.Syscall(unix.SYS_CONNECT, uintptr(socket), uintptr(unsafe.Pointer(&nowhere)), unsafe.Sizeof(nowhere))
 			}
 			_ = unix.Close(socket)

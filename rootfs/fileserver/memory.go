@@ -1,0 +1,108 @@
+package fileserver
+
+import (
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
+)
+
+const (
+	// idleAfter is how long the server must be without work before it returns memory to the host.
+	idleAfter = time.Second
+	// busyAfter is how many requests and events earn a second CPU. Starting a container takes far fewer.
+	busyAfter = 256
+	// worthCollecting is the least garbage for which an idle server runs the collector.
+	worthCollecting = 256 << 10
+)
+
+// runtimeTuner sizes Go's runtime to the load. An idle server uses one CPU, and has no spare memory and no timer. Its garbage
+// collector is off, because it would otherwise run every two minutes.
+type runtimeTuner struct {
+	release func() // drops buffers
+
+	mu         sync.Mutex // guards the fields below
+	awake      bool
+	work, seen int
+	collected  uint64 // the total bytes allocated as of the last collection
+}
+
+// noteWork is called for each request, event and control message.
+func (t *runtimeTuner) noteWork() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.awake {
+		t.awake, t.work, t.seen = true, 0, 0
+		if t.collected > 0 {
+			debug.SetGCPercent(100)
+		}
+		time.AfterFunc(idleAfter, t.checkIdle)
+	}
+	t.work++
+	if t.work == busyAfter {
+		runtime.GOMAXPROCS(min(2, runtime.NumCPU()))
+	}
+}
+
+func (t *runtimeTuner) checkIdle() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.work != t.seen {
+		t.seen = t.work
+		time.AfterFunc(idleAfter, t.checkIdle)
+		return
+	}
+	t.awake = false
+	t.release()
+	runtime.GOMAXPROCS(1)
+	debug.SetGCPercent(-1)
+	// A collection takes time in proportion to the heap, so a large heap waits for more garbage.
+	var memory runtime.MemStats
+	runtime.ReadMemStats(&memory)
+	if t.collected == 0 || memory.TotalAlloc-t.collected > max(worthCollecting, memory.HeapAlloc/4) {
+		t.collected = memory.TotalAlloc
+		debug.FreeOSMemory()
+	}
+}
+
+// messageBuffer holds one request and its reply. It is mapped outside the heap, so its untouched pages cost nothing.
+type messageBuffer []byte
+
+func (e messageBuffer) in() []byte  { return e[:fuselink.MaxMessage:fuselink.MaxMessage] }
+func (e messageBuffer) out() []byte { return e[fuselink.MaxMessage:] }
+
+// bufferPool holds the unused buffers, and hands out the most recently used buffer first.
+type bufferPool struct {
+	mu    sync.Mutex
+	spare []messageBuffer // guarded by mu
+}
+
+func (t *bufferPool) get() (messageBuffer, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if last := len(t.spare) - 1; last >= 0 {
+		e := t.spare[last]
+		t.spare = t.spare[:last]
+		return e, nil
+	}
+	return unix.Mmap(-1, 0, 2*fuselink.MaxMessage, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+}
+
+func (t *bufferPool) put(e messageBuffer) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.spare = append(t.spare, e)
+}
+
+func (t *bufferPool) free() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, e := range t.spare {
+		_ = unix.Munmap(e) // It fails only for memory that is not mapped.
+	}
+	t.spare = nil
+}
