@@ -10,16 +10,16 @@ import (
 	"github.com/agentvm/agentvm/internal/host/capture"
 )
 
-// captureSize is that of each part of a policy's capture.
+// captureSize is the size at which a policy's capture file is rotated.
 const captureSize = 32 << 20
 
 // setCapture starts or stops the capture that a policy asks for. Starting needs a thread in the namespace.
 func (e *Enforcer) setCapture(wanted bool) error {
-	if running := e.capture; !wanted && running != nil {
-		e.capture = nil
-		return running.Close()
+	if stop := e.stopCapture; !wanted && stop != nil {
+		e.stopCapture = nil
+		return stop()
 	}
-	if !wanted || e.capture != nil {
+	if !wanted || e.stopCapture != nil {
 		return nil
 	}
 	file, err := e.log.Open(audit.CaptureFile, captureSize, capture.Header())
@@ -37,10 +37,10 @@ func (e *Enforcer) setCapture(wanted bool) error {
 			log.L.WithError(err).Warnf("the capture is incomplete: %d packets came too fast", lost)
 		}
 	}()
-	e.capture = closerFunc(func() error {
+	e.stopCapture = func() error {
 		tap.Stop()
 		<-done
 		return file.Close()
-	})
+	}
 	return nil
 }

@@ -1,17 +1,16 @@
 // Package enforcer is the privileged half of a sandbox's egress control, which runs in the shim. It holds the policy in
 // force, judges each new connection, keeps the audit log, reads secrets, and runs the gateway.
 //
-// Of what a guest sends it reads only IP and port numbers.
+// It parses nothing from a guest but IP and TCP/UDP headers.
 //
-// Call New and Prepare, Provide before each container is created, Guard before the tap comes up, and Close after the VM
-// ends.
+// Call New and Prepare first, Provide before each container is created, Guard before the tap comes up, and Close after the VM
+// ends. Enforcer.mu is taken before any other lock in this package.
 package enforcer
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/netip"
 	"os"
@@ -32,30 +31,33 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// Host is what a warden needs of its sandbox.
+// Host is what an Enforcer needs from its sandbox.
 type Host struct {
 	Network *network.Namespace
-	// Dir is a directory for the warden's files, which the sandbox removes.
+	// Dir is a directory for the enforcer's files. The sandbox removes it.
 	Dir string
-	// Gateway is the program, which Launch starts in the sandbox's cgroup and namespace, to run as UID.
+	// Gateway is the gateway's executable. Launch starts it in the sandbox's cgroup and namespace, and it drops to UID.
 	Gateway string
 	UID     int
 	Launch  func(*exec.Cmd) error
 	// Protect replaces the sets of protected and of hidden paths.
 	Protect func(protect, hide []string) error
-	// Changed is told the names of the chosen policies, whenever they change.
+	// Changed is called with the names of the chosen policies whenever they change.
 	Changed func(policy string)
-	// Override is the policy that the operator has set in an earlier run, if that still applies. KeepOverride, unless it is
-	// nil, is given each one that is set.
+	// Override is the policy that the operator set during an earlier run, if it still applies. KeepOverride, which may be nil,
+	// stores each new override.
 	Override     string
 	KeepOverride func(policy string) error
 	// Fail ends the sandbox, because its egress can no longer be controlled.
 	Fail func(error)
 }
 
+// queueLength is how many new connections may wait for a verdict.
+const queueLength = 4096
+
 var errStopped = errors.New("the container has stopped")
 
-// Enforcer is one sandbox's.
+// Enforcer applies one sandbox's egress policy: it judges each new connection and supervises the gateway.
 type Enforcer struct {
 	node     settings.Node
 	log      *audit.Log
@@ -65,43 +67,43 @@ type Enforcer struct {
 	secrets  secrets
 	closed   atomic.Bool
 
-	// mu is held through each verdict and each change of policy, so that no connection falls between the two.
-	mu           sync.Mutex
-	host         Host
-	library      *policy.Library
-	choice       policy.Choice
-	override     string
-	stack        policy.Stack
-	chosen       string
-	roots        []byte
-	addresses    []netip.Addr
-	placeholders map[string]string // by credential, for as long as the sandbox lives
-	inUse        map[string]string // the part of those that the present policy has
-	trusted      bool              // whether the guest trusts the gateway
-	inherited    []byte            // the CA of the sandbox's origin
-	resolvConf   string
-	resolvText   []byte // as last read
-	resolvers    resolvers
-	nodeChanges  *network.Watcher
-	nodeUnread   bool // whether the last reading of the node's networks failed
-	newFlows     *rate.Limiter
-	flows        *flows
-	gateway      *gateway
-	capture      io.Closer
-	queue        io.Closer
-	hold         *hold
+	// mu guards the fields below. It is held through each verdict and each policy change, so no connection slips between them.
+	mu             sync.Mutex
+	host           Host
+	library        *policy.Library
+	choice         policy.Choice
+	override       string
+	stack          policy.Stack
+	chosen         string
+	roots          []byte
+	addresses      []netip.Addr
+	placeholders   map[string]string // by credential ID; kept for the sandbox's whole life
+	inUse          map[string]string // the placeholders of the current policy's credentials
+	trusted        bool              // whether the guest trusts the gateway's CA
+	inherited      []byte            // the CA from the template or checkpoint, if any
+	resolvConf     string
+	resolvText     []byte // the content of resolvConf when last read
+	resolvers      resolvers
+	nodeChanges    *network.Watcher
+	nodeReadFailed bool
+	newFlows       *rate.Limiter
+	flows          *flows
+	gateway        *gateway
+	stopCapture    func() error
+	queue          *queue
+	hold           *hold
 }
 
-// New checks a container's choice of policy, and takes nothing yet.
+// New validates a container's choice of policy. It acquires no resources.
 func New(node settings.Node, identity audit.Identity, choice policy.Choice) (*Enforcer, error) {
 	e := &Enforcer{node: node, log: audit.New(node, identity), library: policy.NewLibrary(node), choice: choice, placeholders: map[string]string{}}
 	_, _, err := e.library.Resolve(policy.Request{Choices: []policy.Choice{choice}})
 	return e, err
 }
 
-// Prepare resolves the policy and puts it in force for files. resolvConf is the host's file that the sandbox has at
-// /etc/resolv.conf, if any. Prepare returns a copy for the guest to have in its place: the gateway believes those
-// resolvers, so a guest must not be able to choose them.
+// Prepare resolves the policy and applies its file rules. resolvConf is the host file that the sandbox mounts at
+// /etc/resolv.conf, if any. Prepare returns a copy to mount instead: the gateway trusts the resolvers in the original, so the
+// guest must not be able to edit it.
 func (e *Enforcer) Prepare(host Host, resolvConf string) (guestResolvConf string, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -112,29 +114,21 @@ func (e *Enforcer) Prepare(host Host, resolvConf string) (guestResolvConf string
 	if err := e.findResolvers(); err != nil {
 		return "", err
 	}
-	attachments, err := e.attachments()
-	if err != nil {
+	if _, err := e.apply(e.library, e.override, e.attachments); err != nil {
 		return "", err
 	}
-	r, err := e.resolve(e.library, e.override, attachments)
-	if err != nil {
-		return "", err
-	}
-	if e.trusted = len(r.credentials) > 0 || e.inherited != nil; e.trusted {
+	if e.trusted {
 		if err := e.startGateway(true); err != nil {
 			return "", err
 		}
-		if err := e.passOnAuthority(); err != nil {
+		if err := e.restoreAuthority(); err != nil {
 			return "", err
 		}
-	}
-	if _, err := e.adopt(r); err != nil {
-		return "", err
 	}
 	return filepath.Join(host.Dir, resolvConfCopy), nil
 }
 
-// write makes a file that any of the container's users can read, whatever the shim's umask.
+// write creates a file in Host.Dir that every user in the container can read, whatever the shim's umask.
 func (e *Enforcer) write(name string, content []byte) (string, error) {
 	path := filepath.Join(e.host.Dir, name)
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, content, 0o644)); err != nil {
@@ -143,41 +137,15 @@ func (e *Enforcer) write(name string, content []byte) (string, error) {
 	return path, os.Chmod(path, 0o644)
 }
 
-// Record adds to the sandbox's audit log.
+// Record adds a record to the sandbox's audit log. The answers of an allowed lookup also become known names.
 func (e *Enforcer) Record(r audit.Record) {
 	if r.Event == audit.Lookup && r.Verdict == audit.Allow {
 		e.names.learn(r.Target, r.Answers)
 	}
-	// A resolver asks for both kinds of address at once, and that is one denial.
+	// Clients ask for A and AAAA records together, which is logged as one denial.
 	if r.Event != audit.Lookup || r.Verdict == audit.Allow || !e.repeats.seen(r.Target+" "+r.Protocol+" "+strings.Replace(r.Detail, "AAAA", "A", 1)) {
 		e.log.Add(r)
 	}
-}
-
-// resolution is a policy that has been read and checked, and is not yet in force.
-type resolution struct {
-	stack       policy.Stack
-	chosen      string
-	roots       []byte
-	credentials []*policy.Credential
-}
-
-// resolve adds what the CNI plugin has recorded by now to the container's own choice.
-func (e *Enforcer) resolve(library *policy.Library, override string, attachments map[string]rules.Attachment) (r resolution, err error) {
-	request := policy.Request{Choices: []policy.Choice{e.choice}, Override: override}
-	for _, key := range slices.Sorted(maps.Keys(attachments)) {
-		request.Networks = append(request.Networks, attachments[key].Network)
-		request.Choices = append(request.Choices, attachments[key].Pod)
-	}
-	layers, chosen, err := library.Resolve(request)
-	if err != nil {
-		return r, err
-	}
-	r.stack, r.chosen = policy.Stack{Layers: layers, Imposed: library.Imposed(request), Place: e.stack.Place}, strings.Join(chosen, ",")
-	if r.credentials, err = Available(r.stack.Credentials()); err == nil {
-		r.roots, err = ReadRoots(r.stack.Trust())
-	}
-	return r, err
 }
 
 func (e *Enforcer) attachments() (found map[string]rules.Attachment, err error) {
@@ -188,22 +156,48 @@ func (e *Enforcer) attachments() (found map[string]rules.Attachment, err error) 
 	return found, err
 }
 
-// adopt puts a resolution in force for files and new connections, and returns what the operator should know.
-func (e *Enforcer) adopt(r resolution) (notes []string, err error) {
-	protect, hide := r.stack.Protect(), r.stack.Hide()
-	if e.stack.Layers == nil || !slices.Equal(protect, e.stack.Protect()) || !slices.Equal(hide, e.stack.Hide()) {
+// apply resolves the container's choice of policy together with the CNI plugin's attachments, and puts the result in force
+// for files and new connections. It returns warnings for the operator. If it fails, the previous policy stays in force.
+func (e *Enforcer) apply(library *policy.Library, override string, read func() (map[string]rules.Attachment, error)) (notes []string, err error) {
+	attachments, err := read()
+	if err != nil {
+		return nil, err
+	}
+	request := policy.Request{Choices: []policy.Choice{e.choice}, Override: override}
+	for _, key := range slices.Sorted(maps.Keys(attachments)) {
+		request.Networks = append(request.Networks, attachments[key].Network)
+		request.Choices = append(request.Choices, attachments[key].Pod)
+	}
+	layers, chosen, err := library.Resolve(request)
+	if err != nil {
+		return nil, err
+	}
+	stack := policy.Stack{Layers: layers, Imposed: library.Imposed(request), Place: e.stack.Place}
+	credentials, err := Available(stack.Credentials())
+	if err != nil {
+		return nil, err
+	}
+	roots, err := ReadRoots(stack.Trust())
+	if err != nil {
+		return nil, err
+	}
+	first, protect, hide := e.stack.Layers == nil, stack.Protect(), stack.Hide()
+	if first || !slices.Equal(protect, e.stack.Protect()) || !slices.Equal(hide, e.stack.Hide()) {
 		if err := e.host.Protect(protect, hide); err != nil {
 			return nil, fmt.Errorf("protect paths: %w", err)
 		}
 	}
-	e.stack, e.roots, e.inUse, e.newFlows = r.stack, r.roots, map[string]string{}, nil
+	if first { // A container's trust stores are fixed when it is created.
+		e.trusted = len(credentials) > 0 || e.inherited != nil
+	}
+	e.stack, e.roots, e.inUse, e.newFlows = stack, roots, map[string]string{}, nil
 	if note := e.chooseResolvers(); note != "" {
 		notes = append(notes, note)
 	}
 	if perSecond := e.stack.Limits().ConnectionsPerSecond; perSecond > 0 {
 		e.newFlows = rate.NewLimiter(rate.Limit(perSecond), max(int(perSecond), 1))
 	}
-	for _, c := range r.credentials {
+	for _, c := range credentials {
 		switch known := e.placeholders[c.ID()] != ""; {
 		case !e.trusted:
 			notes = append(notes, fmt.Sprintf("the credential %s is not in use: the container was created without any, so it does not trust the gateway", c.ID()))
@@ -214,15 +208,15 @@ func (e *Enforcer) adopt(r resolution) (notes []string, err error) {
 		}
 		e.inUse[c.ID()] = e.placeholders[c.ID()]
 	}
-	e.secrets.use(r.credentials, e.node)
-	if r.chosen != e.chosen {
-		e.chosen = r.chosen
-		e.host.Changed(r.chosen)
+	e.secrets.use(credentials, e.node)
+	if names := strings.Join(chosen, ","); names != e.chosen {
+		e.chosen = names
+		e.host.Changed(names)
 	}
 	return notes, nil
 }
 
-// Guard starts to judge the guest's connections, and is called again when its networks change. It runs on a thread in
+// Guard starts judging the guest's connections, and is called again when the guest's networks change. It must run on a thread in
 // the sandbox's network namespace.
 func (e *Enforcer) Guard(own []netip.Prefix) error {
 	e.mu.Lock()
@@ -237,15 +231,7 @@ func (e *Enforcer) Guard(own []netip.Prefix) error {
 	for _, prefix := range own {
 		e.addresses, e.stack.Place.Near = append(e.addresses, prefix.Addr()), append(e.stack.Place.Near, prefix.Masked())
 	}
-	attachments, err := rules.Attachments()
-	if err != nil {
-		return err
-	}
-	r, err := e.resolve(e.library, e.override, attachments)
-	if err != nil {
-		return err
-	}
-	notes, err := e.adopt(r)
+	notes, err := e.apply(e.library, e.override, rules.Attachments)
 	if err != nil {
 		return err
 	}
@@ -259,34 +245,26 @@ func (e *Enforcer) Guard(own []netip.Prefix) error {
 	if err := e.enforce(); err != nil {
 		return err
 	}
-	e.queue, err = e.listenForPackets()
+	e.queue, err = openQueue(rules.Queue, queueLength, e.judgePacket, e.queueFailed)
 	return err
 }
 
-// enforce brings the kernel and the gateway up to date. It runs on a thread in the namespace.
+// enforce updates the nftables rules, the capture and the gateway. It must run on a thread in the sandbox's namespace.
 func (e *Enforcer) enforce() error {
 	err := errors.Join(rules.Install(e.stack.Limits().BytesPerSecond), e.setCapture(e.stack.Capture()), e.configureGateway())
 	e.forgetPodsAnswers()
 	return err
 }
 
-// SetPolicy replaces the chosen policy by one that is read now. If it cannot be read, nothing changes.
+// SetPolicy loads the named policy and applies it in place of the chosen policies. If loading fails, nothing changes.
 func (e *Enforcer) SetPolicy(name string) ([]string, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.closed.Load() {
 		return nil, errStopped
 	}
-	attachments, err := e.attachments()
-	if err != nil {
-		return nil, err
-	}
 	library := policy.NewLibrary(e.node)
-	r, err := e.resolve(library, name, attachments)
-	if err != nil {
-		return nil, err
-	}
-	notes, err := e.adopt(r)
+	notes, err := e.apply(library, name, e.attachments)
 	if err != nil {
 		return nil, err
 	}
@@ -313,18 +291,18 @@ func (e *Enforcer) fail(err error) {
 	}
 }
 
-// Close records the connections that were still open, and stops everything. It can be repeated.
+// Close records the connections that were still open, and stops everything. It is safe to call again.
 func (e *Enforcer) Close(ctx context.Context) error {
 	e.closed.Store(true)
 	e.mu.Lock()
 	queue, gateway, flows := e.queue, e.gateway, e.flows
 	e.queue, e.gateway, e.flows = nil, nil, nil
 	err := e.setCapture(false)
-	e.release()
 	if e.nodeChanges != nil {
 		e.nodeChanges.Close()
 	}
 	e.mu.Unlock()
+	e.Release()
 	if queue != nil {
 		err = errors.Join(err, queue.Close())
 	}

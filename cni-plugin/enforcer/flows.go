@@ -19,25 +19,25 @@ import (
 
 const (
 	maxFlows = 32 << 10
-	// The kernel reports the end of a connection only minutes later, so it is asked instead, while any is open. It
-	// keeps one that was reset for ten seconds.
+	// Conntrack reports the end of a connection only minutes later, so it is polled while any connection is open. The slowest
+	// poll is within the ten seconds for which conntrack keeps a connection that was reset.
 	firstPoll, slowestPoll = time.Second, 8 * time.Second
 )
 
-// flows follows the connections that pass unproxied, to record their bytes and to cut them.
+// flows tracks the connections that bypass the gateway, to record their byte counts and to cut them.
 type flows struct {
 	network *network.Namespace
 	record  func(audit.Record)
 
-	mu    sync.Mutex
-	open  map[flow]*openFlow
-	timer *time.Timer
-	pause time.Duration
+	mu       sync.Mutex
+	open     map[flow]*openFlow // guarded by mu
+	timer    *time.Timer        // guarded by mu
+	interval time.Duration      // guarded by mu
 }
 
 type openFlow struct {
 	opened         audit.Record
-	names          []string // of its address, which may be forgotten while it lasts
+	names          []string // the address's names at the start, which may expire while the flow lasts
 	since          time.Time
 	sent, received uint64
 }
@@ -46,8 +46,8 @@ func newFlows(n *network.Namespace, record func(audit.Record)) *flows {
 	return &flows{network: n, record: record, open: map[flow]*openFlow{}}
 }
 
-// has reports whether a flow has only just begun. After that, the same ports are a new connection.
-func (fs *flows) has(f flow) bool {
+// justOpened reports whether a flow began within the last second. After that, the same ports mean a new connection.
+func (fs *flows) justOpened(f flow) bool {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	o := fs.open[f]
@@ -66,10 +66,10 @@ func (fs *flows) add(f flow, names []string, opened audit.Record) bool {
 	fs.open[f] = &openFlow{opened: opened, names: names, since: time.Now()}
 	if fs.timer == nil {
 		fs.timer = time.AfterFunc(firstPoll, fs.poll)
-	} else if fs.pause != firstPoll {
+	} else if fs.interval != firstPoll {
 		fs.timer.Reset(firstPoll)
 	}
-	fs.pause = firstPoll
+	fs.interval = firstPoll
 	return true
 }
 
@@ -85,36 +85,38 @@ func (fs *flows) poll() {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 	fs.refresh()
-	if fs.pause = min(2*fs.pause, slowestPoll); len(fs.open) > 0 {
-		fs.timer.Reset(fs.pause)
+	fs.interval = min(2*fs.interval, slowestPoll)
+	if len(fs.open) > 0 {
+		fs.timer.Reset(fs.interval)
 	}
 }
 
-// refresh takes the kernel's counts, and ends the flows that are over.
+// refresh reads the byte counts from conntrack, and records the flows that have ended.
 func (fs *flows) refresh() {
 	alive := map[flow]bool{}
 	if err := fs.each(func(h *netlink.Handle, f flow, entry *netlink.ConntrackFlow) error {
 		o := fs.open[f]
 		o.sent, o.received = max(o.sent, entry.Forward.Bytes), max(o.received, entry.Reverse.Bytes)
 		tcp, _ := entry.ProtoInfo.(*netlink.ProtoInfoTCP)
-		if alive[f] = tcp == nil || tcp.State != nl.TCP_CONNTRACK_TIME_WAIT && tcp.State != nl.TCP_CONNTRACK_CLOSE; alive[f] {
+		alive[f] = tcp == nil || tcp.State != nl.TCP_CONNTRACK_TIME_WAIT && tcp.State != nl.TCP_CONNTRACK_CLOSE
+		if alive[f] {
 			return nil
 		}
-		// A guest could show the kernel an end that the server never sees, and go on unwatched.
+		// A guest could fake a close that the server never sees, and then keep using the connection unrecorded.
 		return markCut(h, entry)
 	}); err != nil {
 		log.L.WithError(err).Warn("count the bytes of the open connections")
 		return
 	}
 	for f, o := range fs.open {
-		// The kernel may not have a flow yet whose verdict is on its way.
+		// Conntrack may not list a new flow yet, while its verdict is on the way.
 		if stillOpen, seen := alive[f]; !stillOpen && (seen || time.Since(o.since) > firstPoll/2) {
 			fs.end(f)
 		}
 	}
 }
 
-// each visits the kernel's entries for the open flows.
+// each visits the conntrack entries of the open flows.
 func (fs *flows) each(visit func(*netlink.Handle, flow, *netlink.ConntrackFlow) error) error {
 	if len(fs.open) == 0 {
 		return nil
@@ -151,8 +153,8 @@ func flowOf(entry *netlink.ConntrackFlow) flow {
 // MatchConntrackFlow implements netlink.CustomConntrackFilter.
 func (f flow) MatchConntrackFlow(entry *netlink.ConntrackFlow) bool { return flowOf(entry) == f }
 
-// cut ends the open flows that judge denies. It marks them, because one that was merely forgotten would be taken
-// for a new, inbound connection when the server next sent something.
+// cut ends the open flows that judge denies. It marks their conntrack entries instead of deleting them, because the server's next
+// packet would otherwise pass as a new inbound connection.
 func (fs *flows) cut(judge func(flow, []string) audit.Record) error {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
@@ -170,7 +172,7 @@ func (fs *flows) cut(judge func(flow, []string) audit.Record) error {
 		}
 		err := markCut(h, entry)
 		if err == nil && f.protocol == unix.IPPROTO_TCP {
-			_ = poke(f) // The connection is cut either way, and the guest learns so when it next sends.
+			_ = provokeReset(f) // The connection is cut either way, and the guest learns so when it next sends.
 		}
 		return err
 	})

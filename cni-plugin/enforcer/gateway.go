@@ -33,9 +33,8 @@ type gateway struct {
 	timeout, grace time.Duration
 }
 
-// needGateway starts the gateway at the first lookup or proxied connection, so that a sandbox that makes none does
-// not pay for it.
-func (e *Enforcer) needGateway() error {
+// ensureGateway starts the gateway at the first lookup or proxied connection, so that other sandboxes do not pay for it.
+func (e *Enforcer) ensureGateway() error {
 	if e.gateway != nil {
 		return nil
 	}
@@ -56,7 +55,7 @@ func (e *Enforcer) startGateway(decrypts bool) (err error) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Setsid: true}
 	defer func() {
 		for _, f := range cmd.ExtraFiles {
-			_ = f.Close() // The gateway has its own copies.
+			_ = f.Close() // The gateway has inherited copies.
 		}
 		if err != nil {
 			err = fmt.Errorf("start the egress gateway: %w", err)
@@ -116,7 +115,7 @@ func addSocketPair(cmd *exec.Cmd) (net.Conn, error) {
 	return net.FileConn(near)
 }
 
-// listen adds the gateway's sockets to its files, in the order of package protocol.
+// listen adds the gateway's listening sockets to its files, in the order that package protocol gives.
 func listen(cmd *exec.Cmd) error {
 	add := func(socket interface {
 		File() (*os.File, error)
@@ -142,7 +141,7 @@ func (e *Enforcer) configureGateway() error {
 	}
 	return e.gateway.call(context.Background(), "configure the egress gateway", func(ctx context.Context) error {
 		_, err := protocol.Configure.Call(ctx, e.gateway.client, protocol.Config{
-			Stack: e.stack, Addresses: e.addresses, PodsResolvers: e.resolvers.podsOwn,
+			Stack: e.stack, Addresses: e.addresses, PodsResolvers: e.resolvers.usingPods,
 			Placeholders: e.inUse, Roots: e.roots, DeadlineFactor: e.node.DeadlineFactor,
 		})
 		return err

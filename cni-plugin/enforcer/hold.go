@@ -1,9 +1,6 @@
 package enforcer
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"slices"
 	"sync"
 
@@ -16,8 +13,8 @@ import (
 	"github.com/agentvm/agentvm/internal/host/nft"
 )
 
-// maxEndings is how many packets that end a connection may wait. The rest of the queue is for those that wake the guest.
-const maxEndings = 256
+// maxClosing bounds the held FIN and RST packets, to leave room in the queue for packets that wake the guest.
+const maxClosing = 256
 
 // Waiting reports whether the guest has opened a TCP connection that neither side has closed.
 func (e *Enforcer) Waiting() (waiting bool, err error) {
@@ -36,19 +33,19 @@ func (e *Enforcer) Waiting() (waiting bool, err error) {
 	return waiting, err
 }
 
-// errand is what a packet for a suspended guest amounts to.
-type errand int
+// packetKind says how a packet for a suspended guest is treated.
+type packetKind int
 
 const (
-	// needless is an acknowledgement or a keep-alive, which the peer will repeat if it matters.
-	needless errand = iota
-	// ending closes a connection, which the guest can learn later.
-	ending
+	// ignorable is a bare ACK or keep-alive. It is dropped, and the peer repeats it if it matters.
+	ignorable packetKind = iota
+	// closing is a FIN or RST. It is held without waking the guest. An urgent packet is held, and wakes the guest.
+	closing
 	urgent
 )
 
-// errandOf is given the start of a packet, and the length of all of it.
-func errandOf(head []byte, length int) errand {
+// classify takes the start of a packet, and the packet's full length.
+func classify(head []byte, length int) packetKind {
 	const tcpHeader, fin, syn, rst = 20, 1, 2, 4
 	f, plain := parseFlow(head)
 	ipHeader := 40
@@ -62,22 +59,22 @@ func errandOf(head []byte, length int) errand {
 	case tcp[13]&syn != 0 || length > ipHeader+int(tcp[12]>>4)*4:
 		return urgent
 	case tcp[13]&(fin|rst) != 0:
-		return ending
+		return closing
 	}
-	return needless
+	return ignorable
 }
 
-// hold is the packets that wait in the kernel for a guest.
+// hold keeps packets in the kernel while their guest is suspended.
 type hold struct {
-	queue *nfqueue.Nfqueue
-	stop  context.CancelFunc
+	queue *queue
+	wake  func()
 
 	mu       sync.Mutex
-	packets  []uint32
-	released bool
+	packets  []uint32 // guarded by mu
+	released bool     // guarded by mu
 }
 
-// Hold keeps back what is sent to the guest until Release, and calls wake for each packet that wants an answer.
+// Hold queues the packets for the guest until Release, and calls wake for each packet that needs an answer.
 func (e *Enforcer) Hold(wake func()) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -85,68 +82,54 @@ func (e *Enforcer) Hold(wake func()) error {
 		return errStopped
 	}
 	if e.queue == nil || e.hold != nil {
-		return nil // Without the first queue the guest has no link.
+		return nil // Before Guard has opened its queue, the guest has no link.
 	}
 	return e.host.Network.Do(func() (err error) {
-		const waiting = 1024
-		h := &hold{}
-		if h.queue, err = openQueue(rules.HoldQueue, waiting); err != nil {
-			return err
+		const length = 1024
+		h := &hold{wake: wake}
+		// Errors are ignored, because the sender retransmits a lost packet.
+		if h.queue, err = openQueue(rules.HoldQueue, length, h.take, func(error) int { return 0 }); err == nil {
+			e.hold = h
 		}
-		var ctx context.Context
-		ctx, h.stop = context.WithCancel(context.Background())
-		// A packet that is lost to an error is sent again.
-		if err := h.queue.RegisterWithErrorFunc(ctx, func(a nfqueue.Attribute) int {
-			if a.PacketID != nil && a.Payload != nil && h.take(a) == urgent {
-				wake()
-			}
-			return 0
-		}, func(error) int { return 0 }); err != nil {
-			h.stop()
-			return errors.Join(fmt.Errorf("hold the guest's packets: %w", err), h.queue.Close())
-		}
-		e.hold = h
-		return nil
+		return err
 	})
 }
 
-func (h *hold) take(a nfqueue.Attribute) errand {
+func (h *hold) take(q *queue, a nfqueue.Attribute) {
 	length := len(*a.Payload)
 	if a.CapLen != nil {
 		length = int(*a.CapLen)
 	}
+	kind := classify(*a.Payload, length)
 	h.mu.Lock()
-	defer h.mu.Unlock()
-	kind := errandOf(*a.Payload, length)
 	switch {
 	case h.released:
-		_ = h.queue.SetVerdict(*a.PacketID, nfqueue.NfAccept)
-	case kind == urgent || kind == ending && len(h.packets) < maxEndings:
+		_ = q.SetVerdict(*a.PacketID, nfqueue.NfAccept)
+	case kind == urgent || kind == closing && len(h.packets) < maxClosing:
 		h.packets = append(h.packets, *a.PacketID)
 	default:
-		_ = h.queue.SetVerdict(*a.PacketID, nfqueue.NfDrop)
+		_ = q.SetVerdict(*a.PacketID, nfqueue.NfDrop)
 	}
-	return kind
+	h.mu.Unlock()
+	if kind == urgent {
+		h.wake()
+	}
 }
 
-// Release sends on what Hold has kept back.
+// Release delivers the packets that Hold has queued.
 func (e *Enforcer) Release() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.release()
-}
-
-func (e *Enforcer) release() {
 	h := e.hold
-	if e.hold = nil; h == nil {
+	if h == nil {
 		return
 	}
+	e.hold = nil
 	h.mu.Lock()
 	h.released = true
 	for _, id := range h.packets {
-		_ = h.queue.SetVerdict(id, nfqueue.NfAccept) // The peer sends again what is lost.
+		_ = h.queue.SetVerdict(id, nfqueue.NfAccept) // The peer retransmits a lost packet.
 	}
 	h.mu.Unlock()
-	h.stop()
 	_ = h.queue.Close()
 }

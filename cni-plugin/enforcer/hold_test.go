@@ -7,10 +7,10 @@ func TestOnlyWhatWantsAnAnswerWakes(t *testing.T) {
 	for _, c := range []struct {
 		protocol, flags byte
 		payload         int
-		want            errand
+		want            packetKind
 	}{
 		{tcp, syn, 0, urgent}, {tcp, ack, 1, urgent}, {tcp, fin | ack, 9000, urgent}, {udp, 0, 0, urgent},
-		{tcp, ack, 0, needless}, {tcp, fin | ack, 0, ending}, {tcp, rst, 0, ending},
+		{tcp, ack, 0, ignorable}, {tcp, fin | ack, 0, closing}, {tcp, rst, 0, closing},
 	} {
 		segment := make([]byte, 32) // with 12 bytes of options
 		segment[12], segment[13] = 8<<4, c.flags
@@ -18,7 +18,7 @@ func TestOnlyWhatWantsAnAnswerWakes(t *testing.T) {
 		v4[0], v4[9], v6[0], v6[6] = 0x45, c.protocol, 0x60, c.protocol
 		for _, header := range [][]byte{v4, v6} {
 			packet := append(header, segment...)
-			if got := errandOf(packet[:min(len(packet), 64)], len(packet)+c.payload); got != c.want {
+			if got := classify(packet[:min(len(packet), 64)], len(packet)+c.payload); got != c.want {
 				t.Errorf("%+v after a header of %d bytes is %d", c, len(header), got)
 			}
 		}

@@ -8,15 +8,15 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
-// Lineage is what running programs have read, and so must be the same in a clone. It has no real credential.
+// Lineage is the egress state that a guest's programs have already read, so a clone must keep it. It holds no real secret.
 type Lineage struct {
 	// Authority is the CA's certificate and key, in PEM. It is empty if the guest does not trust the gateway.
 	Authority []byte `json:"authority,omitempty"`
-	// Placeholders are by credential.
+	// Placeholders are keyed by credential ID.
 	Placeholders map[string]string `json:"placeholders,omitempty"`
 }
 
-// Lineage returns the sandbox's.
+// Lineage returns the state to save in a template or checkpoint.
 func (e *Enforcer) Lineage(ctx context.Context) (l Lineage, err error) {
 	e.mu.Lock()
 	gateway, trusted := e.gateway, e.trusted
@@ -35,13 +35,13 @@ func (e *Enforcer) Lineage(ctx context.Context) (l Lineage, err error) {
 	return l, err
 }
 
-// Inherit comes before Prepare. The placeholders then stand for this sandbox's own secrets, where its policy has any.
+// Inherit restores a saved Lineage, and must be called before Prepare. The placeholders then stand for this sandbox's secrets.
 func (e *Enforcer) Inherit(l Lineage) {
 	e.inherited = l.Authority
 	maps.Copy(e.placeholders, l.Placeholders)
 }
 
-func (e *Enforcer) passOnAuthority() error {
+func (e *Enforcer) restoreAuthority() error {
 	if e.inherited == nil {
 		return nil
 	}

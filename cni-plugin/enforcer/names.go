@@ -18,16 +18,16 @@ const (
 	// a name is looked up again before it opens a connection.
 	nameLifetime    = 2 * time.Hour
 	namesPerAddress = 8
-	// untilDisplaced is a lifetime that never ends.
-	untilDisplaced = 100 * 365 * 24 * time.Hour
-	// recheckDeadline covers the gateway's lookup.
-	recheckDeadline = 15 * time.Second
+	// forever is the lifetime of entries that only newer entries displace.
+	forever = 100 * 365 * 24 * time.Hour
+	// recheckTimeout is longer than the gateway's lookup timeout.
+	recheckTimeout = 15 * time.Second
 )
 
-// names is the allowed names that the gateway has resolved to each address.
+// names remembers which allowed names the gateway has resolved to each address.
 type names struct {
 	mu     sync.Mutex
-	byAddr recent[netip.Addr, []lookup]
+	byAddr recent[netip.Addr, []lookup] // guarded by mu
 }
 
 type lookup struct {
@@ -52,7 +52,7 @@ func (n *names) forget(name string, addr netip.Addr) {
 }
 
 func (n *names) without(name string, addr netip.Addr) []lookup {
-	n.byAddr.age(untilDisplaced)
+	n.byAddr.age(forever)
 	known, _ := n.byAddr.get(addr)
 	return slices.DeleteFunc(slices.Clone(known), func(l lookup) bool { return l.name == name })
 }
@@ -63,7 +63,7 @@ func (n *names) clear() {
 	n.byAddr = recent[netip.Addr, []lookup]{}
 }
 
-// of lists an address's names, latest first. The expired ones are past nameLifetime.
+// of lists an address's names, latest first. The expired names are older than nameLifetime.
 func (n *names) of(addr netip.Addr) (current, expired []string) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -84,17 +84,18 @@ func (e *Enforcer) namesOf(addr netip.Addr) []string {
 	return append(current, e.stack.Place.Hosts.Names(addr)...)
 }
 
-// SetHosts tells the warden which names the container's creator has given addresses.
+// SetHosts sets the entries that the container's creator added to /etc/hosts.
 func (e *Enforcer) SetHosts(hosts policy.Hosts) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.stack.Place.Hosts = hosts; e.queue == nil {
+	e.stack.Place.Hosts = hosts
+	if e.queue == nil {
 		return nil
 	}
 	return e.configureGateway()
 }
 
-// expiredNames lists the names that would allow a flow which is refused without them.
+// expiredNames lists the expired names that would allow a flow, if the flow is refused without them.
 func (e *Enforcer) expiredNames(f flow) []string {
 	_, expired := e.names.of(f.to.Addr())
 	if len(expired) == 0 {
@@ -110,18 +111,18 @@ func (e *Enforcer) expiredNames(f flow) []string {
 	})
 }
 
-// recheck renews the first of some names that still leads to an address, and forgets those that no longer do. So a
-// program that looked a name up once can connect for as long as the address is right. It runs without the warden's lock.
+// recheck renews the first name that still resolves to addr, and forgets the names that no longer do. A program that looked a
+// name up once can thus connect for as long as the address stays right. It runs without e.mu.
 func (e *Enforcer) recheck(g *gateway, names []string, addr netip.Addr) {
 	for _, name := range names {
-		stillLeads, err, _ := e.rechecks.Do(fmt.Sprint(name, " ", addr), func() (any, error) {
-			ctx, cancel := context.WithTimeout(context.Background(), e.node.Deadline(recheckDeadline))
+		stillResolves, err, _ := e.rechecks.Do(fmt.Sprint(name, " ", addr), func() (any, error) {
+			ctx, cancel := context.WithTimeout(context.Background(), e.node.Deadline(recheckTimeout))
 			defer cancel()
 			return protocol.Recheck.Call(ctx, g.client, policy.Target{Name: name, Addr: addr})
 		})
 		switch {
-		case err != nil: // The connection is refused, and the next one asks again.
-		case stillLeads.(bool):
+		case err != nil: // The connection is refused, and the next attempt asks again.
+		case stillResolves.(bool):
 			e.names.learn(name, []netip.Addr{addr})
 			return
 		default:

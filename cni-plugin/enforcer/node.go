@@ -15,7 +15,7 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// nodeSettleTime gathers the changes to the node's networks, which come in bursts, before open connections are judged again.
+// nodeSettleTime lets a burst of changes to the node's networks finish before open connections are judged again.
 const nodeSettleTime = time.Second
 
 // NodeAddresses lists the addresses of the calling thread's network namespace.
@@ -24,10 +24,10 @@ func NodeAddresses() ([]netip.Addr, error) {
 	return node.Addresses, err
 }
 
-// NodePlace returns the part of a sandbox's place that all on the node share. It reads the calling thread's network namespace.
+// NodePlace returns the fields of a Place that all sandboxes on the node share. It reads the calling thread's namespace.
 func NodePlace(s settings.Node) (policy.Place, error) {
 	node, err := network.ReadNode()
-	// Some network plugins add such a route for each pod. It is private anyway, and would only cause updates.
+	// Some network plugins add a host route for each pod. Those addresses are private anyway, and would only cause updates.
 	links := slices.DeleteFunc(node.Links, func(p netip.Prefix) bool { return p.IsSingleIP() && policy.IsPrivate(p.Addr()) })
 	return policy.Place{Node: node.Addresses, Links: links, Near: slices.Clone(s.ClusterCIDRs)}, err
 }
@@ -37,14 +37,14 @@ func (e *Enforcer) watchNode() error {
 	if e.nodeChanges != nil {
 		return nil
 	}
-	// The caller's thread is in the sandbox's namespace, and a new goroutine is not.
+	// The caller's thread is in the sandbox's namespace, while a new goroutine runs in the host's.
 	var onHost errgroup.Group
 	onHost.Go(func() error {
 		changes, err := network.WatchNode()
 		if err != nil {
 			return err
 		}
-		if _, err := e.readNode(); err != nil {
+		if _, err := e.refreshNode(); err != nil {
 			changes.Close()
 			return err
 		}
@@ -59,16 +59,17 @@ func (e *Enforcer) followNode(changes *network.Watcher) {
 	for changes.Wait() {
 		time.Sleep(nodeSettleTime)
 		e.mu.Lock()
-		if err := e.catchUpWithNode(); err != nil {
+		if err := e.applyNodeChanges(); err != nil {
 			log.L.WithError(err).Warn("new connections are refused until the node's networks can be read")
 		}
 		e.mu.Unlock()
 	}
 }
 
-func (e *Enforcer) readNode() (changed bool, err error) {
+func (e *Enforcer) refreshNode() (changed bool, err error) {
 	now, err := NodePlace(e.node)
-	if e.nodeUnread = err != nil; err != nil {
+	e.nodeReadFailed = err != nil
+	if err != nil {
 		return false, err
 	}
 	place := &e.stack.Place
@@ -77,13 +78,12 @@ func (e *Enforcer) readNode() (changed bool, err error) {
 	return changed, nil
 }
 
-// catchUpWithNode puts any change to the node's networks in force. It comes before each verdict, so that a new address
-// is never open for a moment.
-func (e *Enforcer) catchUpWithNode() error {
-	if e.closed.Load() || e.queue == nil || !e.nodeChanges.Take() && !e.nodeUnread {
+// applyNodeChanges runs before each verdict, so that a new address of the node is never reachable, even for a moment.
+func (e *Enforcer) applyNodeChanges() error {
+	if e.closed.Load() || e.queue == nil || !e.nodeChanges.Take() && !e.nodeReadFailed {
 		return nil
 	}
-	changed, err := e.readNode()
+	changed, err := e.refreshNode()
 	if !changed {
 		return err
 	}

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// recent is a map that forgets: an entry lasts from one to two lifetimes, or until many others have come.
+// recent is a bounded map. An entry lasts between one and two lifetimes, or until enough newer entries displace it.
 type recent[K comparable, V any] struct {
 	young, old map[K]V
 	since      time.Time
@@ -35,10 +35,10 @@ func (r *recent[K, V]) get(key K) (V, bool) {
 	return value, ok
 }
 
-// repeats keeps one attempt from making several records.
+// repeats keeps the retries of one attempt from each adding an audit record.
 type repeats struct {
 	mu   sync.Mutex
-	last recent[string, time.Time]
+	last recent[string, time.Time] // guarded by mu
 }
 
 // seen reports whether the same key came within the last second.

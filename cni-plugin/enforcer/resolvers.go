@@ -13,19 +13,17 @@ import (
 
 const resolvConfCopy = "resolv.conf"
 
-// resolvers is what the choice of the gateway's resolvers depends on.
+// resolvers is the state from which the gateway's resolvers are chosen.
 type resolvers struct {
-	// named are those in the sandbox's file.
+	// named are the resolvers in the sandbox's resolv.conf.
 	named []netip.Addr
-	// cluster and host are the operator's. They are filled in for a pod only.
+	// cluster and host are the resolvers that the operator controls. They matter only for a pod.
 	cluster, host []netip.Addr
-	// podsOwn is set while the gateway asks a resolver that is not the operator's, and podsAnswers while its answers
-	// may be remembered.
-	podsOwn, podsAnswers bool
+	// usingPods is set while the gateway uses resolvers that the pod chose, and podAnswersKept until their answers are forgotten.
+	usingPods, podAnswersKept bool
 }
 
-// findResolvers reads the sandbox's file, and renews the guest's copy if that has changed. The image's own resolvers
-// are not believed.
+// findResolvers reads the sandbox's resolv.conf, and updates the guest's copy. The image's resolv.conf is never trusted.
 func (e *Enforcer) findResolvers() error {
 	if e.resolvConf == "" {
 		e.resolvers = resolvers{named: hostResolvers()}
@@ -41,15 +39,16 @@ func (e *Enforcer) findResolvers() error {
 	}
 	e.resolvText, e.resolvers.named = content, nameservers(content)
 	if e.choice.Namespace != "" {
-		if e.resolvers.host, e.resolvers.cluster = hostResolvers(), e.node.ClusterDNS; len(e.node.ClusterDNS) == 0 {
+		e.resolvers.host, e.resolvers.cluster = hostResolvers(), e.node.ClusterDNS
+		if len(e.node.ClusterDNS) == 0 {
 			e.resolvers.cluster = kubelet.ClusterDNS(kubelet.Args(), kubelet.ReadFile)
 		}
 	}
 	return nil
 }
 
-// chooseResolvers settles which the gateway asks under the present policy, and returns what the operator should know.
-// A pod's author can name any resolver, and one of their own could give an allowed name any address.
+// chooseResolvers picks the gateway's resolvers under the current policy, and returns a warning for the operator, if any. A pod's
+// author can name any resolver, and a resolver that they control could give an allowed name any address.
 func (e *Enforcer) chooseResolvers() (note string) {
 	r := &e.resolvers
 	var known, unknown []netip.Addr
@@ -60,8 +59,9 @@ func (e *Enforcer) chooseResolvers() (note string) {
 			unknown = append(unknown, addr)
 		}
 	}
-	if r.podsOwn = len(unknown) > 0 && len(e.node.ClusterDNS) == 0 && !e.stack.DependsOnResolvers(); r.podsOwn {
-		e.stack.Place.Resolvers, r.podsAnswers = r.named, true
+	r.usingPods = len(unknown) > 0 && len(e.node.ClusterDNS) == 0 && !e.stack.DependsOnResolvers()
+	if r.usingPods {
+		e.stack.Place.Resolvers, r.podAnswersKept = r.named, true
 		return ""
 	}
 	for _, fallback := range [][]netip.Addr{r.cluster, r.host} {
@@ -69,24 +69,25 @@ func (e *Enforcer) chooseResolvers() (note string) {
 			known = fallback
 		}
 	}
-	if e.stack.Place.Resolvers = known; len(unknown) == 0 {
+	e.stack.Place.Resolvers = known
+	if len(unknown) == 0 {
 		return ""
 	}
 	return fmt.Sprintf("the gateway asks %s, and not the pod's resolvers %s: the cluster_dns setting lists those that are trusted", known, unknown)
 }
 
-// forgetPodsAnswers keeps the answers of a pod's own resolver from opening anything under a later, stricter policy.
-// It comes after the gateway has stopped asking that resolver.
+// forgetPodsAnswers keeps the answers of a pod's resolver from opening anything under a later, stricter policy. Call it after the
+// gateway has stopped using that resolver.
 func (e *Enforcer) forgetPodsAnswers() {
-	if r := &e.resolvers; r.podsAnswers && !r.podsOwn {
-		r.podsAnswers = false
+	if r := &e.resolvers; r.podAnswersKept && !r.usingPods {
+		r.podAnswersKept = false
 		e.names.clear()
 		e.flows.forgetNames()
 	}
 }
 
 func hostResolvers() (addrs []netip.Addr) {
-	// Under systemd-resolved the first names only loopback.
+	// Under systemd-resolved, /etc/resolv.conf names only a loopback address.
 	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
 		if len(addrs) == 0 {
 			content, _ := os.ReadFile(path) // It need not exist.
@@ -96,14 +97,14 @@ func hostResolvers() (addrs []netip.Addr) {
 	return addrs
 }
 
-// RereadResolvers follows a change to the file that Prepare was given. The next Guard puts that in force.
+// RereadResolvers rereads the resolv.conf that was passed to Prepare. The next call of Guard applies any change.
 func (e *Enforcer) RereadResolvers() error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	return e.findResolvers()
 }
 
-// Resolvers returns those that the gateway asks.
+// Resolvers returns the DNS servers that the gateway uses.
 func (e *Enforcer) Resolvers() []netip.Addr {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -26,15 +26,15 @@ import (
 )
 
 const (
-	// MaxSecret is the most that a secret's file or command may give.
-	MaxSecret       = 64 << 10
-	commandDeadline = 30 * time.Second
-	awsKeyPrefix    = "AKIA"
+	// MaxSecret is the size limit of a secret's file, or of its command's output.
+	MaxSecret      = 64 << 10
+	commandTimeout = 30 * time.Second
+	awsKeyPrefix   = "AKIA"
 	// retryAfter keeps a guest from running a failing command as often as it likes.
 	retryAfter = 2 * time.Second
 )
 
-// newPlaceholder looks like a key ID for AWS, whose tools check that.
+// newPlaceholder returns a random placeholder. For AWS it looks like a key ID, because AWS tools check the format.
 func newPlaceholder(c *policy.Credential) string {
 	if c.AWS {
 		return awsKeyPrefix + rand.Text()[:16]
@@ -42,17 +42,17 @@ func newPlaceholder(c *policy.Credential) string {
 	return "agentvm_placeholder_" + strings.ToLower(rand.Text())
 }
 
-// secrets reads the real values, and is the only code in the shim that holds one.
+// secrets reads the credentials' real values. No other code in the shim holds a secret.
 type secrets struct {
 	mu   sync.Mutex
-	byID map[string]*source
+	byID map[string]*source // guarded by mu
 }
 
 type source struct {
 	*policy.Credential
-	deadline time.Duration
+	timeout time.Duration
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the cached result below
 	secret  protocol.Secret
 	err     error
 	expires time.Time
@@ -63,11 +63,11 @@ func (s *secrets) use(credentials []*policy.Credential, node settings.Node) {
 	defer s.mu.Unlock()
 	s.byID = map[string]*source{}
 	for _, c := range credentials {
-		s.byID[c.ID()] = &source{Credential: c, deadline: node.Deadline(commandDeadline)}
+		s.byID[c.ID()] = &source{Credential: c, timeout: node.Deadline(commandTimeout)}
 	}
 }
 
-// fetch reads a file every time, so that a rotation takes effect at once. A command runs when its value is old.
+// fetch reads a secret's file on every call, so that a rotation takes effect at once. A command's output is cached.
 func (s *secrets) fetch(id string) (protocol.Secret, error) {
 	s.mu.Lock()
 	from := s.byID[id]
@@ -93,7 +93,7 @@ func (s *secrets) fetch(id string) (protocol.Secret, error) {
 }
 
 func (s *source) run() {
-	ctx, cancel := context.WithTimeout(context.Background(), s.deadline)
+	ctx, cancel := context.WithTimeout(context.Background(), s.timeout)
 	defer cancel()
 	var stdout limitedBuffer
 	stderr := tail.New()
@@ -121,7 +121,8 @@ func (s *source) run() {
 type limitedBuffer struct{ bytes []byte }
 
 func (b *limitedBuffer) Write(p []byte) (int, error) {
-	if b.bytes = append(b.bytes, p...); len(b.bytes) > MaxSecret {
+	b.bytes = append(b.bytes, p...)
+	if len(b.bytes) > MaxSecret {
 		return 0, errTooLong
 	}
 	return len(p), nil
@@ -198,7 +199,7 @@ func parseProcessKeys(output []byte) (protocol.Secret, time.Time, error) {
 	return protocol.Secret{KeyID: keys.AccessKeyID, Value: keys.SecretAccessKey, SessionToken: keys.SessionToken}, keys.Expiration, nil
 }
 
-// Available checks each credential's file or program, and leaves out the optional ones that are missing.
+// Available checks that each credential's file or program exists, and leaves out optional credentials that lack it.
 func Available(all []*policy.Credential) (available []*policy.Credential, err error) {
 	for _, c := range all {
 		if c.File != "" {

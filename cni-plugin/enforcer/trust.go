@@ -16,7 +16,7 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 )
 
-// guestDir is where the container finds the trust stores. /dev is always a tmpfs, so nothing is made in the image.
+// guestDir is where the container finds the trust stores. /dev is always a tmpfs, so the mount leaves the image untouched.
 const guestDir = "/dev/agentvm"
 
 // bundlePaths are where distributions keep their roots.
@@ -30,25 +30,24 @@ var bundleVariables = []string{
 	"CARGO_HTTP_CAINFO", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE", "DENO_CERT", "NODE_EXTRA_CA_CERTS",
 }
 
-// chromiumPolicies maps a directory that shows a browser to be in the image to where it reads its policies. It
-// takes roots from nowhere else that could be given to every user.
+// chromiumPolicies maps a browser's installation directory to its policy file, the only way to add roots for every user.
 var chromiumPolicies = map[string]string{
 	"/usr/lib/chromium":  "/etc/chromium/policies/managed/agentvm.json",
 	"/opt/google/chrome": "/etc/opt/chrome/policies/managed/agentvm.json",
 }
 
-// Container is what Provide needs to know of one.
+// Container describes a container to Provide.
 type Container struct {
 	ID string
-	// Root is its mounted root, which has not run yet or has stopped.
+	// Root is the container's mounted root filesystem. The container must not be running.
 	Root string
 	Env  []string
 }
 
 func trustDir(container string) string { return "trust/" + container }
 
-// Provide makes the trust stores that a container needs, if any. It maps paths in the container to their sources, which
-// are to be bound read-only.
+// Provide writes the trust stores that a container needs, if any. It returns the read-only bind mounts to add, as a map from
+// container paths to sources.
 func (e *Enforcer) Provide(ctx context.Context, c Container) (mounts map[string]string, err error) {
 	e.mu.Lock()
 	gateway, trusted := e.gateway, e.trusted
@@ -81,12 +80,12 @@ func (e *Enforcer) Provide(ctx context.Context, c Container) (mounts map[string]
 	return mounts, os.Chmod(dir, 0o755)
 }
 
-// Forget removes what Provide made.
+// Forget removes the files that Provide wrote for a container.
 func (e *Enforcer) Forget(container string) error {
 	return os.RemoveAll(filepath.Join(e.host.Dir, trustDir(container)))
 }
 
-// imageRoots returns the roots that the container has, or the host's if it has none.
+// imageRoots returns the root certificates in the container's image, or the host's if the image contains none.
 func imageRoots(c Container) (roots []byte) {
 	first := func(root string, paths ...string) []byte {
 		for _, path := range paths {
@@ -96,7 +95,8 @@ func imageRoots(c Container) (roots []byte) {
 		}
 		return nil
 	}
-	if roots = first(c.Root, bundlePaths...); roots == nil {
+	roots = first(c.Root, bundlePaths...)
+	if roots == nil {
 		roots = first("/", bundlePaths...)
 	}
 	read := slices.Clone(bundlePaths)
@@ -117,7 +117,7 @@ func openInRoot(root, path string) (int, error) {
 	return unix.Openat2(rootFD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS})
 }
 
-// readInRoot reads a regular file of an image, whose links may lead anywhere. It returns nil for anything else.
+// readInRoot reads a regular file from an image, keeping symlinks inside root. It returns nil for any other kind of file.
 func readInRoot(root, path string) []byte {
 	const largestBundle = 1 << 20
 	fd, err := openInRoot(root, path)
@@ -147,7 +147,7 @@ func getenv(env []string, name string) (value string) {
 	return value
 }
 
-// Env returns a process's environment with the placeholders, and with what makes programs trust the gateway.
+// Env adds to a process's environment the placeholders, and the variables that make programs trust the gateway.
 func (e *Enforcer) Env(env []string) []string {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -176,7 +176,7 @@ func (e *Enforcer) Env(env []string) []string {
 	return append(slices.DeleteFunc(slices.Clone(env), func(pair string) bool { return replaced[name(pair)] }), ours...)
 }
 
-// ReadRoots joins the files of a policy's trust list.
+// ReadRoots concatenates the PEM files in a policy's trust list.
 func ReadRoots(paths []string) (roots []byte, err error) {
 	for _, path := range paths {
 		content, err := os.ReadFile(path)

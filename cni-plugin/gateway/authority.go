@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"encoding/pem"
 	"errors"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"time"
@@ -20,7 +21,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
-// authority is the CA that only one sandbox trusts, and those that are made from it.
+// authority is a CA that only one sandbox and its clones trust.
 type authority struct {
 	certificate  *x509.Certificate
 	key, leafKey *ecdsa.PrivateKey
@@ -45,8 +46,8 @@ func newAuthority() (*authority, error) {
 	return &authority{certificate, key, leafKey}, err
 }
 
-// certify issues a certificate for one connection. A signature costs less than a cache would hold.
-func (a *authority) certify(name string) (*tls.Certificate, error) {
+// issue creates a certificate for one connection. Signing is cheap enough to need no cache.
+func (a *authority) issue(name string) (*tls.Certificate, error) {
 	der, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{
 		Subject: pkix.Name{Organization: []string{"agentvm"}}, DNSNames: []string{name},
 		NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().AddDate(0, 0, 30),
@@ -55,7 +56,7 @@ func (a *authority) certify(name string) (*tls.Certificate, error) {
 	return &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: a.leafKey}, err
 }
 
-// trust makes the CA if there is none yet, and the stores that hold it beside the given roots.
+// trust creates the CA if there is none yet, and returns stores that contain it and the given roots.
 func (g *gateway) trust(roots []byte) (stores protocol.TrustStores, err error) {
 	a, err := newAuthority()
 	if err != nil {
@@ -74,6 +75,8 @@ func (g *gateway) trust(roots []byte) (stores protocol.TrustStores, err error) {
 	if stores.PKCS12, err = pkcs12.Passwordless.EncodeTrustStoreEntries(entries, ""); err != nil {
 		return stores, err
 	}
+	// Parsing the roots leaves megabytes of garbage, which an idle gateway would keep for minutes.
+	time.AfterFunc(time.Second/2, debug.FreeOSMemory)
 	stores.Chromium, err = json.Marshal(map[string][][]byte{"CACertificates": {a.certificate.Raw}})
 	return stores, err
 }

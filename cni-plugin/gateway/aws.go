@@ -27,7 +27,7 @@ const (
 	maxSmallBody, maxHashedBody = 32 << 10, 16 << 20
 )
 
-// largeBodies bounds that memory.
+// largeBodies is a semaphore for the bodies over maxSmallBody that are in memory.
 var largeBodies = make(chan struct{}, 2)
 
 // awsRefusal is an error that an AWS client can show.
@@ -50,7 +50,7 @@ func (e awsRefusal) write(w http.ResponseWriter, r *http.Request) {
 	_, _ = io.WriteString(w, body) // The guest may have gone.
 }
 
-// signature is what a SigV4 Authorization header says.
+// signature is a parsed SigV4 Authorization header.
 type signature struct {
 	keyID, region, service string
 	headers                []string
@@ -84,7 +84,7 @@ func parseSignature(r *http.Request) (s signature, err error) {
 	return s, awsRefusal{s.service, fmt.Sprintf("this signing mode cannot be signed again with the real key: %.80s", mode)}
 }
 
-// resign replaces a signature by the dummy key. The caller calls release when the request is over.
+// resign replaces the dummy key's signature with the real key's. The caller calls release when the request is over.
 func resign(r *http.Request, c *policy.Credential, dummyKeyID string, secret protocol.Secret) (release func(), err error) {
 	release = func() {}
 	s, err := parseSignature(r)
@@ -93,7 +93,7 @@ func resign(r *http.Request, c *policy.Credential, dummyKeyID string, secret pro
 		return release, err
 	case s.keyID != dummyKeyID:
 		return release, awsRefusal{s.service, "the request is not signed with the sandbox's key"}
-	// These two hand out real keys.
+	// STS and IAM hand out real keys, so a credential must list them explicitly.
 	case !slices.Contains(c.Services, s.service) && (len(c.Services) > 0 || slices.Contains([]string{"sts", "iam"}, strings.ToLower(s.service))):
 		return release, awsRefusal{s.service, fmt.Sprintf("the service %.40q is not among those of the credential", s.service)}
 	}
@@ -106,7 +106,8 @@ func resign(r *http.Request, c *policy.Credential, dummyKeyID string, secret pro
 	// Only what the client signed is signed, since other headers may change on the way.
 	signed := &http.Request{Method: r.Method, URL: r.URL, Host: r.Host, Header: http.Header{}, ContentLength: r.ContentLength}
 	for _, key := range s.headers {
-		if key = http.CanonicalHeaderKey(key); r.Header[key] != nil && key != "X-Amz-Security-Token" && key != "Connection" && key != "Content-Length" {
+		key = http.CanonicalHeaderKey(key)
+		if r.Header[key] != nil && key != "X-Amz-Security-Token" && key != "Connection" && key != "Content-Length" {
 			signed.Header[key] = r.Header[key]
 		}
 	}
@@ -118,7 +119,8 @@ func resign(r *http.Request, c *policy.Credential, dummyKeyID string, secret pro
 	}
 	r.Host = signed.Host
 	for _, key := range []string{"Authorization", "X-Amz-Date", "X-Amz-Security-Token"} {
-		if r.Header.Del(key); signed.Header[key] != nil {
+		r.Header.Del(key)
+		if signed.Header[key] != nil {
 			r.Header[key] = signed.Header[key]
 		}
 	}
@@ -139,18 +141,18 @@ func hashBody(r *http.Request, service string) (hash string, release func(), err
 	if err == nil && len(body) > maxHashedBody {
 		err = awsRefusal{service, "a body over 16 MiB needs an x-amz-content-sha256 header"}
 	}
-	r.Body, r.ContentLength, r.TransferEncoding = &spentBody{*bytes.NewReader(body), release}, int64(len(body)), nil
+	r.Body, r.ContentLength, r.TransferEncoding = &releasingBody{*bytes.NewReader(body), release}, int64(len(body)), nil
 	sum := sha256.Sum256(body)
 	return hex.EncodeToString(sum[:]), release, err
 }
 
-// spentBody gives its memory back once it has been sent, since the response may be long in coming.
-type spentBody struct {
+// releasingBody frees its memory as soon as it has been sent, because the response may take long.
+type releasingBody struct {
 	reader  bytes.Reader
 	release func()
 }
 
-func (b *spentBody) Read(p []byte) (int, error) {
+func (b *releasingBody) Read(p []byte) (int, error) {
 	n, err := b.reader.Read(p)
 	if b.reader.Len() == 0 {
 		b.reader.Reset(nil)
@@ -159,4 +161,4 @@ func (b *spentBody) Read(p []byte) (int, error) {
 	return n, err
 }
 
-func (*spentBody) Close() error { return nil }
+func (*releasingBody) Close() error { return nil }

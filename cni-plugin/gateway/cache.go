@@ -18,12 +18,12 @@ const (
 	maxNegativeTTL = 5 * time.Second
 
 	cacheSize = 2 << 20
-	// entryOverhead is about what an entry takes beside its message.
+	// entryOverhead estimates an entry's memory, apart from its message.
 	entryOverhead = 512
 )
 
-// question is all that is sent to a resolver. With only a name and a type, it is the key of the latest answer to any
-// question about those.
+// question is everything that is sent to a resolver, and the cache's key. A question with only a name and a type is the key of
+// the latest answer for that name and type.
 type question struct {
 	name    string
 	kind    dnsmessage.Type
@@ -80,14 +80,15 @@ func lifetimeOf(m dnsmessage.Message) time.Duration {
 
 func (r *response) age() time.Duration { return time.Since(r.received) }
 
-// aged returns a copy of the message whose TTLs are less by its age. It is not packed again, because that would break
-// compressed names inside the types of record that dnsmessage does not know.
+// aged returns a copy of the message with its age subtracted from each TTL. It edits the bytes in place, because packing the
+// message again would break compressed names in record types that dnsmessage does not know.
 func (r *response) aged() []byte {
 	const questionFields, recordFields = 4, 10
 	raw, age, big := slices.Clone(r.raw), uint32(r.age()/time.Second), binary.BigEndian
 	at := skipName(raw, headerSize) + questionFields
 	for range int(big.Uint16(raw[6:])) + int(big.Uint16(raw[8:])) + int(big.Uint16(raw[10:])) {
-		if at = skipName(raw, at); at+recordFields > len(raw) {
+		at = skipName(raw, at)
+		if at+recordFields > len(raw) {
 			break
 		}
 		if ttl := big.Uint32(raw[at+4:]); dnsmessage.Type(big.Uint16(raw[at:])) != dnsmessage.TypeOPT {
@@ -110,13 +111,13 @@ func skipName(message []byte, at int) int {
 	return at + 1
 }
 
-// cache holds the answers of one set of resolvers. An expired answer stays until it is replaced or its room is needed.
+// cache holds the answers of one set of resolvers. An expired answer stays until it is replaced or evicted.
 type cache struct {
-	asking singleflight.Group
+	queries singleflight.Group
 
 	mu        sync.Mutex
-	responses map[question]*response
-	size      int
+	responses map[question]*response // guarded by mu
+	size      int                    // guarded by mu
 }
 
 func newCache() *cache { return &cache{responses: map[question]*response{}} }

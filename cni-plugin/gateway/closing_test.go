@@ -87,7 +87,7 @@ func (w way) connect(t *testing.T, protocol string, serve func(peer), use func(g
 		near, far := memoryPair()
 		var conn net.Conn = far
 		if w.port == 443 {
-			conn = tls.Server(far, &tls.Config{Certificates: []tls.Certificate{*must(issuer.certify(w.host))}, NextProtos: []string{"h2", "http/1.1"}})
+			conn = tls.Server(far, &tls.Config{Certificates: []tls.Certificate{*must(issuer.issue(w.host))}, NextProtos: []string{"h2", "http/1.1"}})
 		}
 		go func() {
 			serve(newPeer(conn))

@@ -9,7 +9,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/syscalls"
 )
 
-// confine leaves the process with an empty root, a user of its own, no capabilities, and IP sockets.
+// confine leaves the process with an empty root, an unprivileged user, no capabilities, and only IP sockets.
 func confine(uid int, root string) error {
 	if err := errors.Join(
 		syscall.Chroot(root), syscall.Chdir("/"), syscall.Setgroups(nil), syscall.Setgid(uid), syscall.Setuid(uid),

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -24,8 +25,8 @@ func (g *gateway) credentialsFor(name string, port uint16) []*policy.Credential 
 	})
 }
 
-// addCredentials puts real values into a request that will go over verified TLS to name. The caller calls release
-// when the request is over. onlyS3 is true if it was signed for S3, at a host that has no other credential.
+// addCredentials puts real secrets into a request that will go over verified TLS to name. The caller calls release when the
+// request is over. onlyS3 reports that the request was signed for S3, and that the host has no other credential.
 func (s *session) addCredentials(r *http.Request, name string) (onlyS3 bool, release func(), err error) {
 	release = func() {}
 	config := s.config.Load()
@@ -35,9 +36,9 @@ func (s *session) addCredentials(r *http.Request, name string) (onlyS3 bool, rel
 			continue
 		}
 		if !swap(r, placeholder, placeholder) {
-			// The host may echo what it got before this gateway started.
+			// Load the secret anyway, to mask it: the host may echo a secret that it received before this gateway started.
 			if forHost && !s.secrets.knows(c.ID()) {
-				_, _ = s.secret(r, c) // A request without the placeholder does not need it.
+				_, _ = s.secret(r, c) // This request does not depend on the secret.
 			}
 			continue
 		}
@@ -45,7 +46,8 @@ func (s *session) addCredentials(r *http.Request, name string) (onlyS3 bool, rel
 		record := audit.Record{
 			Event: audit.Credential, Target: r.URL.Host, Verdict: audit.Deny, Detail: c.ID() + " for " + r.Method + " " + r.URL.EscapedPath(),
 		}
-		if record.Rule = objection(c, r, forHost); record.Rule != "" {
+		record.Rule = refusalReason(c, r, forHost)
+		if record.Rule != "" {
 			s.report(record)
 			continue
 		}
@@ -71,7 +73,7 @@ func (s *session) addCredentials(r *http.Request, name string) (onlyS3 bool, rel
 }
 
 func (s *session) secret(r *http.Request, c *policy.Credential) (protocol.Secret, error) {
-	// One call at a time, however many requests the guest makes and abandons while a command is slow.
+	// Fetch each credential once at a time, however many requests the guest abandons while its command is slow.
 	var result singleflight.Result
 	select {
 	case result = <-s.fetches.DoChan(c.ID(), func() (any, error) { return s.fetch(context.Background(), c.ID()) }):
@@ -86,8 +88,8 @@ func (s *session) secret(r *http.Request, c *policy.Credential) (protocol.Secret
 	return secret, nil
 }
 
-// objection says why a request gets no credential, and is empty if it gets it.
-func objection(c *policy.Credential, r *http.Request, forHost bool) string {
+// refusalReason says why a request may not have a credential, and is empty if it may.
+func refusalReason(c *policy.Credential, r *http.Request, forHost bool) string {
 	overridden := r.Header.Get("X-HTTP-Method-Override")+r.Header.Get("X-HTTP-Method")+r.Header.Get("X-Method-Override") != "" || r.URL.Query().Has("_method")
 	switch {
 	case !forHost:
@@ -100,7 +102,7 @@ func objection(c *policy.Credential, r *http.Request, forHost bool) string {
 	return ""
 }
 
-// ambiguous reports whether some server would take a decoded path for one outside the directories that it names.
+// ambiguous reports whether some server could resolve a decoded path to a place outside the directories that it names.
 func ambiguous(path string) bool {
 	for segment := range strings.SplitSeq(path, "/") {
 		if bare, _, _ := strings.Cut(segment, ";"); strings.TrimSpace(bare) == ".." {
@@ -111,19 +113,10 @@ func ambiguous(path string) bool {
 	return strings.ContainsAny(path, "\\\x00") || strings.Contains(lower, "%2e") || strings.Contains(lower, "%2f") || strings.Contains(lower, "%5c") || strings.Contains(lower, "%25")
 }
 
-// matches lets a star stand for anything, slashes too.
+// matches reports whether a path fits a pattern in which * matches anything, including slashes.
 func matches(pattern, path string) bool {
-	pieces := strings.Split(pattern, "*")
-	path, ok := strings.CutPrefix(path, pieces[0])
-	if !ok || len(pieces) == 1 {
-		return ok && path == ""
-	}
-	for _, piece := range pieces[1 : len(pieces)-1] {
-		if _, path, ok = strings.Cut(path, piece); !ok {
-			return false
-		}
-	}
-	return strings.HasSuffix(path, pieces[len(pieces)-1])
+	ok, _ := regexp.MatchString("(?s)^"+strings.ReplaceAll(regexp.QuoteMeta(pattern), `\*`, ".*")+"$", path) // A quoted pattern compiles.
+	return ok
 }
 
 // swap replaces a placeholder in the headers, in Basic authentication and in the query, and reports whether it was

@@ -19,8 +19,8 @@ import (
 const (
 	// maxLookups bounds the lookups that are in progress over UDP, and the connections for lookups over TCP.
 	maxLookups = 256
-	// burstTime is how long a burst of lookups may wait for those before it. After that the surplus is refused.
-	burstTime = time.Second
+	// burstWait is how long a burst of lookups may wait for free slots. After that the surplus is refused.
+	burstWait = time.Second
 	// maxPacket is the largest answer that fits any path without fragments.
 	maxPacket  = 1232
 	headerSize = 12
@@ -30,15 +30,15 @@ const (
 	ruleTooManyLookups = "built in: too many lookups at once"
 )
 
-// slots bounds the lookups that are in progress. One goroutine takes them.
+// slots is a semaphore for the lookups in progress. Only one goroutine may call take.
 type slots struct {
 	taken chan struct{}
-	// giveUp is zero while there is room.
+	// giveUp is when take stops waiting. It is zero while there are free slots.
 	giveUp time.Time
 }
 
-// take fails once no slot has been free on arrival for as long as patience.
-func (s *slots) take(patience time.Duration) bool {
+// take waits for a slot. Once the slots have been full on every arrival for the length of timeout, it fails without waiting.
+func (s *slots) take(timeout time.Duration) bool {
 	select {
 	case s.taken <- struct{}{}:
 		s.giveUp = time.Time{}
@@ -46,7 +46,7 @@ func (s *slots) take(patience time.Duration) bool {
 	default:
 	}
 	if s.giveUp.IsZero() {
-		s.giveUp = time.Now().Add(patience)
+		s.giveUp = time.Now().Add(timeout)
 	}
 	select {
 	case s.taken <- struct{}{}:
@@ -74,7 +74,7 @@ func (g *gateway) serveDNSPackets(conn packetConn) {
 		case err != nil:
 			return
 		case !g.isGuest(peer):
-		case lookups.take(g.deadline(burstTime)):
+		case lookups.take(g.deadline(burstWait)):
 			go func() {
 				serve(query, peer, false)
 				<-lookups.taken
@@ -85,15 +85,15 @@ func (g *gateway) serveDNSPackets(conn packetConn) {
 	}
 }
 
-// serveDNSStream closes an idle connection, as resolvers do.
+// serveDNSStream answers queries over TCP. It closes an idle connection, as resolvers do.
 func (g *gateway) serveDNSStream(conn *net.TCPConn) {
-	inTime := func() bool { return conn.SetDeadline(time.Now().Add(g.deadline(10*time.Second))) == nil }
-	for inTime() {
+	extendDeadline := func() bool { return conn.SetDeadline(time.Now().Add(g.deadline(10*time.Second))) == nil }
+	for extendDeadline() {
 		query, err := readFramed(conn)
 		if err != nil {
 			return
 		}
-		if reply := g.answer(query, "tcp", false); reply == nil || !inTime() || writeFramed(conn, reply) != nil {
+		if reply := g.answer(query, "tcp", false); reply == nil || !extendDeadline() || writeFramed(conn, reply) != nil {
 			return
 		}
 	}
@@ -114,8 +114,8 @@ func writeFramed(w io.Writer, message []byte) error {
 	return err
 }
 
-// answer returns the reply to a query, or nil. No byte of the query is passed on: a new one is made from its name
-// and type, so that nothing else in it can carry data out. If overloaded, it is refused.
+// answer returns the reply to a query, or nil. It builds a new query from the name and type, so that no other byte of the guest's
+// query can carry data out. If overloaded is set, it refuses the query.
 func (g *gateway) answer(packet []byte, network string, overloaded bool) []byte {
 	var query dnsmessage.Message
 	err := query.Unpack(packet)
@@ -130,26 +130,26 @@ func (g *gateway) answer(packet []byte, network string, overloaded bool) []byte 
 		return packed
 	}
 	record := audit.Record{Event: audit.Lookup, Verdict: audit.Deny, Protocol: network}
-	if err != nil || query.OpCode != 0 || len(query.Questions) != 1 || query.Questions[0].Class != dnsmessage.ClassINET {
-		record.Target, record.Rule, query.Questions = string(packet[headerSize:min(len(packet), 80)]), "built in: not a plain DNS query", nil
+	refuse := func(code dnsmessage.RCode, target, rule string) []byte {
+		record.Target, record.Rule = target, rule
 		g.report(record)
-		return reply(dnsmessage.RCodeFormatError)
+		return reply(code)
+	}
+	if err != nil || query.OpCode != 0 || len(query.Questions) != 1 || query.Questions[0].Class != dnsmessage.ClassINET {
+		query.Questions = nil
+		return refuse(dnsmessage.RCodeFormatError, string(packet[headerSize:min(len(packet), 80)]), "built in: not a plain DNS query")
 	}
 	asked := query.Questions[0]
 	record.Detail = strings.TrimPrefix(asked.Type.String(), "Type")
 	name, ok := policy.CleanName(asked.Name.String())
 	if !ok {
-		record.Target, record.Rule = asked.Name.String(), ruleBadName
-		g.report(record)
-		return reply(dnsmessage.RCodeRefused)
+		return refuse(dnsmessage.RCodeRefused, asked.Name.String(), ruleBadName)
 	}
 	c := g.config.Load()
 	stack := &c.Stack
 	decision := stack.Lookup(name)
 	if decision.Allow && overloaded {
-		record.Target, record.Rule = name, ruleTooManyLookups
-		g.report(record)
-		return reply(dnsmessage.RCodeServerFailure)
+		return refuse(dnsmessage.RCodeServerFailure, name, ruleTooManyLookups)
 	}
 	record.Target, record.Verdict, record.Rule = name, decision.Verdict(), decision.Rule
 	// The report comes before the reply, because it is what lets the guest connect to the answers.
@@ -179,7 +179,7 @@ func (g *gateway) answer(packet []byte, network string, overloaded bool) []byte 
 	}
 	record.Answers = response.addresses
 	raw := response.aged()
-	// The guest's ID, and its name in its own case.
+	// Restore the guest's query ID, and the letter case of its question.
 	binary.BigEndian.PutUint16(raw, query.ID)
 	if own := reply(0); len(own) <= len(raw) && strings.EqualFold(string(own[headerSize:]), string(raw[headerSize:len(own)])) {
 		copy(raw[headerSize:], own[headerSize:])
@@ -205,12 +205,13 @@ func (g *gateway) wasAnswered(addr netip.Addr) bool {
 	return g.answered[addr]
 }
 
-// questionOf keeps, of a query's EDNS record, only its size and its wish for DNSSEC.
+// questionOf reduces a query to a question. Of the EDNS record it keeps only the size and the DNSSEC flag.
 func questionOf(query dnsmessage.Message, name, network string) question {
 	q := question{name: name, kind: query.Questions[0].Type, network: network}
 	for _, extra := range query.Additionals {
 		if extra.Header.Type == dnsmessage.TypeOPT {
-			if q.size, q.dnssec = maxPacket, extra.Header.DNSSECAllowed(); extra.Header.Class < maxPacket {
+			q.size, q.dnssec = maxPacket, extra.Header.DNSSECAllowed()
+			if extra.Header.Class < maxPacket {
 				q.size = 512
 			}
 			break
@@ -223,7 +224,8 @@ func addressRecords(name dnsmessage.Name, addrs []netip.Addr) (records []dnsmess
 	const fitInAnyAnswer = 8
 	for _, addr := range addrs[:min(len(addrs), fitInAnyAnswer)] {
 		r := dnsmessage.Resource{Header: dnsmessage.ResourceHeader{Name: name, Class: dnsmessage.ClassINET, TTL: rewriteTTL}}
-		if r.Body = (&dnsmessage.AAAAResource{AAAA: addr.As16()}); addr.Is4() {
+		r.Body = &dnsmessage.AAAAResource{AAAA: addr.As16()}
+		if addr.Is4() {
 			r.Body = &dnsmessage.AResource{A: addr.As4()}
 		}
 		records = append(records, r)

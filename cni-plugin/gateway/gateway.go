@@ -35,7 +35,7 @@ const softMemoryLimit = 48 << 20
 type gateway struct {
 	report func(audit.Record)
 	fetch  func(ctx context.Context, id string) (protocol.Secret, error)
-	// connect and connectResolver are plain dials, except in tests.
+	// connect and connectResolver dial the network. Tests replace them.
 	connect         func(ctx context.Context, network, address string) (net.Conn, error)
 	connectResolver func(ctx context.Context, network string, resolver netip.Addr) (net.Conn, error)
 	systemRoots     *x509.CertPool
@@ -44,14 +44,15 @@ type gateway struct {
 	authority atomic.Pointer[authority]
 	secrets   secretMemory
 	fetches   singleflight.Group
-	dials     atomic.Int64 // in progress
-	asking    atomic.Int64 // questions that wait for a resolver
+	dials     atomic.Int64 // connection attempts in progress
+	queries   atomic.Int64 // DNS queries that wait for a resolver
 
-	mu       sync.Mutex
+	mu       sync.Mutex // guards the three fields below
 	open     map[*upstream]bool
-	answered map[netip.Addr]bool // lately, for allowed names
+	answered map[netip.Addr]bool // recent answers for allowed names
 	finished bool
-	closing  sync.WaitGroup // counts open
+
+	closing sync.WaitGroup // counts the entries of open
 }
 
 type config struct {
@@ -73,7 +74,7 @@ func Run(uid int, root string, decrypts bool) error {
 	debug.SetMemoryLimit(softMemoryLimit)
 	roots := x509.NewCertPool()
 	if decrypts {
-		// A host without any still has the policy's.
+		// If the host has no roots, the policy's roots still apply.
 		if system, err := x509.SystemCertPool(); err == nil {
 			roots = system
 		}
@@ -134,7 +135,7 @@ func (g *gateway) configure(c protocol.Config) {
 	g.cutDenied()
 }
 
-// deadline scales a time limit that suits hardware.
+// deadline scales a timeout by the node's deadline factor.
 func (g *gateway) deadline(d time.Duration) time.Duration {
 	return d * time.Duration(g.config.Load().DeadlineFactor)
 }
@@ -144,15 +145,15 @@ func (g *gateway) isGuest(peer netip.AddrPort) bool {
 	return slices.Contains(g.config.Load().Addresses, peer.Addr().Unmap())
 }
 
-// accept runs handle for each of the guest's connections, and closes it afterwards. Beyond most at once, they are refused.
-func (g *gateway) accept(listener net.Listener, most int, handle func(*net.TCPConn)) {
-	for slots := make(chan struct{}, most); ; {
+// accept runs handle for each connection from the guest, and then closes it. It refuses connections beyond the limit.
+func (g *gateway) accept(listener net.Listener, limit int, handle func(*net.TCPConn)) {
+	for slots := make(chan struct{}, limit); ; {
 		accepted, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
 		}
 		if err != nil {
-			time.Sleep(100 * time.Millisecond) // It is out of descriptors, until a connection ends.
+			time.Sleep(100 * time.Millisecond) // The process is out of descriptors until a connection ends.
 			continue
 		}
 		conn := accepted.(*net.TCPConn)
@@ -168,9 +169,9 @@ func (g *gateway) accept(listener net.Listener, most int, handle func(*net.TCPCo
 				_ = conn.Close()
 			}()
 		default:
-			destination, _ := redirect.Destination(conn) // The record can do without it.
+			destination, _ := redirect.Destination(conn) // The denial is recorded even without a destination.
 			s := session{g, conn, destination}
-			s.refuse(speaksOther, s.deny("", policy.Decision{Rule: ruleTooMany}))
+			s.refuse(protocolOther, s.deny("", policy.Decision{Rule: ruleTooMany}))
 		}
 	}
 }

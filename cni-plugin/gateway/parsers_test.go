@@ -47,13 +47,13 @@ func TestSniff(t *testing.T) {
 		head []byte
 		want greeting
 	}{
-		"TLS with a final dot":    {dotted, greeting{speaksTLS, "A.OK.TEST."}},
-		"TLS in tiny records":     {inRecordsOf(3, dotted), greeting{speaksTLS, "A.OK.TEST."}},
-		"TLS without a name":      {clientHello(""), greeting{speaksTLS, ""}},
-		"HTTP":                    {[]byte("GET / HTTP/1.1\r\nhOsT:\ta.test:80 \r\n\r\n"), greeting{speaksHTTP, "a.test:80"}},
-		"HTTP with two hosts":     {[]byte("GET / HTTP/1.1\nHost: a\nHost: b\n\n"), greeting{speaksHTTP, "a\nb"}},
+		"TLS with a final dot":    {dotted, greeting{protocolTLS, "A.OK.TEST."}},
+		"TLS in tiny records":     {inRecordsOf(3, dotted), greeting{protocolTLS, "A.OK.TEST."}},
+		"TLS without a name":      {clientHello(""), greeting{protocolTLS, ""}},
+		"HTTP":                    {[]byte("GET / HTTP/1.1\r\nhOsT:\ta.test:80 \r\n\r\n"), greeting{protocolHTTP, "a.test:80"}},
+		"HTTP with two hosts":     {[]byte("GET / HTTP/1.1\nHost: a\nHost: b\n\n"), greeting{protocolHTTP, "a\nb"}},
 		"SSH":                     {[]byte("SSH-2.0-x\r"), greeting{}},
-		"HTTP after a blank line": {[]byte("\r\nM-SEARCH / HTTP/1.1\nHost: a\n\n"), greeting{speaksHTTP, "a"}},
+		"HTTP after a blank line": {[]byte("\r\nM-SEARCH / HTTP/1.1\nHost: a\n\n"), greeting{protocolHTTP, "a"}},
 	} {
 		if got, err := sniff(c.head); got != c.want || err != nil {
 			t.Errorf("%s: got %+v, %v", name, got, err)
@@ -75,7 +75,7 @@ func FuzzSniff(f *testing.F) {
 	f.Add([]byte("GET / HTTP/1.1\r\nHost: a.test\r\n\r\n"))
 	f.Fuzz(func(t *testing.T, head []byte) {
 		ours, err := sniff(head)
-		if err != nil || ours.speech != speaksTLS {
+		if err != nil || ours.kind != protocolTLS {
 			return
 		}
 		_ = tls.Server(replay{Reader: bytes.NewReader(head)}, &tls.Config{GetConfigForClient: func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
@@ -220,7 +220,7 @@ func TestLimitsOfACredential(t *testing.T) {
 		"/user?_method=DELETE": false,
 	} {
 		r, _ := http.NewRequest(http.MethodGet, "https://a.test"+path, nil)
-		if got := objection(c, r, true); (got == "") != want {
+		if got := refusalReason(c, r, true); (got == "") != want {
 			t.Errorf("%s: %q", path, got)
 		}
 	}

@@ -20,18 +20,18 @@ import (
 
 const (
 	maxSessions = 1024
-	// greetingTimeout is how long a client may say nothing to an address that no allowed name is known to have.
+	// greetingTimeout is how long a client may stay silent towards an address that no allowed name is known to have.
 	greetingTimeout = 30 * time.Second
 )
 
 // accessDenied is a fatal TLS alert.
 var accessDenied = []byte{21, 3, 3, 0, 2, 2, 49}
 
-// session is one of the guest's connections.
+// session is a proxied connection from the guest.
 type session struct {
 	*gateway
 	guest tcpConn
-	// destination is where the guest meant it to go.
+	// destination is the address that the guest dialled, before the redirect.
 	destination netip.AddrPort
 }
 
@@ -47,38 +47,38 @@ func (s *session) serve() {
 	name, valid := hostName(hello.host)
 	switch {
 	case len(head) == 0:
-		if decision, likely := s.judgeUnread(); !likely {
-			s.refuse(speaksOther, s.deny("", decision))
+		if decision, likely := s.judgeAddress(); !likely {
+			s.refuse(protocolOther, s.deny("", decision))
 		}
 	case errors.Is(err, errMalformed):
-		s.refuse(hello.speech, s.deny("", policy.Decision{Rule: "built in: a malformed or overlong start of TLS or HTTP"}))
+		s.refuse(hello.kind, s.deny("", policy.Decision{Rule: "built in: a malformed or overlong start of TLS or HTTP"}))
 	case !valid:
-		s.refuse(hello.speech, s.deny(hello.host, policy.Decision{Rule: ruleBadName}))
-	case hello.speech == speaksHTTP:
+		s.refuse(hello.kind, s.deny(hello.host, policy.Decision{Rule: ruleBadName}))
+	case hello.kind == protocolHTTP:
 		s.serveWeb(head, "")
-	case hello.speech == speaksTLS && len(s.credentialsFor(name, s.destination.Port())) > 0:
+	case hello.kind == protocolTLS && len(s.credentialsFor(name, s.destination.Port())) > 0:
 		s.serveWeb(head, name)
 	default:
 		up, err := s.dial(context.Background(), name)
 		if err != nil {
-			s.refuse(hello.speech, err)
+			s.refuse(hello.kind, err)
 			return
 		}
 		s.splice(head, up)
 	}
 }
 
-// judgeUnread decides by the address alone, and reports whether the connection is likely to be allowed once its name is read.
-func (s *session) judgeUnread() (decision policy.Decision, likely bool) {
+// judgeAddress decides by the address alone, and reports whether the SNI or Host is likely to allow the connection.
+func (s *session) judgeAddress() (decision policy.Decision, likely bool) {
 	addr, stack := s.destination.Addr(), &s.config.Load().Stack
 	decision = stack.Decide(s.target("", addr))
 	return decision, decision.Allow || s.wasAnswered(addr) || len(stack.Place.Hosts.Names(addr)) > 0
 }
 
-// readGreeting waits for as long as the client likes, as a pool's spare connections need. A client that says nothing
-// is never connected, or silence would get a name past unread.
+// readGreeting reads up to the SNI or Host. For a likely destination it has no timeout, because pools keep idle connections. A
+// silent client is never connected, or it could send a denied name afterwards.
 func (s *session) readGreeting() (head []byte, hello greeting, err error) {
-	if _, likely := s.judgeUnread(); !likely {
+	if _, likely := s.judgeAddress(); !likely {
 		_ = s.guest.SetReadDeadline(time.Now().Add(s.deadline(greetingTimeout)))
 		defer s.guest.SetReadDeadline(time.Time{}) //nolint:errcheck // A closed connection fails its next use too.
 	}
@@ -88,7 +88,8 @@ func (s *session) readGreeting() (head []byte, hello greeting, err error) {
 		}
 		head = slices.Grow(head, 4096)
 		n, readErr := s.guest.Read(head[len(head):cap(head)])
-		if head = head[:len(head)+n]; readErr != nil {
+		head = head[:len(head)+n]
+		if readErr != nil {
 			return head, hello, errMalformed
 		}
 		hello, err = sniff(head)
@@ -117,19 +118,24 @@ func (s *session) deny(name string, d policy.Decision) error {
 }
 
 func (s *session) denyAt(name string, addr netip.Addr, d policy.Decision) error {
-	r := s.record(name, addr, d)
-	s.report(r)
-	return denial{r.Target, d.Rule}
+	s.reportDetail(name, addr, d, "")
+	return denial{s.target(name, addr).String(), d.Rule}
 }
 
-// refuse tells the guest in its own protocol, if it was denied and that is possible, and else resets the connection.
-func (s *session) refuse(speech speech, err error) {
-	if _, denied := errors.AsType[denial](err); !denied || speech == speaksOther {
+func (s *session) reportDetail(name string, addr netip.Addr, d policy.Decision, detail string) {
+	r := s.record(name, addr, d)
+	r.Detail = detail
+	s.report(r)
+}
+
+// refuse reports a denial to the guest in TLS or HTTP. For any other error or protocol it resets the connection.
+func (s *session) refuse(kind protocolKind, err error) {
+	if _, denied := errors.AsType[denial](err); !denied || kind == protocolOther {
 		reset(s.guest)
 		return
 	}
 	answer := accessDenied
-	if speech == speaksHTTP {
+	if kind == protocolHTTP {
 		answer = fmt.Appendf(nil, "HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Type: text/plain\r\n\r\n%s\n", err)
 	}
 	// Closing with unread input would reset the connection before the answer is read.

@@ -18,22 +18,22 @@ import (
 )
 
 const (
-	// retryInterval is how long a resolver has before the next is asked too, or the same one again.
+	// retryInterval is how long to wait for a resolver before also asking the next, or retrying.
 	retryInterval = 2 * time.Second
-	// lookupTimeout is the two attempts of five seconds that the C library makes.
+	// lookupTimeout matches the C library's two attempts of five seconds.
 	lookupTimeout = 10 * time.Second
-	// connectTime is how long after a lookup the guest may connect by its answer, whatever the TTL.
-	connectTime = 30 * time.Second
-	// maxAsking bounds the questions to resolvers, which go on after their callers have left.
-	maxAsking = 2*maxLookups + maxDials
+	// connectWindow is how long past its TTL an answer still serves for the guest's connection.
+	connectWindow = 30 * time.Second
+	// maxQueries bounds the queries to resolvers, which continue after their callers have given up.
+	maxQueries = 2*maxLookups + maxDials
 )
 
-// dockerResolver is Docker's, in the container's network namespace.
+// dockerResolver is Docker's embedded DNS server, in the container's network namespace.
 var dockerResolver = netip.AddrFrom4([4]byte{127, 0, 0, 11})
 
 // resolve answers from the cache, or else asks the resolvers. Equal questions share one query.
 func (g *gateway) resolve(ctx context.Context, c *config, q question) (*response, error) {
-	outcome := c.cache.asking.DoChan(fmt.Sprint(q), func() (any, error) {
+	outcome := c.cache.queries.DoChan(fmt.Sprint(q), func() (any, error) {
 		if r := c.cache.get(q); r != nil && r.age() < r.lifetime {
 			return r, nil
 		}
@@ -73,11 +73,10 @@ func (c *config) mayBeAboutAContainer(r *response) bool {
 	return slices.Contains(c.Stack.Place.Resolvers, dockerResolver) && (len(r.addresses) == 0 || slices.ContainsFunc(r.addresses, isNeighbour))
 }
 
-// ask puts a question to the container's resolvers, in order, until one answers it. A slow resolver is still listened
-// to while the next is asked.
+// ask sends a question to the container's resolvers in order, until one answers. A late answer from an earlier resolver counts.
 func (g *gateway) ask(c *config, q question) (*response, error) {
-	defer g.asking.Add(-1)
-	if g.asking.Add(1) > maxAsking {
+	defer g.queries.Add(-1)
+	if g.queries.Add(1) > maxQueries {
 		return nil, errors.New("too many lookups are in progress")
 	}
 	fqdn, err := dnsmessage.NewName(q.name + ".")
@@ -200,17 +199,17 @@ func typeOf(addr netip.Addr) dnsmessage.Type {
 	return dnsmessage.TypeAAAA
 }
 
-// justAnswered returns the latest answer for a name if the guest may have taken addr from it a moment ago. The guest then
-// waits for its resolver once, and not again when it connects.
+// justAnswered returns the latest answer for a name, if the guest may just have taken addr from it. This spares the guest a
+// second wait for the resolver when it connects.
 func (c *config) justAnswered(name string, addr netip.Addr) []netip.Addr {
 	r := c.cache.get(question{name: name, kind: typeOf(addr)})
-	if r == nil || r.age() > r.lifetime+connectTime*time.Duration(c.DeadlineFactor) || !slices.Contains(r.addresses, addr) {
+	if r == nil || r.age() > r.lifetime+connectWindow*time.Duration(c.DeadlineFactor) || !slices.Contains(r.addresses, addr) {
 		return nil
 	}
 	return slices.Clone(r.addresses)
 }
 
-// addresses resolves a name, or takes the address that a rewrite gave.
+// addresses resolves host, which is a name or the literal address from a rewrite.
 func (g *gateway) addresses(ctx context.Context, c *config, host string, kind dnsmessage.Type) ([]netip.Addr, error) {
 	if addr, err := netip.ParseAddr(host); err == nil && typeOf(addr) == kind {
 		return []netip.Addr{addr}, nil
@@ -230,7 +229,7 @@ func (g *gateway) addresses(ctx context.Context, c *config, host string, kind dn
 	return slices.Clone(r.addresses), nil
 }
 
-// recheck tells the shim whether a name still leads to an address.
+// recheck tells the enforcer whether a name still resolves to an address.
 func (g *gateway) recheck(t policy.Target) (bool, error) {
 	c := g.config.Load()
 	addrs, err := g.addresses(context.Background(), c, c.Stack.Rewrite(t.Name), typeOf(t.Addr))

@@ -138,7 +138,7 @@ func TestSlowResolverIsWaitedForOnce(t *testing.T) {
 				expect(t, "the answer", d.lookUp("a.test"), "a.test. [198.51.100.10] 0")
 				expect(t, "the route", d.routeOf("a.test", serverAddress), "[198.51.100.10]")
 			}), delay)
-			time.Sleep(connectTime + time.Second)
+			time.Sleep(connectWindow + time.Second)
 			expect(t, "the time of a later connection", took(func() { d.routeOf("a.test", serverAddress) }), delay)
 		})
 	}
@@ -224,11 +224,11 @@ func TestAbandonedLookupsAreBounded(t *testing.T) {
 		d.delay = time.Second
 		left, leave := context.WithCancel(t.Context())
 		leave()
-		for i := range maxAsking + 100 {
+		for i := range maxQueries + 100 {
 			_, _ = d.addresses(left, d.config.Load(), fmt.Sprint(i, ".test"), dnsmessage.TypeA)
 		}
 		time.Sleep(time.Minute)
-		expect(t, "the number of queries", d.queries.Load(), int64(maxAsking))
+		expect(t, "the number of queries", d.queries.Load(), int64(maxQueries))
 	})
 }
 

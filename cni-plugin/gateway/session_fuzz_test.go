@@ -54,7 +54,7 @@ func newBench(f *testing.F, secure bool) *bench {
 		gateway: newGateway(roots), entrance: must(net.ListenTCP("tcp", loopback)),
 		server: netip.MustParseAddrPort("198.51.100.10:80"), breaches: make(chan string, 1),
 	}
-	server := &http.Server{Handler: b, Protocols: new(http.Protocols), TLSConfig: &tls.Config{Certificates: []tls.Certificate{*must(issuer.certify("api.test"))}}}
+	server := &http.Server{Handler: b, Protocols: new(http.Protocols), TLSConfig: &tls.Config{Certificates: []tls.Certificate{*must(issuer.issue("api.test"))}}}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
 	if secure {

@@ -19,12 +19,12 @@ const maxHead = 64 << 10
 // handshakeRecord is the type of the TLS records that carry a ClientHello.
 const handshakeRecord = 22
 
-type speech int
+type protocolKind int
 
 const (
-	speaksOther speech = iota
-	speaksTLS
-	speaksHTTP
+	protocolOther protocolKind = iota
+	protocolTLS
+	protocolHTTP
 )
 
 var (
@@ -32,9 +32,9 @@ var (
 	errMalformed = errors.New("malformed")
 )
 
-// greeting is what the start of a connection says about it.
+// greeting is the protocol and host name at the start of a connection.
 type greeting struct {
-	speech speech
+	kind protocolKind
 	// host is the SNI or the Host as it was sent, or empty if there is none.
 	host string
 }
@@ -43,9 +43,9 @@ type greeting struct {
 func sniff(head []byte) (greeting, error) {
 	if len(head) > 0 && head[0] == handshakeRecord {
 		host, err := serverName(head)
-		return greeting{speaksTLS, host}, err
+		return greeting{protocolTLS, host}, err
 	}
-	// Servers pass over blank lines before a request, and take any word as its method.
+	// Servers skip blank lines before a request, and accept any word as its method.
 	head = bytes.TrimLeft(head, "\r\n")
 	switch method := bytes.IndexFunc(head, func(r rune) bool { return r <= ' ' || r > '~' }); {
 	case method < 0:
@@ -62,7 +62,7 @@ func sniff(head []byte) (greeting, error) {
 		case i == 0 && !strings.Contains(line, " HTTP/"):
 			return greeting{}, nil
 		case line == "":
-			return greeting{speaksHTTP, host}, nil
+			return greeting{protocolHTTP, host}, nil
 		case i > 0 && !isField:
 			host += "\n" + line // The Host may have a line break in it. The request is refused either way.
 		case strings.EqualFold(key, "host"):
@@ -107,7 +107,7 @@ func serverName(records []byte) (string, error) {
 		if !extensions.ReadUint16(&kind) || !extensions.ReadUint16LengthPrefixed(&body) {
 			return "", errMalformed
 		}
-		// With two names, the server might go by the other.
+		// Two names are refused, because the server might use the name that was not checked.
 		if kind == 0 && (name != nil || !body.ReadUint16LengthPrefixed(&list) || !body.Empty() ||
 			!list.ReadUint8(&nameKind) || nameKind != 0 || !list.ReadUint16LengthPrefixed(&name) || !list.Empty() || name.Empty()) {
 			return "", errMalformed
@@ -116,7 +116,7 @@ func serverName(records []byte) (string, error) {
 	return string(name), nil
 }
 
-// hostName returns the name in an SNI or a Host, which is empty if that is absent or an address.
+// hostName returns the name in an SNI or Host. The name is empty if host is empty or an IP address.
 func hostName(host string) (name string, ok bool) {
 	if bare, port, err := net.SplitHostPort(host); err == nil && strings.Trim(port, "0123456789") == "" {
 		host = bare

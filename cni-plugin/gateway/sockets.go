@@ -17,15 +17,15 @@ type tcpConn interface {
 	SetKeepAliveConfig(net.KeepAliveConfig) error
 }
 
-// serverDialer sends keep-alive probes, because those of the guest's programs end at the gateway. It gives a server
-// that stops answering a quarter of an hour, which is what Linux allows for data that is not acknowledged.
+// serverDialer sends keep-alive probes, because the guest's probes end at the gateway. A server that stops answering gets 15
+// minutes, which is what Linux allows for unacknowledged data.
 var serverDialer = net.Dialer{KeepAliveConfig: net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 15 * time.Second, Count: 60}}
 
 // Keep-alive probes to the guest. A paused or suspended VM answers none, so they allow the most misses that Linux does.
 var (
 	// idleProbes only keep the connection in the namespace's connection tracking.
 	idleProbes = net.KeepAliveConfig{Enable: true, Idle: time.Hour, Interval: time.Hour, Count: 127}
-	// halfClosedProbes draw a reset from a guest that has dropped its socket.
+	// halfClosedProbes provoke a reset from a guest that has closed its socket.
 	halfClosedProbes = net.KeepAliveConfig{Enable: true, Idle: 15 * time.Second, Interval: 15 * time.Second, Count: 127}
 )
 

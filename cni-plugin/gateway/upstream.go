@@ -19,15 +19,15 @@ import (
 )
 
 const (
-	// dialTimeout applies while there is another address to try. The last gets as long as the kernel allows.
+	// dialTimeout applies while there is another address to try. The last address gets as long as the kernel allows.
 	dialTimeout = 10 * time.Second
-	// maxUpstreams bounds the open connections to servers, and maxDials those that are being opened.
+	// maxUpstreams bounds the open connections to servers, and maxDials the connection attempts.
 	maxUpstreams, maxDials = 2 * maxSessions, maxSessions
 
 	ruleTooMany = "built in: too many open connections"
 )
 
-// noAddress asks about a name wherever it may lead.
+// noAddress in a target asks the policy about the name alone.
 var noAddress netip.Addr
 
 // upstream is a connection that the gateway has made for a session.
@@ -43,7 +43,7 @@ type upstream struct {
 	closed         sync.Once
 }
 
-// dial is the only way out. It connects to an address that it has checked, and records the decision.
+// dial makes every proxied connection. It connects only to an address that it has checked, and records the decision.
 func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
 	defer s.dials.Add(-1)
 	if s.dials.Add(1) > maxDials {
@@ -58,17 +58,16 @@ func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
 			continue
 		}
 		var conn net.Conn
-		inTime, cancel := ctx, func() {}
+		dialCtx, cancel := ctx, func() {}
 		if i < len(addrs)-1 {
-			inTime, cancel = context.WithTimeout(ctx, s.deadline(dialTimeout))
+			dialCtx, cancel = context.WithTimeout(ctx, s.deadline(dialTimeout))
 		}
-		conn, err = s.connect(inTime, "tcp", netip.AddrPortFrom(addr, s.destination.Port()).String())
-		if cancel(); err == nil {
-			return s.adopt(&upstream{tcpConn: conn.(tcpConn), session: s, target: s.target(name, addr), byPodsResolver: c.PodsResolvers})
+		conn, err = s.connect(dialCtx, "tcp", netip.AddrPortFrom(addr, s.destination.Port()).String())
+		cancel()
+		if err == nil {
+			return s.register(&upstream{tcpConn: conn.(tcpConn), session: s, target: s.target(name, addr), byPodsResolver: c.PodsResolvers})
 		}
-		failed := s.record(name, addr, decision)
-		failed.Detail = err.Error()
-		s.report(failed)
+		s.reportDetail(name, addr, decision, err.Error())
 	}
 	if err == nil {
 		return nil, s.denyAt(name, addrs[0], stack.Decide(s.target(name, addrs[0])))
@@ -76,8 +75,8 @@ func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
 	return nil, err
 }
 
-// route returns the addresses to try. For an allowed name they are the gateway's own findings, since the guest
-// could have put that name on a connection to anywhere.
+// route returns the addresses to try. The gateway resolves an allowed name itself, because the guest could put that name on a
+// connection to any address.
 func (s *session) route(ctx context.Context, c *config, name string) ([]netip.Addr, error) {
 	stack := &c.Stack
 	given, host := s.destination.Addr(), stack.Rewrite(name)
@@ -91,7 +90,7 @@ func (s *session) route(ctx context.Context, c *config, name string) ([]netip.Ad
 		}
 		return []netip.Addr{given}, nil
 	}
-	// The name must pass before it is looked up.
+	// Check the name first, because the lookup itself could leak data.
 	decision := stack.Decide(s.target(name, noAddress))
 	if !decision.Allow {
 		return nil, s.deny(name, decision)
@@ -106,20 +105,18 @@ func (s *session) route(ctx context.Context, c *config, name string) ([]netip.Ad
 	}
 	if len(addrs) == 0 {
 		err = errors.Join(fmt.Errorf("the container's resolvers have no address for %s", host), err)
-		failed := s.record(name, noAddress, decision)
-		failed.Detail = err.Error()
-		s.report(failed)
+		s.reportDetail(name, noAddress, decision, err.Error())
 		return nil, err
 	}
 	if i := slices.Index(addrs, given); i > 0 {
 		addrs[0], addrs[i] = addrs[i], addrs[0]
 	}
-	const worthTrying = 4
-	return addrs[:min(len(addrs), worthTrying)], nil
+	const maxAttempts = 4
+	return addrs[:min(len(addrs), maxAttempts)], nil
 }
 
-// adopt decides once more under the lock, so that a change of policy either sees the connection or comes before it.
-func (s *session) adopt(up *upstream) (*upstream, error) {
+// register adds a connection to the open set. It decides again under the lock, so that no policy change can miss it.
+func (s *session) register(up *upstream) (*upstream, error) {
 	name, addr := up.target.Name, up.target.Addr
 	s.mu.Lock()
 	decision := up.judge(s.config.Load())
@@ -129,7 +126,8 @@ func (s *session) adopt(up *upstream) (*upstream, error) {
 	case len(s.open) >= maxUpstreams:
 		decision = policy.Decision{Rule: ruleTooMany}
 	}
-	if up.opened = s.record(name, addr, decision); decision.Allow {
+	up.opened = s.record(name, addr, decision)
+	if decision.Allow {
 		s.open[up] = true
 		s.closing.Add(1)
 	}
@@ -142,7 +140,7 @@ func (s *session) adopt(up *upstream) (*upstream, error) {
 	return up, nil
 }
 
-// judge decides about the connection under a configuration that may be newer than its address.
+// judge decides about the connection under c, which may be newer than the configuration that chose its address.
 func (u *upstream) judge(c *config) policy.Decision {
 	decision := c.Stack.Decide(u.target)
 	if decision.Allow && u.byPodsResolver && !c.PodsResolvers {
@@ -163,7 +161,7 @@ func (u *upstream) Write(p []byte) (int, error) {
 	return n, err
 }
 
-// Close records the connection's bytes.
+// Close closes the connection, and records its byte counts.
 func (u *upstream) Close() error {
 	err := u.tcpConn.Close()
 	u.closed.Do(func() {
@@ -180,7 +178,7 @@ func (u *upstream) Close() error {
 
 // abort resets both sides. Whoever is using the connection then closes it.
 func (u *upstream) abort() {
-	reset(u.session.guest) // First, or the guest could see an orderly end.
+	reset(u.session.guest) // The guest's side goes first, or the guest could see an orderly close.
 	reset(u.tcpConn)
 }
 
@@ -195,9 +193,7 @@ func (g *gateway) cutDenied() {
 	for _, up := range g.allOpen() {
 		if decision := up.judge(c); !decision.Allow {
 			up.abort()
-			r := up.session.record(up.target.Name, up.target.Addr, decision)
-			r.Detail = audit.DetailCut
-			g.report(r)
+			up.session.reportDetail(up.target.Name, up.target.Addr, decision, audit.DetailCut)
 		}
 	}
 }

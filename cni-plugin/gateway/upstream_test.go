@@ -18,7 +18,7 @@ func TestConnectionThatComesAfterTheFinishIsDeniedForThat(t *testing.T) {
 	g.configure(protocol.Config{})
 	g.finish()
 	s := &session{gateway: g, destination: netip.MustParseAddrPort("198.51.100.10:443")}
-	if _, err := s.adopt(&upstream{tcpConn: &net.TCPConn{}, session: s, target: s.target("ok.test", s.destination.Addr())}); err == nil || got.Rule != "built in: the container has stopped" {
+	if _, err := s.register(&upstream{tcpConn: &net.TCPConn{}, session: s, target: s.target("ok.test", s.destination.Addr())}); err == nil || got.Rule != "built in: the container has stopped" {
 		t.Errorf("the record is %+v: %v", got, err)
 	}
 }

@@ -28,7 +28,7 @@ func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		ctx, stop = ws.followHalfClose(r)
 		defer stop()
 		defer func() {
-			// A body that is ended by the close would otherwise look whole.
+			// Without a reset, a truncated body that has no length would look complete.
 			if !complete && ws.serverFailed.Load() {
 				reset(s.guest)
 			}
@@ -45,7 +45,8 @@ func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		var release func()
 		onlyS3, release, err = s.addCredentials(out, name)
 		defer release()
-		if echoes = s.secrets.echoes(); err != nil {
+		echoes = s.secrets.echoes()
+		if err != nil {
 			fail(w, r, err)
 			complete = true
 			return
@@ -54,16 +55,16 @@ func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	proxy.ModifyResponse = func(response *http.Response) error {
 		if response.Close && r.ProtoMajor == 1 && response.StatusCode != http.StatusSwitchingProtocols {
-			response.Header.Set("Connection", "close") // The proxy has removed the server's.
+			response.Header.Set("Connection", "close") // ReverseProxy has removed the server's header.
 		}
 		if ws.decrypted == "" {
 			return nil
 		}
 		return echoes.maskResponse(response, onlyS3)
 	}
-	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 always is.
-	w.Header()["Content-Type"] = nil                     // The server's own stands, and none is guessed.
-	proxy.ServeHTTP(promptWriter{w, echoes}, out)        // It panics if the body breaks off.
+	_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 is always full duplex.
+	w.Header()["Content-Type"] = nil                     // This keeps net/http from guessing a type.
+	proxy.ServeHTTP(flushingWriter{w, echoes}, out)      // It panics if the body breaks off.
 	complete = true
 }
 
@@ -111,7 +112,7 @@ func (ws *webSession) checkHost(r *http.Request) (string, error) {
 	return name, nil
 }
 
-// keepAsSent undoes the tidying that suits a reverse proxy, and not a transparent one.
+// keepAsSent restores the query and headers that ReverseProxy cleans up, because this proxy is transparent.
 func keepAsSent(r *httputil.ProxyRequest) {
 	r.Out.URL.RawQuery = r.In.URL.RawQuery
 	for _, key := range []string{"Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"} {
@@ -121,22 +122,22 @@ func keepAsSent(r *httputil.ProxyRequest) {
 	}
 }
 
-// promptWriter sends each part of a body at once. A FlushInterval would also send the headers of a response without
+// flushingWriter sends each part of a body at once. A FlushInterval would also send the headers of a response without
 // a body early, which breaks gRPC's errors.
-type promptWriter struct {
+type flushingWriter struct {
 	http.ResponseWriter
 	echoes echoes
 }
 
-func (w promptWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+func (w flushingWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-// WriteHeader masks too, because informational responses come only this way.
-func (w promptWriter) WriteHeader(status int) {
+// WriteHeader masks the headers, because informational responses bypass ModifyResponse.
+func (w flushingWriter) WriteHeader(status int) {
 	w.echoes.maskHeader(w.Header())
 	w.ResponseWriter.WriteHeader(status)
 }
 
-func (w promptWriter) Write(p []byte) (int, error) {
+func (w flushingWriter) Write(p []byte) (int, error) {
 	n, err := w.ResponseWriter.Write(p)
 	if err == nil {
 		err = http.NewResponseController(w.ResponseWriter).Flush()

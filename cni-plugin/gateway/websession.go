@@ -19,12 +19,11 @@ import (
 // flushTime lets the transport send the last bytes of a request, which it still holds when it reports the request written.
 const flushTime = 250 * time.Millisecond
 
-// webSession is a connection whose requests are read one by one, since each names its own host. Those are the
-// connections in plain HTTP, and those that are decrypted for a credential.
+// webSession is a plain HTTP or decrypted connection. Its requests are proxied one by one, because each names a host.
 //
 // It has no timeouts. It ends when the guest closes it, or when its last connection to a server has closed.
 type webSession struct {
-	tcpConn // the guest's, as net/http sees it
+	tcpConn // the guest's connection, as net/http sees it
 	session *session
 	input   io.Reader
 	// decrypted is the name in the SNI, or empty in plain HTTP.
@@ -40,10 +39,10 @@ type webSession struct {
 	closed                      sync.Once
 
 	mu        sync.Mutex
-	upstreams map[*webUpstream]bool // nil once the session has ended
+	upstreams map[*webUpstream]bool // guarded by mu; nil once the session has ended
 }
 
-// serveWeb returns when the guest's connection has ended. head is what has been read of it.
+// serveWeb serves the guest's connection until it ends. head is the bytes that have already been read.
 func (s *session) serveWeb(head []byte, decrypted string) {
 	ws := &webSession{
 		tcpConn: s.guest, session: s, input: io.MultiReader(bytes.NewReader(head), s.guest), decrypted: decrypted,
@@ -52,12 +51,12 @@ func (s *session) serveWeb(head []byte, decrypted string) {
 	var conn net.Conn = ws
 	if decrypted != "" {
 		if decision := s.config.Load().Stack.Decide(s.target(decrypted, noAddress)); !decision.Allow {
-			s.refuse(speaksTLS, s.deny(decrypted, decision))
+			s.refuse(protocolTLS, s.deny(decrypted, decision))
 			return
 		}
 		conn = tls.Server(ws, &tls.Config{
 			NextProtos:     []string{"h2", "http/1.1"},
-			GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return s.authority.Load().certify(decrypted) },
+			GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return s.authority.Load().issue(decrypted) },
 		})
 	}
 	ws.transport = &http.Transport{
@@ -78,7 +77,8 @@ func (s *session) serveWeb(head []byte, decrypted string) {
 type oneConnection struct{ conn net.Conn }
 
 func (l *oneConnection) Accept() (conn net.Conn, err error) {
-	if conn, l.conn = l.conn, nil; conn == nil {
+	conn, l.conn = l.conn, nil
+	if conn == nil {
 		return nil, net.ErrClosed
 	}
 	return conn, nil
@@ -105,7 +105,7 @@ func (ws *webSession) transportFor(r *http.Request) *http.Transport {
 	return ws.transport
 }
 
-// webUpstream tells its session how it ends.
+// webUpstream is a connection to a server that tells its webSession when it fails or closes.
 type webUpstream struct {
 	*upstream
 	ws *webSession
@@ -144,12 +144,12 @@ func (u *webUpstream) Close() error {
 	return u.upstream.Close()
 }
 
-// endIfNoUpstream passes on a server's close. The responses that are under way are finished first.
+// endIfNoUpstream closes the guest's connection once no server connection is left, after the responses in progress.
 func (ws *webSession) endIfNoUpstream() {
 	ws.mu.Lock()
 	none := len(ws.upstreams) == 0
 	ws.mu.Unlock()
-	// A guest that has finished sending may have further requests in the buffer, and its connection ends after those.
+	// After a half-close the guest's buffer may hold more requests, and its connection ends after those anyway.
 	if none && !ws.guestFinished.Load() {
 		noWait, cancel := context.WithCancel(context.Background())
 		cancel()
@@ -173,7 +173,7 @@ func (ws *webSession) closeUpstreams() {
 // passed to the server, and the request is cancelled only if the guest has gone. The caller calls stop after the response.
 func (ws *webSession) followHalfClose(r *http.Request) (ctx context.Context, stop func()) {
 	if ws.guestFinished.Load() {
-		ws.transport.CloseIdleConnections() // One that was half-closed for the last request cannot carry this one.
+		ws.transport.CloseIdleConnections() // A connection that was half-closed for the last request cannot be reused.
 	}
 	ctx, cancel := context.WithCancel(context.WithoutCancel(r.Context()))
 	// The transport may try a second connection.

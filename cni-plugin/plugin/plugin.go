@@ -27,9 +27,9 @@ import (
 // errPluginNotAvailable is the specification's code for a STATUS that fails.
 const errPluginNotAvailable = 50
 
-// Main carries out the command in the environment, and exits.
+// Main runs the CNI command in the environment, and exits. GC needs no handler: all that ADD creates ends with its namespace.
 func Main() {
-	skel.PluginMainFuncs(skel.CNIFuncs{Add: add, Del: del, Check: check, Status: status, GC: collect},
+	skel.PluginMainFuncs(skel.CNIFuncs{Add: add, Del: del, Check: check, Status: status},
 		cniversion.PluginSupports("0.4.0", "1.0.0", "1.1.0"), "agentvm-egress "+version.Version)
 }
 
@@ -37,7 +37,7 @@ type config struct {
 	types.PluginConf
 	// Policy names the network's policy.
 	Policy string `json:"policy"`
-	// ConfigPath names the node's settings, if they are not in the usual place.
+	// ConfigPath is the node's settings file, if it is not at the default path.
 	ConfigPath    string `json:"configPath"`
 	RuntimeConfig struct {
 		Annotations map[string]string `json:"io.kubernetes.cri.pod-annotations"`
@@ -46,7 +46,7 @@ type config struct {
 
 var knownKeys = []string{"policy", "configPath", "runtimeConfig", "cniVersion", "cniVersions", "name", "type", "capabilities", "ipam", "dns", "prevResult", "args"}
 
-// parse refuses an unknown key, because a misspelt policy would otherwise be no policy.
+// parse reads the plugin's configuration. It refuses unknown keys, because a misspelt "policy" would mean no policy.
 func parse(args *skel.CmdArgs) (c config, err error) {
 	var keys map[string]json.RawMessage
 	if err := errors.Join(json.Unmarshal(args.StdinData, &c), json.Unmarshal(args.StdinData, &keys)); err != nil {
@@ -64,7 +64,7 @@ func invalid(err error) error {
 	return types.NewError(types.ErrInvalidNetworkConfig, "agentvm-egress: "+err.Error(), "")
 }
 
-// attachment checks that the policies exist, and that the pod may have what it asks for.
+// attachment returns the record to store, after checking that the policies exist and that the pod may select them.
 func (c config) attachment(cniArgs string) (a rules.Attachment, err error) {
 	var namespace string
 	for pair := range strings.SplitSeq(cniArgs, ";") {
@@ -86,7 +86,7 @@ func (c config) attachment(cniArgs string) (a rules.Attachment, err error) {
 	return a, err
 }
 
-// prepare is what ADD and CHECK begin with.
+// prepare parses and validates the input of ADD and CHECK.
 func prepare(args *skel.CmdArgs) (c config, a rules.Attachment, err error) {
 	if c, err = parse(args); err != nil {
 		return c, a, err
@@ -134,7 +134,7 @@ func check(args *skel.CmdArgs) error {
 	})
 }
 
-// del works whatever has become of the policies, the rest of the configuration and the namespace.
+// del succeeds even if the policies or the namespace are gone, or the rest of the configuration is invalid.
 func del(args *skel.CmdArgs) error {
 	var c struct{ Name string }
 	if err := json.Unmarshal(args.StdinData, &c); err != nil || args.Netns == "" {
@@ -157,6 +157,3 @@ func status(args *skel.CmdArgs) error {
 	}
 	return nil
 }
-
-// collect has nothing to do: all that ADD makes is inside a namespace, and ends with it.
-func collect(*skel.CmdArgs) error { return nil }

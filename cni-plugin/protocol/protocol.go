@@ -42,33 +42,33 @@ const (
 	Fetch rpc.Method[string, Secret] = "Fetch"
 )
 
-// Config is all that the gateway decides by.
+// Config is everything that the gateway's decisions depend on.
 type Config struct {
 	Stack policy.Stack
-	// Addresses are the guest's. Nothing else may use the gateway.
+	// Addresses are the guest's IP addresses. The gateway serves no other source.
 	Addresses []netip.Addr
-	// PodsResolvers is set while the resolvers are a pod's own choice, which the policy does not depend on.
+	// PodsResolvers is set while the gateway uses resolvers that a pod chose, because the policy does not depend on them.
 	PodsResolvers bool
-	// Placeholders has what the guest holds for each credential in use, by ID.
+	// Placeholders maps the ID of each credential in use to the placeholder that the guest holds.
 	Placeholders map[string]string
-	// Roots are more CAs for upstream servers, in PEM.
+	// Roots are extra CAs for verifying upstream servers, in PEM.
 	Roots          []byte
 	DeadlineFactor int
 }
 
-// TrustStores is one set of roots in the forms that programs read.
+// TrustStores is one set of root certificates, in the formats that programs read.
 type TrustStores struct {
-	// CA is the sandbox's alone, and Bundle all of them, in PEM.
+	// CA is the sandbox's CA, and Bundle is that CA followed by the other roots. Both are PEM.
 	CA, Bundle []byte
 	PKCS12     []byte
-	// Chromium is a managed policy.
+	// Chromium is a managed browser policy that trusts the CA.
 	Chromium []byte
 }
 
 // Secret is the real value of a credential.
 type Secret struct {
 	Value string
-	// AWS keys have these too.
+	// KeyID and SessionToken are set only for AWS keys.
 	KeyID, SessionToken string
 }
 

@@ -26,8 +26,8 @@ const (
 	maxAttachment     = 32 << 10
 )
 
-// Attachment is what the CNI plugin learnt about one network of a namespace. It is kept in the comments of a chain on
-// no hook. So it arrives in one transaction with the rules, ends with the namespace, and leaves no file to collect.
+// Attachment is the CNI plugin's record of one network in a namespace. It is stored in the rule comments of an unhooked chain, so
+// it arrives in one transaction with the rules, ends with the namespace, and leaves no file to collect.
 type Attachment struct {
 	Version int `json:"version"`
 	// Network is the policy in the network's configuration, if any.
@@ -35,12 +35,12 @@ type Attachment struct {
 	Pod     policy.Choice `json:"pod"`
 }
 
-// Key names an attachment.
+// Key returns the name of the chain that stores the attachment of a network and link.
 func Key(network, link string) string {
 	return fmt.Sprintf("%s%.8x", attachmentPrefix, sha256.Sum256([]byte(network+"\x00"+link)))
 }
 
-// Attach installs the rules, and records a.
+// Attach installs the rules, and stores the attachment under key.
 func Attach(key string, a Attachment) error {
 	a.Version = attachmentVersion
 	record, err := json.Marshal(a)
@@ -60,7 +60,7 @@ func Attach(key string, a Attachment) error {
 	})
 }
 
-// chains returns our table's chains by name, which is empty if there is no table.
+// chains returns the table's chains by name. The map is empty if the table does not exist.
 func chains(t nft.Table) (map[string]*nftables.Chain, error) {
 	all, err := t.Conn.ListChainsOfTableFamily(t.Table.Family)
 	ours := map[string]*nftables.Chain{}
@@ -72,7 +72,7 @@ func chains(t nft.Table) (map[string]*nftables.Chain, error) {
 	return ours, err
 }
 
-// Attachments returns the records by key.
+// Attachments returns the stored attachments by key.
 func Attachments() (found map[string]Attachment, err error) {
 	found = map[string]Attachment{}
 	return found, nft.With(tableName, func(t nft.Table) error {
@@ -106,7 +106,7 @@ func readAttachment(t nft.Table, chain *nftables.Chain) (a Attachment, err error
 	return a, err
 }
 
-// Check fails unless the chains that hold traffic back are there and have rules.
+// Check fails unless the chains that block traffic exist and contain rules.
 func Check() error {
 	return nft.With(tableName, func(t nft.Table) error {
 		for _, name := range []string{"ask", "to-gateway", "refuse"} {
@@ -118,7 +118,7 @@ func Check() error {
 	})
 }
 
-// Detach removes a record, and the table with the last one. The rules stay while there is a tap to guard.
+// Detach removes an attachment. With the last attachment it removes the table, unless the namespace still has a tap.
 func Detach(key string) error {
 	links, err := net.Interfaces()
 	if err != nil {
@@ -127,7 +127,7 @@ func Detach(key string) error {
 	return remove(key, slices.ContainsFunc(links, func(link net.Interface) bool { return link.Name == nft.TapName }))
 }
 
-// Uninstall removes the table of a namespace whose tap is down, unless the plugin has a record in it.
+// Uninstall removes the table of a namespace whose tap is down, unless the table still stores an attachment.
 func Uninstall() error { return remove("", false) }
 
 func remove(key string, keepTable bool) error {

@@ -23,26 +23,26 @@ import (
 const (
 	tableName = "agentvm_egress"
 
-	// Queue is the number of the netfilter queue.
+	// Queue is the netfilter queue in which first packets wait for a verdict.
 	Queue = 2670
 	// HoldQueue is where packets for a suspended guest wait. While nothing listens there, they pass.
 	HoldQueue = 2671
 	// ProxyPort is where the gateway's proxy listens, outside any range of ephemeral ports.
 	ProxyPort = 961
-	// DNSPort is the same for its DNS server.
+	// DNSPort is where the gateway's DNS server listens.
 	DNSPort = 963
 
 	// maxQueued is how many connections a second may ask the shim for a verdict, whatever the policy.
 	maxQueued = 5000
 )
 
-// The marks of a first packet.
+// The packet marks with which a verdict routes a first packet.
 const (
 	Refuse = 0
 	Direct = nft.GuestMark << iota
 	ToProxy
 	ToDNS
-	// Cut is a connection's mark, once it is no longer allowed.
+	// Cut is the conntrack mark of a connection that is no longer allowed.
 	Cut
 )
 
@@ -56,9 +56,9 @@ func Install(bytesPerSecond uint64) error {
 	return install(func(t nft.Table) { addLimits(t, bytesPerSecond) })
 }
 
-// install makes one transaction of the rules and more.
+// install adds the rules, and whatever more adds, in one transaction.
 func install(more func(nft.Table)) (err error) {
-	// Some kernels have only iptables' way to the queue.
+	// Some kernels lack nftables' queue expression, and have only the NFQUEUE target of iptables.
 	for _, queue := range []queuer{nativeQueue, iptablesQueue} {
 		err = nft.With(tableName, func(t nft.Table) error {
 			t.Conn.AddTable(t.Table)
@@ -76,7 +76,7 @@ func install(more func(nft.Table)) (err error) {
 	return nil
 }
 
-// queuer sends a packet to a queue. With bypass, it passes if that has no listener.
+// queuer returns an expression that sends a packet to a queue. With bypass, packets pass while the queue has no listener.
 type queuer func(number uint16, bypass bool) expr.Any
 
 func nativeQueue(number uint16, bypass bool) expr.Any {
@@ -97,14 +97,14 @@ func iptablesQueue(number uint16, bypass bool) expr.Any {
 }
 
 func addChains(t nft.Table, queue queuer) {
-	// After the namespace's routing has claimed the connection, and before any NAT.
+	// This priority comes after the namespace's routing rules have marked the connection, and before any NAT.
 	rule := t.Hook("ask", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-140))
 	rule(nft.NotFromTap, accept)
 	rule(nft.LaterPacket, accept)
 	rule(nft.Part{&expr.Limit{Type: expr.LimitTypePkts, Rate: maxQueued, Burst: maxQueued, Unit: expr.LimitTimeSecond}, queue(Queue, false)})
 	rule(drop)
 
-	// The tap has no address for a redirect to use, but the guest's own is also the namespace's.
+	// A redirect needs an address on the tap, which has none. DNAT to the guest's address works, since the namespace shares it.
 	rule = t.Hook("to-gateway", nftables.ChainTypeNAT, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-130))
 	for _, family := range []byte{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6} {
 		for _, to := range [][2]uint32{{ToProxy, ProxyPort}, {ToDNS, DNSPort}} {
@@ -127,7 +127,7 @@ func addChains(t nft.Table, queue queuer) {
 	rule(nft.ToTap, nft.Marked(nft.GuestMark), nft.Part{queue(HoldQueue, true)})
 }
 
-// addLimits polices the tap, which direct and proxied connections both cross.
+// addLimits limits bandwidth at the tap, which direct and proxied connections both cross.
 func addLimits(t nft.Table, bytesPerSecond uint64) {
 	upload := t.Hook("upload", nftables.ChainTypeFilter, nftables.ChainHookPrerouting, nftables.ChainPriorityRef(-250))
 	download := t.Hook("download", nftables.ChainTypeFilter, nftables.ChainHookPostrouting, nftables.ChainPriorityFilter)

@@ -1,4 +1,4 @@
-// Package audit keeps what each sandbox reached and tried to reach, as JSON Lines that outlive it.
+// Package audit records what each sandbox reached and tried to reach, in JSON Lines files that outlive the sandbox.
 package audit
 
 import (
@@ -50,7 +50,7 @@ const (
 	recordsPerSecond, recordBurst = 500, 10_000
 )
 
-// Identity is a container.
+// Identity names the sandbox that a record belongs to.
 type Identity struct {
 	Sandbox   string `json:"sandbox"`
 	Namespace string `json:"namespace"`
@@ -59,7 +59,7 @@ type Identity struct {
 	PodNamespace string `json:"pod_namespace,omitempty"`
 }
 
-// Record is one line. docs/audit.md describes each field.
+// Record is one line of the log. docs/audit.md describes each field.
 type Record struct {
 	Version int       `json:"version"`
 	Time    time.Time `json:"time"`
@@ -77,12 +77,12 @@ type Record struct {
 	Count    uint64       `json:"count,omitempty"`
 }
 
-// Log is one sandbox's. It makes no file until it has a record.
+// Log writes one sandbox's audit log. It creates no file until the first record.
 type Log struct {
 	node     settings.Node
 	identity Identity
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	file    *Rotating
 	allowed map[string]*rate.Limiter // by verdict, so that a flood of one kind does not hide the other
 	dropped uint64
@@ -90,7 +90,7 @@ type Log struct {
 	closed  bool
 }
 
-// New returns the log of a container, which continues that of its earlier runs.
+// New returns a container's log, which continues the log of its earlier runs.
 func New(node settings.Node, identity Identity) *Log {
 	return &Log{node: node, identity: identity, allowed: map[string]*rate.Limiter{
 		Allow: rate.NewLimiter(recordsPerSecond, recordBurst), Deny: rate.NewLimiter(recordsPerSecond, recordBurst),
@@ -99,19 +99,19 @@ func New(node settings.Node, identity Identity) *Log {
 
 func root(node settings.Node) string { return filepath.Join(node.StateDir, "audit") }
 
-// Open starts one of the sandbox's files, which is rotated at size and has header at the start of each part.
+// Open opens a file in the sandbox's audit directory. The file is rotated at size, and each part starts with header.
 func (l *Log) Open(name string, size int64, header []byte) (*Rotating, error) {
 	dir := TrailOf(l.node, l.identity).Dir
 	identity, err := json.Marshal(stored{formatVersion, l.identity})
 	if err != nil {
 		return nil, err
 	}
-	hold, err := claim(dir)
+	unlock, err := claim(dir)
 	if err != nil {
 		return nil, err
 	}
-	// One sandbox cannot fill the node's whole allowance.
-	r := &Rotating{path: filepath.Join(dir, name), limit: min(size, int64(l.node.AuditSize)/4/parts), header: header, hold: hold}
+	// The limit keeps one sandbox from filling the node's whole allowance.
+	r := &Rotating{path: filepath.Join(dir, name), limit: min(size, int64(l.node.AuditSize)/4/parts), header: header, unlock: unlock}
 	r.rotated = func() { prune(l.node) }
 	if err := errors.Join(os.WriteFile(filepath.Join(dir, identityFile), identity, 0o600), r.open()); err != nil {
 		return nil, errors.Join(err, r.Close())
@@ -120,7 +120,7 @@ func (l *Log) Open(name string, size int64, header []byte) (*Rotating, error) {
 	return r, nil
 }
 
-// Add writes a record. Text from a guest is escaped and cut.
+// Add writes a record. Text that may come from a guest is escaped and truncated.
 func (l *Log) Add(r Record) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -165,7 +165,8 @@ func (l *Log) Close() error {
 		return nil
 	}
 	l.noteDropped()
-	if l.closed = true; l.file == nil {
+	l.closed = true
+	if l.file == nil {
 		return nil
 	}
 	return l.file.Close()

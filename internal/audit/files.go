@@ -3,17 +3,17 @@ package audit
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
-// parts is how many files a log has: NAME, and then NAME.1 and on, which are older.
+// parts is how many files a log has: NAME, and the older NAME.1, NAME.2 and so on.
 const parts = 4
 
 func partPath(path string, age int) string {
@@ -23,12 +23,12 @@ func partPath(path string, age int) string {
 	return fmt.Sprintf("%s.%d", path, age)
 }
 
-// Rotating is a file that keeps only its latest writes, and never splits one.
+// Rotating is a file that is rotated at a size limit. It never splits a write between parts.
 type Rotating struct {
 	path    string
 	limit   int64
 	header  []byte
-	hold    *os.File
+	unlock  func()
 	rotated func()
 
 	file *os.File // nil from a rotation until the next part has been opened
@@ -39,7 +39,7 @@ func (r *Rotating) open() (err error) {
 	if r.file, err = os.OpenFile(r.path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600); err != nil {
 		return err
 	}
-	if r.size, err = r.file.Seek(0, unix.SEEK_END); err == nil {
+	if r.size, err = r.file.Seek(0, io.SeekEnd); err == nil {
 		_, err = r.append(r.header)
 	}
 	return err
@@ -72,48 +72,32 @@ func (r *Rotating) append(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// Close lets the sandbox's files be pruned.
+// Close closes the file, and allows the sandbox's directory to be pruned.
 func (r *Rotating) Close() error {
-	err := r.hold.Close()
-	if r.file != nil {
-		err = errors.Join(err, r.file.Close())
+	defer r.unlock()
+	if r.file == nil {
+		return nil
 	}
-	return err
+	return r.file.Close()
 }
 
-// claim makes a sandbox's directory, and locks it against prune.
-func claim(dir string) (*os.File, error) {
+// claim creates a sandbox's directory and locks it against prune. It retries if prune removes the directory meanwhile.
+func claim(dir string) (unlock func(), err error) {
 	for {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return nil, err
 		}
-		hold, err := lockDir(dir, unix.LOCK_SH)
+		unlock, err := filelock.Existing(dir, filelock.Shared)
 		if !errors.Is(err, fs.ErrNotExist) {
-			return hold, err
+			return unlock, err
 		}
 	}
 }
 
-func lockDir(dir string, how int) (*os.File, error) {
-	f, err := os.Open(dir)
-	if err != nil {
-		return nil, err
-	}
-	var st unix.Stat_t
-	if err = errors.Join(unix.Flock(int(f.Fd()), how), unix.Fstat(int(f.Fd()), &st)); err == nil && st.Nlink == 0 {
-		err = fs.ErrNotExist
-	}
-	if err != nil {
-		return nil, errors.Join(err, f.Close())
-	}
-	return f, nil
-}
-
-// pruneEvery keeps the cost of looking at every log off most starts.
+// pruneEvery spares most container starts the cost of scanning every log.
 var pruneEvery = 10 * time.Second
 
-// prune removes the logs of ended sandboxes, oldest first, until the node's fit its cap. What it cannot remove now is
-// tried the next time.
+// prune removes the logs of ended sandboxes, oldest first, until all logs fit the node's cap. Failures wait for the next run.
 func prune(node settings.Node) {
 	if info, err := os.Stat(root(node)); err != nil || time.Since(info.ModTime()).Abs() < pruneEvery {
 		return
@@ -128,11 +112,11 @@ func prune(node settings.Node) {
 		if total <= int64(node.AuditSize) {
 			return
 		}
-		if hold, err := lockDir(trail.Dir, unix.LOCK_EX|unix.LOCK_NB); err == nil {
+		if unlock, err := filelock.Existing(trail.Dir, filelock.IfFree); err == nil {
 			if os.RemoveAll(trail.Dir) == nil {
 				total -= trail.size
 			}
-			_ = hold.Close()
+			unlock()
 		}
 	}
 }

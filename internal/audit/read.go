@@ -16,7 +16,11 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-const followEvery = 100 * time.Millisecond
+const (
+	followEvery = 100 * time.Millisecond
+	// headSize covers the timestamp of a file's first record, so the head identifies a part across rotations.
+	headSize = 64
+)
 
 // stored is the content of identityFile.
 type stored struct {
@@ -24,7 +28,7 @@ type stored struct {
 	Identity
 }
 
-// Trail is the files of one container.
+// Trail is one container's audit directory.
 type Trail struct {
 	Identity
 	Dir string
@@ -33,7 +37,7 @@ type Trail struct {
 	changed time.Time
 }
 
-// TrailOf returns where a container's files are, or will be.
+// TrailOf returns a container's trail, which need not exist yet.
 func TrailOf(node settings.Node, identity Identity) Trail {
 	return Trail{Identity: identity, Dir: filepath.Join(root(node), identity.Namespace, identity.Sandbox)}
 }
@@ -46,7 +50,7 @@ func List(node settings.Node) ([]Trail, error) {
 	all := list(node)
 	for i, trail := range all {
 		var s stored
-		// Without its name a trail can still be found by its ID.
+		// A trail whose identity file is unreadable can still be found by its ID.
 		if content, err := os.ReadFile(filepath.Join(trail.Dir, identityFile)); err == nil && json.Unmarshal(content, &s) == nil {
 			all[i].Name, all[i].PodNamespace = s.Name, s.PodNamespace
 		}
@@ -54,7 +58,7 @@ func List(node settings.Node) ([]Trail, error) {
 	return all, nil
 }
 
-// list passes over what another process is removing.
+// list finds the trails with their sizes. It ignores errors, because another process may be pruning.
 func list(node settings.Node) (all []Trail) {
 	namespaces, _ := os.ReadDir(root(node))
 	for _, namespace := range namespaces {
@@ -86,22 +90,10 @@ func (t Trail) Truncated() bool {
 
 // Read passes each record to use, oldest first. It waits for more as long as follow returns true.
 func (t Trail) Read(ctx context.Context, follow func() bool, use func(Record) error) error {
-	var current *part
-	defer func() { current.close() }()
+	var at Position
 	for {
 		more := follow()
-		// The current part is read after the newer ones are opened, so that it is known to be complete.
-		newer, err := t.openNewer(current)
-		for _, next := range append([]*part{current}, newer...) {
-			if next != current {
-				current.close()
-				current = next
-			}
-			if err == nil {
-				err = current.read(use)
-			}
-		}
-		if err != nil || !more {
+		if err := t.readFrom(&at, use); err != nil || !more {
 			return err
 		}
 		select {
@@ -112,65 +104,75 @@ func (t Trail) Read(ctx context.Context, follow func() bool, use func(Record) er
 	}
 }
 
-// part is an open file of the log. Its methods accept nil.
+// part is an open file of the log.
 type part struct {
-	file    *os.File
-	info    fs.FileInfo
-	lines   *bufio.Reader
-	partial []byte
+	*os.File
+	head string
 }
 
-// openNewer opens the parts that are newer than known, oldest first. Going from new to old sees each of them even
-// during a rotation, though some twice.
-func (t Trail) openNewer(known *part) (newer []*part, err error) {
+// readFrom passes the records after a position to use, and advances the position.
+func (t Trail) readFrom(at *Position, use func(Record) error) error {
+	// The scan goes from new to old, so that a concurrent rotation can repeat a part but never hide a part. It also means
+	// that each part but the newest is complete.
+	var all []part
 	for age := range parts {
 		f, err := os.Open(partPath(filepath.Join(t.Dir, logFile), age))
 		if errors.Is(err, fs.ErrNotExist) {
 			continue
 		} else if err != nil {
-			return newer, err
-		}
-		p := &part{file: f, lines: bufio.NewReader(f)}
-		if p.info, err = f.Stat(); err != nil || p.is(known) {
-			p.close()
-			return newer, err
-		}
-		if slices.ContainsFunc(newer, p.is) {
-			p.close()
-		} else {
-			newer = slices.Insert(newer, 0, p)
-		}
-	}
-	return newer, nil
-}
-
-func (p *part) is(other *part) bool { return other != nil && os.SameFile(p.info, other.info) }
-
-func (p *part) close() {
-	if p != nil {
-		_ = p.file.Close() // It is only read.
-	}
-}
-
-func (p *part) read(use func(Record) error) error {
-	for p != nil {
-		rest, err := p.lines.ReadBytes('\n')
-		if p.partial = append(p.partial, rest...); err == io.EOF {
-			break
-		} else if err != nil {
 			return err
 		}
-		var r Record
-		if json.Unmarshal(p.partial, &r) != nil {
-			// A power loss can leave half a line.
-			r = Record{Version: formatVersion, Event: Dropped, Count: 1, Rule: "a line of the log is damaged"}
+		defer f.Close() //nolint:errcheck // It is only read.
+		head := make([]byte, headSize)
+		if _, err := f.ReadAt(head, 0); err == nil && !slices.ContainsFunc(all, func(p part) bool { return p.head == string(head) }) {
+			all = slices.Insert(all, 0, part{f, string(head)})
 		}
-		if p.partial = p.partial[:0]; r.Version > formatVersion {
-			return fmt.Errorf("%s has format version %d, and this release reads %d", p.file.Name(), r.Version, formatVersion)
+	}
+	first := slices.IndexFunc(all, func(p part) bool { return p.head == at.Head })
+	if first < 0 && at.Head != "" {
+		*at = Position{}
+		if err := use(Record{
+			Version: formatVersion, Time: time.Now().UTC(), Identity: t.Identity, Event: Dropped, Rule: "a part of the log was removed before its end was read",
+		}); err != nil {
+			return err
 		}
-		if err := use(r); err != nil {
+	}
+	for _, p := range all[max(first, 0):] {
+		if p.head != at.Head {
+			at.Head, at.Offset = p.head, 0
+		}
+		if err := p.read(&at.Offset, use); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// read passes the complete lines after offset to use, and advances offset past each record that use accepts.
+func (p part) read(offset *int64, use func(Record) error) error {
+	info, err := p.Stat()
+	if err != nil {
+		return err
+	}
+	lines := bufio.NewReader(io.NewSectionReader(p, *offset, max(info.Size()-*offset, 0)))
+	for {
+		line, err := lines.ReadBytes('\n')
+		if err == io.EOF {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		var r Record
+		if json.Unmarshal(line, &r) != nil {
+			// A power loss can leave half a line.
+			r = Record{Version: formatVersion, Event: Dropped, Count: 1, Rule: "a line of the log is damaged"}
+		}
+		if r.Version > formatVersion {
+			return fmt.Errorf("%s has format version %d, and this release reads %d", p.Name(), r.Version, formatVersion)
+		}
+		if err := use(r); err != nil {
+			return err
+		}
+		*offset += int64(len(line))
+	}
 }

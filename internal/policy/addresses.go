@@ -13,13 +13,12 @@ func prefixes(texts ...string) (all []netip.Prefix) {
 }
 
 var (
-	// guarded is where clouds serve an instance's credentials, beside link-local addresses, and what is no unicast
-	// destination. No rule opens it.
-	guarded = prefixes(
+	// forbidden is the clouds' metadata addresses that are not link-local, and 0.0.0.0/8. No rule opens them.
+	forbidden = prefixes(
 		"100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32", "fd00:ec2::/32", "fd20:ce::254/128", "fd00:c1::a9fe:a9fe/128",
 		"0.0.0.0/8",
 	)
-	// private is what is not the internet, although it may be reached. The documentation ranges are left out.
+	// private is the ranges that are reachable but not on the internet. The documentation ranges are left out.
 	private = prefixes(
 		"10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "192.0.0.0/24", "192.88.99.0/24", "198.18.0.0/15",
 		"240.0.0.0/4", "2001::/32", "2002::/16",
@@ -33,7 +32,8 @@ var (
 
 // Canonical returns the IPv4 address that an IPv6 address stands for, so that no rule can be dodged that way.
 func Canonical(addr netip.Addr) netip.Addr {
-	if addr = addr.WithZone("").Unmap(); nat64.Contains(addr) {
+	addr = addr.WithZone("").Unmap()
+	if nat64.Contains(addr) {
 		bytes := addr.As16()
 		return netip.AddrFrom4([4]byte(bytes[12:]))
 	}
@@ -44,17 +44,17 @@ func within(ranges []netip.Prefix, addr netip.Addr) bool {
 	return slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
-func isGuarded(addr netip.Addr) bool { return !addr.IsGlobalUnicast() || within(guarded, addr) }
+func isForbidden(addr netip.Addr) bool { return !addr.IsGlobalUnicast() || within(forbidden, addr) }
 
 // IsPrivate reports whether an address is not on the internet.
 func IsPrivate(addr netip.Addr) bool {
 	addr = Canonical(addr)
-	return isGuarded(addr) || within(private, addr) || addr.Is6() && !internetV6.Contains(addr)
+	return isForbidden(addr) || within(private, addr) || addr.Is6() && !internetV6.Contains(addr)
 }
 
-// Place is where a sandbox is, which the scope public depends on.
+// Place describes a sandbox's surrounding networks, which decide what the scope public covers.
 type Place struct {
-	// Node is the host's own addresses.
+	// Node is the host's addresses.
 	Node []netip.Addr
 	// Links is the prefixes that the host reaches without a router.
 	Links []netip.Prefix
@@ -64,7 +64,7 @@ type Place struct {
 	Hosts     Hosts
 }
 
-// offInternet says what an address is if it is not on the internet, and is empty if it is.
+// offInternet describes an address that is not on the internet, for a message. It is empty for an internet address.
 func (p *Place) offInternet(addr netip.Addr) string {
 	switch {
 	case slices.Contains(p.Node, addr):

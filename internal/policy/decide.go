@@ -7,7 +7,7 @@ import (
 	"strconv"
 )
 
-// Stack is the policies in force for a sandbox, from the node's down to the container's. It allows what they all do.
+// Stack is a sandbox's policies, from the node's down to the container's. It allows only what every layer allows.
 type Stack struct {
 	Layers []*Policy
 	// Imposed names the layers that a pod's author cannot drop.
@@ -36,11 +36,11 @@ func (t Target) String() string {
 type Decision struct {
 	Allow bool
 	Rule  string
-	// Final marks a denial by a rule that says so, which no name for the same address can lift.
+	// Final marks an explicit denial, which no other name for the same address can lift.
 	Final bool
 }
 
-// Verdict is the word for the decision.
+// Verdict returns the decision as the audit log spells it.
 func (d Decision) Verdict() string {
 	if d.Allow {
 		return "allow"
@@ -48,7 +48,7 @@ func (d Decision) Verdict() string {
 	return "deny"
 }
 
-// all gives the last layer's reason for an approval, and the weightiest for a denial.
+// all combines the layers' decisions. It returns the first final denial, else the first denial, else the last approval.
 func (s *Stack) all(decide func(*Policy) Decision) Decision {
 	result := Decision{Allow: len(s.Layers) > 0, Rule: "no policy is in force"}
 	for _, p := range s.Layers {
@@ -65,26 +65,27 @@ func (s *Stack) all(decide func(*Policy) Decision) Decision {
 
 // Decide judges a connection.
 func (s *Stack) Decide(t Target) Decision {
-	if t.Addr = Canonical(t.Addr); t.Addr.IsValid() && isGuarded(t.Addr) {
+	t.Addr = Canonical(t.Addr)
+	if t.Addr.IsValid() && isForbidden(t.Addr) {
 		return Decision{Rule: "built in: link-local, metadata, loopback and multicast addresses are never allowed", Final: true}
 	}
 	offInternet := s.Place.offInternet(t.Addr)
-	// A pod's author may drop the pod's own policy for public, and so gains no address by an alias. The other layers
-	// hold the author back.
+	// A pod's author could swap the pod's policy for public anyway, so a host alias gains them nothing there. In the imposed
+	// layers, an alias must not open an address.
 	byPod := s.Place.Hosts.ByPod && s.Place.Hosts.Has(t.Name, t.Addr)
 	return s.all(func(p *Policy) Decision {
 		return p.decide(t, offInternet, &s.Place, byPod && slices.Contains(s.Imposed, p.Name))
 	})
 }
 
-// decide lets the name only deny if doubted is set.
-func (p *Policy) decide(t Target, offInternet string, place *Place, doubted bool) Decision {
+// decide applies one layer. If fromHostAlias is set, the target's name can deny the connection but not allow it.
+func (p *Policy) decide(t Target, offInternet string, place *Place, fromHostAlias bool) Decision {
 	fits := func(r *Rule) bool { return r.hasPort(t.Port) }
 	if r := cmp.Or(p.deny.byName(t.Name, fits), p.deny.byAddress(t.Addr, fits)); r != nil {
 		return Decision{Rule: r.label, Final: true}
 	}
 	named := p.allow.byName(t.Name, fits)
-	if named != nil && !doubted && (offInternet == "" || p.narrows) {
+	if named != nil && !fromHostAlias && (offInternet == "" || p.narrows) {
 		return Decision{Allow: true, Rule: named.label}
 	}
 	if r := p.allow.byAddress(t.Addr, fits); r != nil {
@@ -93,7 +94,7 @@ func (p *Policy) decide(t Target, offInternet string, place *Place, doubted bool
 	switch {
 	case p.scope != nil && (offInternet == "" || p.scope.scope == Open || place.isNear(t)):
 		return Decision{Allow: true, Rule: p.scope.label}
-	case named != nil && doubted:
+	case named != nil && fromHostAlias:
 		return Decision{Rule: p.Name + ": " + t.Addr.String() + " is from the pod's hostAliases, so only an address rule opens it"}
 	case p.scope != nil || named != nil:
 		return Decision{Rule: p.Name + ": " + t.Addr.String() + " is " + offInternet + ", which only an address rule opens"}
@@ -132,10 +133,10 @@ func (s *Stack) Lookup(name string) Decision {
 
 func (s *Stack) some(has func(*Policy) bool) bool { return slices.ContainsFunc(s.Layers, has) }
 
-// AllowsNames reports whether a name can open what its address alone does not.
+// AllowsNames reports whether a name can allow a connection that its address alone does not.
 func (s *Stack) AllowsNames() bool { return s.some(func(p *Policy) bool { return p.allow.hasNames() }) }
 
-// Inspects reports whether the name matters even on the way to an allowed address.
+// Inspects reports whether the gateway must read the name even on a connection to an allowed address.
 func (s *Stack) Inspects() bool {
 	return s.some(func(p *Policy) bool { return p.deny.hasNames() || len(p.Credentials)+len(p.Rewrite) > 0 })
 }
@@ -150,14 +151,14 @@ func (s *Stack) DependsOnResolvers() bool {
 	return s.some(func(p *Policy) bool { return p.scope == nil && p.allow.hasNames() || len(p.Credentials) > 0 })
 }
 
-// IsWebPort reports whether the gateway reads names on a port: 80, 443, and those that a credential goes to.
+// IsWebPort reports whether the gateway reads the SNI or Host on a port: 80, 443, and the ports of credentials' hosts.
 func (s *Stack) IsWebPort(port uint16) bool {
 	return port == HTTPPort || port == TLSPort || slices.ContainsFunc(s.Credentials(), func(c *Credential) bool {
 		return slices.ContainsFunc(c.hosts, func(r Rule) bool { return r.hasPort(port) })
 	})
 }
 
-// Rewrite returns what is resolved in place of a name.
+// Rewrite returns the name or address to resolve in place of a name.
 func (s *Stack) Rewrite(name string) string {
 	for _, p := range slices.Backward(s.Layers) {
 		if to, ok := p.Rewrite[name]; ok {
@@ -167,7 +168,7 @@ func (s *Stack) Rewrite(name string) string {
 	return name
 }
 
-// Credentials lists those of every layer. Of two with one ID, the lower layer's counts.
+// Credentials lists the credentials of every layer. If two share an ID, the layer nearer the container wins.
 func (s *Stack) Credentials() (all []*Credential) {
 	for _, p := range slices.Backward(s.Layers) {
 		for _, c := range p.Credentials {
@@ -190,13 +191,13 @@ func (s *Stack) union(of func(*Policy) []string) (all []string) {
 // Trust lists the files of extra roots for upstream servers.
 func (s *Stack) Trust() []string { return s.union(func(p *Policy) []string { return p.Trust }) }
 
-// Protect lists what any layer protects.
+// Protect lists the paths that any layer protects.
 func (s *Stack) Protect() []string { return s.union(func(p *Policy) []string { return p.Protect }) }
 
 // Capture reports whether any layer asks for a packet capture.
 func (s *Stack) Capture() bool { return s.some(func(p *Policy) bool { return p.Capture }) }
 
-// Limits returns the lowest of each.
+// Limits returns the strictest of the layers' limits.
 func (s *Stack) Limits() (l Limits) {
 	for _, p := range s.Layers {
 		l.BytesPerSecond = lower(l.BytesPerSecond, p.Limits.BytesPerSecond)

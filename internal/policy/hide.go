@@ -9,10 +9,10 @@ import (
 	"github.com/bmatcuk/doublestar/v4"
 )
 
-// Hide lists what any layer hides.
+// Hide lists the path patterns that any layer hides.
 func (s *Stack) Hide() []string { return s.union(func(p *Policy) []string { return p.Hide }) }
 
-// hideEntry refuses what its author would expect to hide something, and would not.
+// hideEntry validates an entry of hide. It refuses entries that look as if they hide something, but would not.
 func hideEntry(value string) (string, error) {
 	entry := path.Clean(value)
 	var fault string

@@ -1,13 +1,12 @@
 package policy
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 	"strings"
 )
 
-// Hosts is the names that a container's creator has given addresses, with --add-host or a pod's hostAliases.
+// Hosts is the /etc/hosts entries that a container's creator added, with --add-host or a pod's hostAliases.
 type Hosts struct {
 	ByAddress map[netip.Addr][]string
 	// ByPod is set if the entries come from a pod's author, who is not trusted as the node's operator is.
@@ -24,7 +23,8 @@ func ParseHosts(text string) Hosts {
 			continue
 		}
 		addr, err := netip.ParseAddr(words[0])
-		if addr = Canonical(addr); err != nil || isGuarded(addr) {
+		addr = Canonical(addr)
+		if err != nil || isForbidden(addr) {
 			continue
 		}
 		for _, word := range words[1:] {
@@ -36,18 +36,8 @@ func ParseHosts(text string) Hosts {
 	return h
 }
 
-// Names lists the names that have been given an address.
+// Names lists the names that map to an address.
 func (h Hosts) Names(addr netip.Addr) []string { return h.ByAddress[Canonical(addr)] }
 
-// Has reports whether a name has been given an address.
+// Has reports whether a name maps to an address.
 func (h Hosts) Has(name string, addr netip.Addr) bool { return slices.Contains(h.Names(addr), name) }
-
-// Imposed names the policies of a request that a pod's author cannot drop: the ceiling, the networks' policies and the
-// operator's override.
-func (l *Library) Imposed(r Request) []string {
-	names := append(slices.Clone(r.Networks), r.Override)
-	for _, c := range r.Choices {
-		names = append(names, cmp.Or(l.node.NamespaceCeilings[c.Namespace], l.node.Ceiling))
-	}
-	return names
-}

@@ -10,9 +10,9 @@ import (
 // of rules.
 type index struct {
 	exact, below map[string][]*Rule
-	// ranges holds each prefix under itself cut to whole nibbles, so at most 15 share a key.
+	// ranges is keyed by each prefix rounded down to a multiple of 4 bits, so at most 15 prefixes share a key.
 	ranges map[netip.Prefix][]*Rule
-	// lengths are those of the keys, longest first.
+	// lengths are the prefix lengths of the keys of ranges, longest first.
 	lengths []int
 }
 
@@ -36,7 +36,7 @@ func (x *index) add(r *Rule) {
 
 func (x *index) hasNames() bool { return len(x.exact)+len(x.below) > 0 }
 
-// byName returns the most specific rule for the name that fits.
+// byName returns the most specific rule that matches the name and satisfies fits.
 func (x *index) byName(name string, fits func(*Rule) bool) *Rule {
 	if name == "" {
 		return nil
@@ -49,7 +49,7 @@ func (x *index) byName(name string, fits func(*Rule) bool) *Rule {
 	return found
 }
 
-// byAddress returns a rule for the address that fits.
+// byAddress returns a rule that contains the address and satisfies fits.
 func (x *index) byAddress(addr netip.Addr, fits func(*Rule) bool) *Rule {
 	for _, length := range x.lengths {
 		if length > addr.BitLen() {

@@ -16,7 +16,7 @@ import (
 
 const (
 	formatVersion = "1"
-	// MaxSize is the most that a policy file may hold.
+	// MaxSize is the size limit of a policy file.
 	MaxSize = 1 << 20
 	// ProtectGit is the entry of protect that covers every file that makes the host's git run code.
 	ProtectGit = "git"
@@ -64,7 +64,7 @@ func Parse(name string, content []byte) (*Policy, error) {
 
 func (p *Policy) readAllow(value string, line int) error {
 	r, err := ParseRule(value)
-	if err == nil && r.prefix.IsSingleIP() && isGuarded(r.prefix.Addr()) {
+	if err == nil && r.prefix.IsSingleIP() && isForbidden(r.prefix.Addr()) {
 		err = fmt.Errorf("%q: link-local, metadata, loopback and multicast addresses can never be allowed", value)
 	}
 	if err == nil {
@@ -131,9 +131,9 @@ func (p *Policy) readCredential(n *yaml.Node) error {
 	}); err != nil {
 		return err
 	}
-	// An empty list must not be taken for no limit.
+	// Refuse an empty list, which would otherwise mean no restriction.
 	if err := pairs(n, func(key string, value *yaml.Node) error {
-		if value = resolve(value); slices.Contains([]string{"methods", "paths", "services"}, key) && len(value.Content) == 0 && value.Tag != "!!str" {
+		if value := resolve(value); slices.Contains([]string{"methods", "paths", "services"}, key) && len(value.Content) == 0 && value.Tag != "!!str" {
 			return fmt.Errorf("%s is empty: list some, or leave it out to allow all", key)
 		}
 		return nil
@@ -183,7 +183,7 @@ func commandInto(field *[]string) reader {
 	}
 }
 
-// matching compiles its pattern only for a policy that uses it, since every container's start loads this package.
+// matching returns a validator. It compiles the pattern only when used, because every container's start loads this package.
 func matching(pattern, what string) func(string) (string, error) {
 	return func(value string) (string, error) {
 		if ok, _ := regexp.MatchString("^(?:"+pattern+")$", value); !ok {
@@ -232,7 +232,7 @@ func parseRefresh(value string) (time.Duration, error) {
 	return d, nil
 }
 
-// splitAmount parts a positive number from its unit.
+// splitAmount splits a value into a positive number and a unit.
 func splitAmount(value string) (amount float64, unit string, ok bool) {
 	unit = strings.TrimLeft(value, "0123456789.")
 	amount, err := strconv.ParseFloat(strings.TrimSuffix(value, unit), 64)
@@ -250,7 +250,7 @@ func parseBandwidth(value string) (uint64, error) {
 	case strings.HasSuffix(unit, "B"):
 		scale = strings.TrimSuffix(scale, "b")
 	default:
-		ok = false // "10mb" could be either.
+		ok = false // "10mb" could mean bits or bytes.
 	}
 	amount *= map[string]float64{"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}[scale]
 	if bits {

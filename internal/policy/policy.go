@@ -9,21 +9,21 @@ import (
 	"time"
 )
 
-// The built-in policies. The last two are also scopes that an allow list can name.
+// The built-in policies. Public and Open are also scopes that an allow list can name.
 const (
 	None   = "none"
 	Public = "public"
 	Open   = "open"
 )
 
-// The ports that the gateway always understands.
+// The ports whose traffic the gateway can always parse.
 const (
 	DNSPort  = 53
 	HTTPPort = 80
 	TLSPort  = 443
 )
 
-// Policy is one file, or one list that narrows.
+// Policy is a parsed policy file, a built-in policy, or a narrowing list.
 type Policy struct {
 	Name string
 	// Rewrite maps a name to the name or address that is resolved in its place.
@@ -39,22 +39,22 @@ type Policy struct {
 	source      string
 	allow, deny index
 	scope       *Rule // the widest scope in the allow list
-	// narrows marks a list that only takes away, so its names need no address rule of their own.
+	// narrows marks a list that only restricts other layers, so its names may lead to private addresses without an address rule.
 	narrows bool
 	noMatch string
 }
 
-// Limits are zero where there is none.
+// Limits are a policy's rate limits. Zero means no limit.
 type Limits struct {
 	BytesPerSecond       uint64
 	ConnectionsPerSecond float64
 }
 
-// Credential is a secret that the gateway puts in place of what the guest holds.
+// Credential describes a secret that the gateway substitutes for the guest's placeholder.
 type Credential struct {
 	// Env is the variable that holds the placeholder. It is empty for AWS keys.
 	Env string
-	// One of File and Command gives the secret.
+	// Exactly one of File and Command supplies the secret.
 	File    string
 	Command []string
 	Refresh time.Duration
@@ -104,7 +104,7 @@ func (p *Policy) addAllow(r Rule, label string) {
 	}
 }
 
-// Narrowing returns the policy of a comma-separated list of destinations. An empty list allows nothing.
+// Narrowing parses a comma-separated list of destinations, which restricts other layers. An empty list allows nothing.
 func Narrowing(name, list string) (*Policy, error) {
 	p := newPolicy(name, list)
 	p.narrows = true
@@ -129,10 +129,10 @@ func builtIn(name string) *Policy {
 	return p
 }
 
-// IsBuiltIn reports whether a name is taken.
+// IsBuiltIn reports whether a name belongs to a built-in policy.
 func IsBuiltIn(name string) bool { return name == None || name == Public || name == Open }
 
-// encoded is a policy on its way to another process, which reads it again.
+// encoded is a policy's JSON form. It carries the source text, which the receiving process parses again.
 type encoded struct {
 	Name    string
 	Source  []byte

@@ -31,7 +31,7 @@ type Choice struct {
 	Namespace string `json:"namespace,omitempty"`
 }
 
-// Choose reads the annotations, and checks all that needs no file.
+// Choose parses the annotations. It checks their syntax, but not that the policy exists.
 func Choose(annotations map[string]string, namespace string) (Choice, error) {
 	c := Choice{Namespace: namespace}
 	if name, ok := annotations[PolicyAnnotation]; ok {
@@ -49,22 +49,22 @@ func Choose(annotations map[string]string, namespace string) (Choice, error) {
 	return c, nil
 }
 
-// CheckName refuses the name of a policy or a secret that is no plain file name.
+// CheckName checks that the name of a policy or a secret is a plain file name.
 func CheckName(name string) error {
 	_, err := matching(`[A-Za-z0-9][A-Za-z0-9._-]{0,99}`, "a name of letters, digits, dots, hyphens and underscores")(name)
 	return err
 }
 
-// Library is the node's policies. It reads each file once.
+// Library loads the node's policies, and caches each file after the first read.
 type Library struct {
 	node   settings.Node
 	loaded map[string]*Policy
 }
 
-// NewLibrary reads nothing yet.
+// NewLibrary returns a Library with an empty cache.
 func NewLibrary(node settings.Node) *Library { return &Library{node, map[string]*Policy{}} }
 
-// Path is where the policy of a name is kept.
+// Path returns the file of the named policy.
 func (l *Library) Path(name string) string { return filepath.Join(l.node.PolicyDir, name+extension) }
 
 // Load returns a policy by name.
@@ -90,7 +90,7 @@ func (l *Library) Load(name string) (p *Policy, err error) {
 	return p, nil
 }
 
-// Names lists the built-in policies and the files.
+// Names lists the built-in policies and the policy files.
 func (l *Library) Names() []string {
 	names := []string{None, Public, Open}
 	entries, _ := os.ReadDir(l.node.PolicyDir) // It need not exist.
@@ -120,13 +120,13 @@ func ParseFile(path string) (*Policy, error) {
 	return p, nil
 }
 
-// Request is everything that bears on a sandbox's egress, beside the node's settings.
+// Request is everything that selects a sandbox's policies, apart from the node's settings.
 type Request struct {
-	// Networks names the policies of its networks.
+	// Networks names the policies of the sandbox's networks.
 	Networks []string
 	// Choices come from the container's spec, and from its pod by way of the CNI plugin.
 	Choices []Choice
-	// Override is the operator's policy in place of those chosen.
+	// Override is a policy that the operator has set. It replaces the policies in Choices.
 	Override string
 }
 
@@ -138,7 +138,7 @@ func (l *Library) Resolve(r Request) (layers []*Policy, chosen []string, err err
 			names = append(names, cmp.Or(l.node.NamespaceCeilings[c.Namespace], l.node.Ceiling))
 		}
 		if c.Policy != "" && r.Override == "" {
-			if err := l.checkRight(c.Policy, r.Choices); err != nil {
+			if err := l.checkNamespace(c.Policy, r.Choices); err != nil {
 				return nil, nil, fmt.Errorf("annotation %s: %w", PolicyAnnotation, err)
 			}
 			chosen = append(chosen, c.Policy)
@@ -147,7 +147,8 @@ func (l *Library) Resolve(r Request) (layers []*Policy, chosen []string, err err
 	if len(names) == 0 {
 		names = []string{l.node.Ceiling}
 	}
-	if chosen = slices.Compact(chosen); len(chosen) == 0 {
+	chosen = slices.Compact(chosen)
+	if len(chosen) == 0 {
 		chosen = []string{cmp.Or(r.Override, Public)}
 	}
 	for _, name := range slices.Concat(names, r.Networks, chosen) {
@@ -172,8 +173,18 @@ func (l *Library) Resolve(r Request) (layers []*Policy, chosen []string, err err
 	return layers, chosen, nil
 }
 
-// checkRight refuses a policy that a pod's namespace has not been given.
-func (l *Library) checkRight(name string, choices []Choice) error {
+// Imposed names the policies of a request that a pod's author cannot drop: the ceiling, the networks' policies and the
+// operator's override.
+func (l *Library) Imposed(r Request) []string {
+	names := append(slices.Clone(r.Networks), r.Override)
+	for _, c := range r.Choices {
+		names = append(names, cmp.Or(l.node.NamespaceCeilings[c.Namespace], l.node.Ceiling))
+	}
+	return names
+}
+
+// checkNamespace refuses a policy that pods in the chooser's namespace may not select.
+func (l *Library) checkNamespace(name string, choices []Choice) error {
 	p, err := l.Load(name)
 	if err != nil || name == None || name == Public {
 		return err

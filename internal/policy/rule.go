@@ -12,15 +12,15 @@ import (
 	"golang.org/x/net/idna"
 )
 
-// Rule is one destination in a list: a name, the names below one, a range of addresses, or a built-in scope.
+// Rule is one destination in a list: a name, a wildcard, a range of addresses, or a built-in scope.
 type Rule struct {
 	name   string
-	below  bool // it matches the names below name, or every name if that is empty
+	below  bool // whether it matches the subdomains of name, or every name if name is empty
 	prefix netip.Prefix
 	scope  string
 	// low and high are zero if no port is given.
 	low, high uint16
-	// label is how a decision names the rule.
+	// label is the text that identifies the rule in a Decision.
 	label string
 }
 
@@ -121,7 +121,7 @@ func parsePorts(text string) (low, high uint16, err error) {
 	return uint16(from), uint16(to), nil
 }
 
-// looksLikeAddress is true of mistyped addresses too, since no name ends in a number.
+// looksLikeAddress is also true for a mistyped address, because no host name ends in a numeric label.
 func looksLikeAddress(host string) bool {
 	host, _, _ = strings.Cut(host, "/")
 	host = strings.TrimSuffix(host, ".")
@@ -163,7 +163,7 @@ func parseName(text string) (name string, err error) {
 	return name, nil
 }
 
-// CleanName returns a name from the wire in lower case and without its final dot, if it is a valid one.
+// CleanName validates a name from the network, and returns it in lower case without its final dot.
 func CleanName(text string) (string, bool) {
 	text = strings.TrimSuffix(text, ".")
 	if len(text) > 253 {
@@ -179,7 +179,7 @@ func CleanName(text string) (string, bool) {
 	return strings.ToLower(text), true
 }
 
-// String is the rule in its shortest form.
+// String returns the rule in its shortest form.
 func (r Rule) String() string {
 	text := r.scope + r.name
 	switch {
@@ -204,7 +204,7 @@ func (r Rule) String() string {
 	return fmt.Sprintf("%s:%d-%d", text, r.low, r.high)
 }
 
-// Target returns what the rule names, if that is one host.
+// Target returns the rule's destination, and whether that is a single host.
 func (r Rule) Target() (t Target, ok bool) {
 	t = Target{Name: r.name, Addr: r.prefix.Addr(), Port: r.low}
 	return t, r.scope == "" && !r.below && r.low == r.high && (r.name != "" || r.prefix.IsSingleIP())

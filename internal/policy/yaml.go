@@ -15,7 +15,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/suggest"
 )
 
-// lineError is a fault that has been placed in the file.
+// lineError is an error with its line number in the file.
 type lineError struct {
 	line int
 	err  error
@@ -23,7 +23,7 @@ type lineError struct {
 
 func (e lineError) Error() string { return fmt.Sprintf("line %d: %v", e.line, e.err) }
 
-// at places an error, unless a node further in has done so.
+// at adds n's line number to an error, unless a nested node has already added a line number.
 func at(n *yaml.Node, err error) error {
 	if _, placed := errors.AsType[lineError](err); err == nil || placed {
 		return err
@@ -75,12 +75,13 @@ func resolve(n *yaml.Node) *yaml.Node {
 	return n
 }
 
-// reader takes in the value of one key.
+// reader parses and stores the value of one key.
 type reader = func(*yaml.Node) error
 
 // pairs calls each for the entries of a mapping.
 func pairs(n *yaml.Node, each func(key string, value *yaml.Node) error) error {
-	if n = resolve(n); n.Tag == "!!null" {
+	n = resolve(n)
+	if n.Tag == "!!null" {
 		return nil
 	}
 	if n.Kind != yaml.MappingNode {
@@ -114,8 +115,8 @@ func fields(n *yaml.Node, readers map[string]reader) error {
 func list(each reader) reader {
 	return func(n *yaml.Node) error {
 		items := []*yaml.Node{n}
-		if n = resolve(n); n.Kind == yaml.SequenceNode || n.Tag == "!!null" {
-			items = n.Content
+		if value := resolve(n); value.Kind == yaml.SequenceNode || value.Tag == "!!null" {
+			items = value.Content
 		}
 		for _, item := range items {
 			if err := each(item); err != nil {
@@ -126,7 +127,7 @@ func list(each reader) reader {
 	}
 }
 
-// text reads a value that is not empty.
+// text reads a scalar value, which must not be empty.
 func text(use func(value string, line int) error) reader {
 	return func(n *yaml.Node) error {
 		switch value := resolve(n); {

@@ -26,16 +26,16 @@ type Checkpoint struct {
 	Total    Amounts `json:"total"`
 	Resident int64   `json:"resident_bytes"`
 	Stored   int64   `json:"snapshot_bytes"`
-	// Records were not in the ledger at that moment. There is at least one.
+	// Records are the records that were not yet in the ledger. There is at least one.
 	Records []Record `json:"records"`
 }
 
-// Current is the record that was open.
+// Current returns the record that was still open.
 func (c Checkpoint) Current() Record { return c.Records[len(c.Records)-1] }
 
 func (c Checkpoint) age() float64 { return c.Total.RunningSeconds + c.Total.SuspendedSeconds }
 
-// write replaces the run's checkpoint in dir. The part has a fixed name, so that forget can remove a dead shim's.
+// write replaces the run's checkpoint in dir. The temporary file has a fixed name, so that removeRun finds it after a crash.
 func (c Checkpoint) write(dir string, durably bool) error {
 	content, err := json.Marshal(c)
 	if err != nil {
@@ -54,8 +54,8 @@ func (c Checkpoint) write(dir string, durably bool) error {
 	return stored.Sync(dir)
 }
 
-// store is a node's directories. Each run has a recent checkpoint in the run directory, which is in memory and so
-// cheap to write each second, and an older, durable one in the state directory.
+// store is a node's usage directories. Each run has a recent checkpoint in the run directory, which is in memory and so cheap to
+// write each second, and an older, durable checkpoint in the state directory.
 type store struct{ ledger, recent, durable string }
 
 func storeOf(node settings.Node) store {
@@ -63,8 +63,7 @@ func storeOf(node settings.Node) store {
 	return store{ledger: top, recent: filepath.Join(node.RunDir, "usage"), durable: filepath.Join(top, "open")}
 }
 
-// lockOf is the byte of the recent directory that a run's meter keeps locked. Unlike a lock file it needs no space,
-// and no removal.
+// lockOf returns the byte of the recent directory that a run's meter locks. Unlike a lock file, it needs no space or removal.
 func lockOf(run string, kind int16) *unix.Flock_t {
 	hash := fnv.New64a()
 	hash.Write([]byte(run))
@@ -78,8 +77,8 @@ func (s store) openLocks() (*os.File, error) {
 	return os.Open(s.recent)
 }
 
-// hold marks a run as alive until the file is closed.
-func (s store) hold(run string) (*os.File, error) {
+// markLive marks a run as live until the returned file is closed.
+func (s store) markLive(run string) (*os.File, error) {
 	locks, err := s.openLocks()
 	if err != nil {
 		return nil, err
@@ -90,13 +89,28 @@ func (s store) hold(run string) (*os.File, error) {
 	return locks, nil
 }
 
-// isHeld says yes when in doubt, since recovering a live run would cut its record short.
-func isHeld(locks *os.File, run string) bool {
-	lock := lockOf(run, unix.F_WRLCK)
-	return unix.FcntlFlock(locks.Fd(), unix.F_OFD_GETLK, lock) != nil || lock.Type != unix.F_UNLCK
+// splitRuns sorts the runs into those whose meter still holds its lock, and those whose meter has died.
+func (s store) splitRuns() (live, dead []string, err error) {
+	runs, err := s.runs()
+	locks, openErr := os.Open(s.recent)
+	if errors.Is(openErr, fs.ErrNotExist) {
+		return nil, runs, err
+	} else if openErr != nil {
+		return nil, nil, openErr
+	}
+	defer locks.Close() //nolint:errcheck // It is a directory.
+	for _, run := range runs {
+		// A run counts as live when in doubt, because recovering a live run would cut its record short.
+		if lock := lockOf(run, unix.F_WRLCK); unix.FcntlFlock(locks.Fd(), unix.F_OFD_GETLK, lock) != nil || lock.Type != unix.F_UNLCK {
+			live = append(live, run)
+		} else {
+			dead = append(dead, run)
+		}
+	}
+	return live, dead, err
 }
 
-// runs returns those that have a checkpoint, or a part of one.
+// runs lists the runs that have a checkpoint, even a partly written checkpoint.
 func (s store) runs() (runs []string, err error) {
 	recent, recentErr := namesIn(s.recent)
 	durable, durableErr := namesIn(s.durable)
@@ -109,7 +123,7 @@ func (s store) runs() (runs []string, err error) {
 	return slices.Compact(runs), errors.Join(recentErr, durableErr)
 }
 
-// load returns the later of a run's checkpoints. It has no records if there is none, or none that can be read.
+// load returns the later of a run's two checkpoints. The result has no records if neither can be read.
 func (s store) load(run string) (latest Checkpoint, err error) {
 	for _, dir := range []string{s.durable, s.recent} {
 		var c Checkpoint
@@ -138,8 +152,8 @@ func (s store) filesOf(run string) (paths []string) {
 	return paths
 }
 
-// forget removes a run's checkpoints in an order in which an interruption cannot leave only the older.
-func (s store) forget(run string) error {
+// removeRun removes a run's checkpoints, the older first, so that an interruption cannot leave only stale data.
+func (s store) removeRun(run string) error {
 	for _, path := range s.filesOf(run) {
 		if err := unix.Unlink(path); err != nil && err != unix.ENOENT {
 			return &fs.PathError{Op: "remove", Path: path, Err: err}

@@ -19,19 +19,19 @@ import (
 )
 
 const (
-	// A file is named for the hour in which it is written, so one of a past hour no longer changes.
+	// A file is named for the hour in which it is written, so the files of past hours never change.
 	dayLayout, fileLayout = time.DateOnly, "15.jsonl"
-	// A writer that has been stopped must not hold up the exit of other containers.
-	lockPatience = 500 * time.Millisecond
+	// lockTimeout keeps a stopped writer from holding up the exit of other containers.
+	lockTimeout = 500 * time.Millisecond
 )
 
-// ledger is the finished records of all sandboxes. A whole line in it is never changed or taken back.
+// ledger stores the finished records of all sandboxes. A complete line is never changed or removed.
 type ledger struct {
 	dir      string
 	unsynced []string
 }
 
-// append has added no whole line if it fails, so it can be tried again.
+// append adds a record. A failure leaves no complete line, so it is safe to retry.
 func (l *ledger) append(r Record) error {
 	line, err := json.Marshal(r)
 	if err != nil {
@@ -51,7 +51,7 @@ func (l *ledger) append(r Record) error {
 		return err
 	}
 	defer f.Close() //nolint:errcheck // sync reports what the write could not.
-	if err := filelock.Within(f, lockPatience); err != nil {
+	if err := filelock.Within(f, lockTimeout); err != nil {
 		return err
 	}
 	end, err := dropTornLine(f)
@@ -61,7 +61,7 @@ func (l *ledger) append(r Record) error {
 	if _, err := f.WriteAt(append(line, '\n'), end); err != nil {
 		return errors.Join(err, f.Truncate(end))
 	}
-	l.willSync(path)
+	l.addUnsynced(path)
 	return nil
 }
 
@@ -87,7 +87,7 @@ func dropTornLine(f *os.File) (int64, error) {
 	return end, f.Truncate(end)
 }
 
-func (l *ledger) willSync(path string) {
+func (l *ledger) addUnsynced(path string) {
 	if !slices.Contains(l.unsynced, path) {
 		l.unsynced = append(l.unsynced, path, filepath.Dir(path))
 	}
@@ -104,7 +104,7 @@ func (l *ledger) sync() error {
 	return nil
 }
 
-// files returns those that can have a record that ends at since or later, oldest first.
+// files returns the files that can contain a record that ends at since or later, oldest first.
 func (l *ledger) files(since time.Time) (paths []string, err error) {
 	days, err := namesIn(l.dir)
 	for _, day := range days {
@@ -122,7 +122,7 @@ func (l *ledger) files(since time.Time) (paths []string, err error) {
 	return paths, err
 }
 
-// readFile visits the records of one file. damage is the first line that is not one; it hides none of the others.
+// readFile visits the records of one file. It skips damaged lines, and reports the first as damage.
 func readFile(path string, visit func(Record)) (damage, err error) {
 	f, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -135,7 +135,7 @@ func readFile(path string, visit func(Record)) (damage, err error) {
 	for number := 1; ; number++ {
 		line, err := reader.ReadBytes('\n')
 		if err == io.EOF {
-			return damage, nil // A line without its end is still in a checkpoint.
+			return damage, nil // The record of an unfinished line is still in a checkpoint.
 		} else if err != nil {
 			return damage, err
 		}

@@ -17,16 +17,16 @@ import (
 
 const (
 	tick = time.Second
-	// syncEvery leaves a busy disk time to finish within the minute that a power loss may cost.
+	// syncEvery leaves a busy disk time to sync, so that a power loss costs at most a minute of usage.
 	syncEvery          = 50 * time.Second
 	suspendedReadEvery = time.Minute
 	recoverEvery       = time.Hour
 )
 
-// Counters are the host's. They start from zero and only rise, apart from Memory and Stored.
+// Counters are the host's measurements of a sandbox. They start from zero and only rise, apart from Memory and Stored.
 type Counters struct {
 	CPU time.Duration
-	// Memory and Stored are bytes now: resident, and of a suspended sandbox's snapshot.
+	// Memory is the resident bytes now, and Stored the size of a suspended sandbox's snapshot.
 	Memory, Stored                        int64
 	Sent, Received, DiskRead, DiskWritten uint64
 }
@@ -50,7 +50,7 @@ type Meter struct {
 	changed, stop chan struct{}
 	close         func() error
 
-	// mu is never held across read or a file operation, so SetSuspended waits for neither.
+	// mu guards the next three fields. It is never held across read or a file operation, so SetSuspended waits for neither.
 	mu       sync.Mutex
 	tally    tally
 	at       time.Time
@@ -64,8 +64,8 @@ type Meter struct {
 	durable bool
 }
 
-// Start begins to meter, without touching the disk on the caller's time. read is called from another goroutine: about
-// once a second while it works, rarely while idle or suspended, once during Close, and never after that.
+// Start begins metering in the background. read is called from another goroutine: about once a second while the sandbox is busy,
+// rarely while it is idle or suspended, once during Close, and never after that.
 func Start(node settings.Node, subject Subject, read func() Counters) *Meter {
 	subject.Labels = maps.Clone(subject.Labels)
 	now, s := time.Now(), storeOf(node)
@@ -85,7 +85,7 @@ func Start(node settings.Node, subject Subject, read func() Counters) *Meter {
 	return m
 }
 
-// SetSuspended takes effect at the moment of the call. It does not block, and can be called on nil.
+// SetSuspended switches between running and suspended time as of now. It does not block, and accepts a nil Meter.
 func (m *Meter) SetSuspended(suspended bool) {
 	if m == nil {
 		return
@@ -100,8 +100,8 @@ func (m *Meter) SetSuspended(suspended bool) {
 	}
 }
 
-// Close writes the last record. It waits for read, so its caller must hold no lock that read takes. It can be repeated,
-// and called on nil.
+// Close writes the last record. It waits for read, so the caller must hold no lock that read takes. It is safe to call again, and
+// accepts a nil Meter.
 func (m *Meter) Close() error {
 	if m == nil {
 		return nil
@@ -109,7 +109,7 @@ func (m *Meter) Close() error {
 	return m.close()
 }
 
-// advance needs mu.
+// advance brings the tally up to now. The caller holds mu.
 func (m *Meter) advance() {
 	now := time.Now()
 	m.tally.advance(now.Sub(m.at), now.UTC())
@@ -133,7 +133,8 @@ func (m *Meter) run(logger *log.Entry) {
 		err = errors.Join(err, m.save(c))
 		if !time.Now().Before(nextSync) {
 			syncErr := m.sync(c)
-			if err = errors.Join(err, syncErr); syncErr == nil {
+			err = errors.Join(err, syncErr)
+			if syncErr == nil {
 				nextSync = time.Now().Add(syncEvery)
 			}
 		}
@@ -150,7 +151,7 @@ func (m *Meter) run(logger *log.Entry) {
 		select {
 		case <-time.After(min(pace.next(c.Total, time.Now()), max(time.Until(nextSync), tick))):
 		case <-m.changed:
-			pace.calm = 0
+			pace.idleSamples = 0
 		case <-m.stop:
 			return
 		}
@@ -165,7 +166,8 @@ func (m *Meter) sample(read bool) Checkpoint {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.advance(); read {
+	m.advance()
+	if read {
 		m.tally.observe(counters)
 	}
 	return m.tally.checkpoint()
@@ -185,25 +187,25 @@ func (m *Meter) flush(c Checkpoint) (Checkpoint, error) {
 	return c, nil
 }
 
-// hold marks the run as alive. It comes before any checkpoint, which would otherwise be taken for a dead shim's.
-func (m *Meter) hold(run string) (err error) {
+// markLive must precede the first checkpoint, or recovery would take that checkpoint for a dead shim's.
+func (m *Meter) markLive(run string) (err error) {
 	if m.lock == nil {
-		m.lock, err = m.store.hold(run)
+		m.lock, err = m.store.markLive(run)
 	}
 	return err
 }
 
-// save makes c survive the shim.
+// save writes c where it survives the shim's death.
 func (m *Meter) save(c Checkpoint) error {
-	if err := m.hold(c.Current().Run); err != nil {
+	if err := m.markLive(c.Current().Run); err != nil {
 		return err
 	}
 	return c.write(m.store.recent, false)
 }
 
-// sync makes c survive a power loss. The ledger comes first, since c lacks what has moved there.
+// sync writes c where it survives a power loss. The ledger is synced first, because c no longer holds the records moved there.
 func (m *Meter) sync(c Checkpoint) error {
-	if err := errors.Join(m.hold(c.Current().Run), m.ledger.sync(), stored.MakeDir(m.store.durable)); err != nil {
+	if err := errors.Join(m.markLive(c.Current().Run), m.ledger.sync(), stored.MakeDir(m.store.durable)); err != nil {
 		return err
 	}
 	m.durable = true
@@ -228,5 +230,5 @@ func (m *Meter) finish() error {
 			return err
 		}
 	}
-	return m.store.forget(c.Current().Run)
+	return m.store.removeRun(c.Current().Run)
 }

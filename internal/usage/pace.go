@@ -3,27 +3,29 @@ package usage
 import "time"
 
 const (
-	// A sandbox is idle after so many samples in which it used under idleShare of a core, and moved no byte.
-	calmSamples = 5
-	idleShare   = 0.01
-	idleTick    = 10 * time.Second
+	// A sandbox is idle after samplesUntilIdle samples in which it used under idleShare of a core and moved no bytes.
+	samplesUntilIdle = 5
+	idleShare        = 0.01
+	idleTick         = 10 * time.Second
 )
 
-// pace spaces out the samples of an idle sandbox, which would otherwise be most of what it costs. Its counters and its clock
-// go on, so a later sample loses nothing.
+// pace slows the sampling of an idle sandbox, where sampling would be most of its cost. The counters are cumulative, so a later
+// sample loses nothing.
 type pace struct {
-	last Amounts
-	at   time.Time
-	calm int
+	last        Amounts
+	at          time.Time
+	idleSamples int
 }
 
 // next returns the pause after a sample.
 func (p *pace) next(total Amounts, now time.Time) time.Duration {
 	moved := func(a Amounts) uint64 { return a.Sent + a.Received + a.DiskRead + a.DiskWritten }
-	if p.calm++; moved(total) != moved(p.last) || total.UsedCPUSeconds-p.last.UsedCPUSeconds > idleShare*now.Sub(p.at).Seconds() {
-		p.calm = 0
+	p.idleSamples++
+	if moved(total) != moved(p.last) || total.UsedCPUSeconds-p.last.UsedCPUSeconds > idleShare*now.Sub(p.at).Seconds() {
+		p.idleSamples = 0
 	}
-	if p.last, p.at = total, now; p.calm >= calmSamples {
+	p.last, p.at = total, now
+	if p.idleSamples >= samplesUntilIdle {
 		return idleTick
 	}
 	return tick

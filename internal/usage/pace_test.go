@@ -16,9 +16,9 @@ func TestOnlyAnIdleSandboxIsSampledRarely(t *testing.T) {
 			now = now.Add(pause)
 			return pause
 		}
-		for i := range 2 * calmSamples {
-			if pause := sample(Amounts{UsedCPUSeconds: 0.001}); (pause == idleTick) != (i+1 >= calmSamples) {
-				t.Errorf("calm sample %d is followed by %s", i+1, pause)
+		for i := range 2 * samplesUntilIdle {
+			if pause := sample(Amounts{UsedCPUSeconds: 0.001}); (pause == idleTick) != (i+1 >= samplesUntilIdle) {
+				t.Errorf("idleSamples sample %d is followed by %s", i+1, pause)
 			}
 		}
 		if pause := sample(work); pause != tick {

@@ -3,18 +3,16 @@ package usage
 import (
 	"context"
 	"errors"
-	"io/fs"
-	"os"
 
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// Read visits each record that overlaps the window once, whole: first the ledger's, and then the open ones. What
-// cannot be read is an error beside the rest.
+// Read visits each record that overlaps the window once, unclipped: first the ledger's records, and then the open records. It
+// continues past unreadable data, and returns those errors at the end.
 func Read(ctx context.Context, node settings.Node, window Window, visit func(Record)) error {
 	// Checkpoints come first, so that a record that moves to the ledger meanwhile is not missed.
 	s := storeOf(node)
-	checkpoints, err := s.checkpoints(func(string) bool { return true })
+	checkpoints, err := s.checkpoints(s.runs())
 	paths, listErr := (&ledger{dir: s.ledger}).files(window.Since)
 	err = errors.Join(err, listErr)
 
@@ -43,31 +41,24 @@ func Read(ctx context.Context, node settings.Node, window Window, visit func(Rec
 // Live returns the latest checkpoint of each run that is being metered.
 func Live(node settings.Node) ([]Checkpoint, error) {
 	s := storeOf(node)
-	locks, err := os.Open(s.recent)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	defer locks.Close() //nolint:errcheck // It is a directory.
-	return s.checkpoints(func(run string) bool { return isHeld(locks, run) })
+	live, _, err := s.splitRuns()
+	return s.checkpoints(live, err)
 }
 
-func (s store) checkpoints(wanted func(run string) bool) (found []Checkpoint, err error) {
-	runs, err := s.runs()
+// checkpoints loads the runs' checkpoints, and adds its errors to listErr.
+func (s store) checkpoints(runs []string, listErr error) (found []Checkpoint, err error) {
+	err = listErr
 	for _, run := range runs {
-		if !wanted(run) {
-			continue
-		}
 		c, loadErr := s.load(run)
-		if err = errors.Join(err, loadErr); c.Records != nil {
+		err = errors.Join(err, loadErr)
+		if c.Records != nil {
 			found = append(found, c)
 		}
 	}
 	return found, err
 }
 
-// recordSet takes one bit for a record, since a report can cover millions.
+// recordSet is a set of records. It uses one bit for each, because a report can cover millions.
 type recordSet map[recordBlock]uint64
 
 type recordBlock struct {

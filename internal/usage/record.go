@@ -73,8 +73,8 @@ func (w Window) overlaps(r Record) bool {
 	return (r.End.After(w.Since) || !r.Start.Before(w.Since)) && (w.Until.IsZero() || r.Start.Before(w.Until))
 }
 
-// Clip cuts a record that overlaps the window down to it, as if its use had been even. Adjacent windows get shares
-// that add up to the whole.
+// Clip trims a record to the window, and scales its amounts as if usage had been even. The shares of adjacent windows add up to
+// the whole.
 func (w Window) Clip(r Record) Record {
 	start, length := r.Start, r.End.Sub(r.Start)
 	if r.Start.Before(w.Since) {

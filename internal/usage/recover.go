@@ -2,8 +2,6 @@ package usage
 
 import (
 	"errors"
-	"io/fs"
-	"os"
 	"slices"
 	"time"
 
@@ -13,22 +11,16 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
-// Recover moves to the ledger what meters have left behind, because their shim died or the disk was full. Any process
-// may call it at any time. Each meter does, a second after its start and then hourly.
+// Recover moves to the ledger the records that meters left behind, because their shim died or the disk was full. Any process may
+// call it at any time. Each meter calls it a second after its start, and then hourly.
 func Recover(node settings.Node) error { return storeOf(node).recover() }
 
 // Unfinished returns a checkpoint's path for each run that Recover would finish.
 func Unfinished(node settings.Node) (paths []string, err error) {
 	s := storeOf(node)
-	runs, err := s.runs()
-	if locks, openErr := os.Open(s.recent); openErr == nil {
-		defer locks.Close() //nolint:errcheck // It is a directory.
-		runs = slices.DeleteFunc(runs, func(run string) bool { return isHeld(locks, run) })
-	} else if !errors.Is(openErr, fs.ErrNotExist) {
-		return nil, openErr
-	}
+	_, runs, err := s.splitRuns()
 	for _, run := range runs {
-		// A meter that has just ended has taken its files with it.
+		// A meter that has just ended has removed its files.
 		files := s.filesOf(run)
 		if i := slices.IndexFunc(files, func(path string) bool { return unix.Access(path, unix.F_OK) == nil }); i >= 0 {
 			paths = append(paths, files[i])
@@ -38,7 +30,7 @@ func Unfinished(node settings.Node) (paths []string, err error) {
 }
 
 func (s store) recover() error {
-	runs, err := s.runs()
+	_, runs, err := s.splitRuns()
 	if len(runs) == 0 {
 		return err
 	}
@@ -47,11 +39,8 @@ func (s store) recover() error {
 		return openErr
 	}
 	defer locks.Close() //nolint:errcheck // It is a directory.
-	if runs = slices.DeleteFunc(runs, func(run string) bool { return isHeld(locks, run) }); len(runs) == 0 {
-		return err
-	}
 	// Two processes at once would both append the same record.
-	if lockErr := filelock.Within(locks, lockPatience); lockErr != nil {
+	if lockErr := filelock.Within(locks, lockTimeout); lockErr != nil {
 		return errors.Join(err, lockErr)
 	}
 	var dead []string
@@ -67,19 +56,20 @@ func (s store) recover() error {
 		return errors.Join(err, appendErr)
 	}
 	for _, run := range dead {
-		err = errors.Join(err, s.forget(run))
+		err = errors.Join(err, s.removeRun(run))
 	}
 	return err
 }
 
-// appendMissing leaves out the records that reached the ledger after their checkpoint was written.
+// appendMissing appends records to the ledger, except those that reached it after their checkpoint was written.
 func (s store) appendMissing(records []Record) error {
 	if len(records) == 0 {
 		return nil
 	}
 	missing, since := map[string]bool{}, time.Time{}
 	for i, r := range records {
-		if missing[r.ID] = true; i == 0 || r.Start.Before(since) {
+		missing[r.ID] = true
+		if i == 0 || r.Start.Before(since) {
 			since = r.Start
 		}
 	}
@@ -93,7 +83,7 @@ func (s store) appendMissing(records []Record) error {
 		_, err := readFile(path, func(r Record) {
 			if missing[r.ID] {
 				delete(missing, r.ID)
-				l.willSync(path)
+				l.addUnsynced(path)
 			}
 		})
 		if err != nil {

@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	// Records end on multiples of period. Those of a sandbox that stays suspended say little, so they are longer.
+	// Records end on multiples of period. A sandbox that stays suspended changes little, so its records are longer.
 	period, suspendedPeriod = 5 * time.Minute, time.Hour
-	// clockStep is how far the wall clock may leave the monotonic one before records follow it.
+	// clockStep is how far the wall clock may drift from the monotonic clock before a new record starts at the wall clock's time.
 	clockStep = time.Second
 	gib       = 1 << 30
 )
@@ -22,7 +22,7 @@ type tally struct {
 	finished  *Record
 	total     Amounts
 	suspended bool
-	// last has the highest value of each counter, and the latest of each gauge.
+	// last holds the highest value of each counter, and the latest value of each gauge.
 	last Counters
 }
 
@@ -41,7 +41,7 @@ func (t *tally) begin(at time.Time) {
 	r.ID, r.Start, r.End, r.Amounts = fmt.Sprint(r.Run, "-", r.Sequence), at.UTC(), at.UTC(), Amounts{}
 }
 
-// cut finishes the open record if it can, and begins the next one at the given time.
+// cut finishes the open record and begins the next at the given time, unless a finished record is still waiting.
 func (t *tally) cut(next time.Time) {
 	if t.finished == nil {
 		t.finished = new(t.open)
@@ -93,7 +93,7 @@ func (t *tally) observe(c Counters) {
 	})
 }
 
-// raise returns how far a counter has risen. One that could not be read, and so fell, is not counted again.
+// raise returns how far a counter has risen above its highest value, so that a failed reading causes no double count.
 func raise[T time.Duration | uint64](highest *T, now T) T {
 	by := max(now, *highest) - *highest
 	*highest += by

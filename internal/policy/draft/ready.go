@@ -22,7 +22,7 @@ import (
 //go:embed agent.yaml
 var agentTemplate string
 
-// ready is the policies that come with agentvm. They name no package registry: each tool is asked for its own.
+// ready is the policies that come with agentvm. They name no package registry: each tool is asked which registry it uses.
 var ready = map[string]struct {
 	title string
 	tools []string
@@ -32,15 +32,15 @@ var ready = map[string]struct {
 	"github": {"A coding agent for any GitHub repository", []string{"pip", "npm", "go"}},
 }
 
-// askers return the URLs that a tool would fetch packages from.
-var askers = map[string]func(context.Context) []string{"pip": askPip, "npm": askNpm, "go": askGo}
+// registryURLs return the URLs that a tool would fetch packages from.
+var registryURLs = map[string]func(context.Context) []string{"pip": askPip, "npm": askNpm, "go": askGo}
 
 // Names lists the ready policies.
 func Names() []string { return slices.Sorted(maps.Keys(ready)) }
 
 type registry struct{ Destination, Tool string }
 
-// Ready returns a ready policy, and what could not be filled in.
+// Ready returns the text of a ready-made policy, and a warning for each registry that could not be found.
 func Ready(ctx context.Context, name, secretDir string) (text string, warnings []string, err error) {
 	kind, ok := ready[name]
 	if !ok {
@@ -49,9 +49,10 @@ func Ready(ctx context.Context, name, secretDir string) (text string, warnings [
 	var registries []registry
 	for _, tool := range kind.tools {
 		found := false
-		for _, address := range askers[tool](ctx) {
+		for _, address := range registryURLs[tool](ctx) {
 			destination, ok := destinationOf(address)
-			if found = found || ok; ok && !slices.ContainsFunc(registries, func(r registry) bool { return r.Destination == destination }) {
+			found = found || ok
+			if ok && !slices.ContainsFunc(registries, func(r registry) bool { return r.Destination == destination }) {
 				registries = append(registries, registry{destination, tool})
 			}
 		}
@@ -77,12 +78,12 @@ func destinationOf(address string) (string, bool) {
 	return rule.String(), err == nil && single && target.Name != "localhost" && (target.Name != "" || target.Addr.IsGlobalUnicast())
 }
 
-// output is empty if the program is missing or fails.
+// output returns a program's standard output, which is empty if the program is missing or fails.
 func output(ctx context.Context, program string, args ...string) string {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program, args...)
-	// The current directory may be a project that an agent has written to, with settings of its own.
+	// The current directory may be a project in which an agent has planted settings for the tool.
 	cmd.Dir, cmd.Env = "/", append(cmd.Environ(), "COLUMNS=1000")
 	stdout, err := cmd.Output()
 	if err != nil {

@@ -1,4 +1,4 @@
-// Package draft writes the first draft of a policy: from a ready one, or from an audited run.
+// Package draft writes the first draft of a policy, from a ready-made policy or from a container's audit log.
 package draft
 
 import (
@@ -12,14 +12,14 @@ import (
 	"github.com/agentvm/agentvm/internal/policy"
 )
 
-// Run collects what a container did.
+// Run collects the destinations in one container's audit records.
 type Run struct {
-	// Place says which addresses need a rule of their own.
+	// Place decides which addresses need an address rule beside their name.
 	Place policy.Place
 
 	allowed, denied, resolved, reached, credentials set
 	dropped                                         uint64
-	// waiting has, for each address, the names that were looked up and have had no connection since.
+	// waiting maps each address to the names that resolved to it and have had no connection since.
 	waiting map[netip.Addr][]string
 }
 
@@ -34,7 +34,7 @@ func (s *set) add(item string) {
 
 func (s set) sorted() []string { return slices.Sorted(maps.Keys(s)) }
 
-// Add takes in one record. Targets come from the guest, so only those that parse as one host are used.
+// Add processes one record. Targets come from the guest, so a target that does not parse as a single host is ignored.
 func (run *Run) Add(r audit.Record) {
 	run.dropped += r.Count
 	rule, err := policy.ParseRule(r.Target)
@@ -72,8 +72,8 @@ func (run *Run) connected(target policy.Target, addr netip.Addr) {
 	if addr.IsValid() && !run.Place.OnInternet(addr) {
 		run.allowed.add(netip.AddrPortFrom(addr, target.Port).String())
 	}
-	// An unproxied connection is logged under the latest name of its address. If that name has had its connection,
-	// this one is probably for an earlier name.
+	// An unproxied connection is logged under the latest name of its address. If that name has already had a connection, this
+	// connection is probably for an earlier name.
 	run.reached.add(target.Name)
 	waiting := run.waiting[addr]
 	if len(waiting) > 0 && !slices.Contains(waiting, target.Name) {
@@ -82,13 +82,14 @@ func (run *Run) connected(target policy.Target, addr netip.Addr) {
 	}
 	run.reached.add(target.Name)
 	for addr, names := range run.waiting {
-		if run.waiting[addr] = slices.DeleteFunc(names, func(name string) bool { return name == target.Name }); len(run.waiting[addr]) == 0 {
+		run.waiting[addr] = slices.DeleteFunc(names, func(name string) bool { return name == target.Name })
+		if len(run.waiting[addr]) == 0 {
 			delete(run.waiting, addr)
 		}
 	}
 }
 
-// Policy is the narrowest allow list under which the run could have done the same.
+// Policy returns the narrowest policy that allows everything that the run reached.
 func (run *Run) Policy() string {
 	notes := map[string]string{}
 	for name := range run.resolved {

@@ -10,10 +10,10 @@ import (
 	"github.com/agentvm/agentvm/internal/host/nft"
 )
 
-// poke ends a TCP connection that has been cut, even if the guest is only waiting on it. A reset needs the sequence
-// numbers, which the warden has never seen. But the guest answers a stray SYN with an acknowledgement, and the rules
-// answer that with a reset. It runs on a thread in the namespace.
-func poke(f flow) error {
+// provokeReset ends a cut TCP connection even if the guest is only waiting on it. A reset needs sequence numbers that the
+// enforcer never saw, so it sends a stray SYN: the guest answers with an ACK, and the rules answer the ACK with a reset. It must
+// run on a thread in the sandbox's namespace.
+func provokeReset(f flow) error {
 	tap, err := net.InterfaceByName(nft.TapName)
 	if err != nil {
 		return err
@@ -22,7 +22,7 @@ func poke(f flow) error {
 	if err != nil {
 		return err
 	}
-	// Closing a packet socket waits for an RCU grace period.
+	// Closing a packet socket waits for an RCU grace period, so it happens in the background.
 	defer func() { go unix.Close(fd) }() //nolint:errcheck // Nothing is buffered.
 	packet, etherType := straySYN(f)
 	to := &unix.SockaddrLinklayer{Protocol: binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, etherType)), Ifindex: tap.Index}
@@ -30,7 +30,7 @@ func poke(f flow) error {
 	return unix.Sendto(fd, packet, 0, to)
 }
 
-// straySYN is a segment from the server to the guest.
+// straySYN builds a SYN segment from the flow's server to the guest.
 func straySYN(f flow) (packet []byte, etherType uint16) {
 	const headerLength, syn, hops = 20, 0x02, 64
 	big, addresses := binary.BigEndian, slices.Concat(f.to.Addr().AsSlice(), f.from.Addr().AsSlice())

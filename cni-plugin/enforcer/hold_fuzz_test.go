@@ -3,7 +3,7 @@ package enforcer
 import "testing"
 
 // A neighbour chooses the packets for a suspended guest. Only TCP that opens nothing may leave it asleep.
-func FuzzErrand(f *testing.F) {
+func FuzzClassify(f *testing.F) {
 	const tcp, syn, ack = 6, 2, 16
 	v4, v6 := make([]byte, 40), make([]byte, 60)
 	v4[0], v4[9], v4[32], v4[33] = 0x45, tcp, 5<<4, ack
@@ -12,7 +12,7 @@ func FuzzErrand(f *testing.F) {
 		f.Add(packet, uint16(0))
 	}
 	f.Fuzz(func(t *testing.T, head []byte, more uint16) {
-		if errandOf(head, len(head)+int(more)) == urgent {
+		if classify(head, len(head)+int(more)) == urgent {
 			return
 		}
 		protocol, flags := head[9], head[33]

@@ -19,14 +19,14 @@ import (
 	"github.com/agentvm/agentvm/cni-plugin/protocol"
 )
 
-// keptSecrets is how many values of a credential are masked. One that was rotated out may still be valid.
+// keptSecrets is how many past values of a credential are masked. A value that was rotated out may still be valid.
 const keptSecrets = 8
 
-// secretMemory is the secrets that servers may have seen.
+// secretMemory remembers the secrets that servers may have seen, so that they can be masked in responses.
 type secretMemory struct {
 	mu    sync.Mutex
-	byID  map[string][]protocol.Secret
-	forms echoes
+	byID  map[string][]protocol.Secret // guarded by mu
+	forms echoes                       // guarded by mu
 }
 
 func (m *secretMemory) knows(id string) bool {
@@ -60,8 +60,8 @@ func (m *secretMemory) echoes() echoes {
 	return m.forms
 }
 
-// echoes is the ways in which a server may send secrets back. Each is masked by as many stars, which keeps lengths
-// and frames valid.
+// echoes lists the encodings in which a server may send secrets back. Each is masked by the same number of stars, which keeps
+// lengths and frames valid.
 type echoes [][]byte
 
 func echoesOf(secrets ...string) (e echoes) {
@@ -70,8 +70,8 @@ func echoesOf(secrets ...string) (e echoes) {
 		quoted, _ := json.Marshal(secret) // Strings always encode.
 		inJSON := string(quoted[1 : len(quoted)-1])
 		forms = append(forms, secret, url.QueryEscape(secret), url.PathEscape(secret), inJSON, strings.ReplaceAll(secret, "/", `\/`))
-		// Inside longer base64, as in Basic authentication, it starts at one of three offsets, and shares the
-		// characters at its ends with its neighbours.
+		// Inside longer base64, as in Basic authentication, a secret starts at one of three offsets. The characters at its ends
+		// also depend on its neighbours, so they are left out.
 		for offset := range 3 {
 			for _, encoding := range []*base64.Encoding{base64.RawStdEncoding, base64.RawURLEncoding} {
 				if first, end := (offset*8+5)/6, (offset+len(secret))*8/6; end-first >= 8 {
@@ -125,7 +125,7 @@ func keepEchoesVisible(header http.Header) {
 	header.Del("Sec-Websocket-Extensions")
 	header.Del("Grpc-Accept-Encoding")
 	if accepted := header.Get("Accept-Encoding"); accepted != "" && accepted != "identity" && accepted != "gzip" {
-		// An AWS client may have signed it.
+		// The header must stay as it is if an AWS client has signed it.
 		if !strings.Contains(header.Get("Authorization"), "accept-encoding") {
 			header.Set("Accept-Encoding", "gzip")
 		}
@@ -153,7 +153,7 @@ func (e echoes) maskResponse(r *http.Response, onlyS3 bool) error {
 	}
 	r.Body = body
 	encoding := strings.ToLower(strings.Join(r.Header.Values("Content-Encoding"), ","))
-	// An object in S3 is stored compressed, and has a checksum of that. S3 echoes a request only in an error.
+	// S3 objects pass still compressed, because their checksums cover those bytes. S3 echoes a request only in an error.
 	stored := onlyS3 && r.StatusCode/100 == 2 && r.Header.Get("Etag") != ""
 	if encoding == "" || encoding == "identity" || stored || r.ContentLength == 0 || r.Request.Method == http.MethodHead || r.StatusCode == http.StatusNotModified {
 		return nil
@@ -194,8 +194,8 @@ func (open lazyReader) Read(p []byte) (int, error) {
 	return r.Read(p)
 }
 
-// maxShown is how much of a secret's start may pass before the rest has arrived. Holding back every byte that could
-// begin one would stall a peer that waits for the end of a message.
+// maxShown is how many bytes of a possible secret may pass before the rest has arrived. Holding back every byte that could begin
+// a secret would stall a peer that waits for the end of a message.
 const maxShown = 5
 
 // maskedBody masks a stream, also where an echo is split between reads.
@@ -205,8 +205,7 @@ type maskedBody struct {
 	closer   io.Closer
 	response *http.Response
 
-	// raw is what has been read and may still matter, and shown is the same with stars. Of shown, the part from
-	// next to ready may be passed on.
+	// raw is the input that may still matter, and shown is its masked copy. shown[next:ready] may be passed on.
 	raw, shown  []byte
 	next, ready int
 	err         error
@@ -214,15 +213,16 @@ type maskedBody struct {
 
 func (b *maskedBody) Read(p []byte) (int, error) {
 	for b.next >= b.ready && b.err == nil && len(p) > 0 {
-		spent := min(b.next, len(b.raw)-b.openEnd(0))
+		spent := min(b.next, len(b.raw)-b.partialEcho(0))
 		b.raw, b.shown, b.next = slices.Delete(b.raw, 0, spent), slices.Delete(b.shown, 0, spent), b.next-spent
 
 		var n int
 		n, b.err = b.source.Read(p)
 		b.raw, b.shown = append(b.raw, p[:n]...), append(b.shown, p[:n]...)
 		b.echoes.mask(b.shown, b.raw)
-		if b.ready = len(b.raw); b.err != io.EOF {
-			b.ready -= b.openEnd(maxShown)
+		b.ready = len(b.raw)
+		if b.err != io.EOF {
+			b.ready -= b.partialEcho(maxShown)
 		}
 	}
 	if b.next >= b.ready {
@@ -233,8 +233,8 @@ func (b *maskedBody) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// openEnd returns the length of the longest end of raw that begins an echo, if it is longer than harmless.
-func (b *maskedBody) openEnd(harmless int) (longest int) {
+// partialEcho returns the length of the longest suffix of raw that begins an echo, if that is longer than harmless.
+func (b *maskedBody) partialEcho(harmless int) (longest int) {
 	for _, form := range b.echoes {
 		for n := min(len(form)-1, len(b.raw)); n > max(longest, min(harmless, len(form)/4)); n-- {
 			if bytes.HasSuffix(b.raw, form[:n]) {
