@@ -24,6 +24,7 @@ import (
 	"golang.org/x/sync/singleflight"
 	"golang.org/x/time/rate"
 
+	"github.com/agentvm/agentvm/cni-plugin/protocol"
 	"github.com/agentvm/agentvm/cni-plugin/rules"
 	"github.com/agentvm/agentvm/internal/audit"
 	"github.com/agentvm/agentvm/internal/host/network"
@@ -121,7 +122,9 @@ func (e *Enforcer) Prepare(host Host, resolvConf string) (guestResolvConf string
 		if err := e.startGateway(true); err != nil {
 			return "", err
 		}
-		if err := e.restoreAuthority(); err != nil {
+	}
+	if e.inherited != nil {
+		if _, err := call(context.Background(), e.gateway, "take over the saved CA", protocol.ImportAuthority, e.inherited); err != nil {
 			return "", err
 		}
 	}
@@ -148,6 +151,7 @@ func (e *Enforcer) Record(r audit.Record) {
 	}
 }
 
+// attachments is rules.Attachments for a caller whose thread is not in the sandbox's namespace.
 func (e *Enforcer) attachments() (found map[string]rules.Attachment, err error) {
 	err = e.host.Network.Do(func() error {
 		found, err = rules.Attachments()

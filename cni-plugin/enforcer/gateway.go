@@ -139,22 +139,20 @@ func (e *Enforcer) configureGateway() error {
 	if e.gateway == nil {
 		return nil
 	}
-	return e.gateway.call(context.Background(), "configure the egress gateway", func(ctx context.Context) error {
-		_, err := protocol.Configure.Call(ctx, e.gateway.client, protocol.Config{
-			Stack: e.stack, Addresses: e.addresses, PodsResolvers: e.resolvers.usingPods,
-			Placeholders: e.inUse, Roots: e.roots, DeadlineFactor: e.node.DeadlineFactor,
-		})
-		return err
+	_, err := call(context.Background(), e.gateway, "configure the egress gateway", protocol.Configure, protocol.Config{
+		Stack: e.stack, Addresses: e.addresses, PodsResolvers: e.resolvers.usingPods,
+		Placeholders: e.inUse, Roots: e.roots, DeadlineFactor: e.node.DeadlineFactor,
 	})
+	return err
 }
 
-// call makes a request of the gateway with a timeout. If the gateway has died, the error says why.
-func (g *gateway) call(ctx context.Context, purpose string, request func(context.Context) error) error {
+// call calls the gateway with a timeout. If the gateway has died, the error says why.
+func call[In, Out any](ctx context.Context, g *gateway, purpose string, method rpc.LargeMethod[In, Out], in In) (Out, error) {
 	ctx, cancel := context.WithTimeout(ctx, g.timeout)
 	defer cancel()
-	err := request(ctx)
+	out, err := method.Call(ctx, g.client, in)
 	if err == nil {
-		return nil
+		return out, nil
 	}
 	if errors.Is(err, rpc.ErrClosed) {
 		select {
@@ -163,7 +161,7 @@ func (g *gateway) call(ctx context.Context, purpose string, request func(context
 		case <-time.After(g.grace):
 		}
 	}
-	return fmt.Errorf("%s: %w", purpose, err)
+	return out, fmt.Errorf("%s: %w", purpose, err)
 }
 
 func (g *gateway) stop(ctx context.Context) {

@@ -28,10 +28,7 @@ func (e *Enforcer) Lineage(ctx context.Context) (l Lineage, err error) {
 	if gateway == nil {
 		return l, errStopped
 	}
-	err = gateway.call(ctx, "save the sandbox's CA", func(ctx context.Context) (err error) {
-		l.Authority, err = protocol.ExportAuthority.Call(ctx, gateway.client, rpc.Nothing{})
-		return err
-	})
+	l.Authority, err = call(ctx, gateway, "save the sandbox's CA", protocol.ExportAuthority, rpc.Nothing{})
 	return l, err
 }
 
@@ -39,14 +36,4 @@ func (e *Enforcer) Lineage(ctx context.Context) (l Lineage, err error) {
 func (e *Enforcer) Inherit(l Lineage) {
 	e.inherited = l.Authority
 	maps.Copy(e.placeholders, l.Placeholders)
-}
-
-func (e *Enforcer) restoreAuthority() error {
-	if e.inherited == nil {
-		return nil
-	}
-	return e.gateway.call(context.Background(), "take over the saved CA", func(ctx context.Context) error {
-		_, err := protocol.ImportAuthority.Call(ctx, e.gateway.client, e.inherited)
-		return err
-	})
 }

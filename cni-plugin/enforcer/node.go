@@ -18,12 +18,6 @@ import (
 // nodeSettleTime lets a burst of changes to the node's networks finish before open connections are judged again.
 const nodeSettleTime = time.Second
 
-// NodeAddresses lists the addresses of the calling thread's network namespace.
-func NodeAddresses() ([]netip.Addr, error) {
-	node, err := network.ReadNode()
-	return node.Addresses, err
-}
-
 // NodePlace returns the fields of a Place that all sandboxes on the node share. It reads the calling thread's namespace.
 func NodePlace(s settings.Node) (policy.Place, error) {
 	node, err := network.ReadNode()

@@ -55,11 +55,8 @@ func (e *Enforcer) Provide(ctx context.Context, c Container) (mounts map[string]
 	if !trusted || gateway == nil {
 		return nil, nil
 	}
-	var stores protocol.TrustStores
-	if err := gateway.call(ctx, "make the sandbox's CA", func(ctx context.Context) (err error) {
-		stores, err = protocol.Trust.Call(ctx, gateway.client, imageRoots(c))
-		return err
-	}); err != nil {
+	stores, err := call(ctx, gateway, "make the sandbox's CA", protocol.Trust, imageRoots(c))
+	if err != nil {
 		return nil, err
 	}
 	for name, content := range map[string][]byte{

@@ -127,7 +127,8 @@ func check(args *skel.CmdArgs) error {
 	return inNetns(args.Netns, func() error {
 		all, err := rules.Attachments()
 		got, recorded := all[rules.Key(c.Name, args.IfName)]
-		if want.Version = got.Version; err == nil && (!recorded || !reflect.DeepEqual(got, want)) {
+		want.Version = got.Version
+		if err == nil && (!recorded || !reflect.DeepEqual(got, want)) {
 			err = errors.New("the namespace has no record of this network with this policy")
 		}
 		return errors.Join(err, rules.Check())

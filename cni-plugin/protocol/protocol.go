@@ -18,16 +18,16 @@ const (
 	DNSPacketFD
 )
 
-// The calls that the gateway answers.
+// The calls that the gateway answers. The large methods run one at a time, and never hold up Recheck or Finish.
 const (
 	// Configure replaces the configuration, and cuts the connections that the new policy denies.
 	Configure rpc.LargeMethod[Config, rpc.Nothing] = "Configure"
 	// Trust returns trust stores that contain the sandbox's CA and the given PEM roots.
 	Trust rpc.LargeMethod[[]byte, TrustStores] = "Trust"
 	// ExportAuthority returns the CA's certificate and key, for a template or checkpoint.
-	ExportAuthority rpc.Method[rpc.Nothing, []byte] = "ExportAuthority"
+	ExportAuthority rpc.LargeMethod[rpc.Nothing, []byte] = "ExportAuthority"
 	// ImportAuthority restores an exported CA. It must be called before Trust.
-	ImportAuthority rpc.Method[[]byte, rpc.Nothing] = "ImportAuthority"
+	ImportAuthority rpc.LargeMethod[[]byte, rpc.Nothing] = "ImportAuthority"
 	// Recheck reports whether a name, which the guest looked up long ago, still resolves to an address.
 	Recheck rpc.Method[policy.Target, bool] = "Recheck"
 	// Finish closes every connection, and returns once they are all in the audit log.

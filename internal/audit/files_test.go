@@ -8,12 +8,12 @@ import (
 )
 
 func TestRotationThatCannotOpenKeepsTheOlderParts(t *testing.T) {
-	r := &Rotating{path: filepath.Join(t.TempDir(), logFile), limit: 1, rotated: func() {}}
+	r := &Rotating{path: filepath.Join(t.TempDir(), logFile), limit: 1, rotated: func() {}, unlock: func() {}}
 	var usual syscall.Rlimit
 	if r.open() != nil || syscall.Getrlimit(syscall.RLIMIT_NOFILE, &usual) != nil {
 		t.Fatal("cannot start the file")
 	}
-	defer r.Close() //nolint:errcheck // It has no directory to let go of.
+	defer r.Close() //nolint:errcheck // Each write has reported its own failure.
 	write := func(text string, descriptors uint64) error {
 		if err := syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: descriptors, Max: usual.Max}); err != nil {
 			t.Fatal(err)

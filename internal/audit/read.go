@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/settings"
@@ -123,9 +124,11 @@ func (t Trail) readFrom(at *Position, use func(Record) error) error {
 			return err
 		}
 		defer f.Close() //nolint:errcheck // It is only read.
-		head := make([]byte, headSize)
-		if _, err := f.ReadAt(head, 0); err == nil && !slices.ContainsFunc(all, func(p part) bool { return p.head == string(head) }) {
-			all = slices.Insert(all, 0, part{f, string(head)})
+		start := make([]byte, headSize)
+		n, _ := f.ReadAt(start, 0) // A part whose head is incomplete holds no record yet.
+		head := strings.SplitAfter(string(start[:n]), "\n")[0]
+		if (strings.HasSuffix(head, "\n") || n == headSize) && !slices.ContainsFunc(all, func(p part) bool { return p.head == head }) {
+			all = slices.Insert(all, 0, part{f, head})
 		}
 	}
 	first := slices.IndexFunc(all, func(p part) bool { return p.head == at.Head })

@@ -64,7 +64,7 @@ func timeGateway() (err error) {
 	return nil
 }
 
-// guard puts the real rules, warden and gateway between guest and the world.
+// guard puts the real rules, enforcer and gateway between guest and the world.
 func guard(guest *network.Namespace) (stop func() error, err error) {
 	node := settings.Default()
 	dir, err := os.MkdirTemp("", "bench")

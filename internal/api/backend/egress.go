@@ -15,6 +15,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/agentvm/agentvm/cni-plugin/enforcer"
+	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/policy"
 )
 
@@ -124,11 +125,11 @@ func (s *service) writeFiles(p plan) error {
 	if err := s.subnet.WriteFiles(s.dirOf(p.ID)); err != nil || p.Network.Disabled {
 		return err
 	}
-	node, err := enforcer.NodeAddresses()
+	node, err := network.ReadNode()
 	if err != nil {
 		return err
 	}
-	own, err := s.ownPolicy(p.box, node)
+	own, err := s.ownPolicy(p.box, node.Addresses)
 	if err != nil {
 		return err
 	}

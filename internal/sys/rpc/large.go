@@ -11,7 +11,8 @@ import (
 // A large body travels in parts, one per ttrpc message. The first part that is shorter than partSize is the last.
 const partSize, maxLarge = 2 << 20, 32 << 20
 
-// LargeMethod is a Method whose argument and result may each take 32 MiB. Its server must have one Client, and trust it.
+// LargeMethod is a Method whose result may take 32 MiB, and whose argument has no limit. So its server must trust the
+// Client, and have no other. A Client makes one such call at a time.
 type LargeMethod[In, Out any] string
 
 // Handle adds the method to h.
@@ -54,9 +55,6 @@ type partCaller Client
 
 func (c *partCaller) Call(ctx context.Context, service, method string, request, response any) error {
 	unsent, received := request.(*wrapperspb.BytesValue).Value, response.(*wrapperspb.BytesValue)
-	if len(unsent) > maxLarge {
-		return errors.New("the request is over 32 MiB")
-	}
 	return inBackground(ctx, c.largeSlot, func() error {
 		for len(received.Value) <= maxLarge {
 			var part, answer wrapperspb.BytesValue

@@ -224,10 +224,8 @@ func TestLargeMethodCarriesUpTo32MiB(t *testing.T) {
 			t.Errorf("%d bytes came back as %d: %v", size, len(got)+quotes, err)
 		}
 	}
-	for _, text := range []string{strings.Repeat("a", maxLarge), "more"} {
-		if _, err := largeEcho.Call(t.Context(), client, text); err == nil {
-			t.Errorf("a body over the limit passed, after %.4q", text)
-		}
+	if _, err := largeEcho.Call(t.Context(), client, "more"); err == nil {
+		t.Error("a response over the limit passed")
 	}
 }
 
