@@ -1,10 +1,10 @@
 # shellcheck shell=bash
-# Debian 13's packages, from the machine's own mirror, without touching the machine's apt state.
+# Fetches Debian 13's packages from the machine's mirror, without changing the machine's apt state.
 
 debian_mirror() {
 	local mirror=${AGENTVM_DEBIAN_MIRROR:-}
 	[ -n "$mirror" ] || mirror=$(mirror_among_sources)
-	# Ubuntu has no Debian mirror among its sources, so it gets the one that mmdebstrap would choose.
+	# Ubuntu has no Debian mirror among its sources, so mmdebstrap's default mirror is used there.
 	[ -n "$mirror" ] || mirror=$(grep -om1 'https\?://[a-z.]*/debian\b' "$(command -v mmdebstrap)") ||
 		die "found no Debian mirror in apt's sources: set AGENTVM_DEBIAN_MIRROR to one"
 	echo "$mirror"
@@ -17,7 +17,7 @@ mirror_among_sources() (
 	local known source scratch
 	known=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' 'Component: main')
 	[ -z "$known" ] || { head -n 1 <<<"$known"; return; }
-	# apt may have no indexes yet, so each source that could be Debian is asked.
+	# apt may have no indexes yet, so each source that could be Debian is queried.
 	scratch=$(mktemp -d)
 	trap 'rm -rf "$scratch"' EXIT
 	for source in $(apt-get indextargets --no-release-info --format '$(RELEASE) $(COMPONENT) $(REPO_URI)' |

@@ -31,7 +31,7 @@ have_pinned_firecracker() {
 	have_firecracker && [[ $(firecracker --version) == "Firecracker $firecracker_version"* && $(jailer --version) == "Jailer $firecracker_version"* ]]
 }
 
-# want_firecracker downloads it on a machine that can run it natively and lacks that version.
+# want_firecracker downloads Firecracker if the machine can run it natively and lacks the pinned version.
 want_firecracker() {
 	! hardware_kvm || have_pinned_firecracker || get_firecracker || say "going on without Firecracker $firecracker_version"
 }

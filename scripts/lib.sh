@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What every script shares: messages, the cache, the Go toolchain and what this machine can run.
+# Helpers that all scripts share: messages, the cache, the Go toolchain, and checks of what this machine can run.
 set -euo pipefail
 shopt -s inherit_errexit
 
@@ -7,14 +7,14 @@ checkout=$(realpath "${BASH_SOURCE[0]%/*}/..")
 cache=$(realpath -m "${AGENTVM_CACHE:-${XDG_CACHE_HOME:-${HOME:-/root}/.cache}/agentvm}")
 host_arch=$(dpkg --print-architecture)
 downloaded_firecracker=$cache/firecracker
-# Our Firecracker comes before one of another version. An ordinary user's PATH lacks the sbin directories on Debian.
+# The pinned Firecracker goes first on PATH. The sbin directories are added because Debian omits them for ordinary users.
 PATH=$downloaded_firecracker:$PATH:/usr/sbin:/sbin
 
 say() { echo "agentvm: $*" >&2; }
 die() { say "$@"; exit 1; }
 have() { command -v "$1" >/dev/null; }
 
-# The words that go before a command which needs root.
+# as_root is the prefix for a command that needs root.
 as_root=()
 # shellcheck disable=SC2034 # used by the scripts that source this file
 [ "$EUID" = 0 ] || as_root=(sudo --preserve-env env "PATH=$PATH" "AGENTVM_CACHE=$cache")
@@ -23,8 +23,8 @@ need_root() {
 	[ "$EUID" = 0 ] || have sudo || die "$1 needs root: run this as root, or install sudo"
 }
 
-# cached NAME INPUTS RECIPE [ARG...] prints the directory that the function RECIPE fills. The recipe runs in that
-# directory, and only if its text, its arguments or the string INPUTS are new.
+# cached NAME INPUTS RECIPE [ARG...] prints the directory that the function RECIPE fills. The recipe runs in that directory,
+# and only if its code, its arguments or the string INPUTS have changed.
 cached() {
 	local name=$1 inputs=$2 key dir
 	shift 2
@@ -52,8 +52,8 @@ cached() {
 # The newest Go that any of our modules asks for.
 wanted_go() { sed -n 's/^go //p' "$checkout"/{,cni-plugin/standard/}go.mod "$checkout"/test/tools/*/go.mod | sort -V | tail -n 1; }
 
-# Go's releases are modules, checked against the checksum database. This does what GOTOOLCHAIN does, which Debian
-# 12's Go is too old to know.
+# fetch_go downloads a Go release as a module, which is verified against the checksum database. GOTOOLCHAIN does the same, but
+# Debian 12's Go is too old to support it.
 fetch_go() {
 	local module=golang.org/toolchain@v0.0.1-go$1.linux-$host_arch
 	GOTOOLCHAIN=local GOMODCACHE=$PWD/modules GOFLAGS=-modcacherw go mod download "$module"

@@ -20,8 +20,8 @@ import (
 
 const apiSocket = "/run/agentvm-bench.sock"
 
-// timeAPI compares the way from a create to the first pandas result, through the API and a template, with a warm
-// start of the same image under nerdctl. It needs `test/with-env --image interpreter`.
+// timeAPI measures the time from creating an API sandbox from a template to its first pandas result, and compares it with a
+// warm start of the same image under nerdctl. It needs `test/with-env --image interpreter`.
 func timeAPI() (err error) {
 	stop, err := startServer()
 	if err != nil {
@@ -32,7 +32,7 @@ func timeAPI() (err error) {
 		return err
 	}
 	var plain, creates, results samples
-	// The two take turns, as in inTurns. Round 0 fills the caches.
+	// The two measurements alternate, as in interleave. Round 0 only fills the caches.
 	for round := range fewRounds() + 1 {
 		began := time.Now()
 		if _, err := output("nerdctl", "run", "--rm", "--runtime", runtime, interpreter, "python3", "-c", "pass"); err != nil {
@@ -76,7 +76,7 @@ func startServer() (stop func() error, err error) {
 	return func() error { return errors.Join(server.Process.Signal(syscall.SIGTERM), server.Wait()) }, nil
 }
 
-// saveTemplate keeps a kernel that has imported pandas, as docs/examples.md tells an operator to.
+// saveTemplate saves a sandbox whose Python kernel has imported pandas, as the manual tells operators to do.
 func saveTemplate() error {
 	box, err := callAPI(http.MethodPost, "", map[string]string{"name": "source", "image": "interpreter"})
 	if err != nil {
@@ -88,7 +88,7 @@ func saveTemplate() error {
 	return errors.Join(err, deleteContainer(box.ID))
 }
 
-// firstResult returns the times until the create's answer and the code's.
+// firstResult returns the time until the sandbox is created, and the time until its code returns a result.
 func firstResult(n int) (created, answered time.Duration, err error) {
 	began := time.Now()
 	box, err := callAPI(http.MethodPost, "", map[string]string{"name": "bench", "template": "pandas"})
@@ -117,7 +117,7 @@ func deleteContainer(id string) error {
 	return err
 }
 
-// apiAnswer has what is needed of a container, or of a run of code.
+// apiAnswer holds the fields that the benchmark reads from a container or a code run.
 type apiAnswer struct {
 	ID, Status, Result string
 	Error              json.RawMessage
@@ -143,7 +143,8 @@ func callAPI(method, path string, fields map[string]string) (answer apiAnswer, e
 		return answer, err
 	}
 	defer func() { _ = response.Body.Close() }()
-	if err = json.NewDecoder(response.Body).Decode(&answer); response.StatusCode != http.StatusOK {
+	err = json.NewDecoder(response.Body).Decode(&answer)
+	if response.StatusCode != http.StatusOK {
 		err = fmt.Errorf("%s %s: %s: %s", method, request.URL.Path, response.Status, answer.Error)
 	}
 	return answer, err

@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// chart draws a group of bars for each charted row, on a scale of its own. It has the first place that was measured.
+// chart draws a separately scaled group of bars for each charted row. It shows only the first environment that was measured.
 func chart(all []row) string {
 	const width, left, longest, step = 720, 84, 500, 20
 	var body strings.Builder

@@ -17,20 +17,20 @@ const (
 	clones topic = "The first pandas result"
 
 	interpreter = "agentvm.test/interpreter:latest"
-	// analyst answers one line of input, once it has said that it is ready.
+	// analyst is a program that prints "ready", and then evaluates one line of input.
 	analyst  = "import pandas; print('ready', flush=True); print(eval(input()), flush=True)"
 	question = "pandas.DataFrame({'a': [1, 2, 3]}).a.sum()\n"
 	answer   = "6"
 )
 
-// conversation is a container in the foreground.
-type conversation struct {
+// session is a foreground container that runs analyst.
+type session struct {
 	cmd    *exec.Cmd
 	stdin  io.Writer
 	stdout *bufio.Scanner
 }
 
-func converse(id string, flags ...string) (c conversation, err error) {
+func startSession(id string, flags ...string) (c session, err error) {
 	c.cmd = exec.Command("ctr", slices.Concat([]string{"run", "--rm", "--runtime", runtime}, flags, []string{interpreter, id, "python3", "-c", analyst})...)
 	c.cmd.Stderr = os.Stderr
 	stdin, stdinErr := c.cmd.StdinPipe()
@@ -39,7 +39,7 @@ func converse(id string, flags ...string) (c conversation, err error) {
 	return c, errors.Join(stdinErr, stdoutErr, c.cmd.Start())
 }
 
-func (c conversation) await(line string) error {
+func (c session) await(line string) error {
 	for c.stdout.Scan() {
 		if c.stdout.Text() == line {
 			return nil
@@ -48,14 +48,14 @@ func (c conversation) await(line string) error {
 	return fmt.Errorf("%s did not print %q", c.cmd.Args, line)
 }
 
-func (c conversation) ask() error {
+func (c session) ask() error {
 	_, err := io.WriteString(c.stdin, question)
 	return errors.Join(err, c.await(answer))
 }
 
 func timeAnswer(flag string) (time.Duration, error) {
 	began := time.Now()
-	c, err := converse("bench", flag)
+	c, err := startSession("bench", flag)
 	if err != nil {
 		return 0, err
 	}
@@ -63,9 +63,9 @@ func timeAnswer(flag string) (time.Duration, error) {
 	return time.Since(began), errors.Join(err, c.cmd.Wait())
 }
 
-// timeClones compares a clone with a fresh container on a block root, which is the faster kind for imports.
+// timeClones compares a clone with a fresh container. The fresh container gets a block root, on which imports are fastest.
 func timeClones() error {
-	original, err := converse("original", blockRoot)
+	original, err := startSession("original", blockRoot)
 	if err == nil {
 		err = original.await("ready")
 	}
@@ -91,11 +91,11 @@ func timeClones() error {
 	clones.time("A fresh container on a block root", fresh)
 	clones.time("A clone", clone)
 	clones.add(row{Name: "Fresh ÷ clone", Value: fresh.over(clone), Goal: atLeast(5)})
-	return weighClones(fromTemplate)
+	return measureCloneMemory(fromTemplate)
 }
 
-// weighClones counts all of a sandbox's processes.
-func weighClones(fromTemplate string) error {
+// measureCloneMemory reports the private memory of an idle clone, summed over all of its host processes.
+func measureCloneMemory(fromTemplate string) error {
 	const count = 5
 	others := processes()
 	for i := range count {
@@ -105,7 +105,7 @@ func weighClones(fromTemplate string) error {
 			return err
 		}
 	}
-	time.Sleep(settling)
+	time.Sleep(settleTime)
 	var private float64
 	for _, pid := range processes(others...) {
 		private += rollupMiB(pid, "Private_Clean") + rollupMiB(pid, "Private_Dirty")

@@ -40,7 +40,7 @@ func timeGateway() (err error) {
 	if err != nil {
 		return err
 	}
-	stop, err := guard(guest)
+	stop, err := enforceEgress(guest)
 	if err != nil {
 		return err
 	}
@@ -64,8 +64,8 @@ func timeGateway() (err error) {
 	return nil
 }
 
-// guard puts the real rules, enforcer and gateway between guest and the world.
-func guard(guest *network.Namespace) (stop func() error, err error) {
+// enforceEgress puts the real rules, enforcer and gateway between the guest namespace and the mock internet.
+func enforceEgress(guest *network.Namespace) (stop func() error, err error) {
 	node := settings.Default()
 	dir, err := os.MkdirTemp("", "bench")
 	if err != nil {
@@ -125,7 +125,7 @@ func download(guest *network.Namespace, address string) (took time.Duration, err
 	return time.Since(began), err
 }
 
-// timeDecisions judges the same targets, of which some are allowed, under a small policy and a large one.
+// timeDecisions times policy decisions for the same mix of allowed and denied targets, under 10 rules and under 10,000.
 func timeDecisions() error {
 	random := rand.New(rand.NewPCG(1, 1))
 	address := func() netip.Addr {

@@ -17,12 +17,12 @@ import (
 
 const filesImage = "agentvm.test/python:latest"
 
-// fileFigures is all that the files part measures.
+// fileFigures holds the results of the "files" benchmark.
 type fileFigures struct {
-	// start is the requests of a container that runs `true`, from its creation to its end.
+	// start counts the file requests of a container that runs `true`, from its creation to its exit.
 	start  tally.Counts
 	counts []fileload.Result
-	// The imports' times. The first run from the block root reads the disk, and is not among the others.
+	// These are the times of the Python imports. The first run on the block root reads the disk, so it is kept separate.
 	firstFromBlock       time.Duration
 	fromBlock, fromTmpfs samples
 }
@@ -69,7 +69,7 @@ func openFileMeter() (*tally.Meter, error) {
 	return nil, errors.New("no file server is running")
 }
 
-// countStartRequests leaves the task undeleted, which keeps its file server.
+// countStartRequests counts the file requests of a short container. It reads them before the delete, which stops the file server.
 func countStartRequests() (tally.Counts, error) {
 	defer remove("bench")
 	if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, image, "bench", "true"); err != nil {
@@ -99,7 +99,7 @@ func countFileRequests() ([]fileload.Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer os.RemoveAll(dir) //nolint:errcheck // The environment's /tmp goes with it.
+	defer os.RemoveAll(dir) //nolint:errcheck // The environment's /tmp is discarded anyway.
 	if err := errors.Join(fileload.MakeRepository(dir, files), fileload.MakeArchive(dir, files)); err != nil {
 		return nil, err
 	}
@@ -122,14 +122,14 @@ func countFileRequests() ([]fileload.Result, error) {
 	return []fileload.Result{first, second, status, unpacking}, errors.Join(importErr, gitErr, err)
 }
 
-// copyPython makes /copy a root with the interpreter, its modules and their libraries.
+// copyPython fills /copy with the interpreter, its modules and their libraries, so that it can serve as a chroot.
 const copyPython = `cd /
 libraries=$(ldd /usr/bin/python3 /usr/lib/python3*/lib-dynload/*.so | grep -o '[[:space:]]/[^ ]*' | sort -u)
 tar -c usr/bin/python3* usr/lib/python3* etc/python3* etc/ld.so.cache etc/ssl/openssl.cnf usr/lib/ssl usr/lib/locale | tar -xC /copy
 cp -L --parents $libraries /copy`
 
-// timeImports runs both under chroot, so that they differ only in the filesystem. The guest times them, which leaves
-// the exec out, and they take turns.
+// timeImports alternates between the block root and a tmpfs. Both run under chroot, so that only the filesystem differs. The
+// guest measures the time, which excludes the cost of the exec.
 func (f *fileFigures) timeImports() error {
 	defer remove("bench")
 	if err := ours.detach("bench", blockRoot, "--mount", "type=tmpfs,src=tmpfs,dst=/copy,options=exec", filesImage); err != nil {

@@ -11,21 +11,22 @@ import (
 
 const growth topic = "Growth"
 
-// timeGrowth times runc's start too, as a control for the minutes that pass between the two readings.
+// timeGrowth compares a start on an empty node with a start beside many sandboxes. runc is timed too, as a control for changes
+// in the machine's load between the two measurements.
 func timeGrowth() error {
 	const neighbours = 99
-	pair := []contender{runc, ours}
-	alone, err := inTurns(pair, *rounds, timeStart("ctr"))
+	pair := []candidate{runc, ours}
+	alone, err := interleave(pair, *rounds, timeStart("ctr"))
 	if err != nil {
 		return err
 	}
-	ids, err := ours.crowd(neighbours)
+	ids, err := ours.startIdle(neighbours)
 	defer remove(ids...)
 	if err != nil {
 		return err
 	}
-	time.Sleep(settling)
-	among, err := inTurns(pair, *rounds, timeStart("ctr"))
+	time.Sleep(settleTime)
+	among, err := interleave(pair, *rounds, timeStart("ctr"))
 	if err != nil {
 		return err
 	}
@@ -35,22 +36,22 @@ func timeGrowth() error {
 	return nil
 }
 
-// timeBurst counts the client and containerd too, since a node has to run those.
+// timeBurst measures the CPU time of concurrent starts. It includes the client and containerd, because a node must run them too.
 func timeBurst() error {
 	const together = 20
-	cpuEach := func(count int) func(contender) (time.Duration, error) {
-		return func(c contender) (time.Duration, error) {
+	cpuEach := func(count int) func(candidate) (time.Duration, error) {
+		return func(c candidate) (time.Duration, error) {
 			before := environmentCPU()
 			var all errgroup.Group
 			for i := range count {
-				all.Go(func() error { return c.once("ctr", fmt.Sprint("bench-", i)) })
+				all.Go(func() error { return c.runTrue("ctr", fmt.Sprint("bench-", i)) })
 			}
 			err := all.Wait()
 			return (environmentCPU() - before) / time.Duration(count), err
 		}
 	}
-	pair := []contender{runc, ours}
-	alone, err := inTurns(pair, *rounds, cpuEach(1))
+	pair := []candidate{runc, ours}
+	alone, err := interleave(pair, *rounds, cpuEach(1))
 	if err != nil {
 		return err
 	}

@@ -13,14 +13,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// timeHost compares the CPU time of a whole life, from the shim's launch to its exit.
+// timeHost compares the CPU time of a container's whole lifecycle, from the shim's launch to its exit.
 func timeHost() error {
 	const cpu topic = "CPU time of a container that runs `true`"
 	var inVMM samples
-	all := contenders()
-	times, err := inTurns(all, *rounds, func(c contender) (time.Duration, error) {
+	all := candidates()
+	times, err := interleave(all, *rounds, func(c candidate) (time.Duration, error) {
 		before := runtimesCPU()
-		vmm, err := c.liveOnce()
+		vmm, err := c.runAndDelete()
 		if c.is(ours) {
 			inVMM = append(inVMM, vmm)
 		}
@@ -41,26 +41,27 @@ func timeHost() error {
 	return nil
 }
 
-// liveOnce deletes the task apart from running it, so that the VMM's time can be read in between.
-func (c contender) liveOnce() (vmm time.Duration, err error) {
+// runAndDelete runs a container and deletes it in a separate step, so that the VMM's CPU time can be read in between.
+func (c candidate) runAndDelete() (vmm time.Duration, err error) {
 	defer remove("bench")
 	if _, err := output(slices.Concat([]string{"ctr", "run", "-d"}, c.flags, []string{image, "bench", "true"})...); err != nil {
 		return 0, err
 	}
-	time.Sleep(patience(100 * time.Millisecond))
+	time.Sleep(scaled(100 * time.Millisecond))
 	for tries := 0; c.is(ours) && vmm == 0; tries++ {
-		record, err := theSandbox()
+		record, err := onlySandbox()
 		if err != nil || tries > 100 {
 			return 0, errors.Join(errors.New("the sandbox did not stop"), err)
 		}
-		if vmm = record.VMMTime; vmm == 0 {
-			time.Sleep(patience(100 * time.Millisecond))
+		vmm = record.VMMTime
+		if vmm == 0 {
+			time.Sleep(scaled(100 * time.Millisecond))
 		}
 	}
 	return vmm, nil
 }
 
-// runtimesCPU is the time of the environment's processes, less that of containerd, this program and the clients.
+// runtimesCPU returns the CPU time of the environment's processes, excluding containerd, this program and the clients.
 func runtimesCPU() time.Duration {
 	var self, children unix.Rusage
 	_, _ = unix.Getrusage(unix.RUSAGE_SELF, &self), unix.Getrusage(unix.RUSAGE_CHILDREN, &children) // They cannot fail.
@@ -68,7 +69,7 @@ func runtimesCPU() time.Duration {
 	return environmentCPU() - processCPU(int(numberIn(os.Getenv("AGENTVM_ENV_DIR")+"/containerd.pid", ""))) - time.Duration(clients)
 }
 
-// environmentCPU reads the top of the environment's cgroups, which also counts the processes that have ended.
+// environmentCPU returns the CPU time of the environment's top cgroup, which includes processes that have exited.
 func environmentCPU() time.Duration {
 	if nanos := numberIn("/sys/fs/cgroup/cpuacct/cpuacct.usage", ""); nanos > 0 {
 		return time.Duration(nanos)
@@ -79,7 +80,7 @@ func environmentCPU() time.Duration {
 func processCPU(pid int) time.Duration {
 	const schedulersClock = 2
 	var used unix.Timespec
-	_ = unix.ClockGettime(int32(^pid<<3|schedulersClock), &used) // A process that has gone counts nothing.
+	_ = unix.ClockGettime(int32(^pid<<3|schedulersClock), &used) // A process that has exited counts as zero.
 	return time.Duration(used.Nano())
 }
 

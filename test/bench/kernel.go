@@ -17,14 +17,14 @@ var otherKernel = flag.String("kernel", "", "the guest kernel that the part `ker
 
 const kernels topic = "The guest's kernel"
 
-// withSettings is our runtime, with lines added to the node's settings.
-func withSettings(name, lines string) (contender, error) {
+// withSettings returns agentvm as a candidate, with extra lines in the node's settings.
+func withSettings(name, lines string) (candidate, error) {
 	path := "/etc/agentvm/" + name + ".toml"
 	node, err := os.ReadFile(settings.DefaultPath)
 	if err == nil {
 		err = os.WriteFile(path, append(node, lines...), 0o600)
 	}
-	return contender{flags: slices.Concat(ours.flags, []string{"--runtime-config-path", path})}, err
+	return candidate{flags: slices.Concat(ours.flags, []string{"--runtime-config-path", path})}, err
 }
 
 // compareKernels measures the start and the idle cost under our guest kernel and another, with all else the same.
@@ -34,7 +34,7 @@ func compareKernels() error {
 	}
 	const cold = "templates = false\n"
 	other := fmt.Sprintf("kernel = %q\n", *otherKernel)
-	var all []contender
+	var all []candidate
 	for i, lines := range []string{other, "", other + cold, cold} {
 		c, err := withSettings(fmt.Sprint("kernel-", i), lines)
 		if err != nil {
@@ -42,7 +42,7 @@ func compareKernels() error {
 		}
 		all = append(all, c)
 	}
-	times, err := inTurns(all, *rounds, timeStart("ctr"))
+	times, err := interleave(all, *rounds, timeStart("ctr"))
 	if err != nil {
 		return err
 	}
@@ -52,12 +52,13 @@ func compareKernels() error {
 	var memory, cpu [2]float64
 	for i, c := range all[:2] {
 		others := processes()
-		ids, err := c.crowd(crowdSize)
+		ids, err := c.startIdle(idleCount)
 		if err == nil {
-			time.Sleep(settling)
-			cpu[i], memory[i] = idleShare(others), proportionalMiB(others)/crowdSize
+			time.Sleep(settleTime)
+			cpu[i], memory[i] = idleCPUPercent(others), proportionalMiB(others)/idleCount
 		}
-		if remove(ids...); err != nil {
+		remove(ids...)
+		if err != nil {
 			return err
 		}
 	}

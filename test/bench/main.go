@@ -1,6 +1,6 @@
 //go:build e2e
 
-// Command bench measures ratios within one run, and reports them: see docs/performance.md.
+// Command bench compares agentvm with other runtimes within one run, and reports the ratios. See docs/performance.md.
 //
 //	bench [-rounds N] [-out FILE] PART...    under test/with-env; adds its rows to FILE
 //	bench -render FILE                       writes report.md and chart.svg beside FILE
@@ -22,9 +22,9 @@ var (
 var parts = map[string]func() error{
 	"start":   timeStarts,
 	"host":    timeHost,
-	"idle":    weighIdle,
+	"idle":    measureIdle,
 	"kernel":  compareKernels,
-	"return":  timeReturn,
+	"return":  measureFreedMemory,
 	"burst":   timeBurst,
 	"growth":  timeGrowth,
 	"files":   timeFiles,

@@ -13,52 +13,53 @@ import (
 const (
 	density topic = "Each of 20 idle containers"
 
-	crowdSize = 20
-	// settling is long enough for a guest to report its free pages.
-	settling = 10 * time.Second
+	idleCount = 20
+	// settleTime is long enough for a guest to report its free pages.
+	settleTime = 10 * time.Second
 )
 
-// weighIdle counts every process that the containers have added to the environment.
-func weighIdle() error {
+// measureIdle reports the memory and CPU of idle containers, summed over every process that they add to the environment.
+func measureIdle() error {
 	memory := row{Name: "Memory of an idle container (PSS)", Unit: "MiB", Goal: atMost(20).onFirecracker(), Charted: true}
 	node := row{Name: "The same, with what the kernel keeps for it", Unit: "MiB"}
 	idle := row{Name: "CPU, as a share of one core", Unit: "%", Goal: atMost(0.5).onFirecracker()}
-	for _, c := range contenders() {
+	for _, c := range candidates() {
 		if inLab && c.is(gVisor) {
-			continue // There, each takes an eighth of the only CPU when it is idle.
+			continue // In the lab, each idle gVisor container uses an eighth of the only CPU.
 		}
-		if err := c.once("ctr", "bench"); err != nil {
+		if err := c.runTrue("ctr", "bench"); err != nil {
 			return err
 		}
 		others, kernel := processes(), kernelMiB()
-		ids, err := c.crowd(crowdSize)
+		ids, err := c.startIdle(idleCount)
 		if err == nil {
-			time.Sleep(settling)
-			*c.field(&idle) = idleShare(others)
-			*c.field(&memory) = proportionalMiB(others) / crowdSize
-			*c.field(&node) = *c.field(&memory) + (kernelMiB()-kernel)/crowdSize
+			time.Sleep(settleTime)
+			*c.field(&idle) = idleCPUPercent(others)
+			*c.field(&memory) = proportionalMiB(others) / idleCount
+			*c.field(&node) = *c.field(&memory) + (kernelMiB()-kernel)/idleCount
 		}
 		if err == nil && c.is(ours) {
 			density.add(memory)
 			density.add(node)
 			density.add(idle)
 			density.add(row{Name: "So a node with 64 GiB holds", Value: float64(int(64 << 10 / node.Value))})
-			err = weighSuspended(ids, others)
+			err = measureSuspended(ids, others)
 		}
-		if remove(ids...); err != nil {
+		remove(ids...)
+		if err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func weighSuspended(ids []string, others []int) error {
+func measureSuspended(ids []string, others []int) error {
 	for _, id := range ids {
 		if _, err := output("agentvm", "suspend", id); err != nil {
 			return err
 		}
 	}
-	density.add(row{Name: "Memory when suspended (PSS)", Unit: "MiB", Value: proportionalMiB(others) / crowdSize, Goal: atMost(10)})
+	density.add(row{Name: "Memory when suspended (PSS)", Unit: "MiB", Value: proportionalMiB(others) / idleCount, Goal: atMost(10)})
 	return nil
 }
 
@@ -83,7 +84,7 @@ func proportionalMiB(others []int) (total float64) {
 	return total
 }
 
-// kernelMiB is the whole machine's, so other work disturbs it.
+// kernelMiB returns the kernel memory of the whole machine, so unrelated work adds noise.
 func kernelMiB() (total float64) {
 	for _, field := range []string{"SUnreclaim", "KernelStack", "PageTables", "SecPageTables", "Percpu", "VmallocUsed"} {
 		total += float64(numberIn("/proc/meminfo", "\n"+field+":")) / 1024
@@ -91,8 +92,8 @@ func kernelMiB() (total float64) {
 	return total
 }
 
-// idleShare is in percent, for each container.
-func idleShare(others []int) float64 {
+// idleCPUPercent returns the CPU use of each idle container, as a percentage of one core.
+func idleCPUPercent(others []int) float64 {
 	const window = 30 * time.Second
 	pids := processes(others...)
 	used := func() (total time.Duration) {
@@ -103,17 +104,17 @@ func idleShare(others []int) float64 {
 	}
 	before := used()
 	time.Sleep(window)
-	return 100 * (used() - before).Seconds() / window.Seconds() / crowdSize
+	return 100 * (used() - before).Seconds() / window.Seconds() / idleCount
 }
 
-// timeReturn watches the VMM's memory after its guest has freed some.
-func timeReturn() error {
+// measureFreedMemory reports how much memory the VMM returns to the host after its guest has freed 1 GiB.
+func measureFreedMemory() error {
 	const heldMiB, window = 1024, 30 * time.Second
 	defer remove("bench")
 	if err := ours.detach("bench", "--mount", "type=tmpfs,src=tmpfs,dst=/held,options=size=2g", image); err != nil {
 		return err
 	}
-	record, err := theSandbox()
+	record, err := onlySandbox()
 	if err != nil {
 		return err
 	}

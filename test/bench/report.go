@@ -13,13 +13,13 @@ import (
 	"strings"
 )
 
-// row is one figure of the report, beside the same for the other runtimes where they have one.
+// row is one measurement in the report: agentvm's value, and the values of runc and gVisor if they were measured.
 type row struct {
 	Where, Topic, Name, Unit string
 	Value                    float64
 	Runc, GVisor             float64
 	Goal                     goal
-	// Charted rows have all that they compare in the chart.
+	// Charted rows also appear in the chart.
 	Charted bool
 }
 
@@ -33,7 +33,7 @@ func atMost(bound float64) goal    { return goal{Bound: bound} }
 func atLeast(bound float64) goal   { return goal{Bound: bound, AtLeast: true} }
 func timesRunc(bound float64) goal { return goal{Bound: bound, OfRunc: true} }
 
-// onFirecracker is for a goal that is not set for QEMU.
+// onFirecracker drops the goal unless the VMM is Firecracker.
 func (g goal) onFirecracker() goal {
 	if os.Getenv("AGENTVM_VMM") != "firecracker" {
 		return goal{}
@@ -44,7 +44,7 @@ func (g goal) onFirecracker() goal {
 // topic is a group of rows.
 type topic string
 
-// rows is where add writes, as lines of JSON.
+// rows receives each added row as a line of JSON.
 var rows = io.Discard
 
 func (t topic) add(r row) {
@@ -55,7 +55,7 @@ func (t topic) add(r row) {
 	}
 }
 
-// time adds a median.
+// time adds a row with the median of the samples.
 func (t topic) time(name string, s samples) {
 	t.add(row{Name: name, Unit: "ms", Value: s.millis()})
 }

@@ -9,30 +9,30 @@ import (
 	"time"
 )
 
-// contender is a runtime, as ctr and nerdctl are told to use it.
-type contender struct {
+// candidate is a runtime to measure: the flags that select it in ctr and nerdctl, and its column in the report.
+type candidate struct {
 	flags []string
 	field func(*row) *float64
 }
 
 var (
-	runc   = contender{nil, func(r *row) *float64 { return &r.Runc }}
-	gVisor = contender{[]string{"--runc-binary", "runsc"}, func(r *row) *float64 { return &r.GVisor }}
-	ours   = contender{[]string{"--runtime", runtime}, func(r *row) *float64 { return &r.Value }}
+	runc   = candidate{nil, func(r *row) *float64 { return &r.Runc }}
+	gVisor = candidate{[]string{"--runc-binary", "runsc"}, func(r *row) *float64 { return &r.GVisor }}
+	ours   = candidate{[]string{"--runtime", runtime}, func(r *row) *float64 { return &r.Value }}
 )
 
-// contenders ends with ours. gVisor is among them under `test/with-env --gvisor`.
-func contenders() []contender {
+// candidates returns the runtimes to compare, with agentvm last. gVisor is included under `test/with-env --gvisor`.
+func candidates() []candidate {
 	if _, err := exec.LookPath("runsc"); err != nil {
-		return []contender{runc, ours}
+		return []candidate{runc, ours}
 	}
-	return []contender{runc, gVisor, ours}
+	return []candidate{runc, gVisor, ours}
 }
 
-func (c contender) is(other contender) bool { return slices.Equal(c.flags, other.flags) }
+func (c candidate) is(other candidate) bool { return slices.Equal(c.flags, other.flags) }
 
-// once runs `true` in a container, and removes that.
-func (c contender) once(client, id string) error {
+// runTrue runs `true` in a new container, and removes the container.
+func (c candidate) runTrue(client, id string) error {
 	args := slices.Concat([]string{client, "run", "--rm"}, c.flags, []string{image})
 	if client == "ctr" {
 		args = append(args, id)
@@ -43,25 +43,25 @@ func (c contender) once(client, id string) error {
 	return err
 }
 
-// detach starts a container that sleeps. The flags end with the image.
-func (c contender) detach(id string, flags ...string) error {
+// detach starts a sleeping container in the background. The last element of flags must be the image.
+func (c candidate) detach(id string, flags ...string) error {
 	_, err := output(slices.Concat([]string{"ctr", "run", "-d", "--null-io"}, c.flags, flags, []string{id, "sleep", "100000"})...)
 	return err
 }
 
-// crowd starts so many containers that sleep. ids has them also after a failure.
-func (c contender) crowd(count int) (ids []string, err error) {
+// startIdle starts count sleeping containers. It returns their IDs even after a failure, so that the caller can remove them.
+func (c candidate) startIdle(count int) (ids []string, err error) {
 	for len(ids) < count && err == nil {
-		// runsc cannot kill a container whose ID is the start of another's.
+		// The IDs are padded, because runsc cannot kill a container whose ID is a prefix of another ID.
 		ids = append(ids, fmt.Sprintf("idle-%03d", len(ids)))
 		err = c.detach(ids[len(ids)-1], image)
 	}
 	return ids, err
 }
 
-// inTurns measures each contender in every round, so that a change in the machine's load affects them alike. A first
+// interleave measures each candidate in every round, so that a change in the machine's load affects them alike. A first
 // round fills the caches, and is not counted.
-func inTurns(all []contender, rounds int, measure func(contender) (time.Duration, error)) ([]samples, error) {
+func interleave(all []candidate, rounds int, measure func(candidate) (time.Duration, error)) ([]samples, error) {
 	times := make([]samples, len(all))
 	for round := range rounds + 1 {
 		for i, c := range all {
@@ -77,10 +77,10 @@ func inTurns(all []contender, rounds int, measure func(contender) (time.Duration
 	return times, nil
 }
 
-// compare adds the row of the contenders' medians, and returns ours.
-func (t topic) compare(r row, measure func(contender) (time.Duration, error)) (samples, error) {
-	all := contenders()
-	times, err := inTurns(all, *rounds, measure)
+// compare adds a row with each candidate's median, and returns agentvm's samples.
+func (t topic) compare(r row, measure func(candidate) (time.Duration, error)) (samples, error) {
+	all := candidates()
+	times, err := interleave(all, *rounds, measure)
 	if err != nil {
 		return nil, err
 	}

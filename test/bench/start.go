@@ -16,9 +16,9 @@ import (
 
 const starts topic = "Start"
 
-func timeStart(client string) func(contender) (time.Duration, error) {
-	return func(c contender) (time.Duration, error) {
-		return timed(func() error { return c.once(client, "bench") })
+func timeStart(client string) func(candidate) (time.Duration, error) {
+	return func(c candidate) (time.Duration, error) {
+		return timed(func() error { return c.runTrue(client, "bench") })
 	}
 }
 
@@ -40,23 +40,24 @@ func timeColdStarts() error {
 	if err != nil {
 		return err
 	}
-	times, err := inTurns([]contender{cold}, fewRounds(), timeStart("ctr"))
+	times, err := interleave([]candidate{cold}, fewRounds(), timeStart("ctr"))
 	if err == nil {
 		starts.time("`ctr run` with `templates = false`", times[0])
 	}
 	return err
 }
 
-// timePhases starts containers that stay, so that their records can be read.
+// timePhases reports the phases of a start. Its containers keep running, so that their records can be read.
 func timePhases() error {
 	var last sandbox.Record
 	phases := map[string]samples{}
 	for range fewRounds() {
 		err := ours.detach("bench", image)
 		if err == nil {
-			last, err = theSandbox()
+			last, err = onlySandbox()
 		}
-		if remove("bench"); err != nil {
+		remove("bench")
+		if err != nil {
 			return err
 		}
 		if last.Boot != "warm" {
@@ -73,7 +74,7 @@ func timePhases() error {
 }
 
 func roundTrips() (int, error) {
-	record, err := theSandbox()
+	record, err := onlySandbox()
 	if err != nil {
 		return 0, err
 	}
@@ -81,8 +82,8 @@ func roundTrips() (int, error) {
 }
 
 func timeExecs() error {
-	idOf := func(c contender) string { return fmt.Sprint("bench-", slices.IndexFunc(contenders(), c.is)) }
-	for _, c := range contenders() {
+	idOf := func(c candidate) string { return fmt.Sprint("bench-", slices.IndexFunc(candidates(), c.is)) }
+	for _, c := range candidates() {
 		defer remove(idOf(c))
 		if err := c.detach(idOf(c), image); err != nil {
 			return err
@@ -93,7 +94,7 @@ func timeExecs() error {
 		return err
 	}
 	starts.add(row{Name: "Serial round trips to the agent before the workload runs", Value: float64(toStart), Goal: atMost(4)})
-	execs, err := starts.compare(row{Name: "`ctr task exec … true`", Charted: true}, func(c contender) (time.Duration, error) {
+	execs, err := starts.compare(row{Name: "`ctr task exec … true`", Charted: true}, func(c candidate) (time.Duration, error) {
 		return timed(func() error {
 			_, err := output("ctr", "task", "exec", "--exec-id", "bench", idOf(c), "true")
 			return err

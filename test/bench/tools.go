@@ -24,7 +24,7 @@ const (
 
 var inLab = os.Getenv("AGENTVM_LAB") == "1"
 
-// fewRounds is for what takes seconds each time.
+// fewRounds is the number of rounds for measurements that take seconds each.
 func fewRounds() int { return min(*rounds, 3) }
 
 func where() string {
@@ -38,8 +38,8 @@ func where() string {
 	return vmm + " on hardware"
 }
 
-// patience stretches a wait as the environment does its deadlines.
-func patience(onHardware time.Duration) time.Duration {
+// scaled multiplies a wait by the factor that the test environment applies to its timeouts.
+func scaled(onHardware time.Duration) time.Duration {
 	factor, _ := strconv.Atoi(os.Getenv("AGENTVM_DEADLINE_FACTOR"))
 	return onHardware * time.Duration(max(factor, 1))
 }
@@ -48,7 +48,7 @@ func inContainer(id, script string) ([]byte, error) {
 	return output("ctr", "task", "exec", "--exec-id", "bench", id, "sh", "-ec", script)
 }
 
-// remove leaves a failure to be found by the next use of the ID.
+// remove deletes containers. It ignores failures, because the next use of the ID reports them.
 func remove(ids ...string) {
 	_, _ = output(append([]string{"ctr", "task", "rm", "-f"}, ids...)...)
 	_, _ = output(append([]string{"ctr", "container", "rm"}, ids...)...)
@@ -62,7 +62,7 @@ func listSandboxes() ([]sandbox.Record, error) {
 	return sandbox.List(node)
 }
 
-func theSandbox() (sandbox.Record, error) {
+func onlySandbox() (sandbox.Record, error) {
 	records, err := listSandboxes()
 	if err != nil || len(records) != 1 {
 		return sandbox.Record{}, errors.Join(fmt.Errorf("want one sandbox, got %d", len(records)), err)

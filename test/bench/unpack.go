@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// timeUnpacking includes the sync, so that a block root gains nothing by putting its writes off.
+// timeUnpacking compares unpacking on both kinds of root. It includes a sync, so that a block root gains nothing from delayed writes.
 func timeUnpacking() error {
 	count := 20_000
 	if inLab {

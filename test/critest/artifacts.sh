@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh sets the variables
-# What scripts/critest needs. Each critest_* function prints a directory in the cache.
+# Builds the inputs of scripts/critest. Each critest_* function prints a directory in the cache.
 
 # critest_program holds upstream's critest.
 critest_program() {
@@ -17,7 +17,7 @@ build_critest() {
 # critest_base holds layer.tar, the first layer of every stand-in image.
 critest_base() { cached critest-base "" build_critest_base; }
 
-# Unlike the static busybox, this one's shell runs applets from PATH. They are hard links, so that one can be masked.
+# Unlike the static busybox, this build's shell finds applets on PATH. They are hard links, so that a test can mask a single applet.
 build_critest_base() {
 	local applet libraries loader
 	debian_unpack "$host_arch" package download busybox libc6

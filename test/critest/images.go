@@ -10,17 +10,17 @@ import (
 	"slices"
 )
 
-// standIn is an image that does what critest expects of the real one: the base layer, and these on top.
+// standIn replaces one of critest's images. It consists of the shared base layer and a layer with these files.
 type standIn struct {
 	user    string
 	command []string
 	files   map[string]string
 }
 
-// standInFor takes the last element of a repository's name, and a tag.
+// standInFor returns the stand-in for an image, given the last element of the repository name and the tag.
 func standInFor(name, tag string) (s standIn, known bool) {
 	s = standIn{command: []string{"sh"}}
-	// This makes the images differ, since critest removes one by its ID.
+	// The identity file gives each image a distinct ID, because critest removes images by ID.
 	identity := name + ":" + tag
 	switch name {
 	case "busybox", "pause", "test-image-1", "test-image-2", "test-image-3", "test-image-latest", "test-image-tag":
@@ -56,8 +56,8 @@ func standInFor(name, tag string) (s standIn, known bool) {
 	return s, true
 }
 
-// webServer has what critest looks for in either server: its name in the log and among the processes, a PID file, and
-// nginx's title.
+// webServer imitates what critest checks in nginx and httpd: the name in the log and the process list, a PID file, and nginx's
+// process title.
 func webServer(name string, port int) standIn {
 	return standIn{command: []string{"/sbin/" + name, "master process"}, files: map[string]string{
 		"www/index.html": name + "\n",

@@ -66,7 +66,7 @@ func runUnder(handler string) (results, error) {
 	cmd := exec.Command(*program, append([]string{"-runtime-handler", handler, "-nri-socket", "/run/nri/nri.sock",
 		"-ginkgo.no-color", "-ginkgo.silence-skips", "-ginkgo.timeout", "12h", "-ginkgo.json-report", files + ".json"}, flag.Args()...)...)
 	cmd.Stdout, cmd.Stderr = log, log
-	// Its status only says whether some test failed.
+	// The exit status only says whether any test failed, so the report is what counts.
 	status := errors.Join(cmd.Run(), log.Close())
 	report, err := os.ReadFile(files + ".json")
 	if err != nil {

@@ -20,7 +20,7 @@ const (
 	ociPrefix = "application/vnd.oci.image."
 )
 
-// registry serves the stand-ins, in place of every registry. It builds each when it is asked for.
+// registry replaces every image registry. It builds each stand-in on request.
 type registry struct {
 	base  []byte
 	blobs sync.Map // from a digest to a blob
@@ -33,7 +33,7 @@ type blob struct {
 	content   []byte
 }
 
-// startRegistry also points the environment's containerd at it.
+// startRegistry serves the stand-ins on loopback, and points the environment's containerd at them.
 func startRegistry(baseLayer string) error {
 	base, err := os.ReadFile(baseLayer)
 	if err != nil {

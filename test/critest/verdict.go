@@ -13,10 +13,10 @@ import (
 
 const passed, skipped = "passed", "skipped"
 
-// results has the state of each test, by its full name.
+// results maps each test's full name to its state.
 type results map[string]string
 
-// labels are what critest puts in brackets among the words of a name.
+// labels matches the bracketed tags that critest puts in test names.
 var labels = regexp.MustCompile(`\[[^]]*\]`)
 
 // parseReport reads Ginkgo's JSON report.
@@ -82,7 +82,7 @@ func parseExceptions(page string) (map[string]string, error) {
 	return exceptions, nil
 }
 
-// judge prints each test that did not pass under both. It fails for one that passes only under runc, and has no reason to.
+// judge prints each test that did not pass under both runtimes. It fails if a test passes only under runc and is not documented.
 func judge(w io.Writer, runc, agentvm results, exceptions map[string]string) error {
 	unexpected := 0
 	for _, name := range slices.Sorted(maps.Keys(runc)) {

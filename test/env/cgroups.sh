@@ -3,8 +3,8 @@
 
 unified_only() { [ -e /sys/fs/cgroup/cgroup.controllers ]; }
 
-# cgroup_paths NAME prints where the environment's cgroup goes in each hierarchy. On v1 that is below our own, so that
-# the caller's limits hold. On v2 a cgroup with processes cannot hand controllers down, so it is at the top.
+# cgroup_paths NAME prints the path of the environment's cgroup in each hierarchy. On v1 it is below the caller's cgroup, so that
+# the caller's limits apply. On v2 it is at the top, because a cgroup that contains processes cannot delegate controllers.
 cgroup_paths() {
 	local controllers own hierarchy
 	if unified_only; then
@@ -15,7 +15,7 @@ cgroup_paths() {
 		controllers=${controllers#name=}
 		hierarchy=/sys/fs/cgroup/${controllers:-unified}
 		[ -d "$hierarchy" ] || continue
-		# In a container, the top of the mount may be our own cgroup already.
+		# In a container, the root of the mount may already be the caller's cgroup.
 		[ -d "$hierarchy$own" ] || own=
 		echo "$hierarchy${own%/}/$1"
 	done </proc/self/cgroup
@@ -41,7 +41,7 @@ join_cgroups() {
 	done
 }
 
-# mount_sys replaces /sys with the one of our network namespace, and of our cgroup namespace below it.
+# mount_sys mounts a new /sys for our network namespace, and below it the cgroup hierarchies of our cgroup namespace.
 mount_sys() {
 	local type options target hierarchies controller
 	if unified_only; then
@@ -66,7 +66,7 @@ mount_sys() {
 	done <<<"$hierarchies"
 }
 
-# A process that cgroup v1 has frozen does not even die of SIGKILL.
+# thaw_cgroups is needed before a kill, because a process that cgroup v1 has frozen does not die even of SIGKILL.
 thaw_cgroups() {
 	find "$@" -name freezer.state -exec sh -c 'for state; do echo THAWED >"$state"; done' - {} + 2>/dev/null || true
 }

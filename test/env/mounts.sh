@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh sets the variables
-# Makes the directories that the daemons write private, without creating anything on the machine.
+# Gives the environment private copies of the directories that its daemons write to, without creating anything on the machine.
 
-# Mount points are missing below these, so each gets an overlay.
+# These directories get an overlay, so that missing mount points can be created inside them.
 overlaid=(/etc /opt /var/lib)
 # These start out empty, on the environment's disk.
 private=(/tmp /etc/{agentvm,cni,containerd,docker,nerdctl} /opt/cni /var/lib/{agentvm,cni,containerd,docker,kubelet,nerdctl} /var/log)
@@ -9,7 +9,7 @@ disk_mount=/run/agentvm-env/disk
 
 declare -A held
 
-# hold PATH keeps a path that our mounts are about to hide, and reveal PATH puts it back.
+# hold PATH keeps a reference to a path that our mounts are about to hide, and reveal PATH makes it visible again.
 hold() {
 	local fd
 	[[ -z ${held[$1]:-} && (-d $1 || -f $1) ]] || return 0
@@ -87,10 +87,10 @@ private_mounts() {
 	mount -t tmpfs tmpfs /dev/shm
 	for path in "${ours[@]}"; do reveal "$path"; done
 
-	# It may be a link into the machine's /run.
+	# resolv.conf may be a symlink into the machine's /run.
 	rm -f /etc/resolv.conf
 	echo "$resolvers" >/etc/resolv.conf
-	# As under systemd. These are new peer groups, so nothing propagates to the machine.
+	# Mounts are shared, as under systemd. The peer groups are new, so nothing propagates to the machine.
 	mount --make-rshared /
 	cd "$PWD" 2>/dev/null || cd "$workdir" || return
 }

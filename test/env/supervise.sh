@@ -18,5 +18,5 @@ supervise() {
 	trap '' HUP INT QUIT TERM
 }
 
-# The terminal sends these to the whole process group, so the command has had them already.
+# The terminal sends these signals to the whole process group, so the command has already received them.
 typed_at_terminal() { [[ -t 0 && ($1 == INT || $1 == QUIT) ]]; }

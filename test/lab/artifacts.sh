@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh sets the variables
-# What the lab is made of. Each lab_* function prints a directory in the cache.
+# Builds the parts of the lab. Each lab_* function prints a directory in the cache.
 
 # lab_host holds Debian 13's QEMU 10 and virtiofsd with their libraries. The lab hangs now and then under Debian 12's
 # QEMU 7.2, and this way every machine runs the same one.
@@ -41,7 +41,7 @@ build_lab_boot() {
 	CGO_ENABLED=0 go build -C "$checkout" -trimpath -buildvcs=false -ldflags '-s -w' -o "$PWD/lab" ./test/lab
 	ln -s "$kernel/vmlinuz" vmlinuz
 	mkdir -p tree/modules
-	# Those that make a device node, since there is no udev to make it beforehand, and those that containerd looks for.
+	# Load the modules that create a device node, because no udev creates it in advance, and the modules that containerd checks for.
 	modules=$(modprobe --config /dev/null --dirname "$kernel" --set-version "$release" --show-depends --all \
 		virtio_blk kvm_amd tun loop overlay erofs | sed -n 's/^insmod \(.*\.ko\) *$/\1/p' | awk '!seen[$0]++')
 	while read -r module; do

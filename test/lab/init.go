@@ -14,8 +14,8 @@ import (
 // rootTag names the virtio-fs share that holds the machine's root directory.
 const rootTag = "machine"
 
-// runInit makes the machine's files the lab's root, and serves the link. It does not reap orphans: test/env/enter
-// gives the command a PID namespace whose own init does.
+// runInit makes the machine's files the lab's root, and serves the link. It does not reap orphans, because test/env/enter runs
+// the command in a PID namespace with a separate init process.
 func runInit() error {
 	if err := loadModules("/modules"); err != nil {
 		return err
@@ -37,7 +37,7 @@ func runInit() error {
 		os.Symlink("/proc/self/fd/2", "/dev/stderr"),
 		os.Chmod("/dev/net/tun", 0o666),
 		unix.Sethostname([]byte("lab")),
-		// The kernel's own limit is 4096, where systemd would give this one.
+		// The kernel's default is 4096. This is the limit that systemd would set.
 		unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 1 << 19, Max: 1 << 19}),
 	)
 	if err != nil {
@@ -87,7 +87,7 @@ func switchRoot() error {
 			return fmt.Errorf("mounting %s: %w", m.source, err)
 		}
 	}
-	// A plain chroot would make pivot_root fail, and both runc and the jailer need that.
+	// After a plain chroot pivot_root fails, and both runc and the jailer need pivot_root.
 	if err := errors.Join(os.Chdir(root), unix.Mount(".", "/", "", unix.MS_MOVE, "")); err != nil {
 		return fmt.Errorf("moving the root: %w", err)
 	}

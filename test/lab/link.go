@@ -50,7 +50,7 @@ type command struct {
 // link carries messages over the lab's one serial port.
 type link struct {
 	mu  sync.Mutex
-	enc *gob.Encoder
+	enc *gob.Encoder // guarded by mu
 	dec *gob.Decoder
 }
 
@@ -75,18 +75,18 @@ type stdio struct {
 	out, err io.Writer
 }
 
-// drive is the machine's end. It has the lab run cmd, and returns the exit status.
-func drive(conn net.Conn, cmd command, std stdio, signals <-chan os.Signal, patience time.Duration) (int, error) {
+// drive is the machine's end of the link. It asks the lab to run cmd, and returns the exit status.
+func drive(conn net.Conn, cmd command, std stdio, signals <-chan os.Signal, watchdog time.Duration) (int, error) {
 	l := newLink(conn)
 	started := false
 	for {
-		// Set afresh for each read, so that a slow reader of our output does not count against the lab.
-		if err := conn.SetReadDeadline(time.Now().Add(patience)); err != nil {
+		// The deadline restarts for each read, so that a slow reader of our output does not trip the watchdog.
+		if err := conn.SetReadDeadline(time.Now().Add(watchdog)); err != nil {
 			return 0, err
 		}
 		m, err := l.receive()
 		if errors.Is(err, os.ErrDeadlineExceeded) {
-			return 0, fmt.Errorf("it gave no sign of life for %v", patience)
+			return 0, fmt.Errorf("it gave no sign of life for %v", watchdog)
 		} else if err != nil {
 			return 0, fmt.Errorf("it stopped (%w)", err)
 		}
@@ -130,7 +130,7 @@ func (w outputWriter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// serve is the lab's end. It runs one command, and returns when the link breaks.
+// serve is the lab's end of the link. It runs one command, and returns when the link breaks.
 func serve(port io.ReadWriter) error {
 	l := newLink(port)
 	done := make(chan struct{})
@@ -161,7 +161,7 @@ func serve(port io.ReadWriter) error {
 		return err
 	}
 	go func() {
-		_ = cmd.Wait() // the status says it all
+		_ = cmd.Wait() // ProcessState holds the outcome.
 		l.send(message{Kind: kindExit, Number: shellStatus(cmd.ProcessState)})
 	}()
 

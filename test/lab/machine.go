@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Hardening buys nothing under emulation, and costs time on every system call and page fault. A stall is normal
-// there too, and the watchdog outside catches the real ones.
+// Hardening is off because it protects nothing under emulation, and slows every system call and page fault. Stall detection is
+// off because stalls are normal under emulation, and the watchdog on the machine catches real hangs.
 //
 // init_on_alloc must stay on. QEMU does not see virtiofsd's writes to memory, and would run code that it translated
 // from a page's earlier content, unless the CPU has cleared the page first.
@@ -29,7 +29,7 @@ const kernelArgs = "console=ttyS0 quiet panic=-1 no_timer_check tsc=reliable mit
 type machine struct {
 	hostDir, bootDir, disk string
 	memoryMiB              int
-	patience               time.Duration
+	watchdog               time.Duration
 }
 
 func (m *machine) run(args []string) (int, error) {
@@ -56,7 +56,7 @@ func (m *machine) run(args []string) (int, error) {
 		return 0, err
 	}
 
-	// The lab runs our own tests as root, so it is not confined: it sees and changes what they would on the machine.
+	// The lab runs only this project's tests, as root. It is not confined: it has the access that they would have on the machine.
 	virtiofsd, err := m.start("usr/libexec/virtiofsd", log, []*os.File{files},
 		"--fd=3", "--shared-dir=/", "--sandbox=none", "--seccomp=none", "--cache=always", "--xattr",
 		"--inode-file-handles=prefer", "--rlimit-nofile=0", "--log-level=error")
@@ -74,7 +74,7 @@ func (m *machine) run(args []string) (int, error) {
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGTERM)
 	cmd := command{Args: args, Env: os.Environ(), Dir: dir}
-	status, err := drive(conn, cmd, stdio{os.Stdin, os.Stdout, os.Stderr}, signals, m.patience)
+	status, err := drive(conn, cmd, stdio{os.Stdin, os.Stdout, os.Stderr}, signals, m.watchdog)
 	if err != nil {
 		return 0, fmt.Errorf("%w. The end of its console and of QEMU's output:\n%s", err, tail(log))
 	}
@@ -87,7 +87,7 @@ func (m *machine) qemuArgs() []string {
 		"-L", filepath.Join(m.hostDir, "usr/share/qemu"), "-L", filepath.Join(m.hostDir, "usr/share/seabios"),
 		// With two CPUs, QEMU's emulation of nested virtualisation crashes or hangs in many runs.
 		"-machine", "q35,memory-backend=ram,sata=off,smbus=off,i8042=off", "-accel", "tcg", "-smp", "1",
-		// With these, kernels clear and copy pages by the byte, which hardware speeds up and the emulator takes literally.
+		// With erms and fsrm, kernels clear and copy pages byte by byte, which is fast on hardware but very slow in the emulator.
 		"-cpu", "max,erms=off,fsrm=off",
 		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", m.memoryMiB),
 		"-kernel", filepath.Join(m.bootDir, "vmlinuz"), "-initrd", filepath.Join(m.bootDir, "initramfs.cpio"),
@@ -99,8 +99,8 @@ func (m *machine) qemuArgs() []string {
 	}
 }
 
-// start runs one of Debian 13's programs with that release's loader and libraries. It hands files over from
-// descriptor 3 on, and closes them here.
+// start runs a Debian 13 program with that release's loader and libraries. It passes files as descriptors 3 and up, and closes
+// them in this process.
 func (m *machine) start(program string, log *os.File, files []*os.File, args ...string) (*exec.Cmd, error) {
 	libraries := filepath.Join(m.hostDir, "usr/lib/x86_64-linux-gnu")
 	cmd := exec.Command(filepath.Join(libraries, "ld-linux-x86-64.so.2"),
@@ -108,7 +108,7 @@ func (m *machine) start(program string, log *os.File, files []*os.File, args ...
 	// QEMU keeps the lab's disk writes in an unlinked file in TMPDIR, and /tmp may be in memory.
 	cmd.Env = []string{"QEMU_MODULE_DIR=" + filepath.Join(libraries, "qemu"), "TMPDIR=" + filepath.Dir(m.disk)}
 	cmd.Stdout, cmd.Stderr, cmd.ExtraFiles = log, log, files
-	// A session of its own keeps Ctrl-C for the command, and a network namespace leaves no way out.
+	// A new session keeps Ctrl-C away from the program, and an empty network namespace keeps it off the network.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: unix.SIGKILL, Cloneflags: unix.CLONE_NEWNET}
 	err := cmd.Start()
 	for _, f := range files {
@@ -125,8 +125,8 @@ func stop(cmd *exec.Cmd) {
 	_ = cmd.Wait()
 }
 
-// connectedListener returns a listening socket with one connection waiting, and the other end of that connection.
-// virtiofsd insists on accepting. The socket's name is gone on return, so nothing else can connect.
+// connectedListener returns a listening socket with one pending connection, and the client end of that connection, because
+// virtiofsd can only accept. The socket file is removed before the return, so nothing else can connect.
 func connectedListener() (listener, client *os.File, err error) {
 	dir, err := os.MkdirTemp("/run", "agentvm-lab")
 	if err != nil {
@@ -151,7 +151,7 @@ func connectedListener() (listener, client *os.File, err error) {
 	return listener, client, err
 }
 
-// newLog returns a file for the console that needs no cleaning up.
+// newLog returns an anonymous file for the console output, which needs no clean-up.
 func newLog() (*os.File, error) {
 	fd, err := unix.MemfdCreate("lab-console", unix.MFD_CLOEXEC)
 	if err != nil {

@@ -27,7 +27,7 @@ func main() {
 	flag.StringVar(&m.bootDir, "boot", "", "`directory` with the lab's kernel, modules and initramfs")
 	flag.StringVar(&m.disk, "disk", "", "`file` that the lab sees as /dev/vda; it is left unchanged")
 	flag.IntVar(&m.memoryMiB, "memory", 6144, "the lab's memory in `MiB`, backed only as touched")
-	flag.DurationVar(&m.patience, "watchdog", 2*time.Minute, "how long the lab may give no sign of life")
+	flag.DurationVar(&m.watchdog, "watchdog", 2*time.Minute, "how long the lab may give no sign of life")
 	flag.Parse()
 	if m.hostDir == "" || m.bootDir == "" || m.disk == "" || flag.NArg() == 0 {
 		fmt.Fprintln(os.Stderr, "usage: lab -host DIR -boot DIR -disk FILE -- COMMAND [ARG...]")

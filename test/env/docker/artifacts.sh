@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh and test/with-env set the variables
-# What Docker in the test environment is made of. Each env_* function prints a directory in the cache.
+# Builds the test environment's Docker. Each env_* function prints a directory in the cache.
 
-# env_docker_packages holds Debian 13's Docker 26: client/ serves either daemon, and daemon/ is the old one. iptables/
-# is what the Python image lacks to run dockerd itself.
+# env_docker_packages holds Debian 13's Docker 26. client/ works with either daemon, daemon/ is version 26 of dockerd, and
+# iptables/ is what the Python image needs to run dockerd itself.
 env_docker_packages() { cached docker-packages "" extract_docker_packages; }
 
 extract_docker_packages() {
@@ -16,7 +16,7 @@ extract_docker_packages() {
 	rm -rf iptables/usr/share
 }
 
-# env_docker_disk DISK_DIR VERSION PATH holds a copy of that disk.ext4, on which that Docker has loaded the images.
+# env_docker_disk DISK_DIR VERSION PATH holds a copy of DISK_DIR/disk.ext4, with the test images loaded into that Docker version.
 env_docker_disk() {
 	local busybox python
 	busybox=$(env_image busybox)

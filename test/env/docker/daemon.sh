@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Starts dockerd on the test environment's containerd.
 
-# Without the two paths, dockerd would prefer the helpers of a Docker that the machine has. Checkpoints are experimental.
+# init-path and userland-proxy-path keep dockerd from using the helpers of the machine's Docker. Checkpoints need "experimental".
 write_docker_settings() {
 	cat <<-JSON
 		{
@@ -25,7 +25,7 @@ configure_docker_client() {
 start_docker() {
 	write_docker_settings >/etc/docker/daemon.json
 	configure_docker_client
-	# If dockerd has to turn forwarding on, it also drops all that is forwarded for others.
+	# If dockerd has to turn forwarding on itself, it also drops all forwarded traffic that is not Docker's.
 	echo 1 >/proc/sys/net/ipv4/ip_forward
 	restart-dockerd
 }

@@ -1,5 +1,5 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh sets the variables
-# What --cri and --kube add to the test environment.
+# Builds the programs and images that --cri and --kube add to the test environment.
 
 # add_kube kube|cri
 add_kube() {
@@ -24,7 +24,7 @@ fetch_kubernetes() {
 	rm -rf conda
 }
 
-# The first process of a pod holds its namespaces and reaps its orphans. Every test image runs /bin/sh.
+# A pod's pause process holds its namespaces and reaps its orphans. It is installed as /bin/sh, which every test image runs.
 pause_layer() {
 	umask 022
 	mkdir -p tree/bin

@@ -4,7 +4,7 @@
 node_address=10.250.0.1
 service_cidr=10.96.0.0/16
 cluster_dns=10.96.0.10
-# Where the cluster's DNS sends other names: the mock in test/e2e/world, if a test has started that.
+# The cluster's DNS forwards outside names to the mock in test/e2e/world, if a test has started the mock.
 outside_dns=198.51.100.53
 
 # daemon NAME COMMAND [ARG...]
@@ -27,7 +27,7 @@ start_cluster() {
 	start_kubelet "$dir"
 	start_services "$dir"
 	kubectl create --validate=false -f "$checkout/deploy/runtimeclass.yaml" >/dev/null
-	# An emulator also keeps the code that it has translated.
+	# Under emulation a pod needs more memory, because QEMU also caches translated code.
 	[ "$emulated" = 0 ] || kubectl patch runtimeclass agentvm --patch '{"overhead": {"podFixed": {"memory": "512Mi"}}}' >/dev/null
 	await kubelet "make the node ready" node_is_ready
 	await kube-controller-manager "prepare the default namespace" kubectl get serviceaccount/default configmap/kube-root-ca.crt
@@ -79,7 +79,7 @@ start_kubelet() {
 
 # CoreDNS runs on the node, behind its usual Service.
 start_services() {
-	# The size of the connection table is the machine's, so kube-proxy must leave it alone.
+	# The size of the conntrack table is a machine-wide setting, so kube-proxy must not change it.
 	daemon kube-proxy kube-proxy --kubeconfig "$KUBECONFIG" --hostname-override node --proxy-mode iptables \
 		--cluster-cidr "$pod_cidr" --conntrack-max-per-core 0 --oom-score-adj 0 --iptables-min-sync-period 0
 	cat >"$1/Corefile" <<-CONF

@@ -6,7 +6,7 @@ authorization: {mode: AlwaysAllow}
 clusterDomain: cluster.local
 resolvConf: ""
 
-# The machine is not the kubelet's to manage. Its cgroups are below the environment's own.
+# The kubelet must not manage the machine. Its cgroups are below the environment's cgroup.
 protectKernelDefaults: true
 failSwapOn: false
 failCgroupV1: false
@@ -16,7 +16,7 @@ enforceNodeAllocatable: []
 evictionHard: {memory.available: "0%"}
 imageGCHighThresholdPercent: 100
 
-# Tests wait for these.
+# These intervals are short because tests wait for them.
 syncFrequency: 2s
 featureGates: {KubeletCrashLoopBackOffMax: true}
 crashLoopBackOff: {maxContainerRestartPeriod: 1s}
