@@ -12,7 +12,7 @@ import (
 	"time"
 )
 
-// timeUnpacking compares unpacking on both kinds of root. It includes a sync, so that a block root gains nothing from delayed writes.
+// timeUnpacking compares unpacking on both kinds of root. It includes a sync, so that delayed writes gain nothing.
 func timeUnpacking() error {
 	count := 20_000
 	if inLab {

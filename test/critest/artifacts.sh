@@ -17,7 +17,7 @@ build_critest() {
 # critest_base holds layer.tar, the first layer of every stand-in image.
 critest_base() { cached critest-base "" build_critest_base; }
 
-# Unlike the static busybox, this build's shell finds applets on PATH. They are hard links, so that a test can mask a single applet.
+# Unlike the static busybox, this build's shell finds applets on PATH. They are hard links, so a test can mask a single applet.
 build_critest_base() {
 	local applet libraries loader
 	debian_unpack "$host_arch" package download busybox libc6

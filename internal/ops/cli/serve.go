@@ -82,10 +82,9 @@ func sandboxHookCommand() *cobra.Command {
 }
 
 func (f *apiFlags) load() (node settings.Node, s config.Settings, err error) {
-	if node, err = settings.Load(*f.nodeSettings); err != nil {
-		return node, s, err
-	}
-	if s, err = config.Load(f.settings); err != nil {
+	node, nodeErr := settings.Load(*f.nodeSettings)
+	s, apiErr := config.Load(f.settings)
+	if err := cmp.Or(nodeErr, apiErr); err != nil {
 		return node, s, err
 	}
 	s.Listen = cmp.Or(f.listen, s.Listen, "unix:"+filepath.Join(node.RunDir, "api.sock"))

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,19 +32,16 @@ func usageCommand(load nodeLoader) *cobra.Command {
 	var f usageFlags
 	cmd.Flags().StringVar(&f.since, "since", "", "from this time: "+timeExamples)
 	cmd.Flags().StringVar(&f.until, "until", "", "up to this time")
-	cmd.Flags().StringVar(&f.format, "format", "table", "print as `table|csv|json`")
+	cmd.Flags().StringVar(&f.format, "format", "table", "the output format: `table|csv|json`")
 	cmd.Flags().BoolVar(&f.json, "json", false, "the same as --format json")
-	cmd.Flags().StringVar(&f.by, "by", "sandbox", "add up by `token|sandbox|namespace`")
+	cmd.Flags().StringVar(&f.by, "by", "sandbox", "what to add up by: `token|sandbox|namespace`")
 	cmd.Flags().StringVar(&f.token, "token", "", "only the sandboxes of the API token `TOKEN_NAME`")
 	cmd.Flags().StringVar(&f.settings, "settings", "", "the API's settings `FILE`, whose rate card gives the costs (default "+config.DefaultPath+")")
 	cmd.Flags().BoolVar(&f.records, "records", false, "list the records instead of adding them up")
 	cmd.RunE = load.then(func(node settings.Node, args []string) error {
-		window, err := f.check(cmd)
-		if err != nil {
-			return err
-		}
+		window, flagsErr := f.check(cmd)
 		api, err := config.Load(f.settings)
-		if err != nil {
+		if err := cmp.Or(flagsErr, err); err != nil {
 			return err
 		}
 		_ = usage.Recover(node) // Read also finds the records that Recover cannot move, and reports the same errors.

@@ -58,7 +58,7 @@ type collector struct {
 	unresponsive map[string]bool
 }
 
-// Run removes leftovers and returns them, or with dryRun only returns them. It continues after a failure, and is safe at any time.
+// Run removes leftovers and returns them. With dryRun it removes nothing. It continues after a failure, and is always safe.
 func Run(node settings.Node, dryRun bool) ([]Leftover, error) {
 	return (&collector{node: node, dryRun: dryRun, leasesDir: leasesDir, unresponsive: map[string]bool{}}).run()
 }
@@ -106,13 +106,10 @@ func (c *collector) finishUsage(checkpoints []string) (err error) {
 	return err
 }
 
-// partialFiles removes atomicfile's temporary files. They have no lock, so those older than an hour or the last boot count as stale.
-func (c *collector) partialFiles() error {
+// partialFiles removes atomicfile's temporary files. They have no lock, so a file is stale after an hour or a reboot.
+func (c *collector) partialFiles() (err error) {
 	var uptime unix.Timespec
-	if err := unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime); err != nil {
-		return err
-	}
-	var err error
+	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) // It cannot fail for this clock.
 	for _, dir := range []string{"templates/*", "vmms/*", "billing-holds", "node"} {
 		names, _ := fs.Glob(os.DirFS(c.node.StateDir), dir+"/.new-*") // The pattern is valid.
 		for _, name := range names {

@@ -31,7 +31,6 @@ const (
 	requestTimeout = 2 * time.Second
 )
 
-// container identifies a container on the node.
 type container struct{ namespace, id string }
 
 // shim is a running shim. Its pidfd keeps a signal from reaching a later process with the same PID.

@@ -139,7 +139,7 @@ func disablesCRI(files []configFile) bool {
 	})
 }
 
-// checkHandler reports whether runtimes contains the handler. An existing handler is never changed: missing keys only cause notes.
+// checkHandler reports whether runtimes contains the handler. It leaves an existing handler unchanged, and notes missing keys.
 func (p *plan) checkHandler(path string, runtimes table) (registered bool, err error) {
 	have := dig(runtimes, handler)
 	if have == nil {
@@ -233,8 +233,7 @@ func removeHandler(d document) (string, error) {
 }
 
 // checkNotDefault fails if agentvm is the default runtime, because CRI would not start after an uninstall.
-func (p *plan) checkNotDefault(main string) error {
-	files, err := p.loadContainerd(main)
+func checkNotDefault(files []configFile) error {
 	for _, f := range files {
 		for _, plugin := range criPlugins {
 			if dig(f.config, "plugins", plugin, "containerd")["default_runtime_name"] == handler {
@@ -242,5 +241,5 @@ func (p *plan) checkNotDefault(main string) error {
 			}
 		}
 	}
-	return err
+	return nil
 }

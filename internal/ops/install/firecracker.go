@@ -111,7 +111,11 @@ func (p *plan) findFirecracker(ctx context.Context) []releaseFile {
 // readFirecracker returns both programs, or nil if either is missing. locate returns a program's path, or "".
 func (p *plan) readFirecracker(locate func(name string) string) (files []releaseFile) {
 	for _, name := range firecrackerPrograms {
-		content, err := os.ReadFile(p.resolve(locate(name))) // An empty path is the root directory, which fails too.
+		path := locate(name)
+		if path == "" {
+			return nil
+		}
+		content, err := os.ReadFile(p.resolve(path))
 		if err != nil {
 			return nil
 		}
@@ -156,7 +160,7 @@ func download(ctx context.Context, url string) (io.ReadCloser, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Without this header, Go would decompress an archive that the server labels as gzip-encoded, and the checksum would not match.
+	// Without this header, Go would decompress an archive that is labelled as gzip-encoded, and break its checksum.
 	request.Header.Set("Accept-Encoding", "identity")
 	response, err := http.DefaultClient.Do(request)
 	if err != nil {

@@ -20,7 +20,7 @@ type Daemon struct {
 
 // Handlers describes the container daemons that run on the node.
 type Handlers struct {
-	// CRI lists each containerd that serves Kubernetes' CRI. Other containerd clients name the shim directly, and need no handler.
+	// CRI lists each containerd that serves Kubernetes. Other containerd clients name the shim, and need no handler.
 	CRI    []Daemon
 	Docker []Daemon
 	// Containerd is true if any containerd runs, and Kubernetes if a kubelet does.

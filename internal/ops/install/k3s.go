@@ -43,10 +43,7 @@ func (p *plan) registerDistribution(k distribution) error {
 		path, plugin = k.templateV3(), criV3
 	}
 	d, err := p.open(path)
-	if err != nil {
-		return err
-	}
-	if err := checkTemplate(d); err != nil {
+	if err := cmp.Or(err, checkTemplate(d)); err != nil {
 		return err
 	}
 	if strings.Contains(d.text, "runtimes."+handler+"]") {

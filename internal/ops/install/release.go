@@ -97,7 +97,7 @@ func (p *plan) placeRelease(source string, firecracker []releaseFile, cniDir str
 			description = ""
 		}
 	}
-	// agentvm runs the Firecracker in its release. These links are only for the operator, and must not shadow another Firecracker.
+	// agentvm runs the Firecracker in its release. These links are for the operator, and must not shadow another copy.
 	for _, f := range firecracker {
 		name := filepath.Base(f.name)
 		if path := filepath.Join(p.Prefix, "bin", name); !p.exists(path) && p.findProgram(name) == "" {

@@ -117,10 +117,11 @@ func (p *plan) revert(path string, e edit) error {
 		}
 		return nil
 	case restartable:
-		if err := p.checkNotDefault(e.Main); err != nil {
+		files, err := p.loadContainerd(e.Main)
+		if err := cmp.Or(err, checkNotDefault(files)); err != nil {
 			return err
 		}
-		if files, _ := p.loadContainerd(e.Main); !disablesCRI(files) {
+		if !disablesCRI(files) {
 			p.markStale(e.Owner)
 		}
 	case e.Owner == forDocker:

@@ -103,9 +103,6 @@ func (c *Cluster) publish(ctx context.Context, s status) error {
 	if s.message != "" {
 		annotations[StatusAnnotation] = s.message
 	}
-	patch, err := json.Marshal(map[string]any{"metadata": map[string]any{"labels": labels, "annotations": annotations}})
-	if err != nil {
-		return err
-	}
+	patch, _ := json.Marshal(map[string]any{"metadata": map[string]any{"labels": labels, "annotations": annotations}}) // Strings always encode.
 	return c.call(ctx, http.MethodPatch, c.nodePath, patch, &struct{}{})
 }

@@ -1,6 +1,7 @@
 package nodeagent
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -8,7 +9,6 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
-	"runtime"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -16,6 +16,7 @@ import (
 	"github.com/agentvm/agentvm/internal/ops/doctor"
 	"github.com/agentvm/agentvm/internal/ops/install"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/thread"
 )
 
 // Machine is the Host that this process runs on.
@@ -59,37 +60,25 @@ func (m *Machine) Doctor(ctx context.Context) (failures error) {
 			_, _ = fmt.Fprintf(m.Options.Out, "warning: %s: %s\n", r.Detail, r.Fix)
 		}
 	}
-	if failures == nil {
-		return err
-	}
-	return failures
+	return cmp.Or(failures, err)
 }
 
 // RunOnNode runs this program again, in the mount namespace of the node's init process. It calls args with the path at which
 // the new process finds this pod's files.
 func RunOnNode(ctx context.Context, args func(podRoot string) []string) error {
-	// /proc/PID/root cannot be used: it follows the main thread, which may be the thread that changes namespace.
-	root, err := os.Open("/")
-	if err != nil {
-		return err
-	}
-	defer root.Close() //nolint:errcheck // Nothing is written to it.
+	// /proc/PID/root is the root of the main thread, which thread.Disposable leaves in the pod's namespace.
 	self := fmt.Sprintf("/proc/%d", os.Getpid())
-	cmd := exec.CommandContext(ctx, self+"/exe", args(fmt.Sprintf("%s/fd/%d", self, root.Fd()))...)
+	cmd := exec.CommandContext(ctx, self+"/exe", args(self+"/root")...)
 	cmd.Args[0], cmd.Stdout, cmd.Stderr = "agentvm", os.Stdout, os.Stderr
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
-	done := make(chan error)
-	go func() {
-		// The thread is never unlocked, so Go discards it instead of reusing it in the wrong namespace.
-		runtime.LockOSThread()
+	err := thread.Disposable(func() error {
 		if err := enterNode(); err != nil {
-			done <- fmt.Errorf("enter the node, which needs a privileged pod with hostPID: %v", err)
-			return
+			return fmt.Errorf("enter the node, which needs a privileged pod with hostPID: %v", err)
 		}
-		done <- cmd.Run()
-	}()
-	if err := <-done; ctx.Err() == nil {
+		return cmd.Run()
+	})
+	if ctx.Err() == nil {
 		return err
 	}
 	return nil

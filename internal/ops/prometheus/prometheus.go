@@ -46,7 +46,7 @@ var perSandbox = []struct {
 	{"snapshot_bytes", "The size of a suspended sandbox's snapshot.", func(r run) float64 { return float64(r.Stored) }},
 }
 
-// Page returns the response to a scrape. If some files are unreadable, it also returns an error and sets agentvm_scrape_incomplete.
+// Page returns the response to a scrape. If a file is unreadable, it also returns an error and sets agentvm_scrape_incomplete.
 func Page(node settings.Node, nameOf func(audit.Identity) string) ([]byte, error) {
 	records, listErr := sandbox.List(node)
 	runs, err := usage.Live(node)
