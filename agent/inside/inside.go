@@ -143,7 +143,8 @@ func attach(tree int, target string) error {
 		if source.Mode&unix.S_IFMT == unix.S_IFDIR {
 			err = os.MkdirAll(target, 0o755)
 		} else {
-			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), unix.Mknod(target, unix.S_IFREG|0o644, 0)) // No os.File: see fuserelay.
+			// Mknod creates the file without an os.File: see package fuserelay.
+			err = errors.Join(os.MkdirAll(filepath.Dir(target), 0o755), unix.Mknod(target, unix.S_IFREG|0o644, 0))
 		}
 	}
 	if err != nil {

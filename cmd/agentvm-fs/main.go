@@ -21,12 +21,9 @@ func run() error {
 	if len(os.Args) != 3 || os.Getpid() != 1 {
 		return errors.New("this program is started by containerd-shim-agentvm-v2")
 	}
-	uid, err := strconv.Atoi(os.Args[1])
-	if err != nil {
-		return err
-	}
-	guestMemory, err := strconv.ParseInt(os.Args[2], 10, 64)
-	if err != nil {
+	uid, uidErr := strconv.Atoi(os.Args[1])
+	guestMemory, memoryErr := strconv.ParseInt(os.Args[2], 10, 64)
+	if err := errors.Join(uidErr, memoryErr); err != nil {
 		return err
 	}
 	return fileserver.Run(uid, guestMemory)

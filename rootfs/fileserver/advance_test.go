@@ -22,7 +22,7 @@ func newRoot(t *testing.T, l limits) *guest {
 	return g
 }
 
-// after has the server anticipate what follows a request about a node that has succeeded.
+// after calls anticipate for a successful request about a node.
 func (g *guest) after(opcode fuselink.Opcode, id uint64) {
 	g.fs.anticipate(request(opcode, id, make([]byte, 40)), fuselink.AppendHeader(nil, 0, 0, 1))
 }

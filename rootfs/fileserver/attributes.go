@@ -1,6 +1,7 @@
 package fileserver
 
 import (
+	"cmp"
 	"math/bits"
 	"time"
 
@@ -68,8 +69,15 @@ func (m *inodeNumbers) index(device uint64) uint64 {
 	return index
 }
 
-func (fs *filesystem) attr(st *unix.Statx_t) fuse.Attr {
-	return fuse.Attr{
+// reportedAttributes lists statx attributes in the order of their bits in fuse_attr.flags.
+var reportedAttributes = [...]uint64{
+	unix.STATX_ATTR_COMPRESSED, unix.STATX_ATTR_IMMUTABLE, unix.STATX_ATTR_APPEND,
+	unix.STATX_ATTR_NODUMP, unix.STATX_ATTR_ENCRYPTED, unix.STATX_ATTR_VERITY,
+}
+
+// attr converts attributes for the guest, and fills in the spare fields if the guest's kernel has fuselink.Extensions.
+func (fs *filesystem) attr(n *node, st *unix.Statx_t) fuse.Attr {
+	attr := fuse.Attr{
 		Ino: fs.numbers.of(inodeOf(st)), Size: st.Size, Blocks: st.Blocks,
 		Atime: uint64(st.Atime.Sec), Atimensec: st.Atime.Nsec,
 		Mtime: uint64(st.Mtime.Sec), Mtimensec: st.Mtime.Nsec,
@@ -79,17 +87,6 @@ func (fs *filesystem) attr(st *unix.Statx_t) fuse.Attr {
 		// Programs size their buffers by this, and each write is a round trip.
 		Blksize: 64 << 10,
 	}
-}
-
-// reportedAttributes lists statx attributes in the order of their bits in fuse_attr.flags.
-var reportedAttributes = [...]uint64{
-	unix.STATX_ATTR_COMPRESSED, unix.STATX_ATTR_IMMUTABLE, unix.STATX_ATTR_APPEND,
-	unix.STATX_ATTR_NODUMP, unix.STATX_ATTR_ENCRYPTED, unix.STATX_ATTR_VERITY,
-}
-
-// extendedAttr converts attributes, and fills in the spare fields if the guest's kernel has fuselink.Extensions.
-func (fs *filesystem) extendedAttr(n *node, st *unix.Statx_t) fuse.Attr {
-	attr := fs.attr(st)
 	if !fs.extended {
 		return attr
 	}
@@ -119,7 +116,7 @@ func (fs *filesystem) extendedAttr(n *node, st *unix.Statx_t) fuse.Attr {
 }
 
 func (fs *filesystem) fillAttr(n *node, st *unix.Statx_t, out *fuse.AttrOut) {
-	out.Attr = fs.extendedAttr(n, st)
+	out.Attr = fs.attr(n, st)
 	out.SetTimeout(fs.attrTimeout(n, st))
 }
 
@@ -132,7 +129,7 @@ func fillShareListAttr(out *fuse.AttrOut) {
 // fillEntry describes n in the reply to a lookup, and counts the reference that the reply gives the guest.
 func (fs *filesystem) fillEntry(n *node, st *unix.Statx_t, nameTimeout time.Duration, out *fuse.EntryOut) {
 	n.lookups++
-	out.NodeId, out.Attr = n.id, fs.extendedAttr(n, st)
+	out.NodeId, out.Attr = n.id, fs.attr(n, st)
 	out.SetEntryTimeout(nameTimeout)
 	out.SetAttrTimeout(fs.attrTimeout(n, st))
 }
@@ -172,13 +169,11 @@ func (fs *filesystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		}
 		err := fs.setMetadata(n, fd, in)
 		st, statErr := fs.noteGuestChange(n, fd)
-		if err != nil {
+		if err := cmp.Or(err, statErr); err != nil {
 			return err
 		}
-		if statErr == nil {
-			fs.fillAttr(n, st, out)
-		}
-		return statErr
+		fs.fillAttr(n, st, out)
+		return nil
 	})
 }
 

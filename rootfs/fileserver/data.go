@@ -1,6 +1,7 @@
 package fileserver
 
 import (
+	"cmp"
 	"io"
 	"time"
 
@@ -13,7 +14,7 @@ import (
 // maxCopy keeps a single copy request short. The guest sends another request for the rest.
 const maxCopy = 64 << 20
 
-// Open returns ENOSYS, so that the guest's kernel stops sending OPEN requests.
+// Open returns ENOSYS, so that the guest's kernel stops sending OPEN requests. The library does the same for OPENDIR.
 func (fs *filesystem) Open(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
 	return fuse.ENOSYS
 }
@@ -141,12 +142,7 @@ func (fs *filesystem) withOpenFile(pathFD, access int, call func(fd int) error) 
 	if err != nil {
 		return err
 	}
-	err = call(fd)
-	// A network filesystem may report a failed write only at the close.
-	if closeErr := unix.Close(fd); err == nil {
-		return closeErr
-	}
-	return err
+	return cmp.Or(call(fd), unix.Close(fd)) // A network filesystem may report a failed write only at the close.
 }
 
 func (fs *filesystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {

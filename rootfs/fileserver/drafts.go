@@ -93,10 +93,10 @@ func (fs *filesystem) draftRule(s visibility, n *node, st *unix.Statx_t) (string
 	return rule, err
 }
 
-// ruleOfOriginal returns the rule of the hidden file in directory s for which name would be a backup or swap file.
-func (s visibility) ruleOfOriginal(name string) string {
+// ruleOfOriginal returns the rule of the hidden file in directory v for which name would be a backup or swap file.
+func (v visibility) ruleOfOriginal(name string) string {
 	for _, original := range originalsOf(name) {
-		if rule := s.enter(original, nil).rule; rule != "" {
+		if rule := v.enter(original, nil).rule; rule != "" {
 			return rule
 		}
 	}

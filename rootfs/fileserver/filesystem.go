@@ -54,9 +54,9 @@ type filesystem struct {
 	pendingBytes          int // bytes of unfinished appends
 	listings              []*listing
 	watcher               watcher
-	expired               recentNames
-	sendNotices           func([]byte) // may block until the guest reads
-	outbox                []byte       // messages queued by post
+	expired               []expiredName // see noteExpired
+	sendNotices           func([]byte)  // may block until the guest reads
+	outbox                []byte        // messages queued by post
 
 	exports       []*servedShare // in mount order
 	policy        *guard         // nil while nothing is protected

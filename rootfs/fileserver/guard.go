@@ -142,9 +142,9 @@ func (g *guard) readEvents() {
 			return
 		}
 		for events := buf[:n]; len(events) > 0 && !g.stale; {
-			wd, mask, name := nextEvent(&events)
-			g.stale = mask&unix.IN_Q_OVERFLOW != 0 || slices.ContainsFunc(g.watches[wd], func(i *watchFilter) bool {
-				return i.all || name == "" || i.names[fold(name)]
+			wd, e := nextEvent(&events)
+			g.stale = e.mask&unix.IN_Q_OVERFLOW != 0 || slices.ContainsFunc(g.watches[wd], func(i *watchFilter) bool {
+				return i.all || e.name == "" || i.names[fold(e.name)]
 			})
 		}
 	}

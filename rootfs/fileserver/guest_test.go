@@ -15,7 +15,7 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// guest calls a filesystem with one share, beside which lies a file that it must never reach.
+// guest sends requests to a filesystem with one share. It must never reach the canary file beside that share.
 type guest struct {
 	testing.TB
 	fs          *filesystem
@@ -111,13 +111,13 @@ func (g *guest) write(id uint64, data string) fuse.Status {
 	return status
 }
 
-// notices returns the names and the nodes that the guest would now be told to distrust.
+// notices returns the names and the nodes that the guest would now be told to invalidate.
 func (g *guest) notices() (names []string, nodes map[uint64]bool) {
 	nodes = map[uint64]bool{}
 	return parseNotices(g.news(), nodes), nodes
 }
 
-// news returns the notices for the host's events so far. It leaves what else is posted.
+// news returns the notices for the host's events so far. It leaves the other posted messages in the outbox.
 func (g *guest) news() (notices []byte) {
 	g.fs.readEvents()
 	for rest := g.fs.takeOutbox(); len(rest) > 0; rest = rest[binary.NativeEndian.Uint32(rest):] {

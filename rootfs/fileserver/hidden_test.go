@@ -17,7 +17,7 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// secret is in each file that the guest must not read.
+// secret is the content of each file that the guest must not read.
 const secret = "s3cr3t"
 
 func (g *guest) hide(entries ...string) { g.check(g.fs.configure(nil, share.Rules{Hide: entries})) }
@@ -94,7 +94,7 @@ func (g *guest) putSecret(names ...string) {
 	}
 }
 
-// age spares a test the wait for the files that it has just made.
+// age keeps the files that a test has just created from being treated as drafts.
 func (g *guest) age() {
 	g.check(filepath.WalkDir(g.dir, func(name string, _ fs.DirEntry, err error) error {
 		if st := statOrNil(unix.AT_FDCWD, name); st != nil {

@@ -136,7 +136,7 @@ func randomRequests(random *rand.Rand) (all []byte) {
 // fuzzedNodes covers the nodes that FuzzRequests looks up, and a few that its requests make.
 const fuzzedNodes = 24
 
-// wellFormedRequest is one that only the protection or hiding of its target can refuse.
+// wellFormedRequest returns a request that is refused only if its target is protected or hidden.
 func wellFormedRequest(random *rand.Rand, names []string) []byte {
 	node := func() uint64 { return 2 + random.Uint64N(fuzzedNodes) }
 	name := func() []byte { return append([]byte(names[random.IntN(len(names))]), 0) }

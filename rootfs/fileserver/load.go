@@ -1,6 +1,7 @@
 package fileserver
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -108,10 +109,7 @@ func (l *loader) records() (err error) {
 		}
 		l.fs.trimDescriptors()
 	}
-	if l.err != nil {
-		return l.err
-	}
-	return err
+	return cmp.Or(l.err, err)
 }
 
 func (l *loader) node() {

@@ -163,7 +163,7 @@ func (fs *filesystem) openForWriteLock(n *node, wanted rangeLock) error {
 	}
 	fs.closeLockFile(&l.bytes)
 	l.bytes = next
-	_, _ = fs.noteGuestChange(n, next.fd) // If the lock is refused, the file is closed again, and the guest need not hear that event.
+	_, _ = fs.noteGuestChange(n, next.fd) // A refused lock closes the file again, and the guest need not hear that event.
 	return nil
 }
 
@@ -229,17 +229,13 @@ func (fs *filesystem) claimSQLiteMemory(n *node) error {
 			return err
 		}
 		all.kind = unix.F_RDLCK
-		if other.kind != unix.F_UNLCK && other != all || fs.mayWrite(n) {
+		if other.kind != unix.F_UNLCK && other != all || !n.key.share.ReadOnly && fs.prepareOpen(n, unix.O_RDWR) == nil {
 			return unix.EAGAIN
 		}
 	}
 	err := l.bytes.set(all)
 	l.whole = err == nil
 	return err
-}
-
-func (fs *filesystem) mayWrite(n *node) bool {
-	return !n.key.share.ReadOnly && fs.prepareOpen(n, unix.O_RDWR) == nil
 }
 
 func (fs *filesystem) GetLk(_ <-chan struct{}, in *fuse.LkIn, out *fuse.LkOut) fuse.Status {

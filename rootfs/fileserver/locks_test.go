@@ -20,7 +20,7 @@ func (g *guest) lock(id uint64, flags, kind uint32, first, last uint64) fuse.Sta
 	return g.fs.SetLk(nil, &fuse.LkIn{InHeader: at(id), LkFlags: flags, Lk: fuse.FileLock{Typ: kind, Start: first, End: last}})
 }
 
-// locksSeen has a letter for each of a file's first bytes, for the lock that a program on the host finds there.
+// locksSeen returns a letter for each of a file's first bytes, naming the lock that a host program finds there.
 func (g *guest) locksSeen(name string, size int) string {
 	file, err := os.Open(g.dir + "/" + name)
 	g.check(err)

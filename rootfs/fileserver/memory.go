@@ -72,8 +72,8 @@ func (t *runtimeTuner) checkIdle() {
 // messageBuffer holds one request and its reply. It is mapped outside the heap, so its untouched pages cost nothing.
 type messageBuffer []byte
 
-func (e messageBuffer) in() []byte  { return e[:fuselink.MaxMessage:fuselink.MaxMessage] }
-func (e messageBuffer) out() []byte { return e[fuselink.MaxMessage:] }
+func (buf messageBuffer) in() []byte  { return buf[:fuselink.MaxMessage:fuselink.MaxMessage] }
+func (buf messageBuffer) out() []byte { return buf[fuselink.MaxMessage:] }
 
 // bufferPool holds the unused buffers, and hands out the most recently used buffer first.
 type bufferPool struct {
@@ -81,28 +81,28 @@ type bufferPool struct {
 	spare []messageBuffer // guarded by mu
 }
 
-func (t *bufferPool) get() (messageBuffer, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if last := len(t.spare) - 1; last >= 0 {
-		e := t.spare[last]
-		t.spare = t.spare[:last]
-		return e, nil
+func (p *bufferPool) get() (messageBuffer, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if last := len(p.spare) - 1; last >= 0 {
+		buf := p.spare[last]
+		p.spare = p.spare[:last]
+		return buf, nil
 	}
 	return unix.Mmap(-1, 0, 2*fuselink.MaxMessage, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 }
 
-func (t *bufferPool) put(e messageBuffer) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.spare = append(t.spare, e)
+func (p *bufferPool) put(buf messageBuffer) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.spare = append(p.spare, buf)
 }
 
-func (t *bufferPool) free() {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	for _, e := range t.spare {
-		_ = unix.Munmap(e) // It fails only for memory that is not mapped.
+func (p *bufferPool) free() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, buf := range p.spare {
+		_ = unix.Munmap(buf) // It fails only for memory that is not mapped.
 	}
-	t.spare = nil
+	p.spare = nil
 }

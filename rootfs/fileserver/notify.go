@@ -16,24 +16,18 @@ import (
 // maxRecentNames exceeds the number of notices that can be in flight to the guest, since each is over 32 bytes long.
 const maxRecentNames = stream.Window / 32
 
-// recentNames is a ring of the names that the server expired and dropped most recently. A checkpoint can lose the notices for
-// them, so a restore expires them again.
-type recentNames struct {
-	names []expiredName
-	next  int
-}
-
 type expiredName struct {
 	dir  uint64
 	name string
 }
 
-func (r *recentNames) add(dir *node, name string) {
-	if len(r.names) < maxRecentNames {
-		r.names = append(r.names, expiredName{})
+// noteExpired remembers a name that the server has expired and dropped. A checkpoint can lose the notice, so a restore
+// expires the most recent names again.
+func (fs *filesystem) noteExpired(dir *node, name string) {
+	fs.expired = append(fs.expired, expiredName{dir.id, name})
+	if len(fs.expired) > maxRecentNames {
+		fs.expired = fs.expired[1:]
 	}
-	r.names[r.next] = expiredName{dir.id, name}
-	r.next = (r.next + 1) % maxRecentNames
 }
 
 // notices is a batch of FUSE notifications, which invalidate parts of the guest's cache.
@@ -48,9 +42,7 @@ func (b *notices) expireName(dir *node, name string) { b.name(dir.id, name, fuse
 
 func (b *notices) name(dir uint64, name string, flags uint32) {
 	b.names = fuselink.AppendHeader(b.names, 16+len(name)+1, -int32(fuse.NOTIFY_INVAL_ENTRY), 0)
-	b.names = binary.NativeEndian.AppendUint64(b.names, dir)
-	b.names = binary.NativeEndian.AppendUint32(b.names, uint32(len(name)))
-	b.names = binary.NativeEndian.AppendUint32(b.names, flags)
+	b.names = append(b.names, bytesOf(&fuse.NotifyInvalEntryOut{Parent: dir, NameLen: uint32(len(name)), Flags: flags})...)
 	b.names = append(append(b.names, name...), 0)
 }
 
@@ -66,16 +58,12 @@ func (b *notices) encode() []byte {
 
 func appendInodeNotice(buf []byte, id uint64) []byte {
 	buf = fuselink.AppendHeader(buf, 24, -int32(fuse.NOTIFY_INVAL_INODE), 0)
-	buf = binary.NativeEndian.AppendUint64(buf, id)
-	return append(buf, make([]byte, 16)...) // offset and length 0 invalidate all of the data
+	return append(buf, bytesOf(&fuse.NotifyInvalInodeOut{Ino: id})...) // A length of 0 invalidates all of the data.
 }
 
 // reportChanges turns inotify events into notices, until the watcher is closed.
 func (fs *filesystem) reportChanges(send func([]byte)) {
-	if fs.watcher.events == nil {
-		return
-	}
-	events, err := fs.watcher.events.SyscallConn()
+	events, err := fs.watcher.events.SyscallConn() // This fails if there is no inotify instance.
 	for err == nil {
 		if err = events.Read(func(uintptr) bool { return fs.readEvents() }); err == nil {
 			fs.noteWork()
@@ -89,9 +77,6 @@ func (fs *filesystem) readEvents() (some bool) {
 	fs.mu.Lock()
 	defer fs.unlock()
 	w := &fs.watcher
-	if w.events == nil {
-		return false
-	}
 	raw, err := w.events.SyscallConn()
 	if err != nil {
 		return false
@@ -102,9 +87,8 @@ func (fs *filesystem) readEvents() (some bool) {
 		_ = raw.Control(func(fd uintptr) { size, _ = unix.Read(int(fd), w.buf) }) // Either call fails only if nothing is queued.
 		more = size > len(w.buf)-maxEventSize
 		for events := w.buf[:max(size, 0)]; len(events) > 0; count++ {
-			cookie := binary.NativeEndian.Uint32(events[8:])
-			wd, mask, name := nextEvent(&events)
-			fs.handleEvent(b, wd, hostEvent{mask, cookie, name})
+			wd, e := nextEvent(&events)
+			fs.handleEvent(b, wd, e)
 			some = true
 		}
 	}
@@ -147,12 +131,12 @@ func (fs *filesystem) handleEvent(b *notices, wd int32, e hostEvent) {
 }
 
 // nextEvent consumes a struct inotify_event: the watch, the mask, a cookie, the name's padded length and the name.
-func nextEvent(events *[]byte) (wd int32, mask uint32, name string) {
-	e := *events
-	end := unix.SizeofInotifyEvent + binary.NativeEndian.Uint32(e[12:])
-	*events = e[end:]
-	name = string(bytes.TrimRight(e[unix.SizeofInotifyEvent:end], "\x00"))
-	return int32(binary.NativeEndian.Uint32(e)), binary.NativeEndian.Uint32(e[4:]), name
+func nextEvent(events *[]byte) (wd int32, e hostEvent) {
+	raw, order := *events, binary.NativeEndian
+	end := unix.SizeofInotifyEvent + order.Uint32(raw[12:])
+	*events = raw[end:]
+	name := string(bytes.TrimRight(raw[unix.SizeofInotifyEvent:end], "\x00"))
+	return int32(order.Uint32(raw)), hostEvent{mask: order.Uint32(raw[4:]), cookie: order.Uint32(raw[8:]), name: name}
 }
 
 // checkInode invalidates n, unless the guest itself made the change. It reports whether the change is new to the guest.
@@ -214,7 +198,7 @@ func (fs *filesystem) checkName(b *notices, dir *node, name string, mask uint32)
 		// The guest may know a file by more names than its node records.
 		if isNews && mask&unix.IN_DELETE != 0 {
 			b.expireName(dir, name)
-			fs.expired.add(dir, name)
+			fs.noteExpired(dir, name)
 		}
 		return isNews
 	case cached != nil && st != nil && cached.is(st):
@@ -244,7 +228,7 @@ func (fs *filesystem) handleReplaced(b *notices, dir *node, name string, cached 
 	}
 	fs.invalidateInode(b, dir)
 	fs.dropEntry(dir, name)
-	fs.expired.add(dir, name)
+	fs.noteExpired(dir, name)
 	if cached != nil {
 		fs.invalidateInode(b, cached)
 		if cached.isDir() { // A regular file gets this event from its own watch.
@@ -276,8 +260,8 @@ func (fs *filesystem) forwardEvents(id uint64, _ []byte) ([]uint64, fuse.Status)
 		if n.watch == unwatchable {
 			n.watch = 0 // The limit on watches may have room again.
 		}
-		// Neither case is an error: a network filesystem raises no events on the host either, and a root rarely changes.
 		fs.watch(n)
+		// A missing watch is no error on a network filesystem, which raises no events anyway, or in a root, which rarely changes.
 		if n.watch == unwatchable && raisesEvents(fd) && !n.key.share.Root {
 			return unix.ENOSPC // inotify returns this when it has no watch left.
 		}

@@ -105,8 +105,8 @@ func (fs *filesystem) noteRead(n *node, st *unix.Statx_t, got int) (wanted []*no
 	if !n.key.share.Root || n.advance.dataSent || len(n.links) == 0 {
 		return nil
 	}
-	// A loader reads the header of a library, and maps the rest.
 	n.advance.dataSent = true
+	// A loader reads the header of a library, and maps the rest.
 	if st.Mode&0o111 != 0 || strings.Contains(n.links[0].name, ".so") {
 		if st.Size > uint64(got) && st.Size <= maxSentFile {
 			return []*node{n}
@@ -140,7 +140,8 @@ func (fs *filesystem) advanceOnOpen(request fuselink.Request) (wanted []*node) {
 			fs.advanceCapabilities(n, fd, st)
 		}
 		if st.Size <= maxSentOnOpen || n.key.share.Root && st.Size <= maxSentFile {
-			if wanted = fs.noteRead(n, st, 0); !slices.Contains(wanted, n) {
+			wanted = fs.noteRead(n, st, 0)
+			if !slices.Contains(wanted, n) {
 				wanted = append(wanted, n)
 			}
 		}

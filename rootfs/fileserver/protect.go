@@ -153,9 +153,6 @@ func (fs *filesystem) checkChange(operation string, n *node, fd int) error {
 	if err := fs.checkVisible(operation, n, fd); err != nil {
 		return err
 	}
-	if !fs.guarded(n) {
-		return nil
-	}
 	return fs.checkGuards(operation, entryRef{n, fd, ""}, func(g *guard) (string, error) { return g.ruleForNode(n, fd) })
 }
 
@@ -183,9 +180,6 @@ func creation(name string, mode uint32) nameChange {
 func (fs *filesystem) checkNameChange(dir *node, dirFD int, c nameChange) error {
 	if err := fs.checkHiddenName(entryRef{dir, dirFD, c.name}, c); err != nil {
 		return err
-	}
-	if !fs.guarded(dir) {
-		return nil
 	}
 	return fs.checkGuards(c.operation, entryRef{dir, dirFD, c.name}, func(g *guard) (string, error) { return g.ruleForName(dir, dirFD, c) })
 }

@@ -59,7 +59,7 @@ func (g *guest) rename(from, to string, flags uint32) fuse.Status {
 	return g.fs.Rename(nil, &fuse.RenameIn{InHeader: g.in(from), Newdir: g.in(to).NodeId, Flags: flags}, path.Base(from), path.Base(to))
 }
 
-// unchanged returns a check that the host has the same at and below these names as it has now.
+// unchanged returns a check that the host's files at and below these names are still as they are now.
 func (g *guest) unchanged(names ...string) func() {
 	state := func() (text string) {
 		for _, name := range names {

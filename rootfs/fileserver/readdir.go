@@ -24,11 +24,6 @@ type listing struct {
 	entries []fuse.DirEntry
 }
 
-// OpenDir returns ENOSYS, so that the guest's kernel stops sending OPENDIR requests.
-func (fs *filesystem) OpenDir(<-chan struct{}, *fuse.OpenIn, *fuse.OpenOut) fuse.Status {
-	return fuse.ENOSYS
-}
-
 func (fs *filesystem) ReadDir(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
 	return fs.readDir(in, func(_ *node, _ int, e fuse.DirEntry) bool { return out.AddDirEntry(e) })
 }

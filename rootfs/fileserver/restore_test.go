@@ -32,7 +32,7 @@ func (g *guest) save() *os.File {
 	return state
 }
 
-// successor is a new server with a copy of the share, so with other inode numbers, and with a container's root.
+// successor is a new server with a container's root and a copy of the share, whose inode numbers therefore differ.
 func (g *guest) successor() *guest {
 	base := g.TempDir()
 	g.check(exec.Command("cp", "-a", g.dir, base+"/share").Run())
@@ -48,7 +48,7 @@ func (g *guest) tryLoad(state *os.File) (outdated []byte, err error) {
 	return outdated, err
 }
 
-// load returns the names and the nodes that the guest is told to distrust.
+// load returns the names and the nodes that the guest is told to invalidate.
 func (g *guest) load(state *os.File) (names []string, nodes map[uint64]bool) {
 	g.Helper()
 	outdated, err := g.tryLoad(state)

@@ -11,6 +11,7 @@ package fileserver
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -18,7 +19,6 @@ import (
 	"os"
 	"runtime/debug"
 	"slices"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -58,10 +58,10 @@ func Run(uid int, guestMemory int64) error {
 		unnamedBytes: maxUnnamedBytes,
 	})
 	fs.denials = make(chan share.Denial, maxUnsentDenials)
-	shim, err := openControl()
-	if err != nil {
+	if err := unix.SetNonblock(share.ControlFD, true); err != nil {
 		return fmt.Errorf("open the shim's socket: %w", err)
 	}
+	shim := control{os.NewFile(share.ControlFD, "control")}
 	go func() {
 		for denial := range fs.denials {
 			_ = shim.send(share.Report{Denial: &denial}) // serveControl notices when the shim has exited.
@@ -83,31 +83,21 @@ func Run(uid int, guestMemory int64) error {
 
 // control is the socket to the shim. It is polled, because a thread blocked on it would keep the runtime's only CPU from the
 // guest's requests for some milliseconds.
-type control struct{ syscall.RawConn }
-
-func openControl() (control, error) {
-	if err := unix.SetNonblock(share.ControlFD, true); err != nil {
-		return control{}, err
-	}
-	raw, err := os.NewFile(share.ControlFD, "control").SyscallConn()
-	return control{raw}, err
-}
+type control struct{ socket *os.File }
 
 func (c control) receive() (m share.Message, fd int, err error) {
-	waitErr := c.Read(func(socket uintptr) bool {
+	raw, err := c.socket.SyscallConn()
+	if err != nil {
+		return m, -1, err
+	}
+	waitErr := raw.Read(func(socket uintptr) bool {
 		m, fd, err = share.Receive(int(socket))
 		return err != unix.EAGAIN
 	})
 	return m, fd, cmp.Or(waitErr, err)
 }
 
-func (c control) send(r share.Report) (err error) {
-	waitErr := c.Write(func(socket uintptr) bool {
-		err = r.Send(int(socket))
-		return err != unix.EAGAIN
-	})
-	return cmp.Or(waitErr, err)
-}
+func (c control) send(r share.Report) error { return json.NewEncoder(c.socket).Encode(r) }
 
 // serveControl handles the shim's messages until the shim exits.
 func serveControl(shim control, c *connection, guest *stream.Stream) error {

@@ -56,7 +56,7 @@ func (fs *filesystem) save(to *os.File) error {
 	if err := s.saveAllNameless(); err != nil {
 		return err
 	}
-	for _, recent := range fs.expired.names {
+	for _, recent := range fs.expired {
 		s.expired(recent.dir, recent.name)
 	}
 	for _, n := range fs.byID {

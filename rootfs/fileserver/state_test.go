@@ -65,7 +65,7 @@ func TestBadStatesAreRefused(t *testing.T) {
 	}
 }
 
-// FuzzLoad mends the checksum, as a forger would.
+// FuzzLoad recomputes the checksum, as a forger would.
 func FuzzLoad(f *testing.F) {
 	good := forged(recordName, 3, 2, "dir", recordPath, 4, "dir/up", recordUnnamed, 5, 0o4755, 0, 0, 0, 0, 4, "data", 0, "",
 		recordNode, 6, 2, unix.S_IFREG, 1, 6, recordName, 6, 4, "canary", recordExpired, 2, "absent")

@@ -31,7 +31,7 @@ func (v visibility) invisible() bool {
 	return v.rule != "" && v.rest != "." && !v.share.covers.leadsToMount(v.rest)
 }
 
-// enter returns the visibility of a name in directory s. st is nil if the file is missing or unknown.
+// enter returns the visibility of a name in directory v. st is nil if the file is missing or unknown.
 func (v visibility) enter(name string, st *unix.Statx_t) visibility {
 	next := visibility{share: v.share, hider: v.hider, rule: v.rule, ignoresCovers: v.ignoresCovers, hypothetical: v.hypothetical}
 	if v.rest != "" {
@@ -49,7 +49,7 @@ func (v visibility) enter(name string, st *unix.Statx_t) visibility {
 	return next
 }
 
-// descend returns the visibility of a path below s. last is the attributes of the file there, or nil.
+// descend returns the visibility of a path below v. last is the attributes of the file there, or nil.
 func (v visibility) descend(rest string, last *unix.Statx_t) visibility {
 	for more := rest != "."; more; {
 		var name string

@@ -61,8 +61,8 @@ func (fs *filesystem) ListXAttr(_ <-chan struct{}, in *fuse.InHeader, dest []byt
 				list = append(append(list, name...), 0)
 			}
 		}
-		// An empty dest asks for the size.
 		size = uint32(len(list))
+		// An empty dest asks only for the size.
 		if len(dest) > 0 && copy(dest, list) < len(list) {
 			return unix.ERANGE
 		}
@@ -137,7 +137,8 @@ func (fs *filesystem) lacksACL(n *node) bool {
 
 // applyUmask returns the mode for a new file. If the directory has a default ACL, the umask does not apply.
 func (fs *filesystem) applyUmask(dir uint64, mode, umask uint32) uint32 {
-	if umask &= 0o777; mode&umask != 0 {
+	umask &= 0o777
+	if mode&umask != 0 {
 		fs.withFD(dir, func(_ *node, fd int) error { // If this fails, creating the file fails too.
 			if _, err := unix.Getxattr(fs.path(fd), defaultACL, nil); err != nil {
 				mode &^= umask

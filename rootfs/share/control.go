@@ -45,7 +45,8 @@ type Export struct {
 	Root bool `json:"root,omitempty"`
 }
 
-func send(socket int, m Message, rights []byte) error {
+// send sends a message, with the descriptors in rights. If the server has exited, it returns the reason.
+func (s *Server) send(m Message, rights []byte) error {
 	body, err := json.Marshal(m)
 	if err != nil {
 		return err
@@ -53,11 +54,14 @@ func send(socket int, m Message, rights []byte) error {
 	if len(body) > maxMessage {
 		return unix.EMSGSIZE
 	}
-	for {
-		if err := unix.Sendmsg(socket, body, rights, nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
-			return err
-		}
+	for err = unix.EINTR; err == unix.EINTR; {
+		err = unix.Sendmsg(int(s.control.Fd()), body, rights, nil, unix.MSG_NOSIGNAL)
 	}
+	if err == unix.EPIPE || err == unix.ECONNRESET {
+		<-s.done
+		return s.Err()
+	}
+	return err
 }
 
 // Receive waits for a message and its descriptor, if it has one. It returns io.EOF once the shim has exited.
@@ -89,17 +93,4 @@ func Receive(socket int) (m Message, fd int, err error) {
 		return m, -1, err
 	}
 	return m, fds[0], nil
-}
-
-// Send waits until the shim has room for the report.
-func (r Report) Send(socket int) error {
-	body, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
-	for {
-		if _, err := unix.Write(socket, body); err != unix.EINTR {
-			return err
-		}
-	}
 }

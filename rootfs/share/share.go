@@ -270,15 +270,6 @@ func (s *Server) Attach(conn syscall.Conn) error {
 	return errors.Join(closed, err)
 }
 
-func (s *Server) send(m Message, rights []byte) error {
-	err := send(int(s.control.Fd()), m, rights)
-	if errors.Is(err, unix.EPIPE) || errors.Is(err, unix.ECONNRESET) {
-		<-s.done
-		return s.Err()
-	}
-	return err
-}
-
 // PID is the server's process ID.
 func (s *Server) PID() int { return s.cmd.Process.Pid }
 

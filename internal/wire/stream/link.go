@@ -73,7 +73,8 @@ func (s *Stream) send(l *link) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.link == l {
-		if frame = s.nextFrame(l, frame[:0]); len(frame) == 0 {
+		frame = s.nextFrame(l, frame[:0])
+		if len(frame) == 0 {
 			l.wake.Wait()
 			continue
 		}
