@@ -1,4 +1,4 @@
-# docs/install.md explains these, and the ConfigMaps and the Secret that you may add.
+# docs/kubernetes.md explains these, and the ConfigMaps and the Secret that you may add.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -3,7 +3,7 @@ kind: RuntimeClass
 metadata:
   name: agentvm
 handler: agentvm
-# docs/install.md has the measurements behind these.
+# docs/performance.md has the measurements behind these.
 overhead:
   podFixed:
     memory: 256Mi
