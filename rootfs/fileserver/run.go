@@ -1,7 +1,7 @@
 // Package fileserver answers a guest's FUSE requests from the mounts that the shim has shared with it.
 //
 // Any request may be forged. The server resolves one name at a time from a descriptor, never follows a symbolic link, and opens
-// only regular files and directories. As a second defence, the process is confined to the same mounts. See docs/files.md.
+// only regular files and directories. As a second defence, the process is confined to the same mounts. See docs/file-server.md.
 //
 // A share's "top" is its topmost file or directory, and a "root" is a share that is a container's root filesystem. A "rule" is
 // the name that a denial reports: a policy entry, a read-only mount or a covering mount. The empty rule allows the request.
