@@ -1,4 +1,4 @@
-"""Takes a screenshot of one site with headless Chromium, and shows that another is out of reach.
+"""Takes a screenshot of one site with headless Chromium, and shows that a second site is blocked.
 
 The screenshot is saved as screenshot.png.
 """

@@ -37,7 +37,7 @@ git config --global user.email agent@example.test
 git clone "$REPOSITORY" project
 """
 
-# The VM is the sandbox, so Codex needs none of its own.
+# The VM is the sandbox, so Codex's built-in sandbox is turned off.
 CODEX = """
 codex exec --dangerously-bypass-approvals-and-sandbox --model "$MODEL" -c analytics.enabled=false \
     -c features.plugins=false -c model_provider=ours \
@@ -75,7 +75,7 @@ with Sandbox(container.id) as box:
     print(box.shell("npm run build && npm test", **in_project))
 
     server = box.call("POST", "commands", command="npm start", background=True, **in_project)
-    # Until the server listens, the answers are the proxy's own.
+    # Until the server listens, responses come from agentvm's proxy and lack this header.
     while "X-Sandbox-Response" not in (page := box.http.get(f"ports/{args.port}/")).headers:
         server = box.call("GET", f"commands/{server['id']}")
         if server["status"] != "running":

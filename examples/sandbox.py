@@ -1,4 +1,4 @@
-"""What the examples share: OpenAI's client for its routes, and plain HTTP for agentvm's.
+"""Helpers for the examples: OpenAI's client for the containers API, and plain HTTP for agentvm's extra routes.
 
 Both use OPENAI_BASE_URL and OPENAI_API_KEY.
 """
@@ -11,11 +11,11 @@ from typing import Any, Self
 import httpx2
 from openai import OpenAI
 
-# Without the variable, the client would send the token and the secrets to OpenAI.
+# Without OPENAI_BASE_URL, the client would send the token and the secrets to OpenAI.
 if not os.environ.get("OPENAI_BASE_URL") or not os.environ.get("OPENAI_API_KEY"):
     sys.exit("set OPENAI_BASE_URL to what `agentvm serve` prints, and OPENAI_API_KEY to a token")
 
-# The server has the time limits.
+# The server enforces the timeouts, so the client needs none.
 client = OpenAI(timeout=None)
 data = Path(__file__).parent / "data"
 

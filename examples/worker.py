@@ -1,6 +1,6 @@
-"""Gives a background job one line of standard input a turn, and suspends its VM between turns.
+"""Sends each line of standard input to a background job, and suspends the job's VM between lines.
 
-The job, data/count_words.py, keeps its counts only in memory. An empty line or the input's end finishes it.
+The job, data/count_words.py, keeps its counts only in memory. An empty line or the end of the input stops the job.
 """
 
 import sys

@@ -20,13 +20,13 @@ import (
 // Client calls the API with one token, through a Contract.
 type Client struct {
 	T testing.TB
-	// URL is the base.
+	// URL is the API's base URL.
 	URL, Token string
 	// Transport is http.DefaultTransport if nil.
 	Transport http.RoundTripper
 }
 
-// RoundTrip adds the token, unless the request has one.
+// RoundTrip adds the token, unless the request already has an Authorization header.
 func (c Client) RoundTrip(r *http.Request) (*http.Response, error) {
 	if r = r.Clone(r.Context()); c.Token != "" && r.Header.Get("Authorization") == "" {
 		r.Header.Set("Authorization", "Bearer "+c.Token)
@@ -37,12 +37,12 @@ func (c Client) RoundTrip(r *http.Request) (*http.Response, error) {
 	return Contract{c.T, c.Transport}.RoundTrip(r)
 }
 
-// HTTP follows no redirects.
+// HTTP returns a client that follows no redirects.
 func (c Client) HTTP() *http.Client {
 	return &http.Client{Transport: c, CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }}
 }
 
-// OpenAI is the official client.
+// OpenAI returns OpenAI's official client.
 func (c Client) OpenAI() openai.Client {
 	token := c.Token
 	c.Token = ""
@@ -56,7 +56,7 @@ type Answer struct {
 	Body   string
 }
 
-// Get prints the value at a path in the JSON, such as "data.0.id". An array's "#" is its length.
+// Get formats the value at a path in the JSON body, such as "data.0.id". The key "#" gives an array's length.
 func (a Answer) Get(path string) string {
 	var value any
 	decoder := json.NewDecoder(strings.NewReader(a.Body))
@@ -103,7 +103,7 @@ func (c Client) Do(route, body string, headers ...string) Answer {
 	return Answer{response.StatusCode, response.Header, string(content)}
 }
 
-// Want is Do for a request whose status is known.
+// Want is Do, but fails the test unless the response has the given status.
 func (c Client) Want(status int, route, body string, headers ...string) Answer {
 	c.T.Helper()
 	a := c.Do(route, body, headers...)
@@ -113,7 +113,7 @@ func (c Client) Want(status int, route, body string, headers ...string) Answer {
 	return a
 }
 
-// Create returns a new container's path. The fields are more JSON members.
+// Create creates a container and returns its path. fields are additional JSON members of the request.
 func (c Client) Create(fields ...string) string {
 	c.T.Helper()
 	return "/containers/" + c.Want(200, "POST /containers", "{"+strings.Join(append([]string{`"name":"box"`}, fields...), ",")+"}").Get("id")
@@ -133,7 +133,7 @@ func (c Client) Upload(status int, container, name, content string) Answer {
 // Socket opens a WebSocket, which lasts until the test ends.
 func (c Client) Socket(path string, subprotocols ...string) *websocket.Conn {
 	c.T.Helper()
-	conn, _, err := websocket.Dial(c.T.Context(), c.URL+path, &websocket.DialOptions{HTTPClient: c.HTTP(), Subprotocols: subprotocols}) //nolint:bodyclose // It is the socket.
+	conn, _, err := websocket.Dial(c.T.Context(), c.URL+path, &websocket.DialOptions{HTTPClient: c.HTTP(), Subprotocols: subprotocols}) //nolint:bodyclose // The socket owns the body.
 	if err != nil {
 		c.T.Fatal(err)
 	}
@@ -164,7 +164,8 @@ func (c Client) MCP(query string) Tools {
 	return Connect(c.T, &sdk.StreamableClientTransport{Endpoint: c.URL + "/mcp" + query, HTTPClient: c.HTTP()})
 }
 
-// Call returns a tool's text and other content. It must fail, or not, and have some words in its text.
+// Call calls a tool and returns its text and other content. The result's error flag must equal fails, and its text must contain
+// words.
 func (t Tools) Call(tool, arguments string, fails bool, words string) (string, []sdk.Content) {
 	t.T.Helper()
 	result, err := t.CallTool(t.T.Context(), &sdk.CallToolParams{Name: tool, Arguments: json.RawMessage(arguments)})

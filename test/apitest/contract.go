@@ -1,5 +1,5 @@
-// Package apitest is for tests of the API: a client, a check of all its traffic against the OpenAPI document, and
-// sandboxes that live in memory.
+// Package apitest supports tests of the API. It provides a client, a check of all traffic against the OpenAPI document, and an
+// in-memory backend.
 package apitest
 
 import (
@@ -21,7 +21,7 @@ import (
 	"github.com/agentvm/agentvm/internal/api/openai"
 )
 
-// Document is the OpenAPI document, if it is valid.
+// Document loads and validates the OpenAPI document.
 var Document = sync.OnceValues(func() (*openapi3.T, error) {
 	doc, err := openapi3.NewLoader().LoadFromData(openai.OpenAPI)
 	if err != nil {
@@ -38,15 +38,14 @@ var router = sync.OnceValues(func() (routers.Router, error) {
 	return gorillamux.NewRouter(doc)
 })
 
-// OpenAPI cannot say that a parameter may have slashes.
+// portPath matches the proxied path, which is replaced before validation because an OpenAPI parameter cannot contain slashes.
 var portPath = regexp.MustCompile(`(/ports/[^/]+/).*`)
 
 func init() {
 	openapi3filter.RegisterBodyDecoder("text/event-stream", openapi3filter.PlainBodyDecoder)
 }
 
-// Contract is a transport that fails a test if a response is not as the document says, or if the server accepts a
-// request that is not.
+// Contract is a transport that fails a test if a response violates the document, or if the server accepts a request that does.
 type Contract struct {
 	T    testing.TB
 	Next http.RoundTripper

@@ -17,9 +17,9 @@ import (
 	"github.com/agentvm/agentvm/internal/api/backend"
 )
 
-// Fake is a backend.Service in memory. Its exported fields are set before its first use.
+// Fake is an in-memory backend.Service. Set its exported fields before its first use.
 type Fake struct {
-	// Creating runs before each sandbox is made, and can fail that.
+	// Creating runs before each sandbox is created. Its error fails the create.
 	Creating func() error
 	Code     func(context.Context, backend.Code) backend.CodeResult
 	Command  func(context.Context, backend.Command, func(backend.Chunk) error) (backend.CommandResult, error)
@@ -28,14 +28,14 @@ type Fake struct {
 	Web string
 	// Detaining runs before each Detain.
 	Detaining func(context.Context, backend.Ref)
-	// Detained gets the Ref of each sandbox that Detain is called on.
+	// Detained records the Ref of each sandbox on which Detain is called.
 	Detained sync.Map
 	// Listings counts the calls of ListFiles.
 	Listings atomic.Int64
 
 	mu    sync.Mutex
-	boxes []*fakeBox
-	made  int
+	boxes []*fakeBox // guarded by mu
+	made  int        // guarded by mu
 }
 
 type fakeBox struct {
@@ -47,7 +47,7 @@ type fakeBox struct {
 
 var _ backend.Service = (*Fake)(nil)
 
-// with runs do on a sandbox, after giving it a status, unless that is empty.
+// with sets a sandbox's status, unless status is empty, and then runs do on the sandbox.
 func (f *Fake) with(ref backend.Ref, status backend.Status, do func(*fakeBox) error) (box backend.Sandbox, err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -128,7 +128,7 @@ func (f *Fake) Delete(_ context.Context, ref backend.Ref) error {
 	return err
 }
 
-// Expire ends the sandboxes that were made ExpiresAfter ago.
+// Expire expires the sandboxes that are older than their ExpiresAfter.
 func (f *Fake) Expire(context.Context) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -140,7 +140,7 @@ func (f *Fake) Expire(context.Context) error {
 	return nil
 }
 
-// Suspend has no shim, so nothing wakes the sandbox at its Alarm.
+// Suspend records the Alarm. The fake has no shim, so only the server can wake the sandbox at that time.
 func (f *Fake) Suspend(_ context.Context, ref backend.Ref, until time.Time) (backend.Sandbox, error) {
 	return f.with(ref, backend.Suspended, func(b *fakeBox) error {
 		b.Alarm = until
@@ -148,7 +148,7 @@ func (f *Fake) Suspend(_ context.Context, ref backend.Ref, until time.Time) (bac
 	})
 }
 
-// Use prevents nothing.
+// Use wakes the sandbox, and does not block a suspend.
 func (f *Fake) Use(_ context.Context, ref backend.Ref) (func(), error) {
 	return func() {}, f.wake(ref, nil)
 }
@@ -206,7 +206,7 @@ func (f *Fake) StatFile(ctx context.Context, ref backend.Ref, name string) (back
 	return file, err
 }
 
-// ListFiles keeps no order.
+// ListFiles returns the files in no particular order.
 func (f *Fake) ListFiles(_ context.Context, ref backend.Ref, dir string) (files []backend.File, _ bool, err error) {
 	f.Listings.Add(1)
 	err = f.wake(ref, func(b *fakeBox) error {
@@ -271,7 +271,7 @@ func (f *Fake) GetCommand(_ context.Context, ref backend.Ref, id string) (result
 	return result, err
 }
 
-// KillCommand only says that the command was killed.
+// KillCommand reports the command as killed, without storing that state.
 func (f *Fake) KillCommand(ctx context.Context, ref backend.Ref, id string) (backend.CommandResult, error) {
 	result, err := f.GetCommand(ctx, ref, id)
 	result.Outcome, result.ExitCode = backend.Killed, 137
@@ -289,7 +289,7 @@ func (f *Fake) OpenTerminal(_ context.Context, ref backend.Ref, spec backend.Ter
 // DialPort reaches f.Web.
 func (f *Fake) DialPort(_ context.Context, ref backend.Ref, port int) (net.Conn, error) {
 	if err := f.wake(ref, nil); err != nil || port != 80 || f.Web == "" {
-		return nil, cmp.Or(err, backend.ErrUnreachable)
+		return nil, cmp.Or[error](err, backend.ErrUnreachable)
 	}
 	return net.Dial("tcp", f.Web)
 }

@@ -12,11 +12,12 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 )
 
 const coreInterpreter = "agentvm.test/interpreter:latest"
 
-func onCoreWithPython(t *testing.T, c backend.Config) coreRig {
+func onCoreWithPython(t *testing.T, c containerd.Config) coreRig {
 	if _, err := client.GetImage(t.Context(), coreInterpreter); err != nil {
 		t.Skip("this needs `test/with-env --image interpreter`")
 	}
@@ -34,7 +35,7 @@ func (r coreRig) cell(ref backend.Ref, source string, want backend.Outcome) back
 }
 
 func TestCoreCodeGivesTextChartsAndFiles(t *testing.T) {
-	r := onCoreWithPython(t, backend.Config{MaxOutput: 5000})
+	r := onCoreWithPython(t, containerd.Config{MaxOutput: 5000})
 	box := r.newBox(backend.Spec{Image: coreInterpreter, Network: coreOffline})
 	r.check(coreError(r.WriteFile(r.ctx, box, "json.py", strings.NewReader("raise SystemExit"))))
 	result := r.cell(box, "import sys; print('é'); print('err', file=sys.stderr); open('made', 'w').close(); x = 6; x * 7", backend.Completed)
@@ -51,7 +52,7 @@ func TestCoreCodeGivesTextChartsAndFiles(t *testing.T) {
 }
 
 func TestCoreCodeIsStoppedAndRestarted(t *testing.T) {
-	r := onCoreWithPython(t, backend.Config{})
+	r := onCoreWithPython(t, containerd.Config{})
 	box := r.newBox(backend.Spec{Image: coreInterpreter, Network: coreOffline, Memory: 160 << 20})
 	result, err := r.RunCode(r.ctx, box, backend.Code{Source: "x = 1\nwhile True: pass", Timeout: limit(500 * time.Millisecond)})
 	r.check(err)
@@ -78,7 +79,7 @@ func TestCoreCodeIsStoppedAndRestarted(t *testing.T) {
 }
 
 func TestCoreTemplateKeepsItsKernel(t *testing.T) {
-	r := onCoreWithPython(t, backend.Config{})
+	r := onCoreWithPython(t, containerd.Config{})
 	original := r.newBox(backend.Spec{Image: coreInterpreter})
 	r.cell(original, "import os, random; x = 'saved'; random.seed(1)", backend.Completed)
 	template := r.saveTemplate(original.ID)

@@ -15,11 +15,12 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 )
 
 func TestCoreForkHasFilesAndBackgroundCommands(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	parent := r.newBox(backend.Spec{Name: "first", Memory: 128 << 20})
 	job, err := r.StartCommand(r.ctx, parent, coreScript("mkfifo /tmp/go; echo waiting; cat /tmp/go"))
 	r.check(err)
@@ -48,7 +49,7 @@ func TestCoreForkHasFilesAndBackgroundCommands(t *testing.T) {
 
 func TestCoreExpiry(t *testing.T) {
 	var logged buffer
-	r := onCore(t, backend.Config{KeepExpired: limit(time.Second), Log: slog.New(slog.NewTextHandler(&logged, nil))})
+	r := onCore(t, containerd.Config{KeepExpired: limit(time.Second), Log: slog.New(slog.NewTextHandler(&logged, nil))})
 	after := limit(500 * time.Millisecond)
 	box := r.newBox(backend.Spec{ExpiresAfter: after + time.Second})
 	busy := make(chan error)
@@ -96,7 +97,7 @@ func init() {
 
 func forkDuringACommand(box backend.Ref) error {
 	program, _ := exec.LookPath("agentvm")
-	service, err := backend.Open(context.Background(), backend.Config{Program: program})
+	service, err := containerd.Open(context.Background(), containerd.Config{Program: program})
 	if err != nil {
 		return err
 	}
@@ -107,7 +108,7 @@ func forkDuringACommand(box backend.Ref) error {
 }
 
 func TestCoreCollectsWhatAKilledClientLeaves(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	box := r.newBox(backend.Spec{})
 	job, err := r.StartCommand(r.ctx, box, coreScript("tail -f /dev/null"))
 	r.check(err)
@@ -140,7 +141,7 @@ func TestCoreCollectsWhatAKilledClientLeaves(t *testing.T) {
 }
 
 func TestCoreNetworkGoesWithTheTask(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	box := r.newBox(backend.Spec{Network: backend.Network{Secrets: []backend.Secret{{Domain: "api.test", Name: "TOKEN", Value: "real"}}}})
 	held := func() int {
 		return len(glob("/var/lib/cni/networks/agentvm-api/10.*")) + len(glob("/etc/agentvm/policies/cntr_*"))

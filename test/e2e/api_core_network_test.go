@@ -11,11 +11,12 @@ import (
 	"testing"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
 func TestCoreDomainsAndSecrets(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	w := r.startWorld()
 	const secret = "the-real-secret"
 	network := backend.Network{
@@ -43,7 +44,7 @@ func TestCoreDomainsAndSecrets(t *testing.T) {
 }
 
 func TestCoreSandboxesReachNeitherEachOtherNorTheNode(t *testing.T) {
-	r := onCore(t, backend.Config{Subnet: "10.88.7.0/24"})
+	r := onCore(t, containerd.Config{Subnet: "10.88.7.0/24"})
 	r.startWorld()
 	listener, err := net.Listen("tcp", ":0")
 	r.check(err)

@@ -7,10 +7,11 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 )
 
 func TestCoreSleepsUntilItsTimeWithoutExpiring(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	expiry := limit(time.Second)
 	box := r.newBox(backend.Spec{ExpiresAfter: expiry, Network: coreOffline})
 	r.check(coreError(r.StartCommand(r.ctx, box, coreScript("exec httpd -f -p 8000"))))

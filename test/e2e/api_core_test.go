@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
@@ -25,13 +26,13 @@ type coreRig struct {
 	backend.Service
 }
 
-func onCore(t *testing.T, c backend.Config) coreRig {
+func onCore(t *testing.T, c containerd.Config) coreRig {
 	r := onAgentvm(t)
 	var err error
 	c.Program, err = exec.LookPath("agentvm")
 	r.check(err)
 	c.Resolvers = []string{world.Resolver}
-	service, err := backend.Open(r.ctx, c)
+	service, err := containerd.Open(r.ctx, c)
 	r.check(err)
 	r.Cleanup(func() {
 		all, err := service.List(context.Background(), backend.AnyOwner)
@@ -104,7 +105,7 @@ func coreFiles(files []backend.File) string {
 var coreOffline = backend.Network{Disabled: true}
 
 func TestCoreFiles(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	box := r.newBox(backend.Spec{Network: coreOffline})
 	content := make([]byte, scaled(3<<20))
 	rand.Read(content)
@@ -136,7 +137,7 @@ func TestCoreFiles(t *testing.T) {
 }
 
 func TestCoreCommandsLeaveNoProcess(t *testing.T) {
-	r := onCore(t, backend.Config{MaxOutput: 1000})
+	r := onCore(t, containerd.Config{MaxOutput: 1000})
 	box := r.newBox(backend.Spec{Network: coreOffline})
 	result, err := r.RunCommand(r.ctx, box, backend.Command{
 		Argv: []string{"sh", "-c", "cat; echo $A $PWD; seq 2000 >&2; exit 3"}, Stdin: []byte("in "), Env: map[string]string{"A": "a"}, Dir: "/tmp",
@@ -161,7 +162,7 @@ func TestCoreCommandsLeaveNoProcess(t *testing.T) {
 }
 
 func TestCoreTerminalAndPort(t *testing.T) {
-	r := onCore(t, backend.Config{})
+	r := onCore(t, containerd.Config{})
 	box := r.newBox(backend.Spec{})
 	terminal, err := r.OpenTerminal(r.ctx, box, backend.TerminalSpec{Rows: 30, Columns: 100, Argv: []string{"sh", "-c", "stty size; read x; stty size; pwd; exit 7"}})
 	r.check(err)

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 	"github.com/agentvm/agentvm/test/apitest"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
@@ -55,7 +56,7 @@ func (r *apiRig) configure(lines ...string) {
 
 func (r *apiRig) deleteAll() {
 	ctx := context.Background()
-	service, err := backend.Open(ctx, backend.Config{})
+	service, err := containerd.Open(ctx, containerd.Config{})
 	r.check(err)
 	all, err := service.List(ctx, backend.AnyOwner)
 	r.check(err)

@@ -8,60 +8,61 @@ import (
 const (
 	// AnyOwner lists every owner's sandboxes. No owner has this name.
 	AnyOwner = "*"
-	// DataDir has a sandbox's files, and is where its code and commands start.
+	// DataDir contains a sandbox's files, and is the working directory of its code and commands.
 	DataDir = "/mnt/data"
 	// MaxFiles bounds a listing.
 	MaxFiles = 10000
+	// MaxName bounds a sandbox's name, in characters, so that it fits in a container's label.
+	MaxName = 256
 )
 
-// Spec is what Create makes. The caller has checked that the owner may have this image, template and policy.
+// Spec describes a sandbox to create. The caller has checked that the owner may use its image, template and policy.
 type Spec struct {
 	// Owner is a token's name. It is also labels.token in the usage records.
 	Owner string
 	Name  string
-	// Image is one that containerd has; its tag is "latest" by default. With a Template, which was saved from one of these sandboxes, it may be empty.
+	// Image must be on the node already. It may be empty with a Template, which must have been saved from a sandbox of the API.
 	Image, Template string
-	// Memory and Disk are in bytes. Zero is the runtime's default, or the template's. A clone cannot have more
-	// memory than its template's VM.
+	// Memory and Disk are in bytes. Zero means the default of the runtime or the template. A clone cannot have more memory than
+	// its template's VM.
 	Memory, Disk int64
-	// ExpiresAfter counts from the last activity. For all three, zero is never.
+	// ExpiresAfter counts from the last activity. For all three durations, zero means never.
 	ExpiresAfter, IdleSuspend, MaxLifetime time.Duration
 	Network                                Network
 }
 
-// Network is what a sandbox may reach: what Widest, Policy and AllowedDomains all allow, and never another sandbox
-// or the node.
+// Network is what a sandbox may reach: the intersection of Widest, Policy and AllowedDomains, less other sandboxes and the node.
 type Network struct {
-	// Disabled allows nothing, and goes with no domains or secrets.
+	// Disabled blocks all traffic, and cannot be combined with domains or secrets.
 	Disabled bool
-	// Widest is the operator's ceiling, by name: "public" if empty. Every sandbox gets its credentials.
+	// Widest names the operator's widest policy, "public" by default. Every sandbox gets that policy's credentials.
 	Widest string
-	// Policy is one of the operator's, by name, with its credentials. Empty does not narrow.
+	// Policy optionally names another of the operator's policies, which narrows Widest and adds its credentials.
 	Policy string
-	// AllowedDomains are names or wildcards ("*.example"), on ports 80 and 443. None does not narrow.
+	// AllowedDomains, if not empty, limits traffic to these names or wildcards ("*.example"), on ports 80 and 443.
 	AllowedDomains []string
 	Secrets        []Secret
 }
 
-// Secret is put in place of a placeholder in HTTPS requests to Domain, which must be allowed.
+// Secret is a value that replaces a placeholder in HTTPS requests to Domain. The sandbox must be allowed to reach Domain.
 type Secret struct {
 	Domain string
-	// Name is the variable that has the placeholder. It may come again for another domain, with the same value.
+	// Name is the environment variable that holds the placeholder. It may be repeated for another domain, with the same Value.
 	Name string
-	// Value is empty in what this package returns.
+	// Value is empty in anything that a Service returns.
 	Value string
 }
 
 // ForkSpec is how a fork differs from its parent.
 type ForkSpec struct {
-	// Name is the parent's if empty.
+	// Name defaults to the parent's name.
 	Name string
 }
 
 // Status is a sandbox's state.
 type Status string
 
-// A Stopped sandbox has lost its VM while it ran, and has only its disk. One that is past ExpiresAfter or MaxLifetime is Expired.
+// A Stopped sandbox has lost its running VM, and keeps only its disk. An Expired sandbox is past ExpiresAfter or MaxLifetime.
 const (
 	Running   Status = "running"
 	Suspended Status = "suspended"
@@ -69,26 +70,27 @@ const (
 	Expired   Status = "expired"
 )
 
-// Sandbox is what is known of one without waking it.
+// Sandbox is what can be known about a sandbox without waking it.
 type Sandbox struct {
 	// ID is "cntr_" and 32 hex digits, and is the container's ID in containerd and in the usage records.
 	ID string
-	// Spec is as it was given, without the values of secrets, and with a template's Image.
+	// Spec is what Create was given, without the secrets' values. Image is filled in for a template.
 	Spec
 	Status              Status
 	Created, LastActive time.Time
-	// Restarted is when it last booted again on its disk, or zero.
+	// Restarted is when the sandbox last rebooted from its disk, or zero.
 	Restarted time.Time
-	// Alarm is the time that a Suspend has set, or zero. A shim keeps it only while it lives, so call Resume once it has passed.
+	// Alarm is the wake that Suspend has scheduled, or zero. It is lost if the shim dies, so call Resume once the time has
+	// passed.
 	Alarm time.Time
-	// Parent is the ID of the sandbox that this is a fork of.
+	// Parent is the ID of the sandbox from which this one was forked.
 	Parent string
 }
 
 // Source says who made a file, in OpenAI's words.
 type Source string
 
-// A file that WriteFile wrote is the user's until something in the sandbox changes it.
+// A file from WriteFile is FromUser until a process in the sandbox changes it.
 const (
 	FromUser Source = "user"
 	FromCode Source = "assistant"
@@ -108,11 +110,11 @@ type File struct {
 // Code is Python, as in a notebook's cell.
 type Code struct {
 	Source string
-	// Timeout counts from when the code starts; it is then interrupted. Zero is none.
+	// Timeout counts from when the code starts, and interrupts it. Zero means no timeout.
 	Timeout time.Duration
 }
 
-// Outcome is how a run of code or a command stands.
+// Outcome is the state of a run of code or of a command.
 type Outcome string
 
 // Code ends as Completed, Failed, Interrupted or TimedOut. A command is InProgress, Completed (with any exit code),
@@ -126,17 +128,17 @@ const (
 	Killed      Outcome = "killed"
 )
 
-// CodeResult is what a run gave.
+// CodeResult is the result of a run of code.
 type CodeResult struct {
 	Outcome        Outcome
 	Stdout, Stderr string
 	// Value is the last expression, as text.
 	Value string
-	// Error is nil if the run is Completed. Its name is "KernelDied" if the kernel did.
+	// Error is nil if the run is Completed. Its name is "KernelDied" if the kernel has died.
 	Error *CodeError
 	// Images are PNGs.
 	Images [][]byte
-	// Files are those that the run made or changed.
+	// Files lists the files that the run created or changed.
 	Files []File
 	// Truncated says that some text, images or files were left out.
 	Truncated bool
@@ -144,7 +146,7 @@ type CodeResult struct {
 	Restarted bool
 }
 
-// CodeError is an exception, without colours.
+// CodeError is a Python exception, without terminal colours.
 type CodeError struct {
 	Name, Value string
 	Traceback   []string
@@ -153,16 +155,16 @@ type CodeError struct {
 // Command is a program to run. For a shell's command, give {"/bin/sh", "-c", text}.
 type Command struct {
 	Argv []string
-	// Dir is DataDir if empty, or relative to it, or anywhere in the sandbox.
+	// Dir is the working directory: absolute, or relative to DataDir.
 	Dir string
-	// Env adds to the image's.
+	// Env adds to the image's environment.
 	Env   map[string]string
 	Stdin []byte
-	// Timeout kills the command and all that it started. Zero is none.
+	// Timeout kills the command and every process that it started. Zero means no timeout.
 	Timeout time.Duration
 }
 
-// Chunk is a piece of a command's output. It may end inside a character, and Data lasts only for the call.
+// Chunk is a piece of a command's output. It may end in the middle of a character. Data is valid only during the call.
 type Chunk struct {
 	Stderr bool
 	Data   []byte
@@ -173,27 +175,26 @@ type CommandResult struct {
 	// ID is "cmd_" and 24 hex digits.
 	ID      string
 	Outcome Outcome
-	// ExitCode is 128 and the number of a signal that ended it. It means nothing while the command is InProgress.
+	// ExitCode is 128 plus the signal's number if a signal ended the command. It is meaningless while the command is InProgress.
 	ExitCode int
-	// Stdout and Stderr have the last Config.MaxOutput bytes each, which need not be UTF-8.
+	// Stdout and Stderr contain the end of each stream, up to the output limit. They need not be UTF-8.
 	Stdout, Stderr []byte
 	Truncated      bool
 }
 
 // TerminalSpec is a program for a terminal.
 type TerminalSpec struct {
-	// Argv is bash or sh if empty.
+	// Argv defaults to bash, or to sh if the image has no bash.
 	Argv []string
 	Dir  string
-	Env  map[string]string
 	// Rows and Columns are 24 and 80 if zero.
 	Rows, Columns uint16
 }
 
-// Terminal is read for the screen, until io.EOF, and written for the keys. Close hangs it up.
+// Terminal is an open terminal. Read returns its output until io.EOF, Write sends it input, and Close hangs it up.
 type Terminal interface {
 	io.ReadWriteCloser
 	Resize(rows, columns uint16) error
-	// ExitCode is the program's, once Read has returned io.EOF.
+	// ExitCode is valid once Read has returned io.EOF.
 	ExitCode() int
 }

@@ -1,4 +1,4 @@
-// Package billing asks the operator's webhook what a token may do, and remembers whose balance is spent.
+// Package billing asks the operator's webhook whether a token may run sandboxes, and remembers which tokens it has refused.
 package billing
 
 import (
@@ -23,7 +23,7 @@ import (
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
-// The types of Event.
+// The values of Event.Type.
 const (
 	Create = "create"
 	Check  = "check"
@@ -35,14 +35,14 @@ type Event struct {
 	Version int    `json:"version"`
 	Type    string `json:"type"`
 	Token   string `json:"token"`
-	// Container is the one that a Create would make.
+	// Container is set for Create, and describes the sandbox that would be created.
 	Container *Container `json:"container,omitempty"`
-	// Containers and Days come with a Check. The days are yesterday and today.
+	// Containers and Days are set for Check. The days are yesterday and today.
 	Containers []Container `json:"containers,omitempty"`
 	Days       []Day       `json:"days,omitempty"`
 }
 
-// Container is what billing is told of a sandbox.
+// Container describes a sandbox to the webhook.
 type Container struct {
 	ID       string `json:"id,omitempty"`
 	Status   string `json:"status,omitempty"`
@@ -66,14 +66,14 @@ type Verdict struct {
 	Message string
 }
 
-// Webhook signs its requests as Standard Webhooks says, so those libraries can verify them.
+// Webhook calls the operator's endpoint. Its signatures follow Standard Webhooks, so that standard's libraries can verify them.
 type Webhook struct {
 	url    string
 	key    []byte
 	client http.Client
 }
 
-// NewWebhook reads the secret, which is "whsec_" and base64, or else the key itself.
+// NewWebhook reads the secret file, which contains either "whsec_" and the key in base64, or the raw key.
 func NewWebhook(b config.Billing) (*Webhook, error) {
 	key, err := os.ReadFile(b.SecretFile)
 	key = bytes.TrimSpace(key)
@@ -92,7 +92,7 @@ func NewWebhook(b config.Billing) (*Webhook, error) {
 	}}, nil
 }
 
-// Ask fails unless the webhook gives a clear yes or no.
+// Ask sends an event. It fails unless the webhook clearly allows or refuses.
 func (w *Webhook) Ask(ctx context.Context, event Event) (Verdict, error) {
 	request, err := w.request(ctx, event)
 	if err != nil {
@@ -100,7 +100,7 @@ func (w *Webhook) Ask(ctx context.Context, event Event) (Verdict, error) {
 	}
 	response, err := w.client.Do(request)
 	if failure, ok := errors.AsType[*url.Error](err); ok {
-		err = failure.Err // The URL may have a secret.
+		err = failure.Err // The URL may contain a secret.
 	}
 	if err != nil {
 		return Verdict{}, fmt.Errorf("ask the billing webhook: %w", err)

@@ -17,7 +17,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
-// MinMemory is the least that a sandbox may ask for.
+// MinMemory is the smallest memory limit that a sandbox may request.
 const MinMemory settings.Size = 128 << 20
 
 func (s *Settings) check() error {
@@ -171,7 +171,7 @@ func (b Billing) check() error {
 	if b.URL == "" {
 		return nil
 	}
-	// The answer is not signed, so it must not cross a network in the clear.
+	// The webhook's response is not signed, so it must not cross a network without TLS.
 	u, err := url.Parse(b.URL)
 	if err != nil || u.Host == "" || u.Scheme != "https" && (u.Scheme != "http" || !IsLoopback(u.Hostname())) {
 		return errors.New("billing.url must start with https://, or with http:// and a loopback address")

@@ -42,7 +42,7 @@ type Settings struct {
 	Node      Node                `toml:"node"`
 }
 
-// Template is one that was saved from one of the API's sandboxes, under its own name.
+// Template offers a template that was saved from one of the API's sandboxes. Its key in Settings is the saved name.
 type Template struct {
 	Memory settings.Size `toml:"memory"`
 }
@@ -72,14 +72,14 @@ type Limits struct {
 	Connections  int               `toml:"connections"`
 }
 
-// Quota bounds what one token has at a time.
+// Quota bounds what one token may use at a time.
 type Quota struct {
 	Sandboxes int           `toml:"sandboxes"`
 	Memory    settings.Size `toml:"memory"`
 	Requests  int           `toml:"requests"`
 }
 
-// Token replaces the common settings for one token, where it has a value.
+// Token overrides the common settings for one token. A field that is not set keeps the common value.
 type Token struct {
 	Sandboxes *int          `toml:"sandboxes"`
 	Memory    settings.Size `toml:"memory"`
@@ -88,7 +88,7 @@ type Token struct {
 	Templates *[]string     `toml:"templates"`
 }
 
-// Billing is the operator's webhook, if it has a URL.
+// Billing configures the operator's webhook. Billing is off without a URL.
 type Billing struct {
 	URL        string            `toml:"url"`
 	SecretFile string            `toml:"secret_file"`
@@ -96,7 +96,7 @@ type Billing struct {
 	Timeout    settings.Duration `toml:"timeout"`
 }
 
-// Node says where containerd and the network are. What is empty has the default of sandboxes.Config.
+// Node configures containerd and the sandboxes' network. An empty field gets the default of containerd.Config.
 type Node struct {
 	Containerd  string   `toml:"containerd"`
 	Namespace   string   `toml:"namespace"`
@@ -106,7 +106,7 @@ type Node struct {
 	Resolvers   []string `toml:"resolvers"`
 }
 
-// Default is the settings without a file.
+// Default returns the settings that apply without a file.
 func Default() Settings {
 	const minute, hour = settings.Duration(time.Minute), settings.Duration(time.Hour)
 	return Settings{
@@ -137,7 +137,7 @@ func Load(path string) (Settings, error) {
 	return Parse(cmp.Or(path, DefaultPath), content)
 }
 
-// Parse reads settings from TOML. Errors call it name.
+// Parse reads settings from TOML. name is the file's name in error messages.
 func Parse(name string, content []byte) (Settings, error) {
 	s := Default()
 	if err := settings.DecodeTOML(name, content, &s, func() error {
@@ -149,7 +149,8 @@ func Parse(name string, content []byte) (Settings, error) {
 	return s, nil
 }
 
-// fitDefaults lowers built-in defaults to the file's limits, and takes the only image, or else the only template.
+// fitDefaults lowers the built-in defaults to the file's limits. If the file names no default, a sole image, or else a sole
+// template, becomes the default.
 func (s *Settings) fitDefaults() {
 	builtIn := Default().Defaults
 	lower(&s.Defaults.Memory, builtIn.Memory, s.Limits.Memory)
@@ -179,13 +180,13 @@ func (s *Settings) UseImage(ref string) {
 	s.Defaults.Image, s.Defaults.Template = ref, ""
 }
 
-// Grant is what one token may have.
+// Grant is the quota, policies and templates that one token may use.
 type Grant struct {
 	Quota
 	Policies, Templates []string
 }
 
-// Grant returns the settings that hold for a token.
+// Grant merges a token's overrides with the common settings.
 func (s *Settings) Grant(token string) Grant {
 	own := s.Tokens[token]
 	return Grant{

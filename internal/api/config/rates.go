@@ -7,7 +7,7 @@ import (
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
-// Rates is the rate card. What it leaves out is free.
+// Rates is the price list. A resource without a price is free.
 type Rates struct {
 	Currency        string  `toml:"currency"`
 	RunningHour     float64 `toml:"running_hour"`
@@ -40,8 +40,8 @@ func (r Rates) check() error {
 	return nil
 }
 
-// TokenOf is the token that a record is charged to, if any. Anyone who writes a pod's annotations can set the
-// label, so it counts only where the API makes its sandboxes.
+// TokenOf returns the token that a usage record is charged to, or "". Anyone who can annotate a pod can set the label, so it
+// counts only in the API's containerd namespace, and never for a pod.
 func (s *Settings) TokenOf(r usage.Record) string {
 	if r.Namespace != s.Node.Namespace || r.PodNamespace != "" {
 		return ""

@@ -15,22 +15,22 @@ import (
 
 type codeArguments struct {
 	Code           string   `json:"code" jsonschema:"Python, as in a notebook cell"`
-	TimeoutSeconds *float64 `json:"timeout_seconds,omitempty" jsonschema:"When to interrupt the code; variables are kept"`
+	TimeoutSeconds *float64 `json:"timeout_seconds,omitempty" jsonschema:"Interrupt the code after this many seconds; variables are kept"`
 	target
 }
 
 type commandArguments struct {
-	Command        string   `json:"command" jsonschema:"For /bin/sh -c"`
-	Cwd            string   `json:"cwd,omitempty" jsonschema:"/mnt/data by default"`
+	Command        string   `json:"command" jsonschema:"A shell command, run with /bin/sh -c"`
+	Cwd            string   `json:"cwd,omitempty" jsonschema:"The working directory; /mnt/data by default"`
 	Stdin          string   `json:"stdin,omitempty"`
-	TimeoutSeconds *float64 `json:"timeout_seconds,omitempty" jsonschema:"When to kill the command"`
+	TimeoutSeconds *float64 `json:"timeout_seconds,omitempty" jsonschema:"Kill the command after this many seconds"`
 	Background     bool     `json:"background,omitempty" jsonschema:"Return at once, with an ID for check_command; for servers and long jobs"`
 	target
 }
 
 type checkArguments struct {
 	CommandID string `json:"command_id"`
-	Kill      bool   `json:"kill,omitempty" jsonschema:"End the command, and all that it started"`
+	Kill      bool   `json:"kill,omitempty" jsonschema:"Kill the command and every process that it started"`
 	target
 }
 
@@ -43,10 +43,7 @@ func (t tools) addRunning(server *sdk.Server) {
 	addInSandbox(t, server, &sdk.Tool{
 		Name: "interrupt_code", Description: "Interrupt Python that is still running from an earlier call. Variables are kept.",
 	}, func(ctx context.Context, id string, _ target) (reply, error) {
-		if err := t.account.Interrupt(ctx, id); err != nil {
-			return reply{}, err
-		}
-		return reply{text: "Interrupted whatever was running."}, nil
+		return reply{text: "Interrupted whatever was running."}, t.account.Interrupt(ctx, id)
 	})
 	addInSandbox(t, server, &sdk.Tool{
 		Name: "run_command", Description: "Run a shell command in the sandbox. Returns its output and exit code.",
@@ -67,9 +64,6 @@ func (t tools) addRunning(server *sdk.Server) {
 
 func (t tools) runCode(ctx context.Context, id string, in codeArguments) (reply, error) {
 	result, err := t.account.RunCode(ctx, id, in.Code, in.TimeoutSeconds)
-	if err != nil {
-		return reply{}, err
-	}
 	r := reply{failed: result.Outcome != backend.Completed}
 	r.text = cmp.Or(transcript.Join(
 		transcript.Code(result),
@@ -82,13 +76,10 @@ func (t tools) runCode(ctx context.Context, id string, in codeArguments) (reply,
 	for _, png := range result.Images {
 		r.media = append(r.media, &sdk.ImageContent{MIMEType: "image/png", Data: png})
 	}
-	return r, nil
+	return r, err
 }
 
 func commandReply(result backend.CommandResult, err error) (reply, error) {
-	if err != nil {
-		return reply{}, err
-	}
 	running := result.Outcome == backend.InProgress
 	return reply{
 		text: transcript.Join(
@@ -101,5 +92,5 @@ func commandReply(result backend.CommandResult, err error) (reply, error) {
 			note(!running, fmt.Sprintf("Exit code %d.", result.ExitCode)),
 		),
 		failed: result.Outcome == backend.TimedOut || result.Outcome == backend.Completed && result.ExitCode != 0,
-	}, nil
+	}, err
 }

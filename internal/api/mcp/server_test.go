@@ -38,7 +38,7 @@ func TestStreamEndsDuringACall(t *testing.T) {
 			ctx, signal := context.WithCancel(t.Context())
 			defer signal()
 			ended := make(chan error, 1)
-			go func() { ended <- mcp.ServeStream(ctx, in, out, gate, gate.Account("alice"), "own") }()
+			go func() { ended <- mcp.ServeStream(ctx, in, out, gate.Account("alice"), "own") }()
 
 			tools := apitest.Connect(t, &sdk.IOTransport{Reader: answers, Writer: requests})
 			go tools.CallTool(t.Context(), &sdk.CallToolParams{Name: "run_code", Arguments: map[string]string{"code": "1"}}) //nolint:errcheck // It is cut off.

@@ -22,7 +22,7 @@ type codeError struct {
 	Traceback []string `json:"traceback"`
 }
 
-// codeObject is OpenAI's code_interpreter_call, and then its parts one by one.
+// codeObject is OpenAI's code_interpreter_call. The fields from Outcome on are our extensions, which give each output separately.
 type codeObject struct {
 	ID          string       `json:"id"`
 	Type        string       `json:"type"`
@@ -65,12 +65,12 @@ func codeOf(container, code string, r backend.CodeResult) codeObject {
 	return o
 }
 
-func (s *Server) runCode(c call) (any, error) {
+func runCode(c call) (any, error) {
 	var body struct {
 		Code           *string  `json:"code"`
 		TimeoutSeconds *float64 `json:"timeout_seconds"`
 	}
-	if err := cmp.Or(s.decode(c, &body), refuseRetry(c)); err != nil {
+	if err := cmp.Or(c.decode(&body), refuseRetry(c)); err != nil {
 		return nil, err
 	}
 	if body.Code == nil {
@@ -81,10 +81,7 @@ func (s *Server) runCode(c call) (any, error) {
 	return codeOf(c.container(), *body.Code, result), err
 }
 
-func (s *Server) interrupt(c call) (any, error) {
-	if err := s.decode(c, &struct{}{}); err != nil {
-		return nil, err
-	}
+func interrupt(c call, _ struct{}) (any, error) {
 	if err := c.account.Interrupt(c.r.Context(), c.container()); err != nil {
 		return nil, err
 	}

@@ -31,7 +31,7 @@ func commandOf(c call, r backend.CommandResult) *commandObject {
 	return o
 }
 
-func (s *Server) runCommand(c call) (any, error) {
+func (d *Dialect) runCommand(c call) (any, error) {
 	var body struct {
 		Command        string            `json:"command"`
 		Argv           []string          `json:"argv"`
@@ -42,7 +42,7 @@ func (s *Server) runCommand(c call) (any, error) {
 		Stream         bool              `json:"stream"`
 		Background     bool              `json:"background"`
 	}
-	switch err := cmp.Or(s.decode(c, &body), refuseRetry(c)); {
+	switch err := cmp.Or(c.decode(&body), refuseRetry(c)); {
 	case err != nil:
 		return nil, err
 	case (body.Command == "") == (len(body.Argv) == 0):
@@ -54,7 +54,7 @@ func (s *Server) runCommand(c call) (any, error) {
 	}
 	command := tenant.Command{Argv: body.Argv, Dir: body.Cwd, Env: body.Env, Stdin: body.Stdin, TimeoutSeconds: body.TimeoutSeconds, Background: body.Background}
 	if body.Stream {
-		return nil, s.streamCommand(c, command)
+		return nil, d.streamCommand(c, command)
 	}
 	result, err := c.account.RunCommand(c.r.Context(), c.container(), command)
 	return commandOf(c, result), err
@@ -77,24 +77,19 @@ type commandEvent struct {
 	Error   *errorObject   `json:"error,omitempty"`
 }
 
-// eventStream sends no header before its first event, so that a refusal still gets its status.
+// eventStream writes server-sent events. It sends no header before the first event, so that a refusal still gets its HTTP status.
 type eventStream struct {
 	w       http.ResponseWriter
 	started bool
-	// partial has, for stdout and stderr, the start of a character whose end is yet to come.
+	// partial holds, for stdout and stderr, the first bytes of a UTF-8 character that the next chunk will complete.
 	partial map[string][]byte
 }
 
 func (e *eventStream) send(event commandEvent) error {
-	if !e.started {
-		e.started = true
-		e.w.Header().Set("Content-Type", "text/event-stream")
-	}
-	data, err := json.Marshal(event)
-	if err == nil {
-		_, err = fmt.Fprintf(e.w, "event: %s\ndata: %s\n\n", event.Type, data)
-	}
-	if err != nil {
+	e.started = true
+	e.w.Header().Set("Content-Type", "text/event-stream")
+	data, _ := json.Marshal(event) // These types always encode.
+	if _, err := fmt.Fprintf(e.w, "event: %s\ndata: %s\n\n", event.Type, data); err != nil {
 		return err
 	}
 	return http.NewResponseController(e.w).Flush()
@@ -112,20 +107,21 @@ func (e *eventStream) output(chunk backend.Chunk) error {
 			whole = i
 		}
 	}
-	if e.partial[name] = data[whole:]; whole == 0 {
+	e.partial[name] = data[whole:]
+	if whole == 0 {
 		return nil
 	}
 	return e.send(commandEvent{Type: name, Text: string(data[:whole])})
 }
 
-func (s *Server) streamCommand(c call, command tenant.Command) error {
+func (d *Dialect) streamCommand(c call, command tenant.Command) error {
 	events := &eventStream{w: c.w, partial: map[string][]byte{}}
 	command.Stream = events.output
 	result, err := c.account.RunCommand(c.r.Context(), c.container(), command)
 	if err != nil && !events.started {
 		return err
 	}
-	// From here on, a failure to send means that the client has gone.
+	// From here on, a send fails only if the client has disconnected.
 	for name, rest := range events.partial {
 		if len(rest) > 0 {
 			_ = events.send(commandEvent{Type: name, Text: string(rest)})
@@ -133,7 +129,7 @@ func (s *Server) streamCommand(c call, command tenant.Command) error {
 	}
 	last := commandEvent{Type: "exit", Command: commandOf(c, result)}
 	if err != nil {
-		_, object := s.explain(c, err)
+		_, object := d.describeError(c.w, c.r, err)
 		last = commandEvent{Type: "error", Error: &object}
 	}
 	_ = events.send(last)

@@ -12,7 +12,7 @@ import (
 
 const (
 	expiryAnchor = "last_active_at"
-	// maxMinutes is a century, which a time.Duration can hold.
+	// maxMinutes is a century, which still fits in a time.Duration.
 	maxMinutes = 100 * 365 * 24 * 60
 )
 
@@ -48,16 +48,14 @@ type containerObject struct {
 	IdleSuspend   string         `json:"idle_suspend,omitempty"`
 	ParentID      string         `json:"parent_id,omitempty"`
 
-	created time.Time
+	position
 }
-
-func (o containerObject) position() position { return position{o.created, o.ID} }
 
 func containerOf(box backend.Sandbox) containerObject {
 	o := containerObject{
 		ID: box.ID, Object: "container", Name: box.Name, Status: string(box.Status), CreatedAt: box.Created.Unix(),
 		LastActiveAt: box.LastActive.Unix(), Image: box.Image, Template: box.Template, Policy: box.Network.Policy,
-		ParentID: box.Parent, created: box.Created,
+		ParentID: box.Parent, position: position{box.Created, box.ID},
 	}
 	if !box.Restarted.IsZero() {
 		o.RestartedAt = box.Restarted.Unix()
@@ -117,7 +115,8 @@ func (b createBody) request() (tenant.Request, error) {
 		return r, invalid("memory_limit", "is %.40q, but must be a size such as 1g, 4g or 512m", b.MemoryLimit)
 	}
 	if b.IdleSuspend != "" {
-		if r.IdleSuspend = new(settings.Duration); r.IdleSuspend.UnmarshalText([]byte(b.IdleSuspend)) != nil {
+		r.IdleSuspend = new(settings.Duration)
+		if r.IdleSuspend.UnmarshalText([]byte(b.IdleSuspend)) != nil {
 			return r, invalid("idle_suspend", "is %.40q, but must be off, or a second or more, such as 90s or 5m", b.IdleSuspend)
 		}
 	}
@@ -145,11 +144,7 @@ func (b createBody) request() (tenant.Request, error) {
 	return r, nil
 }
 
-func (s *Server) createContainer(c call) (any, error) {
-	var body createBody
-	if err := s.decode(c, &body); err != nil {
-		return nil, err
-	}
+func createContainer(c call, body createBody) (any, error) {
 	request, err := body.request()
 	if err != nil {
 		return nil, err
@@ -157,7 +152,7 @@ func (s *Server) createContainer(c call) (any, error) {
 	return containerResult(c.account.Create(c.r.Context(), request))
 }
 
-func (s *Server) listContainers(c call) (any, error) {
+func (d *Dialect) listContainers(c call) (any, error) {
 	query, err := readPageQuery(c, "name")
 	if err != nil {
 		return nil, err
@@ -173,10 +168,10 @@ func (s *Server) listContainers(c call) (any, error) {
 			objects = append(objects, containerOf(box))
 		}
 	}
-	if objects, err = remaining(c, &s.cursors, query, objects); err != nil {
+	if objects, err = remaining(c, d.cursors, query, objects); err != nil {
 		return nil, err
 	}
-	return firstPage(c, &s.cursors, query, objects), nil
+	return firstPage(c, d.cursors, query, objects), nil
 }
 
 func getContainer(c call) (any, error) {
@@ -187,13 +182,11 @@ func deleteContainer(c call) (any, error) {
 	return deletedObject{c.container(), "container.deleted", true}, c.account.Delete(c.r.Context(), c.container())
 }
 
-func (s *Server) suspend(c call) (any, error) {
-	var body struct {
-		Until *int64 `json:"until"`
-	}
-	if err := s.decode(c, &body); err != nil {
-		return nil, err
-	}
+type suspendBody struct {
+	Until *int64 `json:"until"`
+}
+
+func suspend(c call, body suspendBody) (any, error) {
 	var until time.Time
 	if body.Until != nil {
 		if now := time.Now().Unix(); *body.Until <= now || *body.Until > now+maxMinutes*60 {
@@ -204,19 +197,14 @@ func (s *Server) suspend(c call) (any, error) {
 	return containerResult(c.account.Suspend(c.r.Context(), c.container(), until))
 }
 
-func (s *Server) resume(c call) (any, error) {
-	if err := s.decode(c, &struct{}{}); err != nil {
-		return nil, err
-	}
+func resume(c call, _ struct{}) (any, error) {
 	return containerResult(c.account.Resume(c.r.Context(), c.container()))
 }
 
-func (s *Server) fork(c call) (any, error) {
-	var body struct {
-		Name string `json:"name"`
-	}
-	if err := s.decode(c, &body); err != nil {
-		return nil, err
-	}
+type forkBody struct {
+	Name string `json:"name"`
+}
+
+func fork(c call, body forkBody) (any, error) {
 	return containerResult(c.account.Fork(c.r.Context(), c.container(), body.Name))
 }

@@ -1,6 +1,7 @@
 package openai
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -12,21 +13,21 @@ import (
 )
 
 var (
-	errMethod      = errors.New("method not allowed")
+	// ErrMethod means that a route exists, but not for the request's method.
+	ErrMethod      = errors.New("method not allowed")
 	errUnsupported = errors.New("not supported")
-	errStalled     = errors.New("the request's body stopped coming")
 )
 
-// The first that matches counts, so the causes of a failed upload come before the failure.
+// errorKinds maps errors to responses. The first match wins, so the causes of a failed upload come before the failure itself.
 var errorKinds = []struct {
 	is     error
 	status int
 	code   string
 }{
 	{tenant.ErrTooLarge, http.StatusRequestEntityTooLarge, "too_large"},
-	{errStalled, http.StatusRequestTimeout, "request_timeout"},
+	{tenant.ErrStalled, http.StatusRequestTimeout, "request_timeout"},
 	{errUnsupported, http.StatusBadRequest, "unsupported_parameter"},
-	{errMethod, http.StatusMethodNotAllowed, "method_not_allowed"},
+	{ErrMethod, http.StatusMethodNotAllowed, "method_not_allowed"},
 	{tokens.ErrUnknown, http.StatusUnauthorized, "invalid_api_key"},
 	{tenant.ErrPayment, http.StatusPaymentRequired, "payment_required"},
 	{tenant.ErrBilling, http.StatusServiceUnavailable, "billing_unavailable"},
@@ -42,7 +43,7 @@ var errorKinds = []struct {
 	{backend.ErrSandbox, http.StatusBadGateway, "sandbox_failed"},
 }
 
-// errorObject is OpenAI's.
+// errorObject is OpenAI's error format.
 type errorObject struct {
 	Message string  `json:"message"`
 	Type    string  `json:"type"`
@@ -50,7 +51,7 @@ type errorObject struct {
 	Code    string  `json:"code"`
 }
 
-// paramError names the field that is to blame.
+// paramError names the request field that caused an error.
 type paramError struct {
 	param string
 	error
@@ -59,17 +60,17 @@ type paramError struct {
 func (e paramError) Unwrap() error { return e.error }
 
 func invalid(param, format string, args ...any) error {
-	return paramError{param, tenant.Invalid("%s %s", param, fmt.Sprintf(format, args...))}
+	return paramError{param, backend.Invalid("%s %s", param, fmt.Sprintf(format, args...))}
 }
 
 func unsupported(param, instead string) error {
 	return paramError{param, fmt.Errorf("%s is %w by this server: %s", param, errUnsupported, instead)}
 }
 
-// explain turns an error into an answer. A failure of the node is logged, and the caller is told only where to find it.
-func (s *Server) explain(c call, err error) (int, errorObject) {
-	if isRevoked(c.r.Context()) {
-		err = errRevoked
+// describeError returns the status and body for an error. An internal error is logged, and the caller gets only the request's ID.
+func (d *Dialect) describeError(w http.ResponseWriter, r *http.Request, err error) (int, errorObject) {
+	if errors.Is(context.Cause(r.Context()), tokens.ErrRevoked) {
+		err = tokens.ErrRevoked
 	}
 	for _, kind := range errorKinds {
 		if !errors.Is(err, kind.is) {
@@ -87,25 +88,26 @@ func (s *Server) explain(c call, err error) (int, errorObject) {
 		}
 		return kind.status, object
 	}
-	id := c.w.Header().Get("X-Request-Id")
-	if c.r.Context().Err() == nil {
-		s.gate.Log.Error("a request failed", "id", id, "method", c.r.Method, "path", c.r.URL.Path, "error", err)
+	id := w.Header().Get("X-Request-Id")
+	if r.Context().Err() == nil {
+		d.gate.Log.Error("a request failed", "id", id, "method", r.Method, "path", r.URL.Path, "error", err)
 	}
 	return http.StatusInternalServerError, errorObject{Message: "the server failed; its log has the reason, under " + id, Type: "server_error", Code: "internal_error"}
 }
 
-func (s *Server) fail(c call, err error) {
-	status, object := s.explain(c, err)
+// WriteError sends an error in OpenAI's format.
+func (d *Dialect) WriteError(w http.ResponseWriter, r *http.Request, err error) {
+	status, object := d.describeError(w, r, err)
 	if status == http.StatusUnauthorized {
-		c.w.Header().Set("WWW-Authenticate", "Bearer")
+		w.Header().Set("WWW-Authenticate", "Bearer")
 	}
 	if status != http.StatusServiceUnavailable {
-		c.w.Header().Set("X-Should-Retry", "false") // OpenAI's clients would run the code again.
+		w.Header().Set("X-Should-Retry", "false") // Otherwise OpenAI's clients would run the code again.
 	}
-	if c.r.ContentLength != 0 {
-		c.w.Header().Set("Connection", "close") // Or the answer would wait for the rest of the body.
+	if r.ContentLength != 0 {
+		w.Header().Set("Connection", "close") // Otherwise the response would wait for the rest of the body.
 	}
-	writeJSON(c.w, status, map[string]errorObject{"error": object})
+	writeJSON(w, status, map[string]errorObject{"error": object})
 }
 
 func writeJSON(w http.ResponseWriter, status int, value any) {
@@ -113,5 +115,5 @@ func writeJSON(w http.ResponseWriter, status int, value any) {
 	w.WriteHeader(status)
 	encoder := json.NewEncoder(w)
 	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(value) // The client has gone.
+	_ = encoder.Encode(value) // A write fails only if the client has disconnected.
 }

@@ -14,8 +14,29 @@ import (
 	"github.com/agentvm/agentvm/internal/api/backend"
 )
 
-// formOverhead is what an upload's body may have besides the file.
-const formOverhead = 8 << 10
+const (
+	// formOverhead is the room in an upload's body for the multipart headers.
+	formOverhead = 8 << 10
+	// listingTTL is how long after one page the next page may come from the same listing.
+	listingTTL = time.Minute
+	// maxListingBytes bounds the memory of all cached listings together.
+	maxListingBytes = 64 << 20
+)
+
+// listing holds the sorted files that follow a page. A sandbox can only list all its files at once, so without this cache
+// each page would cost as much as the whole list.
+type listing struct {
+	rest      []fileObject
+	truncated bool
+	// bytes is the size of the whole listing, all of which rest keeps in memory.
+	bytes int
+}
+
+// listingKey identifies the request for the next page.
+type listingKey struct {
+	after     cursor
+	direction int
+}
 
 type fileObject struct {
 	ID          string `json:"id"`
@@ -26,13 +47,11 @@ type fileObject struct {
 	CreatedAt   int64  `json:"created_at"`
 	Source      string `json:"source"`
 
-	modified time.Time
+	position
 }
 
-func (o fileObject) position() position { return position{o.modified, o.ID} }
-
 func fileOf(container string, f backend.File) fileObject {
-	return fileObject{f.ID, "container.file", container, f.Path, f.Size, f.Modified.Unix(), string(f.Source), f.Modified}
+	return fileObject{f.ID, "container.file", container, f.Path, f.Size, f.Modified.Unix(), string(f.Source), position{f.Modified, f.ID}}
 }
 
 func filesOf(container string, files []backend.File) []fileObject {
@@ -43,7 +62,7 @@ func filesOf(container string, files []backend.File) []fileObject {
 	return objects
 }
 
-// wrongPart refuses a field of an upload other than its one file.
+// wrongPart is the error for an upload that is not exactly one file.
 func wrongPart(name string) error {
 	if name == "file_id" {
 		return unsupported(name, "it has no Files API, so send the content as `file`")
@@ -51,33 +70,33 @@ func wrongPart(name string) error {
 	return invalid("file", "must be the only part of a multipart/form-data body, and have a file name")
 }
 
-// onlyPart is a form's part that fails at its end if another follows, so that nothing is written.
-type onlyPart struct {
+// solePart reads a form's first part. If another part follows, it fails in place of io.EOF, so that the file is not written.
+type solePart struct {
 	part *multipart.Part
 	form *multipart.Reader
 	err  error
 }
 
-func (p *onlyPart) Read(b []byte) (int, error) {
+func (p *solePart) Read(b []byte) (int, error) {
 	if p.err != nil {
 		return 0, p.err
 	}
 	n, err := p.part.Read(b)
+	var next *multipart.Part
 	if err == io.EOF {
-		var next *multipart.Part
-		if next, err = p.form.NextPart(); err == nil {
-			p.err = wrongPart(next.FormName())
-			return n, p.err
-		}
+		next, err = p.form.NextPart()
 	}
-	if p.err = err; err != nil && err != io.EOF {
+	p.err = err
+	if next != nil {
+		p.err = wrongPart(next.FormName())
+	} else if err != nil && err != io.EOF {
 		p.err = bodyError(err)
 	}
 	return n, p.err
 }
 
-func (s *Server) createFile(c call) (any, error) {
-	form, err := s.openForm(c)
+func createFile(c call) (any, error) {
+	form, err := openForm(c)
 	if err != nil {
 		return nil, err
 	}
@@ -93,50 +112,51 @@ func (s *Server) createFile(c call) (any, error) {
 		return nil, wrongPart(part.FormName())
 	}
 	name := disposition["filename"]
-	if name == "anonymous_file" || name == "upload" { // OpenAI's clients give these to all content that has no name.
+	if name == "anonymous_file" || name == "upload" { // OpenAI's clients use these names for all unnamed content.
 		name += "-" + strings.ToLower(rand.Text()[:10])
 	}
-	file, err := c.account.WriteFile(c.r.Context(), c.container(), name, &onlyPart{part: part, form: form})
+	file, err := c.account.WriteFile(c.r.Context(), c.container(), name, &solePart{part: part, form: form})
 	return fileOf(c.container(), file), err
 }
 
-func (s *Server) openForm(c call) (*multipart.Reader, error) {
+func openForm(c call) (*multipart.Reader, error) {
 	mediaType, parameters, _ := mime.ParseMediaType(c.r.Header.Get("Content-Type"))
 	if mediaType != "multipart/form-data" {
 		var body struct {
 			FileID *string `json:"file_id"`
 		}
-		if s.decode(c, &body) == nil && body.FileID != nil {
+		if c.decode(&body) == nil && body.FileID != nil {
 			return nil, wrongPart("file_id")
 		}
 		return nil, wrongPart("")
 	}
-	if limitBody(c, s.gate.Settings.Limits.File+formOverhead) != nil {
-		return nil, s.gate.FileTooLarge()
+	if c.limitBody(c.limits().File+formOverhead) != nil {
+		return nil, c.account.Gate.FileTooLarge()
 	}
 	return multipart.NewReader(c.r.Body, parameters["boundary"]), nil
 }
 
-func (s *Server) listFiles(c call) (any, error) {
+func (d *Dialect) listFiles(c call) (any, error) {
 	query, err := readPageQuery(c)
 	if err != nil {
 		return nil, err
 	}
-	l, err := s.remainingFiles(c, query)
+	l, err := d.remainingFiles(c, query)
 	if err != nil {
 		return nil, err
 	}
-	p := firstPage(c, &s.cursors, query, l.rest)
-	if p.Truncated = l.truncated; p.HasMore {
+	p := firstPage(c, d.cursors, query, l.rest)
+	p.Truncated = l.truncated
+	if p.HasMore {
 		l.rest = l.rest[len(p.Data):]
-		s.listings.keep(listingKey{cursorKey(c, *p.LastID), query.direction}, l)
+		d.listings.put(listingKey{c.cursor(*p.LastID), query.direction}, l, l.bytes)
 	}
 	return p, nil
 }
 
-// remainingFiles asks the sandbox, unless the page before has left its listing.
-func (s *Server) remainingFiles(c call, query pageQuery) (l listing, err error) {
-	if l, ok := s.listings.take(listingKey{cursorKey(c, query.after), query.direction}); ok {
+// remainingFiles uses the previous page's listing if it is cached, but only once: a repeated request asks the sandbox again.
+func (d *Dialect) remainingFiles(c call, query pageQuery) (l listing, err error) {
+	if l, ok := d.listings.get(listingKey{c.cursor(query.after), query.direction}, true); ok {
 		return l, c.account.Touch(c.r.Context(), c.container())
 	}
 	files, truncated, err := c.account.ListFiles(c.r.Context(), c.container(), "")
@@ -144,35 +164,37 @@ func (s *Server) remainingFiles(c call, query pageQuery) (l listing, err error) 
 		return l, err
 	}
 	all := filesOf(c.container(), files)
-	l.truncated, l.bytes = truncated, sizeOf(all)
-	l.rest, err = remaining(c, &s.cursors, query, all)
+	const overhead = 192
+	for _, f := range all {
+		l.bytes += overhead + len(f.ID) + len(f.Path)
+	}
+	l.truncated = truncated
+	l.rest, err = remaining(c, d.cursors, query, all)
 	return l, err
 }
 
-func getFile(c call) (any, error) {
-	name, err := backend.FilePath(c.r.PathValue("file_id"))
-	if err != nil {
-		return nil, err
-	}
+// withPath decodes the route's file ID for a handler.
+func withPath(handle func(c call, name string) (any, error)) Handler {
+	return serve(func(c call) (any, error) {
+		name, err := backend.FilePath(c.r.PathValue("file_id"))
+		if err != nil {
+			return nil, err
+		}
+		return handle(c, name)
+	})
+}
+
+func getFile(c call, name string) (any, error) {
 	file, err := c.account.StatFile(c.r.Context(), c.container(), name)
 	return fileOf(c.container(), file), err
 }
 
-func deleteFile(c call) (any, error) {
-	id := c.r.PathValue("file_id")
-	name, err := backend.FilePath(id)
-	if err != nil {
-		return nil, err
-	}
-	return deletedObject{id, "container.file.deleted", true}, c.account.DeleteFile(c.r.Context(), c.container(), name)
+func deleteFile(c call, name string) (any, error) {
+	return deletedObject{backend.FileID(name), "container.file.deleted", true}, c.account.DeleteFile(c.r.Context(), c.container(), name)
 }
 
-// getFileContent sends a download, which no browser shows as a page of the API's origin.
-func getFileContent(c call) (any, error) {
-	name, err := backend.FilePath(c.r.PathValue("file_id"))
-	if err != nil {
-		return nil, err
-	}
+// getFileContent sends the file as an attachment, so that no browser renders it as a page on the API's origin.
+func getFileContent(c call, name string) (any, error) {
 	return nil, c.account.ReadFile(c.r.Context(), c.container(), name, func(file backend.File, content io.Reader) error {
 		header := c.w.Header()
 		header.Set("Content-Type", "application/octet-stream")
@@ -180,7 +202,7 @@ func getFileContent(c call) (any, error) {
 		header.Set("Content-Security-Policy", "sandbox; default-src 'none'")
 		header.Set("Content-Length", strconv.FormatInt(file.Size, 10))
 		if _, err := io.Copy(c.w, content); err != nil {
-			panic(http.ErrAbortHandler) // It is too late for a status, and a part must not pass for the whole.
+			panic(http.ErrAbortHandler) // The status has been sent, and a partial file must not look complete.
 		}
 		return nil
 	})

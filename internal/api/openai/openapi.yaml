@@ -7,8 +7,8 @@ info:
     official clients. The rest run code and commands in those containers. Times are Unix seconds. A request with an
     unknown field is refused, as is a list with an unknown parameter. A field that is null counts as absent.
 
-    A container that has lost its VM is `stopped`, and boots again on its disk at the next request that needs it. Its earlier
-    processes are then gone. The answers to such requests have the header `X-Sandbox-Restarted-At`, with the time of the boot,
+    A container that has lost its VM is `stopped`, and reboots from its disk at the next request that needs the VM. Its earlier
+    processes are then gone. Responses to such requests carry the header `X-Sandbox-Restarted-At`, with the time of the boot,
     up to and including the first result of code or of a command, in which `restarted` is true.
 servers:
   - url: /v1
@@ -37,7 +37,7 @@ paths:
         - $ref: "#/components/parameters/limit"
         - $ref: "#/components/parameters/order"
         - $ref: "#/components/parameters/after"
-        - {name: name, in: query, description: Only those with this name, schema: {type: string}}
+        - {name: name, in: query, description: List only the containers with this name, schema: {type: string}}
       responses:
         "200":
           description: A page
@@ -48,7 +48,7 @@ paths:
     get:
       operationId: getContainer
       tags: [openai]
-      summary: Get a container, without waking it or putting off its expiry
+      summary: Get a container, without waking it or delaying its expiry
       responses:
         "200": {$ref: "#/components/responses/Container"}
         default: {$ref: "#/components/responses/Error"}
@@ -66,8 +66,8 @@ paths:
       tags: [openai]
       summary: Upload a file to /mnt/data
       description: |
-        The part's file name is the path below /mnt/data, and may have directories. A file that is there is replaced.
-        OpenAI's `file_id` is refused, since there is no Files API to take it from.
+        The part's file name is the path below /mnt/data, and may include directories. An existing file is replaced.
+        OpenAI's `file_id` is refused, because this server has no Files API.
       requestBody:
         required: true
         content:
@@ -83,7 +83,7 @@ paths:
       operationId: listFiles
       tags: [openai]
       summary: List the regular files below /mnt/data, except in directories whose names start with a dot
-      description: A page that is fetched within a minute of the one before continues the same listing.
+      description: A page that is fetched within a minute of the previous page comes from the same listing, and does not show later changes.
       parameters:
         - $ref: "#/components/parameters/limit"
         - $ref: "#/components/parameters/order"
@@ -127,7 +127,7 @@ paths:
       operationId: runCode
       tags: [agentvm]
       summary: Run Python on the container's Jupyter kernel
-      description: Runs take turns. An exception, an interrupt or a timeout is a result, and keeps the variables.
+      description: A run waits for any earlier run to finish. An exception, an interrupt or a timeout gives status 200, and the variables are kept.
       requestBody:
         required: true
         content:
@@ -141,7 +141,7 @@ paths:
                 timeout_seconds: {$ref: "#/components/schemas/Timeout"}
       responses:
         "200":
-          description: What the run gave
+          description: The result of the run
           headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
           content: {application/json: {schema: {$ref: "#/components/schemas/CodeRun"}}}
         default: {$ref: "#/components/responses/Error"}
@@ -150,7 +150,7 @@ paths:
     post:
       operationId: interruptCode
       tags: [agentvm]
-      summary: Raise KeyboardInterrupt in the code that is running, if any is
+      summary: Raise KeyboardInterrupt in any code that is running
       responses:
         "200": {$ref: "#/components/responses/Container"}
         default: {$ref: "#/components/responses/Error"}
@@ -160,13 +160,13 @@ paths:
       operationId: runCommand
       tags: [agentvm]
       summary: Run a command
-      description: Unless it is in the background, the command is killed if the client goes away.
+      description: The command is killed if the client disconnects, unless it is a background command.
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/RunCommand"}}}
       responses:
         "200":
-          description: The command, or with `stream` server-sent events whose data are each a CommandEvent
+          description: The command's result. With `stream`, server-sent events, each with a CommandEvent as its data.
           headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
           content:
             application/json: {schema: {$ref: "#/components/schemas/Command"}}
@@ -186,7 +186,7 @@ paths:
     delete:
       operationId: killCommand
       tags: [agentvm]
-      summary: Kill a background command, and all that it started
+      summary: Kill a background command and every process that it started
       responses:
         "200": {$ref: "#/components/responses/Command"}
         default: {$ref: "#/components/responses/Error"}
@@ -197,12 +197,12 @@ paths:
       tags: [agentvm]
       summary: Open a terminal over WebSocket
       description: |
-        Binary messages are keys one way and the screen the other. The client's text messages are
-        `{"type":"resize","rows":50,"columns":132}` or `{"type":"input","text":"ls\n"}`. The server's only one is
+        Binary messages carry the client's input and the terminal's output. The client's text messages are
+        `{"type":"resize","rows":50,"columns":132}` or `{"type":"input","text":"ls\n"}`. The server's only text message is
         `{"type":"exit","exit_code":0}`, before it closes. A browser, which cannot set Authorization, offers the
         subprotocols `agentvm.terminal` and `bearer.TOKEN`.
       parameters:
-        - {name: command, in: query, description: "For /bin/sh -c; bash or sh by default", schema: {type: string}}
+        - {name: command, in: query, description: "A command to run with /bin/sh -c. The default is an interactive bash or sh.", schema: {type: string}}
         - {name: cwd, in: query, schema: {type: string}}
         - {name: rows, in: query, schema: {type: integer, minimum: 1, maximum: 65535, default: 24}}
         - {name: columns, in: query, schema: {type: integer, minimum: 1, maximum: 65535, default: 80}}
@@ -212,17 +212,17 @@ paths:
   /containers/{container_id}/ports/{port}/{path}:
     summary: An HTTP and WebSocket proxy to a port in the container
     description: |
-      Any method is passed on. The container never sees `Authorization` or `Cookie`; to send it those, use
+      Any method is passed on. The container never sees `Authorization` or `Cookie`; to send those headers, use
       `X-Sandbox-Authorization` and `X-Sandbox-Cookie`. Its `Set-Cookie` comes back as `X-Sandbox-Set-Cookie`, and a
-      `Location` that leads out of the port as `X-Sandbox-Location`. A browser gives its pages an origin of their own.
+      `Location` that points anywhere but this port as `X-Sandbox-Location`. In a browser, its pages get an opaque origin.
     parameters:
       - $ref: "#/components/parameters/container_id"
       - {name: port, in: path, required: true, schema: {type: integer, minimum: 1, maximum: 65535}}
-      - {name: path, in: path, required: true, description: "May be empty, or have slashes", schema: {type: string}}
+      - {name: path, in: path, required: true, description: "May be empty, or contain slashes", schema: {type: string}}
     get: &proxied
       tags: [agentvm]
       responses:
-        default: {description: "The container's answer, marked with `X-Sandbox-Response: true`, or else an Error"}
+        default: {description: "The container's response, marked with `X-Sandbox-Response: true`, or else an Error"}
     head: *proxied
     post: *proxied
     put: *proxied
@@ -234,17 +234,17 @@ paths:
     post:
       operationId: suspendContainer
       tags: [agentvm]
-      summary: Put the VM on disk until a request needs it
+      summary: Save the VM to disk until a request needs it
       description: |
-        Its memory then outlasts a reboot of the node. While a caller waits for code, a command, a transfer or a port's
-        answer, this is refused with 409.
+        The saved memory survives a reboot of the node. While a caller waits for code, a command, a file transfer or a port's
+        response, a suspend is refused with 409.
       requestBody:
         content:
           application/json:
             schema:
               type: object
               additionalProperties: false
-              properties: {until: {type: integer, format: int64, description: When it wakes by itself}}
+              properties: {until: {type: integer, format: int64, description: When to wake the container without a request}}
       responses:
         "200": {$ref: "#/components/responses/Container"}
         default: {$ref: "#/components/responses/Error"}
@@ -253,7 +253,7 @@ paths:
     post:
       operationId: resumeContainer
       tags: [agentvm]
-      summary: Wake a container, and put off its expiry
+      summary: Wake a container, and delay its expiry
       responses:
         "200": {$ref: "#/components/responses/Container"}
         default: {$ref: "#/components/responses/Error"}
@@ -262,14 +262,14 @@ paths:
     post:
       operationId: forkContainer
       tags: [agentvm]
-      summary: Make a container with a copy of this one's files, processes, variables and secrets
+      summary: Create a container with a copy of this container's files, processes, variables and secrets
       requestBody:
         content:
           application/json:
             schema:
               type: object
               additionalProperties: false
-              properties: {name: {type: string, description: "The parent's by default"}}
+              properties: {name: {type: string, description: "The default is the parent's name"}}
       responses:
         "200": {$ref: "#/components/responses/Container"}
         default: {$ref: "#/components/responses/Error"}
@@ -277,13 +277,13 @@ paths:
     get:
       operationId: getUsage
       tags: [agentvm]
-      summary: What the token's containers have used and cost, also those that are gone
+      summary: Get the usage and cost of the token's containers, including deleted containers
       parameters:
         - {name: since, in: query, description: The start of the month in UTC by default, schema: {type: integer, format: int64, minimum: 0}}
         - {name: until, in: query, description: Exclusive; now by default, schema: {type: integer, format: int64, minimum: 0}}
       responses:
         "200":
-          description: The sums
+          description: The total and each container's usage
           content: {application/json: {schema: {$ref: "#/components/schemas/Usage"}}}
         default: {$ref: "#/components/responses/Error"}
   /mcp:
@@ -292,12 +292,12 @@ paths:
       tags: [agentvm]
       summary: The Model Context Protocol, over streamable HTTP without sessions
       parameters:
-        - {name: sandbox, in: query, description: The name of the container for calls that give no ID, schema: {type: string, default: mcp}}
+        - {name: sandbox, in: query, description: The name of the default container for tool calls without a sandbox_id, schema: {type: string, default: mcp}}
       requestBody:
         required: true
         content: {application/json: {schema: {type: object}}}
       responses:
-        default: {description: "As the protocol says, or an Error"}
+        default: {description: "An MCP response, or an Error"}
   /openapi.yaml:
     get:
       operationId: getOpenAPI
@@ -311,7 +311,7 @@ paths:
 components:
   headers:
     RestartedAt:
-      description: When the container booted again and lost its processes. Any answer from a route that needs its VM may have this.
+      description: When the container rebooted and lost its processes. Any route that needs the VM may send this header.
       schema: {type: integer, format: int64}
   securitySchemes:
     token: {type: http, scheme: bearer, description: "From `agentvm token create`. The Unix socket needs none."}
@@ -325,7 +325,7 @@ components:
       schema: {type: string}
     limit: {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 100, default: 20}}
     order: {name: order, in: query, description: By `created_at`, schema: {type: string, enum: [asc, desc], default: desc}}
-    after: {name: after, in: query, description: The last ID of the page before, schema: {type: string}}
+    after: {name: after, in: query, description: The last ID of the previous page, schema: {type: string}}
   responses:
     Container:
       description: The container
@@ -340,7 +340,7 @@ components:
       headers: {X-Sandbox-Restarted-At: {$ref: "#/components/headers/RestartedAt"}}
       content: {application/json: {schema: {$ref: "#/components/schemas/Command"}}}
     Deleted:
-      description: It is gone
+      description: The container or file has been deleted
       content:
         application/json:
           schema:
@@ -385,7 +385,7 @@ components:
       type: number
       minimum: 0
       exclusiveMinimum: true
-      description: The operator sets the default (300) and the limit (3600). Neither applies in the background.
+      description: The operator sets the default (300) and the limit (3600). Neither applies to a background command.
     ExpiresAfter:
       type: object
       additionalProperties: false
@@ -403,7 +403,7 @@ components:
         memory_limit: {type: string, description: "OpenAI's 1g, 4g, 16g or 64g, or any other size, such as 512m"}
         network_policy:
           type: object
-          description: Without this or `policy`, the operator's default holds, which is no network unless it is changed.
+          description: Without this or `policy`, the operator's default policy applies. Unless the operator has changed it, it allows no traffic.
           additionalProperties: false
           required: [type]
           properties:
@@ -414,7 +414,7 @@ components:
               items: {type: string}
             domain_secrets:
               type: array
-              description: The variable `name` gets a placeholder, which becomes `value` in HTTPS requests to `domain`.
+              description: The environment variable `name` gets a placeholder, which is replaced with `value` in HTTPS requests to `domain`.
               items:
                 type: object
                 additionalProperties: false
@@ -422,10 +422,10 @@ components:
                 properties: {domain: {type: string}, name: {type: string}, value: {type: string}}
         file_ids: {type: array, maxItems: 0, items: {type: string}, description: Not supported}
         skills: {type: array, maxItems: 0, items: {type: object}, description: Not supported}
-        image: {type: string, description: "One of the operator's, by name"}
-        template: {type: string, description: "One of the operator's, in place of an image"}
-        policy: {type: string, description: "One of the operator's, with its credentials; `network_policy` narrows it"}
-        idle_suspend: {type: string, description: "Suspend after this long idle, such as `90s`, or `off`"}
+        image: {type: string, description: "The name of an image that the operator offers"}
+        template: {type: string, description: "The name of a template that the operator offers, in place of an image"}
+        policy: {type: string, description: "The name of a policy that the operator offers, with its credentials. `network_policy` narrows it."}
+        idle_suspend: {type: string, description: "How long the container may be idle before it is suspended, such as `90s`, or `off`"}
     Container:
       type: object
       additionalProperties: false
@@ -437,7 +437,7 @@ components:
         status: {type: string, enum: [running, suspended, stopped, expired]}
         created_at: {type: integer, format: int64}
         last_active_at: {type: integer, format: int64}
-        restarted_at: {type: integer, format: int64, description: "When it last booted again on its disk, and lost its processes"}
+        restarted_at: {type: integer, format: int64, description: "When the container last rebooted from its disk and lost its processes"}
         expires_after: {$ref: "#/components/schemas/ExpiresAfter"}
         memory_limit: {type: string}
         network_policy:
@@ -447,11 +447,11 @@ components:
           properties:
             type: {type: string, enum: [disabled, allowlist]}
             allowed_domains: {type: array, items: {type: string}}
-        image: {type: string, description: The reference}
+        image: {type: string, description: The image's reference}
         template: {type: string}
         policy: {type: string}
         idle_suspend: {type: string}
-        parent_id: {type: string, description: The container that this is a fork of}
+        parent_id: {type: string, description: The container from which this container was forked}
     ContainerList:
       type: object
       additionalProperties: false
@@ -487,7 +487,7 @@ components:
         truncated: {type: boolean, description: "There are more than the 10,000 files that can be listed"}
     CodeRun:
       type: object
-      description: OpenAI's `code_interpreter_call`, and from `outcome` on, its parts one by one.
+      description: OpenAI's `code_interpreter_call`. The fields from `outcome` on are extensions, which give each output separately.
       additionalProperties: false
       required: [id, type, container_id, code, status, outputs, outcome, stdout, stderr, result, error, files, truncated, restarted]
       properties:
@@ -521,15 +521,15 @@ components:
             name: {type: string}
             value: {type: string}
             traceback: {type: array, items: {type: string}}
-        files: {type: array, description: Those that the run made or changed, items: {$ref: "#/components/schemas/File"}}
+        files: {type: array, description: The files that the run created or changed, items: {$ref: "#/components/schemas/File"}}
         truncated: {type: boolean}
-        restarted: {type: boolean, description: "The kernel died or the container booted again, so earlier variables are gone"}
+        restarted: {type: boolean, description: "The kernel died or the container rebooted, so earlier variables are gone"}
     RunCommand:
       type: object
       description: Give either `command` or `argv`.
       additionalProperties: false
       properties:
-        command: {type: string, description: For /bin/sh -c}
+        command: {type: string, description: "A shell command, run with /bin/sh -c"}
         argv: {type: array, minItems: 1, items: {type: string}}
         cwd: {type: string, default: /mnt/data}
         env: {type: object, additionalProperties: {type: string}}
@@ -546,14 +546,14 @@ components:
         object: {type: string, enum: [container.command]}
         container_id: {type: string}
         status: {type: string, enum: [running, completed, timed_out, killed]}
-        exit_code: {type: integer, nullable: true, description: Null while it runs; 128 and the number after a signal}
+        exit_code: {type: integer, nullable: true, description: Null while the command runs; 128 plus the signal's number if a signal ended it}
         stdout: {type: string, description: Bytes that are not UTF-8 become U+FFFD}
         stderr: {type: string}
-        truncated: {type: boolean, description: Only the end of the output is here}
-        restarted: {type: boolean, description: "The container booted again before this request was served, so its earlier processes are gone"}
+        truncated: {type: boolean, description: Only the end of the output is included}
+        restarted: {type: boolean, description: "The container rebooted before this request was served, so its earlier processes are gone"}
     CommandEvent:
       type: object
-      description: The event's name is its `type`. The last is `exit`, with `command`, or `error`.
+      description: The event's name is its `type`. The last event is either `exit`, which carries `command`, or `error`.
       additionalProperties: false
       required: [type]
       properties:

@@ -4,11 +4,12 @@ import (
 	"cmp"
 	"crypto/sha256"
 	"slices"
-	"sync"
 	"time"
 )
 
-// page is OpenAI's list.
+const maxCursors = 8192
+
+// page is OpenAI's list format.
 type page[T any] struct {
 	Object    string  `json:"object"`
 	Data      []T     `json:"data"`
@@ -18,7 +19,7 @@ type page[T any] struct {
 	Truncated bool    `json:"truncated,omitempty"`
 }
 
-// position orders a list.
+// position is an item's sort key. Each type that can be listed embeds it.
 type position struct {
 	created time.Time
 	id      string
@@ -28,46 +29,24 @@ func (p position) compare(q position) int {
 	return cmp.Or(p.created.Compare(q.created), cmp.Compare(p.id, q.id))
 }
 
-type listed interface{ position() position }
+func (p position) sortKey() position { return p }
 
-// cursors remembers where recent pages ended, for the client that deletes each item as it lists them.
-type cursors struct {
-	mu       sync.Mutex
-	new, old map[[sha256.Size]byte]time.Time
-}
+// cursor identifies the last item of a page, within one token's list. It is a hash because a file's ID can be long.
+type cursor [sha256.Size]byte
 
-func cursorKey(c call, id string) [sha256.Size]byte {
+func (c call) cursor(id string) cursor {
 	return sha256.Sum256([]byte(c.account.Token + "/" + c.container() + "/" + id))
-}
-
-func (cs *cursors) keep(c call, p position) {
-	cs.mu.Lock()
-	defer cs.mu.Unlock()
-	if cs.new == nil || len(cs.new) >= 4096 {
-		cs.old, cs.new = cs.new, map[[sha256.Size]byte]time.Time{}
-	}
-	cs.new[cursorKey(c, p.id)] = p.created
-}
-
-func (cs *cursors) find(c call, id string) (position, bool) {
-	cs.mu.Lock()
-	defer cs.mu.Unlock()
-	created, ok := cs.new[cursorKey(c, id)]
-	if !ok {
-		created, ok = cs.old[cursorKey(c, id)]
-	}
-	return position{created, id}, ok
 }
 
 // pageQuery is the page that a request asks for.
 type pageQuery struct {
 	limit int
-	// direction is 1 for the oldest first, and otherwise -1.
+	// direction is 1 for oldest first, and -1 for newest first.
 	direction int
 	after     string
 }
 
-// readPageQuery refuses all but the parameters of paging and the list's filters.
+// readPageQuery accepts only the paging parameters and the given filters.
 func readPageQuery(c call, filters ...string) (pageQuery, error) {
 	query, err := readQuery(c, append(filters, "limit", "order", "after")...)
 	if err != nil {
@@ -84,29 +63,29 @@ func readPageQuery(c call, filters ...string) (pageQuery, error) {
 	return pageQuery{int(limit), direction, query.Get("after")}, nil
 }
 
-// remaining sorts the items, and leaves out those of earlier pages.
-func remaining[T listed](c call, cs *cursors, q pageQuery, items []T) ([]T, error) {
+// remaining sorts the items, and drops those that earlier pages have covered.
+func remaining[T interface{ sortKey() position }](c call, cursors *cache[cursor, position], q pageQuery, items []T) ([]T, error) {
 	if q.after != "" {
-		from, known := cs.find(c, q.after)
-		// Where the last page ended comes first, since a file moves when it is written.
-		if i := slices.IndexFunc(items, func(item T) bool { return item.position().id == q.after }); i >= 0 && !known {
-			from = items[i].position()
+		from, known := cursors.get(c.cursor(q.after), false)
+		// Prefer the remembered position to the item's current position, because a file moves in the order when it is written.
+		if i := slices.IndexFunc(items, func(item T) bool { return item.sortKey().id == q.after }); i >= 0 && !known {
+			from = items[i].sortKey()
 		} else if !known {
 			return nil, invalid("after", "is %.80q, which is not in this list", q.after)
 		}
-		items = slices.DeleteFunc(items, func(item T) bool { return q.direction*item.position().compare(from) <= 0 })
+		items = slices.DeleteFunc(items, func(item T) bool { return q.direction*item.sortKey().compare(from) <= 0 })
 	}
-	slices.SortFunc(items, func(a, b T) int { return q.direction * a.position().compare(b.position()) })
+	slices.SortFunc(items, func(a, b T) int { return q.direction * a.sortKey().compare(b.sortKey()) })
 	return items, nil
 }
 
 // firstPage cuts a page from the remaining items.
-func firstPage[T listed](c call, cs *cursors, q pageQuery, items []T) page[T] {
+func firstPage[T interface{ sortKey() position }](c call, cursors *cache[cursor, position], q pageQuery, items []T) page[T] {
 	p := page[T]{Object: "list", Data: append([]T{}, items[:min(len(items), q.limit)]...), HasMore: len(items) > q.limit}
 	if len(p.Data) > 0 {
-		last := p.Data[len(p.Data)-1].position()
-		p.FirstID, p.LastID = new(p.Data[0].position().id), &last.id
-		cs.keep(c, last)
+		last := p.Data[len(p.Data)-1].sortKey()
+		p.FirstID, p.LastID = new(p.Data[0].sortKey().id), &last.id
+		cursors.put(c.cursor(last.id), last, 1)
 	}
 	return p
 }

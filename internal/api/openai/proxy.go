@@ -20,18 +20,20 @@ import (
 	"github.com/agentvm/agentvm/internal/api/tenant"
 )
 
-// renamed starts the name of a header that is carried across, but must not take effect on the API's origin.
-const renamed = "X-Sandbox-"
+// sandboxPrefix is put before the name of a header that the proxy forwards, but that must not take effect on the API's origin.
+const sandboxPrefix = "X-Sandbox-"
 
-// Headers of a sandbox's answer that would speak for the whole origin, or to a proxy in front of it.
+// droppedPrefixes match the response headers that would affect the API's whole origin, or instruct a reverse proxy in front of
+// it.
 var droppedPrefixes = []string{
 	"Access-Control-", "Alt-Svc", "Clear-Site-Data", "Link", "Nel", "Refresh", "Report-To", "Reporting-Endpoints",
-	"Service-Worker-Allowed", "Strict-Transport-Security", "Set-Cookie", "X-Accel-", "X-Sendfile", renamed,
+	"Service-Worker-Allowed", "Strict-Transport-Security", "Set-Cookie", "X-Accel-", "X-Sendfile", sandboxPrefix,
 }
 
 type dialerKey struct{}
 
-// newPortTransport keeps connections by the sandbox's ID and port. They go soon, since they keep it from idling.
+// newPortTransport pools connections by sandbox ID and port. The idle timeout is short, because an open connection keeps a
+// sandbox from being suspended as idle.
 func newPortTransport() *http.Transport {
 	return &http.Transport{
 		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -47,25 +49,25 @@ func newPortTransport() *http.Transport {
 
 type dialError struct{ error }
 
-// portRequest is one request on its way to a port.
+// portRequest is a request that is being proxied to a sandbox's port.
 type portRequest struct {
 	// prefix is the route up to the port's number.
 	prefix, container, port string
 }
 
-func (s *Server) proxy(c call) (any, error) {
+func (d *Dialect) proxy(c call) (any, error) {
 	port, err := number("port", c.r.PathValue("port"), 0, 1, math.MaxUint16)
 	if err != nil {
 		return nil, err
 	}
-	if err := limitBody(c, s.gate.Settings.Limits.File); err != nil {
+	if err := c.limitBody(c.limits().File); err != nil {
 		return nil, err
 	}
 	p := portRequest{fmt.Sprintf("%s/containers/%s/ports/%d", Base, c.container(), port), c.container(), fmt.Sprint(port)}
 	upgrades := c.r.Header.Get("Upgrade") != ""
 	return nil, c.account.UsePort(c.r.Context(), c.container(), int(port), upgrades, func(ctx context.Context, dial tenant.Dialer) (failure error) {
 		proxy := httputil.ReverseProxy{
-			Transport: s.ports, Rewrite: p.rewrite, FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0),
+			Transport: d.ports, Rewrite: p.rewrite, FlushInterval: -1, ErrorLog: slog.NewLogLogger(slog.DiscardHandler, 0),
 			ModifyResponse: func(response *http.Response) error {
 				p.confine(response)
 				return nil
@@ -77,21 +79,21 @@ func (s *Server) proxy(c call) (any, error) {
 	})
 }
 
-// portWriter carries a port's answer to the client.
+// portWriter writes a port's response to the client.
 type portWriter struct {
 	http.ResponseWriter
 	ctx context.Context
 }
 
-// WriteHeader drops interim answers, whose headers confine does not see.
+// WriteHeader drops 1xx responses, because confine does not see their headers.
 func (w portWriter) WriteHeader(status int) {
 	if status >= http.StatusOK {
 		w.ResponseWriter.WriteHeader(status)
 	}
 }
 
-// Hijack hangs up on the client when the request is cut short. ReverseProxy closes only the port's side, and would go
-// on waiting for a client that neither reads nor closes.
+// Hijack arranges to close the client's connection when the request is cancelled. ReverseProxy closes only the port's side, and
+// would wait for ever for a client that neither reads nor closes.
 func (w portWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
 	if err == nil {
@@ -106,7 +108,7 @@ func portError(err error) error {
 	if dial, ok := errors.AsType[dialError](err); ok {
 		return dial.error
 	}
-	if _, over := errors.AsType[*http.MaxBytesError](err); over || errors.Is(err, errStalled) {
+	if _, over := errors.AsType[*http.MaxBytesError](err); over || errors.Is(err, tenant.ErrStalled) {
 		return bodyError(err)
 	}
 	return fmt.Errorf("%w in HTTP: %.200v", backend.ErrUnreachable, err)
@@ -118,19 +120,19 @@ func (p portRequest) rewrite(r *httputil.ProxyRequest) {
 	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", p.container+":"+p.port, r.In.URL.RawQuery
 	out.URL.Path = "/" + r.In.PathValue("path")
 	out.URL.RawPath = "/" + strings.SplitN(r.In.URL.EscapedPath(), "/", segmentsBefore+1)[segmentsBefore]
-	// Development servers answer only to their own name.
+	// Development servers often refuse any Host other than localhost.
 	out.Host = "localhost:" + p.port
 	if out.Header.Get("Origin") != "" {
 		out.Header.Set("Origin", "http://"+out.Host)
 	}
 	out.Header.Set("X-Forwarded-Prefix", p.prefix)
 	for _, name := range []string{"Authorization", "Cookie"} {
-		out.Header[name] = out.Header[renamed+name]
-		out.Header.Del(renamed + name)
+		out.Header[name] = out.Header[sandboxPrefix+name]
+		out.Header.Del(sandboxPrefix + name)
 	}
 }
 
-// confine keeps a sandbox's answer from acting as the API.
+// confine rewrites a sandbox's response so that it cannot act with the authority of the API's origin.
 func (p portRequest) confine(response *http.Response) {
 	header := response.Header
 	cookies, location := header["Set-Cookie"], header.Get("Location")
@@ -141,23 +143,23 @@ func (p portRequest) confine(response *http.Response) {
 			}
 		}
 	}
-	header[renamed+"Set-Cookie"] = cookies
-	header.Set(renamed+"Response", "true")
+	header[sandboxPrefix+"Set-Cookie"] = cookies
+	header.Set(sandboxPrefix+"Response", "true")
 	header.Set("Cache-Control", "no-store")
 	header.Set("X-Content-Type-Options", "nosniff")
 	// Without allow-same-origin, the page gets an origin that matches no other.
 	header.Add("Content-Security-Policy", "sandbox allow-scripts allow-forms")
 
-	// A client would follow a redirect to another route with its token.
+	// A client would send its token along when it followed a redirect to another of the API's routes.
 	header.Del("Location")
 	if inside, ok := p.within(response.Request.URL, location); ok {
 		header.Set("Location", inside)
 	} else if location != "" {
-		header.Set(renamed+"Location", location)
+		header.Set(sandboxPrefix+"Location", location)
 	}
 }
 
-// within returns the route of a location, if that is on the same port.
+// within translates a redirect's location to the proxy's route, if it points to the same port of the same sandbox.
 func (p portRequest) within(from *url.URL, location string) (string, bool) {
 	to, err := from.Parse(location)
 	if location == "" || err != nil || to.Scheme != "http" || to.Port() != p.port || to.Host != from.Host && !config.IsLoopback(to.Hostname()) {

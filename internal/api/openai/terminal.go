@@ -15,15 +15,16 @@ import (
 
 	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/api/tenant"
+	"github.com/agentvm/agentvm/internal/api/tokens"
 )
 
 const terminalProtocol = "agentvm.terminal"
 
 var errTerminalMessage = errors.New(`a text message must be JSON of type "input", or "resize" with rows and columns`)
 
-func (s *Server) openTerminal(c call) (any, error) {
+func openTerminal(c call) (any, error) {
 	if !strings.EqualFold(c.r.Header.Get("Upgrade"), "websocket") {
-		return nil, tenant.Invalid("a terminal needs a WebSocket")
+		return nil, backend.Invalid("a terminal needs a WebSocket")
 	}
 	query := c.r.URL.Query()
 	rows, badRows := number("rows", query.Get("rows"), 24, 1, math.MaxUint16)
@@ -36,13 +37,13 @@ func (s *Server) openTerminal(c call) (any, error) {
 		spec.Argv = tenant.Shell(command)
 	}
 	return nil, c.account.UseTerminal(c.r.Context(), c.container(), spec, func(ctx context.Context, terminal backend.Terminal) {
-		// checkOrigin has done what the library's check would.
+		// The server has already checked the origin.
 		conn, err := websocket.Accept(c.w, c.r, &websocket.AcceptOptions{Subprotocols: []string{terminalProtocol}, InsecureSkipVerify: true})
 		if err != nil {
-			return // Accept has answered.
+			return // Accept has written the error response.
 		}
-		conn.SetReadLimit(int64(s.gate.Settings.Limits.Body))
-		session := terminalSession{conn, terminal, time.Duration(s.gate.Settings.Limits.Stall)}
+		conn.SetReadLimit(int64(c.limits().Body))
+		session := terminalSession{conn, terminal, time.Duration(c.limits().Stall)}
 		session.run(ctx)
 	})
 }
@@ -54,11 +55,11 @@ type terminalSession struct {
 }
 
 func (t terminalSession) run(ctx context.Context) {
-	// The library drops the connection when a context ends, so it gets one that lasts until the reason is sent.
+	// The library drops the connection when a context ends, so its context must last until the close reason has been sent.
 	socketCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	ended := make(chan error, 3)
-	for _, pump := range []func(context.Context) error{t.screen, t.keys, t.ping} {
+	for _, pump := range []func(context.Context) error{t.copyOutput, t.copyInput, t.ping} {
 		go func() { ended <- pump(socketCtx) }()
 	}
 	var err error
@@ -70,8 +71,8 @@ func (t terminalSession) run(ctx context.Context) {
 	switch {
 	case errors.Is(context.Cause(ctx), tenant.ErrPayment):
 		status, reason = websocket.StatusPolicyViolation, tenant.ErrPayment.Error()
-	case isRevoked(ctx):
-		status, reason = websocket.StatusPolicyViolation, errRevoked.Error()
+	case errors.Is(context.Cause(ctx), tokens.ErrRevoked):
+		status, reason = websocket.StatusPolicyViolation, tokens.ErrRevoked.Error()
 	case ctx.Err() != nil:
 		status, reason = websocket.StatusGoingAway, "the server is stopping"
 	case err == nil:
@@ -88,8 +89,8 @@ func (t terminalSession) send(ctx context.Context, kind websocket.MessageType, d
 	return t.conn.Write(ctx, kind, data)
 }
 
-// screen returns nil once the program has ended.
-func (t terminalSession) screen(ctx context.Context) error {
+// copyOutput returns nil once the program has exited.
+func (t terminalSession) copyOutput(ctx context.Context) error {
 	buffer := make([]byte, 16<<10)
 	for {
 		n, err := t.terminal.Read(buffer)
@@ -106,8 +107,8 @@ func (t terminalSession) screen(ctx context.Context) error {
 	}
 }
 
-// keys ignores the terminal's errors: its program has ended then, and screen has the last of the output to send.
-func (t terminalSession) keys(ctx context.Context) error {
+// copyInput ignores the terminal's errors: they mean that the program has exited, and copyOutput must still send the last output.
+func (t terminalSession) copyInput(ctx context.Context) error {
 	for {
 		kind, data, err := t.conn.Read(ctx)
 		if err != nil {
@@ -132,7 +133,7 @@ func (t terminalSession) keys(ctx context.Context) error {
 	}
 }
 
-// ping finds a client that has vanished, whose terminal would keep the sandbox awake for ever.
+// ping detects a client that has vanished, whose terminal would otherwise keep the sandbox awake for ever.
 func (t terminalSession) ping(ctx context.Context) (err error) {
 	for err == nil {
 		select {

@@ -26,13 +26,13 @@ type usageObject struct {
 	Incomplete bool            `json:"incomplete,omitempty"`
 }
 
-func (s *Server) getUsage(c call) (any, error) {
-	const latest = 1 << 33 // in the year 2242, which a time in milliseconds is beyond
+func getUsage(c call) (any, error) {
+	const latest = 1 << 33 // the year 2242, so that a time in milliseconds is refused
 	query, err := readQuery(c, "since", "until")
 	if err != nil {
 		return nil, err
 	}
-	now, rates := time.Now().UTC(), s.gate.Settings.Rates
+	now, rates := time.Now().UTC(), c.account.Gate.Settings.Rates
 	since, badSince := number("since", query.Get("since"), time.Date(now.Year(), now.Month(), 1, 0, 0, 0, 0, time.UTC).Unix(), 0, latest)
 	until, badUntil := number("until", query.Get("until"), now.Unix()+1, 0, latest)
 	if err := cmp.Or(badSince, badUntil); err != nil {

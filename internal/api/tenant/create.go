@@ -12,13 +12,12 @@ import (
 	"unicode/utf8"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
-	"github.com/agentvm/agentvm/internal/api/billing"
 	"github.com/agentvm/agentvm/internal/api/config"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// Request is a caller's wish for a sandbox. What is zero gets the operator's default.
+// Request describes the sandbox that a caller wants. A zero field gets the operator's default.
 type Request struct {
 	Name string
 	// Image, Template and Policy are names from the settings.
@@ -26,7 +25,7 @@ type Request struct {
 	Memory                  settings.Size
 	ExpiresAfter            time.Duration
 	IdleSuspend             *settings.Duration
-	// Offline allows nothing. Otherwise, Domains narrows the policy unless it is empty.
+	// Offline blocks all traffic. Otherwise Domains, if it is not empty, narrows the policy.
 	Offline bool
 	Domains []string
 	Secrets []backend.Secret
@@ -39,30 +38,24 @@ func (a *Account) Create(ctx context.Context, r Request) (backend.Sandbox, error
 		return backend.Sandbox{}, err
 	}
 	return a.add(ctx, backend.Sandbox{Spec: spec}, func(ctx context.Context) (backend.Sandbox, error) {
-		return a.gate.service.Create(ctx, spec)
+		return a.Gate.service.Create(ctx, spec)
 	})
 }
 
-// Fork copies a sandbox. Without a name, the copy has its parent's.
+// Fork copies a sandbox. If name is empty, the copy gets its parent's name.
 func (a *Account) Fork(ctx context.Context, id, name string) (backend.Sandbox, error) {
 	parent, err := a.Get(ctx, id)
-	if err == nil {
-		err = checkName(cmp.Or(name, parent.Name))
-	}
-	if err == nil {
-		err = a.mayFork(parent)
-	}
-	if err != nil {
+	if err := cmp.Or(err, checkName(cmp.Or(name, parent.Name)), a.mayFork(parent)); err != nil {
 		return backend.Sandbox{}, err
 	}
 	return a.add(ctx, backend.Sandbox{Spec: parent.Spec, Parent: id}, func(ctx context.Context) (backend.Sandbox, error) {
-		return a.gate.service.Fork(ctx, a.ref(id), backend.ForkSpec{Name: name})
+		return a.Gate.service.Fork(ctx, a.ref(id), backend.ForkSpec{Name: name})
 	})
 }
 
-// mayFork refuses a copy of what the operator has withdrawn since the parent was made.
+// mayFork refuses to copy a sandbox whose policy, template or memory limit the operator no longer offers.
 func (a *Account) mayFork(parent backend.Sandbox) error {
-	s := a.gate.Settings
+	s := a.Gate.Settings
 	if !parent.Network.Disabled && parent.Network.Widest != s.WidestPolicy || parent.Memory > int64(s.Limits.Memory) ||
 		parent.Template != "" && !slices.Contains(a.grant.Templates, parent.Template) {
 		return fmt.Errorf("%w: the server's widest policy, templates or limit on memory have changed since this sandbox was made", backend.ErrForbidden)
@@ -70,9 +63,9 @@ func (a *Account) mayFork(parent backend.Sandbox) error {
 	return a.mayUsePolicy(parent.Network.Policy)
 }
 
-// Named returns the newest sandbox of a name that has not expired, and makes one if there is none.
+// Named returns the newest unexpired sandbox with a name, and creates the sandbox if there is none.
 func (a *Account) Named(ctx context.Context, name string) (box backend.Sandbox, made bool, err error) {
-	unlock, err := a.turn(ctx, a.naming, "named")
+	unlock, err := a.queueForLock(ctx, a.naming, "named")
 	if err != nil {
 		return box, false, err
 	}
@@ -91,13 +84,13 @@ func (a *Account) Named(ctx context.Context, name string) (box backend.Sandbox, 
 }
 
 func (a *Account) add(ctx context.Context, wanted backend.Sandbox, create func(context.Context) (backend.Sandbox, error)) (backend.Sandbox, error) {
-	return awakeFor(ctx, a, func(ctx context.Context) (none backend.Sandbox, err error) {
+	return billableResult(ctx, a, 0, func(ctx context.Context) (none backend.Sandbox, err error) {
 		release, err := a.reserve(ctx, wanted.Memory)
 		if err != nil {
 			return none, err
 		}
 		defer release()
-		if err := a.mayCreate(ctx, billing.Event{Type: billing.Create, Token: a.Token, Container: new(billed(wanted))}); err != nil {
+		if err := a.mayCreate(ctx, wanted); err != nil {
 			return none, err
 		}
 		return create(ctx)
@@ -105,14 +98,14 @@ func (a *Account) add(ctx context.Context, wanted backend.Sandbox, create func(c
 }
 
 func checkName(name string) error {
-	if name == "" || utf8.RuneCountInString(name) > 256 || strings.ContainsFunc(name, unicode.IsControl) {
-		return Invalid("name must have 1 to 256 characters, none of them control characters")
+	if name == "" || utf8.RuneCountInString(name) > backend.MaxName || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl) {
+		return backend.Invalid("name must have 1 to %d characters, none of them control characters", backend.MaxName)
 	}
 	return nil
 }
 
 func (a *Account) spec(r Request) (spec backend.Spec, err error) {
-	s := a.gate.Settings
+	s := a.Gate.Settings
 	spec = backend.Spec{
 		Owner: a.Token, Name: r.Name, Disk: int64(s.Limits.Disk), MaxLifetime: time.Duration(s.Limits.Lifetime),
 		ExpiresAfter: cmp.Or(r.ExpiresAfter, time.Duration(s.Defaults.ExpiresAfter)),
@@ -126,10 +119,10 @@ func (a *Account) spec(r Request) (spec backend.Spec, err error) {
 	}
 	memory := cmp.Or(r.Memory, s.Templates[spec.Template].Memory, s.Defaults.Memory)
 	if memory < config.MinMemory || memory > s.Limits.Memory {
-		return spec, Invalid("memory_limit is %s, but this server allows from %s to %s", memory, config.MinMemory, s.Limits.Memory)
+		return spec, backend.Invalid("memory_limit is %s, but this server allows from %s to %s", memory, config.MinMemory, s.Limits.Memory)
 	}
 	if most := time.Duration(s.Limits.ExpiresAfter); most != 0 && spec.ExpiresAfter > most {
-		return spec, Invalid("expires_after may be at most %d minutes on this server", most/time.Minute)
+		return spec, backend.Invalid("expires_after may be at most %d minutes on this server", most/time.Minute)
 	}
 	spec.Memory = int64(memory)
 	spec.Network, err = a.network(r)
@@ -138,30 +131,30 @@ func (a *Account) spec(r Request) (spec backend.Spec, err error) {
 
 // Offers returns the names that the token may give in a Request.
 func (a *Account) Offers() (images, templates, policies []string) {
-	policies = append([]string{a.gate.Settings.Defaults.Policy, policy.None}, a.grant.Policies...)
+	policies = append([]string{a.Gate.Settings.Defaults.Policy, policy.None}, a.grant.Policies...)
 	slices.Sort(policies)
-	return slices.Sorted(maps.Keys(a.gate.Settings.Images)), a.grant.Templates, slices.Compact(policies)
+	return slices.Sorted(maps.Keys(a.Gate.Settings.Images)), a.grant.Templates, slices.Compact(policies)
 }
 
 func (a *Account) source(r Request) (ref, template string, err error) {
-	s := a.gate.Settings
+	s := a.Gate.Settings
 	if r.Image == "" && r.Template == "" {
 		r.Image, r.Template = s.Defaults.Image, s.Defaults.Template
 	}
 	images, templates, _ := a.Offers()
 	switch {
 	case r.Image != "" && r.Template != "":
-		return "", "", Invalid("give image or template, not both")
+		return "", "", backend.Invalid("give image or template, not both")
 	case slices.Contains(images, r.Image):
 		return s.Images[r.Image], "", nil
 	case slices.Contains(templates, r.Template):
 		return "", r.Template, nil
 	case r.Image != "":
-		return "", "", Invalid("no image is named %.80q; there are %q", r.Image, images)
+		return "", "", backend.Invalid("no image is named %.80q; there are %q", r.Image, images)
 	case r.Template != "":
-		return "", "", Invalid("no template is named %.80q; there are %q", r.Template, templates)
+		return "", "", backend.Invalid("no template is named %.80q; there are %q", r.Template, templates)
 	}
-	return "", "", Invalid("this server has no default, so give an image, of %q, or a template, of %q", images, templates)
+	return "", "", backend.Invalid("this server has no default, so give an image, of %q, or a template, of %q", images, templates)
 }
 
 func (a *Account) mayUsePolicy(name string) error {
@@ -172,7 +165,7 @@ func (a *Account) mayUsePolicy(name string) error {
 }
 
 func (a *Account) network(r Request) (backend.Network, error) {
-	s := a.gate.Settings
+	s := a.Gate.Settings
 	if r.Policy == "" && len(r.Domains) == 0 {
 		r.Policy = s.Defaults.Policy
 	}
@@ -181,7 +174,7 @@ func (a *Account) network(r Request) (backend.Network, error) {
 	}
 	if r.Offline || r.Policy == policy.None {
 		if len(r.Domains)+len(r.Secrets) > 0 {
-			return backend.Network{}, Invalid("a sandbox without a network can have no allowed_domains or domain_secrets")
+			return backend.Network{}, backend.Invalid("a sandbox without a network can have no allowed_domains or domain_secrets")
 		}
 		return backend.Network{Disabled: true, Widest: s.WidestPolicy}, nil
 	}

@@ -12,13 +12,15 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
-// A token's creates run side by side, in any number of processes. Each holds a claim until its sandbox is listed:
-// a locked file named TOKEN.claim-v1.RANDOM.BYTES. A claim whose process has died is unlocked, and does not count.
+// A token's creates run in parallel, in any number of processes. Until its sandbox is listed, each create holds a claim on the
+// quota: a locked file named TOKEN.claim-v1.RANDOM.BYTES. If the process dies, the lock is released and the claim stops counting.
 const claimInfix = ".claim-v1."
 
 type load struct {
@@ -28,50 +30,48 @@ type load struct {
 
 func (g *Gate) lockDir() string { return filepath.Join(g.node.RunDir, "api-locks") }
 
-// turn is lock for a name that callers wait for. They queue in the process first, since each wait for a file takes
-// a thread.
-func (a *Account) turn(ctx context.Context, queue chan struct{}, name string) (unlock func(), err error) {
-	select {
-	case queue <- struct{}{}:
-	case <-ctx.Done():
+// queueForLock takes a lock that may be contended. Callers first queue inside the process, because each wait for a file lock
+// occupies a thread.
+func (a *Account) queueForLock(ctx context.Context, queue *semaphore.Weighted, name string) (unlock func(), err error) {
+	if queue.Acquire(ctx, 1) != nil {
 		return nil, context.Cause(ctx)
 	}
 	release, err := a.lock(context.WithoutCancel(ctx), name)
 	if err != nil {
-		<-queue
+		queue.Release(1)
 		return nil, err
 	}
 	return func() {
 		release()
-		<-queue
+		queue.Release(1)
 	}, nil
 }
 
 // lock takes one of the token's locks, which all processes share.
 func (a *Account) lock(ctx context.Context, name string) (unlock func(), err error) {
-	if err := errors.Join(os.MkdirAll(a.gate.node.RunDir, 0o711), os.MkdirAll(a.gate.lockDir(), 0o700)); err != nil {
+	if err := errors.Join(os.MkdirAll(a.Gate.node.RunDir, 0o711), os.MkdirAll(a.Gate.lockDir(), 0o700)); err != nil {
 		return nil, err
 	}
-	path := filepath.Join(a.gate.lockDir(), a.Token+"."+name)
+	path := filepath.Join(a.Gate.lockDir(), a.Token+"."+name)
 	release, err := filelock.Lock(ctx, path)
 	if err != nil {
 		return nil, err
 	}
 	return func() {
-		_ = os.Remove(path) // One that is left is used again.
+		_ = os.Remove(path) // A leftover file is reused.
 		release()
 	}, nil
 }
 
 // reserve claims room for one more sandbox.
 func (a *Account) reserve(ctx context.Context, memory int64) (release func(), err error) {
-	unlock, err := a.turn(ctx, a.reserving, "quota")
+	unlock, err := a.queueForLock(ctx, a.reserving, "quota")
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
 	for {
-		// Claims are read first, so a create that ends meanwhile counts twice rather than not at all.
+		// Read the claims first, so that a create that finishes meanwhile counts twice rather than not at all.
 		claimed, err := a.claims()
 		if err != nil {
 			return nil, err
@@ -86,7 +86,7 @@ func (a *Account) reserve(ctx context.Context, memory int64) (release func(), er
 		if a.fits(load{used.sandboxes + claimed.sandboxes + 1, used.memory + claimed.memory + memory}) == nil {
 			return a.lock(ctx, claimInfix[1:]+rand.Text()+"."+strconv.FormatInt(memory, 10))
 		}
-		// The answer depends on creates that are under way.
+		// Whether there is room depends on creates that are still in progress.
 		select {
 		case <-time.After(50 * time.Millisecond):
 		case <-ctx.Done():
@@ -117,7 +117,7 @@ func (a *Account) used(ctx context.Context) (l load, err error) {
 }
 
 func (a *Account) claims() (l load, err error) {
-	entries, err := os.ReadDir(a.gate.lockDir())
+	entries, err := os.ReadDir(a.Gate.lockDir())
 	if err != nil {
 		return l, err
 	}
@@ -126,7 +126,7 @@ func (a *Account) claims() (l load, err error) {
 		if !ok {
 			continue
 		}
-		path := filepath.Join(a.gate.lockDir(), entry.Name())
+		path := filepath.Join(a.Gate.lockDir(), entry.Name())
 		unlock, err := filelock.Try(path)
 		if err == nil {
 			_ = os.Remove(path) // The next reader tries again.
@@ -134,9 +134,9 @@ func (a *Account) claims() (l load, err error) {
 			continue
 		}
 		_, bytes, _ := strings.Cut(rest, ".")
-		memory, malformed := strconv.ParseInt(bytes, 10, 64)
-		if malformed != nil || !errors.Is(err, syscall.EWOULDBLOCK) {
-			return l, errors.Join(err, malformed)
+		memory, parseErr := strconv.ParseInt(bytes, 10, 64)
+		if parseErr != nil || !errors.Is(err, syscall.EWOULDBLOCK) {
+			return l, errors.Join(err, parseErr)
 		}
 		l = load{l.sandboxes + 1, l.memory + memory}
 	}

@@ -8,14 +8,12 @@ import (
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
-// readUsage visits the records that are charged to a token. Damage is logged, and the rest is read.
+// readUsage visits the records that are charged to any token. Damaged records are logged and skipped.
 func (g *Gate) readUsage(ctx context.Context, window usage.Window, visit func(token string, r usage.Record)) (complete bool) {
-	select {
-	case g.ledger <- struct{}{}:
-		defer func() { <-g.ledger }()
-	case <-ctx.Done():
+	if g.ledger.Acquire(ctx, 1) != nil {
 		return false
 	}
+	defer g.ledger.Release(1)
 	err := usage.Read(ctx, g.node, window, func(r usage.Record) {
 		if token := g.Settings.TokenOf(r); token != "" {
 			visit(token, r)
@@ -27,15 +25,15 @@ func (g *Gate) readUsage(ctx context.Context, window usage.Window, visit func(to
 
 // Usage returns what each of the token's sandboxes used in a window, by ID.
 func (a *Account) Usage(ctx context.Context, window usage.Window) (sums map[string]*usage.Amounts, complete bool, err error) {
-	// It counts as a request, or one token's reports could keep billing's checks from the ledger.
+	// A report counts against the request quota. Otherwise one token's reports could starve billing's checks of the ledger.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	if err := a.enter(ctx, func(error) {}, a.grant.Requests); err != nil {
+	if err := a.enter(ctx, func(error) {}, 0); err != nil {
 		return nil, false, err
 	}
 	defer a.leave(ctx)
 	sums = map[string]*usage.Amounts{}
-	complete = a.gate.readUsage(ctx, window, func(token string, r usage.Record) {
+	complete = a.Gate.readUsage(ctx, window, func(token string, r usage.Record) {
 		if token != a.Token {
 			return
 		}

@@ -1,8 +1,9 @@
-// Package tokens makes and checks the API's bearer tokens. Each has a file with its hash, which is read for every
-// request, so a change needs no restart.
+// Package tokens creates and checks the API's bearer tokens. Each token's hash is in a file that is read on every request, so a
+// change needs no restart.
 package tokens
 
 import (
+	"context"
 	"crypto/rand"
 	"crypto/sha256"
 	"crypto/subtle"
@@ -22,16 +23,20 @@ import (
 )
 
 const (
-	// Prefix starts every token, which goes on with its name, "_" and a secret.
+	// Prefix starts every token. The token's name, "_" and a secret follow it.
 	Prefix = "avm_"
-	// Local owns the sandboxes of callers who need no token: on the Unix socket, and on standard input.
+	// Local owns the sandboxes of callers who need no token: those on the Unix socket or on standard input.
 	Local = "local"
 
 	version = 1
 )
 
-// ErrUnknown is for a token that is malformed, wrong or removed.
-var ErrUnknown = errors.New("the token is not valid")
+var (
+	// ErrUnknown means that a token is malformed, wrong or removed.
+	ErrUnknown = errors.New("the token is not valid")
+	// ErrRevoked is the cause with which WhileValid cancels its context.
+	ErrRevoked = fmt.Errorf("%w: it was removed or replaced during the request", ErrUnknown)
+)
 
 var validName = regexp.MustCompile(`^[a-z0-9][a-z0-9_-]{0,39}$`)
 
@@ -43,10 +48,10 @@ func CheckName(name string) error {
 	return nil
 }
 
-// Store is the directory of the hashes.
+// Store is the directory that holds the tokens' hashes.
 type Store string
 
-// Info is what can be shown of a token.
+// Info is the part of a token that is not secret.
 type Info struct {
 	Name    string    `json:"name"`
 	Created time.Time `json:"created"`
@@ -65,7 +70,7 @@ func digest(token string) string {
 	return hex.EncodeToString(sum[:])
 }
 
-// Create returns a new token. With replace, it takes over the name and sandboxes of an old one, which stops working.
+// Create returns a new token. With replace, it takes over the name and sandboxes of an existing token, which stops working.
 func (s Store) Create(name string, replace bool) (string, error) {
 	if err := CheckName(name); err != nil {
 		return "", err
@@ -81,7 +86,7 @@ func (s Store) Create(name string, replace bool) (string, error) {
 	return token, atomicfile.Place(s.path(name), append(content, '\n'), 0o600)
 }
 
-// Check returns a token's name.
+// Check verifies a token and returns its name.
 func (s Store) Check(token string) (string, error) {
 	rest, ok := strings.CutPrefix(token, Prefix)
 	name := rest[:max(strings.LastIndexByte(rest, '_'), 0)]
@@ -98,7 +103,26 @@ func (s Store) Check(token string) (string, error) {
 	return name, nil
 }
 
-// List returns the tokens, by name.
+// WhileValid returns a context that is cancelled within a second of the token's removal or replacement. A failure to read
+// the store cancels nothing. The token is watched until ctx ends.
+func (s Store) WhileValid(ctx context.Context, token string) context.Context {
+	ctx, cancel := context.WithCancelCause(ctx)
+	go func() {
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-time.After(time.Second):
+				if _, err := s.Check(token); errors.Is(err, ErrUnknown) {
+					cancel(ErrRevoked)
+				}
+			}
+		}
+	}()
+	return ctx
+}
+
+// List returns the tokens, sorted by name.
 func (s Store) List() (infos []Info, err error) {
 	entries, err := os.ReadDir(string(s))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -121,11 +145,9 @@ func (s Store) Remove(name string) error {
 	if err := CheckName(name); err != nil {
 		return err
 	}
-	err := os.Remove(s.path(name))
-	if errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(s.path(name)); errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("no token is named %s", name)
-	}
-	if err != nil {
+	} else if err != nil {
 		return err
 	}
 	return stored.Sync(string(s))

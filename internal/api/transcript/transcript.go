@@ -1,4 +1,4 @@
-// Package transcript turns a result into one text, for a model to read.
+// Package transcript formats the result of a run as one text, for a model to read.
 package transcript
 
 import (
@@ -8,7 +8,7 @@ import (
 	"github.com/agentvm/agentvm/internal/api/backend"
 )
 
-// Join starts each part that is not empty on a line of its own.
+// Join concatenates the non-empty parts, starting each on a new line.
 func Join(parts ...string) string {
 	var text strings.Builder
 	for _, part := range parts {
@@ -20,7 +20,7 @@ func Join(parts ...string) string {
 	return text.String()
 }
 
-// Code is the text that a notebook would show below the cell.
+// Code returns the text that a notebook would show below the cell.
 func Code(r backend.CodeResult) string {
 	parts := []string{r.Stdout, r.Stderr, r.Value}
 	if e := r.Error; e != nil {

@@ -13,10 +13,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/cni-plugin/subnet"
-	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/api"
+	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 	"github.com/agentvm/agentvm/internal/api/config"
 	"github.com/agentvm/agentvm/internal/api/mcp"
-	"github.com/agentvm/agentvm/internal/api/openai"
 	"github.com/agentvm/agentvm/internal/api/tenant"
 	"github.com/agentvm/agentvm/internal/api/tokens"
 	"github.com/agentvm/agentvm/internal/policy"
@@ -64,9 +64,9 @@ func mcpCommand(nodeSettings *string) *cobra.Command {
 		}
 		return f.withGate(cmd, func(gate *tenant.Gate) error {
 			if f.listen != "" {
-				return serveHTTP(cmd, gate, openai.MCPRoute)
+				return serveHTTP(cmd, gate, api.MCPRoute)
 			}
-			return mcp.ServeStream(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout(), gate, gate.Account(*owner), *sandbox)
+			return mcp.ServeStream(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout(), gate.Account(*owner), *sandbox)
 		})
 	}
 	return cmd
@@ -110,7 +110,7 @@ func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (e
 		return err
 	}
 	log := slog.New(slog.NewTextHandler(cmd.ErrOrStderr(), nil))
-	service, err := backend.Open(cmd.Context(), backend.Config{
+	service, err := containerd.Open(cmd.Context(), containerd.Config{
 		Address: s.Node.Containerd, Namespace: s.Node.Namespace, Snapshotter: s.Node.Snapshotter, NodeSettings: *f.nodeSettings,
 		Subnet: s.Node.Subnet, CNIPath: s.Node.CNIPath, Resolvers: s.Node.Resolvers, MaxOutput: int(s.Limits.Output), Log: log,
 	})
@@ -132,7 +132,7 @@ func (f *apiFlags) withGate(cmd *cobra.Command, run func(*tenant.Gate) error) (e
 
 // serveHTTP prints the listening address, and serves the routes in only, or all routes if only is empty.
 func serveHTTP(cmd *cobra.Command, gate *tenant.Gate, only ...string) error {
-	listener, address, err := openai.Listen(gate.Settings)
+	listener, address, err := api.Listen(gate.Settings)
 	if err != nil {
 		return err
 	}
@@ -147,5 +147,5 @@ func serveHTTP(cmd *cobra.Command, gate *tenant.Gate, only ...string) error {
 	if _, err := fmt.Fprintln(cmd.OutOrStdout(), address); err != nil {
 		return errors.Join(err, listener.Close())
 	}
-	return openai.New(gate, only...).Serve(cmd.Context(), listener)
+	return api.New(gate, only...).Serve(cmd.Context(), listener)
 }

@@ -1,0 +1,99 @@
+package containerd
+
+import (
+	"errors"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/test/fixtures"
+)
+
+// onEmptyNode returns a service with temporary directories and no containerd.
+func onEmptyNode(t *testing.T) *service {
+	s := offline(t, nil)
+	s.node.StateDir, s.node.RunDir, s.Log = t.TempDir(), t.TempDir(), slog.New(slog.NewTextHandler(t.Output(), nil))
+	return s
+}
+
+func TestImageNames(t *testing.T) {
+	for name, want := range map[string]string{
+		"a.test/box":      "a.test/box a.test/box:latest",
+		"a.test:5000/box": "a.test:5000/box a.test:5000/box:latest",
+		"a.test/box:1":    "a.test/box:1",
+	} {
+		fixtures.Equal(t, "the names of "+name, strings.Join(imageNames(name), " "), want)
+	}
+	if names := imageNames("python"); len(names) != 3 || !strings.HasSuffix(names[2], "/library/python:latest") {
+		t.Errorf("a short name gives %q", names)
+	}
+}
+
+func TestEarlierReleasesSandboxKeepsTheSecretsThatItStillHas(t *testing.T) {
+	s := onEmptyNode(t)
+	kept := backend.Secret{Domain: "a.test", Name: "KEPT"}
+	b := &box{Sandbox: backend.Sandbox{ID: "id", Spec: backend.Spec{Network: backend.Network{Secrets: []backend.Secret{kept, {Domain: "a.test", Name: "LOST"}}}}}}
+	old := filepath.Join(s.dirOf(b.ID), "secrets")
+	fixtures.Must(t, errors.Join(os.MkdirAll(old, 0o700), os.WriteFile(old+"/KEPT", []byte("real"), 0o600), s.upgrade(b)))
+	fixtures.Must(t, errors.Join(os.RemoveAll(s.node.RunDir), s.upgrade(b)))
+	remaining, err := s.remainingSecrets(b)
+	fixtures.Must(t, err)
+	fixtures.Equal(t, "the secrets", remaining, []backend.Secret{kept})
+	fixtures.Equal(t, "the value", string(fixtures.Read(t, s.secretsDir(b.ID)+"/KEPT")), "real")
+}
+
+func TestRestartDoesNotRenewTheLifetime(t *testing.T) {
+	for _, b := range []*box{
+		{phase: ready, deadline: time.Now().Add(time.Hour)},
+		{phase: ready, Sandbox: backend.Sandbox{Created: time.Now().Add(-7 * time.Hour), Spec: backend.Spec{MaxLifetime: 8 * time.Hour}}},
+	} {
+		left, err := time.ParseDuration(plan{box: b, restart: true}.annotations()[settings.MaxLifetimeAnnotation])
+		if err != nil || left > time.Hour || left < time.Hour/2 || b.hasExpired() {
+			t.Errorf("%+v starts again with a lifetime of %s, %v", b, left, err)
+		}
+	}
+	if b := (&box{phase: ready, deadline: time.Now().Add(-time.Second)}); !b.hasExpired() {
+		t.Error("a sandbox outlives its deadline")
+	}
+}
+
+func TestOneSandboxsRecordIsFoundWithoutReadingTheOthers(t *testing.T) {
+	s, id := onEmptyNode(t), sandboxID.new()
+	dir := filepath.Join(s.node.RunDir, "sandboxes")
+	record := sandbox.Record{Version: 1, ID: id, Namespace: s.Namespace, Status: "running", ShimPID: os.Getpid()}
+	fixtures.Must(t, sandbox.WriteJSON(filepath.Join(dir, id[:12]+"-0123456789ab.json"), record))
+	fixtures.Write(t, filepath.Join(dir, "another-0123456789ab.json"), []byte("not JSON"))
+	if found, err := sandbox.Find(s.node, s.Namespace, id); err != nil || found[id].ID != id {
+		t.Errorf("found %v, %v", found, err)
+	}
+	if found, err := sandbox.Find(s.node, "other", id); err != nil || len(found) > 0 {
+		t.Errorf("another namespace has %v, %v", found, err)
+	}
+}
+
+func TestConcurrentExecsKeepToTheLimit(t *testing.T) {
+	s := onEmptyNode(t)
+	fixtures.Must(t, os.MkdirAll(s.dirOf("id"), 0o700))
+	var reserved atomic.Int64
+	var all sync.WaitGroup
+	for range 2 * maxExecs {
+		all.Go(func() {
+			if unlock, err := s.reserveExec("id", execID.new()); err == nil {
+				reserved.Add(1)
+				unlock()
+			} else if !errors.Is(err, backend.ErrQuota) {
+				t.Error(err)
+			}
+		})
+	}
+	all.Wait()
+	fixtures.Equal(t, "the execs", reserved.Load(), int64(maxExecs))
+}
