@@ -11,7 +11,7 @@ import (
 	"github.com/agentvm/agentvm/test/apitest"
 )
 
-// startWaiting returns once a foreground command runs, which ends when the file go appears.
+// startWaiting starts a foreground command that runs until a file named go appears, and returns once the command is running.
 func (r *apiRig) startWaiting(container string) <-chan apitest.Answer {
 	r.Helper()
 	answered := make(chan apitest.Answer, 1)

@@ -64,7 +64,7 @@ func TestCoreCodeIsStoppedAndRestarted(t *testing.T) {
 	}()
 	r.equal("the error", r.cell(box, "import time; x += 1; open('sleeping', 'w'); time.sleep(100000)", backend.Interrupted).Error.Name, "KeyboardInterrupt")
 	r.check(<-interrupted)
-	r.check(r.Interrupt(r.ctx, box)) // With no code, it does nothing.
+	r.check(r.Interrupt(r.ctx, box)) // With no code running, this does nothing.
 	r.equal("the variable", r.cell(box, "time.sleep(0.5); x", backend.Completed).Value, "2")
 
 	const deaf = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); x = 3\nwhile not os.path.exists('go'): time.sleep(0.2)"

@@ -85,7 +85,8 @@ func TestCoreExpiry(t *testing.T) {
 
 const coreVictim = "AGENTVM_TEST_VICTIM"
 
-// The suite runs itself as a client to be killed. That is before TestMain, which would start containers.
+// The suite re-executes itself as a client that a test will kill. That client runs in init, because TestMain would start
+// containers.
 func init() {
 	id := os.Getenv(coreVictim)
 	if id == "" {
@@ -121,7 +122,7 @@ func TestCoreCollectsWhatAKilledClientLeaves(t *testing.T) {
 	r.equal("what the client says", said, "forking\n")
 	templates := func() int { return len(glob("/var/lib/agentvm/saved/_/cntr_*")) }
 	r.within(20*time.Second, "the fork's template is there", func() bool {
-		r.check(r.Expire(r.ctx)) // This must leave a live client's work alone.
+		r.check(r.Expire(r.ctx)) // Expire must not disturb the work of a live client.
 		return templates() == 1
 	})
 	r.check(victim.Process.Kill())

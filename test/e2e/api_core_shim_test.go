@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// This is what containerd does when a server is killed while a shim starts.
+// When a server is killed while a shim starts, containerd removes the bundle without ever calling the shim.
 func TestCoreShimThatIsNeverCalledEndsWithItsBundle(t *testing.T) {
 	r := onAgentvm(t)
 	start := exec.Command("containerd-shim-agentvm-v2", "-namespace", "default", "-id", newID(), "start")

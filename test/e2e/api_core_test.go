@@ -20,7 +20,7 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
-// coreRig drives package sandboxes, without a server.
+// coreRig calls the containerd backend directly, without a server.
 type coreRig struct {
 	*rig
 	backend.Service
@@ -44,7 +44,7 @@ func onCore(t *testing.T, c containerd.Config) coreRig {
 	return coreRig{r, service}
 }
 
-// newBox makes a sandbox of alice's, from busybox unless the spec says otherwise.
+// newBox creates a sandbox for alice, from busybox unless the spec names another source.
 func (r coreRig) newBox(spec backend.Spec) backend.Ref {
 	r.Helper()
 	if spec.Owner = "alice"; spec.Image == "" && spec.Template == "" {
@@ -120,7 +120,7 @@ func TestCoreFiles(t *testing.T) {
 	r.equal("the file", fmt.Sprint(file.ID, file.Size, bytes.Equal(got, content)), fmt.Sprint(written.ID, int64(len(content)), true))
 
 	_, reader, err = r.ReadFile(r.ctx, box, path)
-	r.check(errors.Join(err, reader.Close())) // It is left unread.
+	r.check(errors.Join(err, reader.Close())) // The download is closed unread.
 	r.refused("a failed upload", coreError(r.WriteFile(r.ctx, box, path, io.MultiReader(strings.NewReader("half"), iotest.ErrReader(io.ErrClosedPipe)))), io.ErrClosedPipe)
 	r.equal("what the sandbox has", r.shell(box, "ls -A; wc -c <in/data.bin; echo made >out; ln -s /etc etc"), fmt.Sprint("in\n", len(content)))
 	files, _, err := r.ListFiles(r.ctx, box, "")

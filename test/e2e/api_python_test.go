@@ -29,7 +29,7 @@ func TestAPIOpenAIPythonClient(t *testing.T) {
 	target, err := url.Parse(strings.TrimSuffix(r.api.URL, "/v1"))
 	r.check(err)
 	proxy := httputil.NewSingleHostReverseProxy(target)
-	proxy.Transport = apitest.Client{T: t} // It checks the traffic, and adds no token.
+	proxy.Transport = apitest.Client{T: t} // This transport checks the traffic, and adds no token.
 	checked := httptest.NewServer(proxy)
 	r.Cleanup(checked.Close)
 
@@ -43,7 +43,7 @@ func TestAPIKilledServerLosesNoVariable(t *testing.T) {
 	r.start("serve")
 	container := r.api.Create()
 	r.code(container, "import os, time; x = 41")
-	// run starts code, and returns once that is running.
+	// run starts code, and returns once the code is running.
 	run := func(mark, source string) <-chan apitest.Answer {
 		ended, api := make(chan apitest.Answer, 1), r.api
 		go func() {
@@ -78,7 +78,7 @@ func (r *apiRig) httpTools() apitest.Tools {
 	return r.api.MCP("")
 }
 
-// Each transport starts a session that the other goes on with, since a token's default sandbox is the same in both.
+// Each MCP transport continues the other's work, since both reach the same default sandbox of the token.
 func TestAPIMCPCommandsAndFiles(t *testing.T) {
 	r := onAPI(t, busybox)
 	for i, tools := range []apitest.Tools{r.stdioTools(), r.httpTools()} {

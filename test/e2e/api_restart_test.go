@@ -14,11 +14,11 @@ import (
 
 const (
 	restartedHeader = "X-Sandbox-Restarted-At"
-	// recall prints what a sandbox has on its disk, and what it has only in its memory.
+	// recall prints a note from the sandbox's disk, and a note that exists only in its memory.
 	recall = `{"command":"cat note; cat /dev/shm/note 2>/dev/null || echo forgotten"}`
 )
 
-// recalled returns that, and whether the caller was told of a restart.
+// recalled returns the output of recall, and whether the response reported a restart.
 func (r *apiRig) recalled(container string) string {
 	r.Helper()
 	a := r.api.Want(200, "POST "+container+"/commands", recall)
@@ -91,14 +91,14 @@ func TestAPISandboxOutlastsItsShimAndItsVMM(t *testing.T) {
 func TestAPISandboxesOutlastAPowerLoss(t *testing.T) {
 	r := onAPI(t, busybox)
 	r.startWorld()
-	r.rig.start(withBlockRoot).end() // Its boot template is then among those that are moved.
+	r.rig.start(withBlockRoot).end() // This puts its boot template among those that are moved.
 	image := r.ext4Image("4G")
 	r.moveState(image)
 	r.Cleanup(r.deleteAll)
 	r.configure(`widest_policy = "open"`, `defaults.policy = "open"`)
 	r.start("serve")
 	asleep, awake := r.api.Create(), r.api.Create()
-	r.must("sync", "--file-system", stateDir) // As the kernel does within seconds. What follows has only its own syncs.
+	r.must("sync", "--file-system", stateDir) // The kernel would sync within seconds. Later writes must rely on the product's syncs.
 	for _, container := range []string{asleep, awake} {
 		r.sh(container, "echo first >note; echo remembered >/dev/shm/note")
 		r.api.Want(200, "POST "+container+"/suspend", "")

@@ -29,17 +29,17 @@ type apiRig struct {
 	// flags choose the settings and the image.
 	flags  []string
 	server *exec.Cmd
-	// log has what all its servers have logged.
+	// log collects the logs of all the servers that the rig starts.
 	log *buffer
 }
 
-// onAPI starts no server yet.
+// onAPI prepares the settings and the token, but starts no server.
 func onAPI(t *testing.T, image string) *apiRig {
 	if _, err := client.GetImage(t.Context(), image); err != nil {
 		t.Skipf("this needs `test/with-env --image interpreter`: %v", err)
 	}
 	r := &apiRig{rig: onAgentvm(t), log: &buffer{}, flags: []string{"--settings", t.TempDir() + "/api.toml", "--image", image}}
-	if image == apiInterpreter { // Its first use makes its disk.
+	if image == apiInterpreter { // The first use of this image builds its disk.
 		var cancel context.CancelFunc
 		r.ctx, cancel = context.WithTimeout(context.Background(), limit(3*time.Minute))
 		t.Cleanup(cancel)

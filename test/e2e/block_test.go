@@ -154,7 +154,7 @@ func TestVolumeHasOneWriterAndSurvivesAKilledVMM(t *testing.T) {
 	r.fails(r.ctrRun([]string{annotation("volumes", "absent:/data")}, "true"), "io.agentvm.volumes", "agentvm volume create")
 }
 
-// A limit can only make this slower, so the time is no matter of the machine's speed.
+// The test checks only a lower bound on the time, so it does not depend on the machine's speed.
 func TestDiskRateIsLimited(t *testing.T) {
 	r := onAgentvm(t)
 	const mebibytes = 5

@@ -40,7 +40,7 @@ func TestClockIsCorrectedBothWaysAtAWake(t *testing.T) {
 	}
 }
 
-// To a guest, an error in its own clock is the same as drift, or as a step of the host's clock.
+// The test sets the guest's clock wrong, which to the guest looks the same as drift or as a step of the host's clock.
 func TestLongClockFollowsTheHosts(t *testing.T) {
 	takesMinutes(t)
 	r := onAgentvm(t)
@@ -54,7 +54,7 @@ func TestLongClockFollowsTheHosts(t *testing.T) {
 		r.within(time.Minute, "the clock is corrected", func() bool { time.Sleep(5 * time.Second); return c.clockIsRight() })
 		c.probes("mtimes /shared", "ok")
 	}
-	// Its turn came before theirs.
+	// The paused container's clock correction was due before the others'.
 	r.check(paused.Resume(r.ctx))
 	paused.probes("mtimes /shared", "ok")
 }

@@ -24,7 +24,7 @@ func (r *rig) saveTemplate(container string, flags ...string) (name string) {
 	return name
 }
 
-// counter serves a value that only its memory has, and the number of requests so far.
+// counter serves a random value that exists only in its memory, and the number of requests so far.
 const counter = `secret=$(head -c 12 /dev/urandom | base64); n=0; mkfifo /tmp/asks /tmp/answers; echo on-disk >/file
 	mkdir -p /www/cgi-bin; printf '#!/bin/sh\necho; echo >/tmp/asks; cat /tmp/answers' >/www/cgi-bin/count; chmod +x /www/cgi-bin/count
 	httpd -h /www; echo started; while :; do read </tmp/asks || continue; echo $secret $((n+=1)) >/tmp/answers; echo asked $n; done`
@@ -117,7 +117,8 @@ func TestClonesUseTheirOwnSecretsAndPolicy(t *testing.T) {
 		return withPolicy(r.policy(fmt.Sprintf("allow: [api.test, %s]\ntrust: [%s]\ncredentials: [{env: TOKEN, file: %s, hosts: [api.test]}]",
 			world.Good+":9999", r.write(r.TempDir()+"/ca.pem", string(w.CA)), r.setSecret(newID(), value))))
 	}
-	// The shell has read its placeholder, the copy of the roots stands for a program that has read those, and nc is connected.
+	// Before the save, the shell has read its placeholder and nc is connected. The copy of the CA bundle stands for a program
+	// that has already loaded the bundle.
 	original := r.startOnline(busybox, withBlockRoot, withSecret("real-original"), script(`cp $SSL_CERT_FILE /roots; cp /probe /own; mkfifo /ask /answer
 		(sleep 100000 | (nc `+world.Good+` 9999; touch /reset)) &
 		while :; do read what </ask || continue; SSL_CERT_FILE=/roots /own "fetch GET https://api.test/$what bearer $TOKEN" >/answer; done`))

@@ -28,7 +28,7 @@ func (r *rig) command(args ...string) *exec.Cmd {
 // clientNoise is what nerdctl sometimes prints, under any runtime, when its logger exits after the shim.
 var clientNoise = regexp.MustCompile(`(?m)^time=.*msg="forward signal child exited".*\n`)
 
-// finish runs a command, and collects the outputs that have not been given a place.
+// finish runs a command to its end, and captures each output stream that the caller has not redirected.
 func (r *rig) finish(cmd *exec.Cmd) outcome {
 	r.Helper()
 	var stdout, stderr strings.Builder
@@ -48,7 +48,7 @@ func (r *rig) try(args ...string) outcome {
 	return r.finish(r.command(args...))
 }
 
-// succeeded returns the trimmed output.
+// succeeded fails the test unless the outcome is a success, and returns the trimmed output.
 func (r *rig) succeeded(what any, o outcome) string {
 	r.Helper()
 	if o.status != 0 {
@@ -62,7 +62,7 @@ func (r *rig) must(args ...string) string {
 	return r.succeeded(args, r.try(args...))
 }
 
-// undo runs a command when the test ends, and does not mind if there is nothing left to undo.
+// undo runs a clean-up command when the test ends, and ignores its failure.
 func (r *rig) undo(args ...string) {
 	r.Cleanup(func() { _ = exec.Command(args[0], args[1:]...).Run() })
 }

@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// ofEveryThread returns the values that a line of status has among a process's threads.
+// ofEveryThread returns the values of one field of /proc/PID/status across a process's threads.
 func ofEveryThread(pid int, name string) string {
 	var values []string
 	threads, _ := filepath.Glob(proc(pid, "task/*/status"))
@@ -42,7 +42,7 @@ func TestHostProcessesAreConfinedAsDocumented(t *testing.T) {
 	r := onAgentvm(t)
 	r.startWorld()
 	c := r.startOnline(busybox)
-	c.probes("lookup a.test. A udp "+resolver, good) // That starts the gateway.
+	c.probes("lookup a.test. A udp "+resolver, good) // The first lookup starts the gateway.
 	record, pids := r.sandbox(c.ID()), c.hostProcesses()
 	const none = "0000000000000000"
 	confined := map[string]struct {
@@ -79,7 +79,7 @@ func TestHostProcessesAreConfinedAsDocumented(t *testing.T) {
 			users[uid] = true
 			ids := fmt.Sprint(uid, uid, uid, uid)
 			if name == "file server" {
-				ids = fmt.Sprint(uid, uid, uid, 0) // It makes files as the guest's users, and so as root.
+				ids = fmt.Sprint(uid, uid, uid, 0) // It creates files as the guest's users, including root.
 			}
 			r.equal("its users", ofEveryThread(pid, "Uid"), ids)
 			r.equal("its groups", ofEveryThread(pid, "Gid"), ids)
@@ -115,7 +115,7 @@ func TestHostProcessesAreConfinedAsDocumented(t *testing.T) {
 	}
 }
 
-// filterLength counts the instructions of a process's seccomp filter. /proc shows one that allows everything like any other.
+// filterLength counts the instructions of a process's seccomp filter. /proc does not distinguish a filter that allows everything.
 func filterLength(pid int) (int, error) {
 	if statusField(pid, "Seccomp") == "0" {
 		return 0, nil
@@ -177,7 +177,7 @@ func TestOnlyRootCanReadWhatIsStored(t *testing.T) {
 	r.contains("the stored files", stored, template+"/memory", "/templates/", "/suspended/memory", "/agentvm.checkpoint",
 		c.ID()+"/capture.pcapng", "/live.pcapng", c.ID()+"/audit.jsonl", "/secrets/token", ".sock")
 
-	// QEMU has no chroot, so its own user is tried too.
+	// QEMU has no chroot, so also try to read the files as QEMU's user.
 	public := r.write(open+"/public", "")
 	for _, user := range []string{"65534", vmmUser} {
 		const each = `for file; do [ ! -r "$file" ] && [ ! -w "$file" ] || echo "$file"; done`

@@ -39,7 +39,7 @@ func (r *rig) setSecret(name, value string) string {
 	return "/etc/agentvm/secrets/" + name
 }
 
-// withCredential has TOKEN for api.test, and more credentials after it.
+// withCredential gives a container the credential TOKEN for api.test, followed by any others in more.
 func (r *rig) withCredential(w *world.World, more ...string) oci.SpecOpts {
 	return withPolicy(r.policy(fmt.Sprintf(`allow: [other.test, api.test]
 		trust: [%s]
@@ -98,7 +98,7 @@ func TestCredentialGoesOnlyWhereItMay(t *testing.T) {
 	))
 	r.equal("the runs of the command", read(runs), "\n")
 
-	// What the guest holds in memory, then everything on the host that it or its client could have left.
+	// Search the guest's memory, and then every place on the host where the guest or its client could have left the secret.
 	sandbox := r.sandbox(c.ID())
 	memory := r.residentMemory(sandbox.VMMPID)
 	r.equal("whether the guest's memory has the placeholder", bytes.Contains(memory, []byte(placeholder)), true)
@@ -114,7 +114,7 @@ func TestCredentialGoesOnlyWhereItMay(t *testing.T) {
 		bundle(c.ID())+"/config.json").stdout, "")
 }
 
-// residentMemory reads the pages that a process has in memory.
+// residentMemory reads a process's resident pages.
 func (r *rig) residentMemory(pid int) (all []byte) {
 	r.check(syscall.Kill(pid, syscall.SIGSTOP))
 	defer func() { r.check(syscall.Kill(pid, syscall.SIGCONT)) }()
@@ -185,7 +185,7 @@ func TestCredentialInStreams(t *testing.T) {
 	r.contains("the requests", requests(w), "/mock/Chat "+secret, "/socket "+secret, "/events "+secret)
 }
 
-// serveGit serves the repositories in a directory to those who have the secret.
+// serveGit serves the repositories in a directory to clients that present the secret.
 func (r *rig) serveGit(w *world.World, dir string) {
 	git, err := exec.LookPath("git")
 	r.check(err)
@@ -229,7 +229,7 @@ u.urlopen("https://api.test/urllib?key=" + os.environ["TOKEN"], context=context)
 	r.equal("the size that was pushed", r.must("git", "-C", dir+"/repo", "cat-file", "-s", "pushed:large"), fmt.Sprint(pushed))
 }
 
-// withAWS has a credential for S3 and SQS, which the store accepts.
+// withAWS returns a mock store, and the option that gives a container a credential for S3 and SQS that the store accepts.
 func (r *rig) withAWS(w *world.World) (*world.AWS, oci.SpecOpts) {
 	store := &world.AWS{KeyID: "ASIAREALKEYID0000001", Secret: "real/secret+key", SessionToken: "real-session-token"}
 	w.Mux.Handle("aws.test/", store)
@@ -252,7 +252,7 @@ func TestCredentialForAWSIsSignedAgain(t *testing.T) {
 	r.equal("the refused requests that arrived", requests(w), "")
 }
 
-// withClients gives a container the root that has Node, Java, Chromium, the AWS CLI and OpenTofu.
+// withClients gives a container a root that contains Node, Java, Chromium, the AWS CLI and OpenTofu.
 func (r *rig) withClients() oci.SpecOpts {
 	takesMinutes(r.T)
 	dir := r.TempDir()
@@ -267,7 +267,7 @@ func TestLongCredentialWithOtherClients(t *testing.T) {
 		"node":     `node -e 'require("https").get(process.env.URL, r => r.pipe(process.stdout))'`,
 		"java": `echo 'class A { public static void main(String[] a) throws Exception {
 			java.net.URI.create(System.getenv("URL")).toURL().openStream().transferTo(System.out); } }' >/tmp/A.java; java -Xint /tmp/A.java`,
-		// It is told that the server speaks QUIC, and has to fall back.
+		// The server advertises QUIC, so Chromium has to fall back to TCP.
 		"chromium": `chromium --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --dump-dom "$URL"`,
 	} {
 		t.Run(name, func(t *testing.T) {

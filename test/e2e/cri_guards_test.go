@@ -40,7 +40,7 @@ func TestCRIEachContainerOfAPodUsesItsCredential(t *testing.T) {
 		credentials: [{env: TOKEN, file: %s, hosts: [api.test]}]
 		`, r.write(r.TempDir()+"/ca.pem", string(w.CA)), r.setSecret("token", secret)))
 	p := r.runPod(object{"annotations": object{"io.agentvm.policy": policy}, "dns_config": object{"servers": []string{world.Resolver}}})
-	// The first container's store must still be good once the second has had one made.
+	// The first container's trust store must still work after the second container's has been created.
 	both := []*criContainer{
 		p.idle(object{"mounts": []object{mountOf(beside("probe"), "/probe", true)}}),
 		p.idle(object{"mounts": []object{mountOf(beside("probe"), "/probe", true)}}),

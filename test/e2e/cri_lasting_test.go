@@ -22,7 +22,7 @@ func TestCRIPodWithBlockRootsAndAVolumeSleeps(t *testing.T) {
 	r := onAgentvm(t)
 	volume, elsewhere := r.volume("16Mi", "--namespace", "default"), r.volume("16Mi")
 	p := r.runPod(object{"annotations": podAnnotations("rootfs", "block", "volumes", volume+":/data", "idle-suspend", limit(time.Second).String()), "port_mappings": publishing(8080)})
-	// More of them than there are slots.
+	// Run more containers than the VM has disk slots.
 	for range 7 {
 		r.fails([]string{"crictl", "start", p.create(object{"command": []string{"missing"}}).id}, "not found")
 	}

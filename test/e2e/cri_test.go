@@ -67,12 +67,12 @@ func TestCRIPodGoesInTheSliceOfTheSystemdDriver(t *testing.T) {
 	needsCRI(t)
 	r := onAgentvm(t)
 	const parent = "/e2e.slice/e2e-pod1.slice"
-	// The slices are the kubelet's to remove, which it can only if they are empty.
+	// The kubelet removes the slices, which works only if they are empty.
 	r.Cleanup(func() {
 		for _, pattern := range []string{parent, "/*" + parent, "/e2e.slice", "/*/e2e.slice"} {
 			paths, _ := filepath.Glob("/sys/fs/cgroup" + pattern)
 			for _, path := range paths {
-				_ = os.Remove(path) // The leak check names one that stays.
+				_ = os.Remove(path) // The leak check reports a slice that remains.
 			}
 		}
 	})
@@ -81,7 +81,8 @@ func TestCRIPodGoesInTheSliceOfTheSystemdDriver(t *testing.T) {
 	r.contains("the VMM's cgroups", read(proc(r.sandbox(p.id).VMMPID, "cgroup")), ":"+parent+"/cri-containerd-"+p.id+".scope")
 }
 
-// killPod returns the statuses of the pod's two containers. The leak check is most of such a test.
+// killPod kills one of a pod's host processes, and returns the statuses of its two containers. The leak check is the main
+// assertion.
 func (r *rig) killPod(victim func(sandbox.Record) int) string {
 	p := r.runPod(nil)
 	one, two := p.run("exec sleep 1000", r.TempDir()), p.run("exec sleep 1000")
@@ -97,7 +98,7 @@ func (r *rig) killPod(victim func(sandbox.Record) int) string {
 	return statuses
 }
 
-// CRI reports 255 when it loses a shim, as it does with runc's. That one leaves its socket behind.
+// CRI reports status 255 when it loses a shim. It does the same under runc, whose shim leaves its socket behind.
 func TestCRIPodWhoseShimIsKilledLeavesNothing(t *testing.T) {
 	needsCRI(t)
 	r := onAgentvm(t)

@@ -34,7 +34,7 @@ func needsCRI(t *testing.T) {
 	if kubeMode == "kube" {
 		r.holdKubelet()
 	}
-	// A first pod makes what stays for good, such as the bridge, so that it is no test's leak.
+	// The first pod creates permanent state, such as the bridge, which must not count as any test's leak.
 	firstPod.Do(func() {
 		p := r.runPod(object{"port_mappings": []object{{"container_port": 80, "host_port": 8080}}})
 		r.must("crictl", "rmp", "--force", p.id)
@@ -43,8 +43,8 @@ func needsCRI(t *testing.T) {
 	})
 }
 
-// holdKubelet stops the kubelet until the test ends, because it would remove the pods that it does not know. It picks a
-// moment at which the kubelet has no child, which would stay as a zombie.
+// holdKubelet stops the kubelet until the test ends, because the kubelet removes pods that it does not know. It waits until the
+// kubelet has no child process, which would remain as a zombie.
 func (r *rig) holdKubelet() {
 	kubelet := r.number(read(envDir + "/kubelet.pid"))
 	resume := func() { r.check(syscall.Kill(kubelet, syscall.SIGCONT)) }
@@ -78,7 +78,7 @@ type criPod struct {
 	id, name, config string
 }
 
-// podConfig takes fields of CRI's PodSandboxConfig, and returns a file.
+// podConfig writes a CRI PodSandboxConfig with the given fields, and returns the file's path.
 func (r *rig) podConfig(name string, fields object) string {
 	config := object{
 		"metadata": object{"name": name, "namespace": "default", "uid": name},
@@ -108,7 +108,8 @@ type criContainer struct {
 	id string
 }
 
-// create takes fields of CRI's ContainerConfig. Like a kubelet, it gives the container a PID namespace of its own.
+// create creates a container from fields of CRI's ContainerConfig. Like a kubelet, it gives the container a private PID
+// namespace.
 func (p *criPod) create(fields object) *criContainer {
 	p.r.Helper()
 	const containerMode = 1
@@ -121,7 +122,7 @@ func (p *criPod) create(fields object) *criContainer {
 	return &criContainer{p.r, p.r.must("crictl", "create", p.id, p.r.jsonFile(config), p.config)}
 }
 
-// run starts a script, with each directory of the host at /shared.
+// run starts a script in a new container, with each given host directory mounted at /shared.
 func (p *criPod) run(text string, shared ...string) *criContainer {
 	p.r.Helper()
 	var mounts []object

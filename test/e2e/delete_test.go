@@ -16,8 +16,8 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// CRI deletes a pod twice at once when it undoes a failed start. The test calls the shim itself, because containerd
-// hides the difference whenever the answers come in a lucky order.
+// CRI sends two concurrent deletes when it undoes a failed start. The test calls the shim directly, because containerd hides the
+// bug whenever the responses happen to arrive in the right order.
 func TestDeletesThatOverlapEachGetTheExitStatus(t *testing.T) {
 	r := onAgentvm(t)
 	runs := r.TempDir() + "/runs"

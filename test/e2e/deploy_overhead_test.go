@@ -44,7 +44,7 @@ func hostUse() (memory map[string]int, total int, cpu time.Duration) {
 	return memory, total, cpu
 }
 
-// The RuntimeClass's overhead must hold what a busy sandbox takes of the host beyond its limit.
+// The RuntimeClass's overhead must cover what a busy sandbox uses on the host beyond its limit.
 func TestLongDeployedOverhead(t *testing.T) {
 	takesMinutes(t)
 	var class struct {
@@ -59,7 +59,7 @@ func TestLongDeployedOverhead(t *testing.T) {
 		t.Run(fmt.Sprint(mib, "Mi"), func(t *testing.T) {
 			r := onAgentvm(t)
 			r.startWorld()
-			// The file is larger than what is left of the limit, so the guest's cache fills that.
+			// The file is larger than the memory left under the limit, so the guest's page cache fills that memory.
 			const free = 64
 			data := r.write(r.TempDir()+"/data", "")
 			r.check(os.Truncate(data, 2*free<<20))

@@ -12,15 +12,16 @@ import (
 	"time"
 )
 
-// TestKubeDeploy takes a node that has nothing of agentvm through all that the DaemonSet does.
+// TestKubeDeploy starts from a node without agentvm, and exercises everything that the DaemonSet does.
 func TestKubeDeploy(t *testing.T) {
 	needsCluster(t)
-	// The kubelet keeps the cgroup above its first pod with a request.
+	// The kubelet creates a permanent parent cgroup for its first pod with a resource request, so create that before the leak
+	// check.
 	warm := &rig{T: t, ctx: t.Context(), runtime: runc}
 	warm.must("kubectl", "delete", "pod", warm.pod("containers: [{name: main, resources: {requests: {cpu: 1m}}}]").ready().name)
 	lastClean = nil
 	r := onAgentvm(t)
-	// The kubelet paces this test, which takes longer than most.
+	// This test waits for the kubelet, and so needs longer than the usual deadline.
 	r.ctx = t.Context()
 	kubectl := func(args ...string) string {
 		t.Helper()
@@ -39,7 +40,7 @@ func TestKubeDeploy(t *testing.T) {
 	}
 	file := func(name, content string) string { return r.write(r.TempDir()+"/"+name, content) }
 
-	// A real node has a default route, by which its own connections reach the rules for Services.
+	// A real node has a default route, through which its connections reach the rules for Services.
 	r.must("ip", "route", "add", "10.96.0.1", "dev", "lo", "src", "10.250.0.1")
 	r.undo("ip", "route", "delete", "10.96.0.1")
 	kubectl("label", "node", "node", "io.agentvm.ready-")
@@ -49,7 +50,7 @@ func TestKubeDeploy(t *testing.T) {
 	r.write(containerdConfig, config)
 	r.must("sed", "-i", "/^cluster_cidrs/d", "/etc/agentvm/config.toml")
 	r.must("restart-containerd")
-	// The environment has no systemd, so the test does the restarts that are asked of this stand-in.
+	// The environment has no systemd. A stand-in records the requested restarts, and the test performs them.
 	asked := r.TempDir() + "/asked"
 	r.write("/usr/local/sbin/systemctl", fmt.Sprintf("#!/bin/sh\necho \"$*\" >%s\nwhile [ -e %[1]s ]; do sleep 0.2; done\n", asked))
 	restartWhenAsked := func() {
@@ -98,7 +99,7 @@ func TestKubeDeploy(t *testing.T) {
 	await("the bad policy is reported", func() bool { return strings.Contains(ofNode(status), "team.yaml") })
 	r.equal("the policy", read("/etc/agentvm/policies/team.yaml"), policy)
 
-	// No pod goes to this node, which lacks the label of an operating system.
+	// No pod is scheduled on this node, because it has no operating system label.
 	r.apply(object{"kind": "Node", "metadata": object{"name": "other"}})
 	token := kubectl("create", "token", "agentvm", "--bound-object-kind", "Pod", "--bound-object-name",
 		kubectl("get", "pods", "--output", "jsonpath={.items[0].metadata.name}"))

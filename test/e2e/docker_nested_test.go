@@ -12,8 +12,8 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
-// nestedDockerd first empties the top cgroup, which could not hand its controllers down otherwise. It starts containerd
-// itself, because dockerd would wait only 15 seconds for it, which is too little under emulation.
+// nestedDockerd first moves all processes out of the top cgroup, which cannot delegate controllers otherwise. It starts
+// containerd itself, because dockerd would wait only 15 seconds for it, which is too little under emulation.
 const nestedDockerd = `cd /sys/fs/cgroup
 	mkdir init
 	echo 0 >init/cgroup.procs
@@ -45,7 +45,7 @@ func TestLongDockerRunsInsideAPrivilegedSandbox(t *testing.T) {
 	}
 	c := r.newDockerContainer([]string{"create", "--runtime", "agentvm"}, append(args, python, "sh", "-ec", nestedDockerd)...)
 	r.docker("cp", filepath.Join(find("docker"), "../../iptables/usr"), c.name+":/")
-	// runc runs itself through an overlay of its directory, in which a bound file would be empty.
+	// Copy runc in: it re-executes itself through an overlay of its directory, where a bind-mounted file would be empty.
 	r.docker("cp", find("runc"), c.name+":/usr/local/bin/")
 	r.docker("start", c.name)
 	r.within(3*time.Minute, "the inner dockerd listens", func() bool {

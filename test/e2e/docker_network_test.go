@@ -13,24 +13,24 @@ import (
 
 const embeddedDNS = "127.0.0.11"
 
-// lookups are the probe's attempts to find a name at Docker's resolver.
+// lookups returns the probe's attempts to resolve a name through Docker's resolver.
 func lookups(name string) []string {
 	return []string{"lookup " + name + ". A udp " + embeddedDNS, "lookup " + name + ". A tcp " + embeddedDNS}
 }
 
-// page is empty if the host cannot be reached.
+// page fetches a host's web page, and returns "" if the host cannot be reached.
 func (c dockerContainer) page(host string) string {
 	c.r.Helper()
 	return c.sh(fmt.Sprintf("timeout %d wget -qO- http://%s/ || true", factor, host))
 }
 
-// reaches waits, because a guest learns of a new network a moment after the client has returned.
+// reaches polls for a page, because a guest learns of a new network a moment after the client has returned.
 func (c dockerContainer) reaches(host, page string) {
 	c.r.Helper()
 	c.r.within(2*time.Second, c.name+" reaches "+host, func() bool { return c.page(host) == page })
 }
 
-// Docker 26 makes the link in a hook, and later releases between Create and Start.
+// Docker 26 creates the link in a hook. Later releases create it between Create and Start.
 func TestDockerBridgeConnectsOutAtOnceAndPublishes(t *testing.T) {
 	likeRunc(needsDocker(t), func(r *rig) {
 		r.startWorld()

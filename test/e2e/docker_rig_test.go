@@ -11,8 +11,8 @@ import (
 	"testing"
 )
 
-// prepareDocker lets dockerd make what it keeps for good, such as its parent cgroup and its mount of the host's network
-// namespace, so that it is no test's leak.
+// prepareDocker lets dockerd create its permanent state, such as its parent cgroup and its mount of the host's network namespace,
+// which must not count as any test's leak.
 var prepareDocker = sync.OnceValue(func() error {
 	lastClean = nil
 	for _, flag := range []string{"--network=host", "--runtime=agentvm"} {
@@ -23,7 +23,7 @@ var prepareDocker = sync.OnceValue(func() error {
 	return nil
 })
 
-// needsDocker comes before a test's rig.
+// needsDocker must be called before the test's rig is created.
 func needsDocker(t *testing.T) *testing.T {
 	if os.Getenv("AGENTVM_DOCKER") == "" {
 		t.Skip("this needs dockerd: run it under `test/with-env --docker`")
@@ -34,7 +34,7 @@ func needsDocker(t *testing.T) *testing.T {
 	return t
 }
 
-// dockerRuntime is the name that daemon.json has for the rig's runtime.
+// dockerRuntime returns the name of the rig's runtime in daemon.json.
 func (r *rig) dockerRuntime() string {
 	return map[string]string{agentvm: "agentvm", runc: "runc"}[r.runtime]
 }
@@ -64,7 +64,7 @@ type dockerContainer struct {
 	name string
 }
 
-// newDockerContainer takes the start of a command line that makes one.
+// newDockerContainer creates a container with a Docker subcommand, given as verb.
 func (r *rig) newDockerContainer(verb []string, args ...string) dockerContainer {
 	r.Helper()
 	c := dockerContainer{r, newID()}
@@ -78,10 +78,10 @@ func (r *rig) dockerDetach(args ...string) dockerContainer {
 	return r.newDockerContainer([]string{"run", "--detach", "--runtime", r.dockerRuntime()}, args...)
 }
 
-// servePage takes the page as its first argument.
+// servePage is a script that serves its first argument as a web page.
 const servePage = `printf "$0" >/tmp/index.html; exec httpd -f -h /tmp`
 
-// dockerPeer serves its own name under runc, which saves a VM.
+// dockerPeer starts a container that serves its name as a page. It runs under runc, which avoids starting a VM.
 func (r *rig) dockerPeer(network, name, address string) dockerContainer {
 	r.Helper()
 	c := r.newDockerContainer([]string{"run", "--detach"}, "--network", network, "--network-alias", name, "--ip", address, busybox, "sh", "-c", servePage, name)
@@ -89,7 +89,7 @@ func (r *rig) dockerPeer(network, name, address string) dockerContainer {
 	return c
 }
 
-// withDockerProbe goes before the other arguments of a container that probes.
+// withDockerProbe prepends the flags that give a container the probe.
 func withDockerProbe(args ...string) []string {
 	return append([]string{"--volume", beside("probe") + ":/probe:ro", "--env", fmt.Sprint("FACTOR=", factor)}, args...)
 }
@@ -105,7 +105,7 @@ func (c dockerContainer) sh(script string) string {
 	return c.r.succeeded(script, c.try(script))
 }
 
-// probe returns the results of some attempts, a line each.
+// probe returns the results of some attempts, one per line.
 func (c dockerContainer) probe(attempts ...string) string {
 	c.r.Helper()
 	return c.r.docker(append([]string{"exec", c.name, "/probe"}, attempts...)...)

@@ -22,7 +22,7 @@ func TestDockerRunPassesStreamsAndStatus(t *testing.T) {
 		r.equal("the terminal", terminal, "/dev/pts/0")
 		r.equal("whether the kernel is the host's", boot+"\n" == read("/proc/sys/kernel/random/boot_id"), r.runtime == runc)
 
-		// Docker chooses these by the words of the runtime's error.
+		// Docker derives these statuses from the text of the runtime's error.
 		for program, status := range map[string]int{"no-such-program": 127, "/etc/passwd": 126} {
 			o := r.try(r.dockerRun(busybox, program)...)
 			r.equal("the status of "+program, o.status, status)
@@ -70,7 +70,7 @@ func TestDockerStatsAndUpdate(t *testing.T) {
 	likeRunc(needsDocker(t), func(r *rig) {
 		r.startWorld()
 		held := float64(max(scaled(100), 20))
-		// dd cannot write its block to a sleep, so it holds it.
+		// sleep never reads the pipe, so dd keeps its block in memory.
 		c := r.dockerDetach("--memory", "256m", busybox, "sh", "-c", fmt.Sprintf("dd if=/dev/zero bs=%.0fM count=1 | sleep 100000", held))
 		var used, allowed float64
 		var pids int
@@ -145,7 +145,7 @@ func TestDockerRestartPolicy(t *testing.T) {
 		c := r.dockerDetach("--restart", "on-failure", "--publish", "8080:80", busybox, "sh", "-c",
 			"printf x >>/tmp/index.html; test $(cat /tmp/index.html) != x || exit 3; exec httpd -f -h /tmp")
 		r.serves("http://127.0.0.1:8080/", "xx")
-		// Docker does not restart what it has killed itself.
+		// Docker does not restart a container that Docker itself has killed.
 		victim := r.number(c.inspect("{{.State.Pid}}"))
 		if r.runtime == agentvm {
 			victim = r.sandbox(c.name).VMMPID

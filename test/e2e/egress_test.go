@@ -42,7 +42,7 @@ func TestEgressAllowsOnlyWhatIsNamed(t *testing.T) {
 		"tcp "+good+":9999", "echoed",
 		"udp "+good+":9999", "echoed",
 		"fetch GET http://moved.test/", "200 hello",
-		// The name decides, and the gateway goes to where it really leads.
+		// The gateway judges the name, and connects to the name's real address.
 		"tls "+bad+":443 a.ok.test a.ok.test", "200 hello",
 	)
 	r.equal("what arrived", strings.ReplaceAll(w.Arrivals(), "tcp "+goodV6+":80\n", ""), lines(
@@ -88,7 +88,7 @@ func TestEgressAllowsOnlyWhatIsNamed(t *testing.T) {
 	}
 	denyAll()
 
-	// The guest now does all that root can to its own network.
+	// Root in the guest now tampers with the guest's network in every way that it can.
 	c.sh(`echo nameserver ` + world.OtherResolver + ` >/etc/resolv.conf
 		ip route add ` + bad + ` dev net7; ip route add ` + good + ` via 192.0.2.99; ip route replace default via 192.0.2.98
 		ip address add 192.0.2.77/24 dev net7; ip address add fe80::77/64 dev net7`)
@@ -136,7 +136,7 @@ func TestEgressByDefaultIsTheInternetAndNothingPrivate(t *testing.T) {
 	c.sh("ping -c1 " + good)
 	c.end()
 
-	// The log outlives the container, and is enough to write its policy.
+	// The audit log outlives the container, and suffices to draft its policy.
 	r.contains("the audit log", r.must("agentvm", "audit", c.ID()), "deny  connect    inner.test:9999", "allow lookup     any.test", "received 10")
 	suggested := r.must("agentvm", "policy", "suggest", c.ID())
 	r.contains("the suggestion", suggested, `- "any.test:80"`, `- "inner.test:9999"`, `- "`+world.Private+`:9999"`, "#   192.0.2.1:9999")
@@ -254,7 +254,7 @@ func TestEgressLimitsAndCapture(t *testing.T) {
 	r.check(capturing.Start())
 	r.within(5*time.Second, "the capture has begun", func() bool { return read(live) != "" })
 
-	// The limit lets through 84 kB at once, and 20 kB a second from then on. So this is a floor, and no timing.
+	// The limit allows a burst of 84 kB, and then 20 kB a second. The test checks only a lower bound on the time.
 	began := time.Now()
 	c.probes("fetch GET http://"+good+"/bytes/200000", "200 200000 bytes", "tcp "+good+":9999", "failed")
 	if took := time.Since(began); took < 5*time.Second {
@@ -281,7 +281,7 @@ func TestEgressWithOrdinaryClientsOnANetworkThatHasThePlugin(t *testing.T) {
 	}
 	r.equal("runc's output", run(runc, busybox, "wget -qO- http://no.test/"), "hello")
 	w.Arrivals()
-	// glibc asks for both kinds of address at once from one socket, which a firewall can mistake for a clash.
+	// glibc sends its A and AAAA queries at once from one socket, which connection tracking can mistake for a collision.
 	r.equal("agentvm's output", run(agentvm, python, `export RES_OPTIONS='timeout:30 attempts:1'
 		for i in 1 2 3 4 5; do getent ahosts ok.test | grep -c "^`+good+` .*STREAM"; done
 		curl -sSk https://ok.test/; curl -s http://no.test/; echo $?`), "1\n1\n1\n1\n1\nhello\n6")

@@ -56,7 +56,7 @@ func TestExampleCoding(t *testing.T) {
 	checkMemory("MODEL_KEY=agentvm_placeholder_", secret, modelKey)
 }
 
-// This is about the image, so it runs under runc: emulated compilers would take minutes.
+// This tests only the image, so it runs under runc: emulated compilers would take minutes.
 func TestExampleCodingImageHasItsToolchains(t *testing.T) {
 	image := needBaseImage(t, "coding")
 	r := newRig(t, runc)

@@ -25,7 +25,7 @@ import (
 
 var (
 	examplesDir = beside("../../examples")
-	// The examples run here, and so leave their pictures here.
+	// The examples run in this directory, and save their pictures there.
 	examplesOutput = beside("../examples")
 )
 
@@ -63,7 +63,7 @@ func newExampleRig(t *testing.T, image string) *exampleRig {
 	return e
 }
 
-// serve returns the server's URL.
+// serve starts a server with the given settings, and returns its URL.
 func (e *exampleRig) serve(settings string) string {
 	var log strings.Builder
 	server := exec.Command("agentvm", "serve", "--settings", settings, "--listen", "127.0.0.1:0")
@@ -106,8 +106,8 @@ func (e *exampleRig) onlySandbox() sandbox.Record {
 	return records[0]
 }
 
-// watch wraps a mock. At the first request that is picked, the sandbox's memory is read, while the program that uses
-// the secrets is waiting for its answer. The function that it returns checks that memory.
+// watch wraps a mock. At the first request that picked accepts, it reads the sandbox's memory, while the program that uses the
+// secrets waits for its response. The returned function checks that memory.
 func (e *exampleRig) watch(mock http.Handler, picked func(*http.Request) bool) (http.Handler, func(placeholder string, secrets ...string)) {
 	var mu sync.Mutex
 	var memory []byte
@@ -132,7 +132,7 @@ func (e *exampleRig) watch(mock http.Handler, picked func(*http.Request) bool) (
 	}
 }
 
-// picture returns a function that reads what an example saves under that name, and never an earlier run's.
+// picture returns a function that reads the image that an example saves under name. It never reads an earlier run's image.
 func (e *exampleRig) picture(name string) func() image.Image {
 	path := examplesOutput + "/" + name
 	e.check(os.RemoveAll(path))
@@ -144,7 +144,7 @@ func (e *exampleRig) picture(name string) func() image.Image {
 	}
 }
 
-// pixelsOf counts those of a colour, which is given as 0xRRGGBB.
+// pixelsOf counts the pixels of one colour, given as 0xRRGGBB.
 func pixelsOf(picture image.Image, rgb uint32) (count int) {
 	want := color.RGBA{R: uint8(rgb >> 16), G: uint8(rgb >> 8), B: uint8(rgb), A: 255}
 	for y := range picture.Bounds().Dy() {

@@ -66,7 +66,7 @@ func TestExampleBrowser(t *testing.T) {
 			<script>const pen = box.getContext("2d"); pen.fillStyle = "#1a7f5a"; pen.fillRect(0, 0, 400, 100)</script>
 			<script src="wait.js"></script>`)
 	})
-	// The page is not loaded until this is answered, so its renderer is running.
+	// The page cannot finish loading until this request is answered, so its renderer is still running.
 	renderers := make(chan string, 1)
 	e.world.Mux.HandleFunc("site.test/wait.js", func(http.ResponseWriter, *http.Request) {
 		renderers <- e.ctrExec(e.onlySandbox().ID, `for p in $(grep -l 'type=[r]enderer' /proc/[0-9]*/cmdline); do cat ${p%/*}/status; done`)
@@ -78,7 +78,7 @@ func TestExampleBrowser(t *testing.T) {
 	if len(renderers) == 0 {
 		t.Fatal("the page's script was not fetched")
 	}
-	// Our containers have no seccomp filter and one PID namespace, so these come from Chromium's own sandbox.
+	// Our containers have no seccomp filter and a single PID namespace, so these come from Chromium's internal sandbox.
 	status := <-renderers
 	e.contains("the renderer's status", status, "Uid:\t1000\t", "Seccomp:\t2")
 	e.equal("whether it has a PID namespace of its own", regexp.MustCompile(`NSpid:\t\d+\t\d+`).MatchString(status), true)
@@ -97,7 +97,7 @@ func TestExampleTofu(t *testing.T) {
 
 	output := e.run("tofu", "site", "--endpoint", "https://aws.test")
 	e.contains("the output", output, "Apply complete! Resources: 1 added")
-	// The store takes only what is signed with the real key.
+	// The store accepts only requests that are signed with the real key.
 	e.equal("the page", string(store.Object("/site/index.html")), "<h1>Applied from a sandbox</h1>")
 	e.contains("the state", string(store.Object("/site/example.tfstate")), `"aws_s3_object"`)
 	dummy, _, _ := strings.Cut(strings.TrimPrefix(output, "The sandbox's key: "), "\n")

@@ -14,7 +14,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// bystander is a container that must go on working, whatever another one does.
+// bystander starts a container that must keep working whatever another container does. works checks that it still does.
 func (r *rig) bystander() (works func()) {
 	r.Helper()
 	c := r.start()
@@ -32,7 +32,7 @@ func TestExhaustionOfMemoryAndProcessesStaysInTheVM(t *testing.T) {
 	r.equal("the container's status then", string(c.status()), "running")
 	r.equal("the guest's count of kills", c.metrics().MemoryEvents.OomKill, uint64(1))
 
-	// It has no limit on processes, so only its memory stops it.
+	// The container has no process limit, so only its memory limit stops the fork bomb.
 	c = r.start(small, script("bomb() { bomb | bomb & sleep 1000; }; bomb; sleep 1000"))
 	before := len(processes())
 	r.within(20*time.Second, "the bomb has gone off", func() bool { return c.metrics().Pids.Current > 100 })
@@ -58,7 +58,7 @@ func TestExhaustionOfDisksStaysOnThem(t *testing.T) {
 	c.refuses("cd /share; seq 100 | xargs touch", "No space left")
 	c.refuses("cat /dev/zero >/share/1", "No space left")
 
-	// What does not fit the log's disk is dropped, and the container goes on.
+	// Output that does not fit on the log's disk is dropped, and the container keeps running.
 	c.sh(fmt.Sprintf("yes a line of the log | head -c %d >/proc/1/fd/1", 7<<20))
 	r.within(5*time.Second, "the log has filled its disk", func() bool { return size(logs+"/log") == 4<<20 })
 	r.check(c.add(cio.NullIO, false, "sh", "-c", "yes >/proc/1/fd/1").Start(r.ctx))

@@ -18,7 +18,7 @@ import (
 
 const shimProgram = "/containerd-shim-agentvm-v2"
 
-// leave cancels all that the scene's client has asked for, and carries on as a new client. The step is still held.
+// leave cancels all the calls of the scene's client, and continues as a new client. The step remains blocked.
 func (s *scene) leave() {
 	if s.cancelCalls(); s.pending != nil {
 		s.Log("the call that the client left:", <-s.pending)
@@ -35,7 +35,7 @@ func (s *scene) awaitNoShim() {
 	})
 }
 
-// loseClient undoes a create. Any other call is seen through.
+// loseClient expects a create to be undone when its client disconnects, and any other call to complete.
 func (s *scene) loseClient(at step) {
 	s.leave()
 	s.release()
@@ -80,7 +80,7 @@ func TestLongClientGoesAwayDuringAHookThatOutlastsTheBundle(t *testing.T) {
 	r.equal("what the hooks have done", read(log), "began\nended\npoststop\n")
 }
 
-// The first moments of a create are too short to be held, so the client leaves a little later each time.
+// The start of a create is too brief to block, so the client disconnects a little later in each round.
 func TestClientGoesAwayAsTheShimStarts(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.container(busybox)
@@ -90,7 +90,7 @@ func TestClientGoesAwayAsTheShimStarts(t *testing.T) {
 		_, _ = c.NewTask(ctx, cio.NullIO)
 		time.Sleep(limit(20 * time.Millisecond)) // containerd may not have begun.
 		r.within(20*time.Second, fmt.Sprint("nothing is left of a create that had ", delay), func() bool {
-			if task, err := c.Task(r.ctx, nil); err == nil { // The create has won.
+			if task, err := c.Task(r.ctx, nil); err == nil { // The create finished before the cancellation.
 				_, _ = task.Delete(r.ctx, containerd.WithProcessKill)
 			}
 			return findProcess(shimProgram) == 0 && !exists(bundle(c.ID()))
@@ -98,7 +98,7 @@ func TestClientGoesAwayAsTheShimStarts(t *testing.T) {
 	}
 }
 
-// interruptRuns presses Ctrl-C in `run -d` at some times after its shim has appeared, and then removes the containers.
+// interruptRuns sends SIGINT to `run -d` at each delay after its shim has appeared, and then removes the containers.
 func (r *rig) interruptRuns(program, runtime string, delays ...time.Duration) {
 	label := "interrupted=" + newID()
 	for _, delay := range delays {
@@ -122,7 +122,7 @@ func (r *rig) interruptRuns(program, runtime string, delays ...time.Duration) {
 	}
 }
 
-// runc is no guide here: when its create is cut short, it leaves cgroups and leases behind.
+// There is no comparison with runc, which leaves cgroups and leases behind when its create is interrupted.
 func TestInterruptedNerdctlRunLeavesNothing(t *testing.T) {
 	onAgentvm(t).interruptRuns("nerdctl", agentvm, 20*time.Millisecond, 120*time.Millisecond)
 }
@@ -141,7 +141,7 @@ func TestDockerInterruptedRunLeavesNothing(t *testing.T) {
 	r.interruptRuns("docker", r.dockerRuntime(), 0, 120*time.Millisecond)
 }
 
-// Nobody deletes an exec whose client has gone, and Firecracker has 1,023 connections for all of a VM's streams.
+// Nobody deletes an exec whose client has disconnected, and Firecracker allows only 1,023 connections for all of a VM's streams.
 func TestAbandonedExecKeepsNoConnection(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.start()

@@ -21,7 +21,7 @@ import (
 
 const stateDir = "/var/lib/agentvm"
 
-// faults has what befalls a container, and what must follow.
+// faults lists the failures to inject, each with its expected outcome.
 var faults = []struct {
 	name string
 	run  func(*scene, step)
@@ -76,7 +76,7 @@ func injectFaults(t *testing.T, wanted func(name string) bool) {
 	}
 }
 
-// moveState mounts an ext4Image as the state directory, with the boot templates of the default size.
+// moveState mounts an ext4Image as the state directory, and copies the boot templates of the default size into it.
 func (r *rig) moveState(image string) {
 	r.Helper()
 	dir := r.mountImage(image)
@@ -96,8 +96,8 @@ func (r *rig) sigkill(pid int) {
 	r.check(syscall.Kill(pid, syscall.SIGKILL))
 }
 
-// goOn ends the hold, and returns the error of the call that was held, if there was one.
-func (s *scene) goOn() error {
+// unblock releases the blocked step, and returns the error of the pending call, if any.
+func (s *scene) unblock() error {
 	if s.release(); s.pending == nil {
 		return nil
 	}
@@ -110,15 +110,15 @@ func (s *scene) goOn() error {
 	}
 }
 
-// goOnOrName lets the call fail, if it says why.
-func (s *scene) goOnOrName(cause string) {
+// unblockOrFailWith is unblock for a call that may fail, provided that its error names the cause.
+func (s *scene) unblockOrFailWith(cause string) {
 	s.Helper()
-	if err := s.goOn(); err != nil {
+	if err := s.unblock(); err != nil {
 		s.contains("the call's error", err.Error(), cause)
 	}
 }
 
-// runsToItsEnd checks that the container is whole, or can run again if it has no task.
+// runsToItsEnd checks that the container is intact, or that it can run again if it has no task.
 func (s *scene) runsToItsEnd() {
 	s.Helper()
 	if fresh := s.task == nil; !s.adopt() {
@@ -140,12 +140,12 @@ func (s *scene) runsToItsEnd() {
 	s.equal("the status", s.wait(s.task), prisonerStatus)
 }
 
-// loseHelper kills one of the shim's children, which ends the container unless that is spare.
+// loseHelper kills one of the shim's children. That ends the container, unless spare says that the child is dispensable.
 func (s *scene) loseHelper(at step, pid int, cause string, spare bool) {
 	if pid != 0 || !spare {
 		s.sigkill(pid)
 	}
-	err := s.goOn()
+	err := s.unblock()
 	if err != nil {
 		s.contains("the call's error", err.Error(), cause)
 	}
@@ -166,7 +166,7 @@ func (s *scene) loseHelper(at step, pid int, cause string, spare bool) {
 	s.contains("the container's stderr", read(s.output), cause)
 }
 
-// loseShim relies on containerd's events, since a Wait fails with the shim.
+// loseShim kills the shim. It watches containerd's events, because a Wait fails when the shim dies.
 func (s *scene) loseShim(at step) {
 	id, logStart := s.container.ID(), len(read(envDir+"/containerd.log"))
 	var status atomic.Int32
@@ -182,7 +182,7 @@ func (s *scene) loseShim(at step) {
 	}()
 	time.Sleep(limit(20 * time.Millisecond)) // Nothing confirms a subscription.
 	killShim(s.rig, id)
-	if err := s.goOn(); err == nil && s.pending != nil && !at.vmmIsSpare {
+	if err := s.unblock(); err == nil && s.pending != nil && !at.vmmIsSpare {
 		s.Error("the call succeeded")
 	}
 	s.within(10*time.Second, "the task is gone and poststop has run", func() bool {
@@ -217,10 +217,10 @@ func (r *rig) reviveContainerd() {
 	})
 }
 
-// loseContainerd costs only the call that was under way.
+// loseContainerd restarts containerd, which may fail only the call in progress.
 func (s *scene) loseContainerd(at step) {
 	s.killContainerd()
-	_ = s.goOn()
+	_ = s.unblock()
 	s.reviveContainerd()
 	if at.name == "deleting" {
 		s.within(10*time.Second, "the task is gone", func() bool { return !s.adopt() })
@@ -232,14 +232,14 @@ func (s *scene) loseContainerd(at step) {
 	if s.task != nil && !s.adopt() {
 		s.Fatal("the task is lost")
 	}
-	time.Sleep(limit(200 * time.Millisecond)) // The shim sees through what it was asked.
+	time.Sleep(limit(200 * time.Millisecond)) // The shim completes the call that it has received.
 	s.runsToItsEnd()
 }
 
-// fillDisk costs at most the call that was under way.
+// fillDisk fills the state disk, which may fail only the call in progress.
 func (s *scene) fillDisk(at step) {
 	s.leaveFree(stateDir, 0)
-	s.goOnOrName("no space left")
+	s.unblockOrFailWith("no space left")
 	if at.name == "deleting" {
 		s.equal("whether the task is left", s.adopt(), false)
 		return

@@ -20,13 +20,13 @@ import (
 )
 
 const (
-	// prisoner shows that its network works, and then keeps trying an address that it may not reach.
-	prisoner = `trap 'exit 7' TERM; echo kept >/dev/shm/note; wget -qO /dev/null http://other.test/ && echo online
+	// egressProber shows that its network works, and then keeps trying an address that its policy denies.
+	egressProber = `trap 'exit 7' TERM; echo kept >/dev/shm/note; wget -qO /dev/null http://other.test/ && echo online
 		while :; do nc -w1 ` + world.Bad + ` 9999 </dev/null 2>/dev/null; sleep 0.3 & wait; done`
 	prisonerStatus = 7
 )
 
-// scene is a container that is taken to one step of its life, and held there.
+// scene is a container that is driven to one step of its lifecycle, and blocked there.
 type scene struct {
 	*rig
 	world     *world.World
@@ -34,12 +34,12 @@ type scene struct {
 	task      *task
 	// output is a file, because a client closes its pipes when a call fails.
 	output string
-	// gates has a file for each hook that is to wait.
+	// gates is a directory with a file for each hook that must block.
 	gates string
-	// release lets the step go on, and pending has the result of its call.
+	// release unblocks the step, and pending receives the result of its call.
 	release func()
 	pending chan error
-	// cancelCalls ends the context of the calls that reach the step. testCtx outlasts that.
+	// cancelCalls cancels the context of the calls that lead to the step. testCtx is not cancelled with it.
 	cancelCalls context.CancelFunc
 	testCtx     context.Context
 }
@@ -50,7 +50,7 @@ func (r *rig) newScene(options ...oci.SpecOpts) *scene {
 		return []specs.Hook{{Path: "/bin/sh", Args: []string{"sh", "-c", `touch $0.reached; while [ -e $0 ]; do sleep 0.05; done`, s.gates + "/" + name}}}
 	}
 	// With a credential, the gateway runs from the create on.
-	s.container = r.container(busybox, append(options, script(prisoner), r.withCredential(s.world),
+	s.container = r.container(busybox, append(options, script(egressProber), r.withCredential(s.world),
 		bind(r.write(r.TempDir()+"/resolv.conf", "nameserver "+world.Resolver+"\n"), "/etc/resolv.conf"),
 		edit(func(spec *specs.Spec) {
 			spec.Hooks = &specs.Hooks{CreateRuntime: gate("create"), Poststart: gate("start"), Poststop: gate("delete")}
@@ -70,7 +70,7 @@ func (s *scene) begin(call func() error) {
 	go func() { s.pending <- call() }()
 }
 
-// inHook holds a call in its hook.
+// inHook blocks a call inside its OCI hook.
 func (s *scene) inHook(name string, call func() error) {
 	gate := s.write(s.gates+"/"+name, "")
 	s.release = func() { _ = os.Remove(gate) }
@@ -78,25 +78,25 @@ func (s *scene) inHook(name string, call func() error) {
 	s.within(20*time.Second, "the hook runs", func() bool { return exists(gate + ".reached") })
 }
 
-// stopVMM holds whatever needs the guest.
+// stopVMM stops the VMM with SIGSTOP, which blocks every call that needs the guest.
 func (s *scene) stopVMM(pid int) {
 	if pid == 0 {
 		s.Fatal("there is no VMM")
 	}
 	process, err := os.FindProcess(pid)
 	s.check(err)
-	_ = process.Signal(syscall.SIGSTOP) // One that was saving may have finished.
+	_ = process.Signal(syscall.SIGSTOP) // A VMM that was saving may have exited.
 	s.release = func() { _ = process.Signal(syscall.SIGCONT) }
 }
 
-// inGuest holds a call where it waits for the guest.
+// inGuest blocks a call at the point where it waits for the guest.
 func (s *scene) inGuest(call func() error) {
 	s.stopVMM(findVMM())
 	s.begin(call)
 	time.Sleep(limit(100 * time.Millisecond))
 }
 
-// asSoonAs is for a moment that does not last.
+// asSoonAs polls rapidly, to catch a condition that holds only briefly.
 func (s *scene) asSoonAs(what string, met func() bool) {
 	for end := time.Now().Add(limit(20 * time.Second)); !met(); time.Sleep(limit(100 * time.Microsecond)) {
 		if time.Now().After(end) {
@@ -128,7 +128,7 @@ func (s *scene) agentvm(args ...string) func() error {
 	}
 }
 
-// createCall leaves the task for adopt.
+// createCall returns a call that creates the task. Use adopt to get the task afterwards.
 func (s *scene) createCall() func() error {
 	output := s.newOutput()
 	return func() error {
@@ -187,9 +187,9 @@ func (s *scene) toExited() {
 type step struct {
 	name  string
 	reach func(*scene)
-	// lacks names the processes that do not exist then.
+	// lacks names the host processes that do not exist at this step.
 	lacks string
-	// vmmIsSpare is true where a VMM is new or has nearly done, so that the container may outlive it.
+	// vmmIsSpare is true where the VMM has just started or is about to exit, so the container may survive its death.
 	vmmIsSpare bool
 	// exited is true once the workload has ended by itself.
 	exited  bool

@@ -51,7 +51,7 @@ func killShim(r *rig, id string) {
 	r.check(syscall.Kill(pid, syscall.SIGKILL))
 }
 
-// The leak check is most of this test. A hook holds the shim in the middle of the call.
+// The leak check is the main assertion. A hook blocks the shim in the middle of the call.
 func TestShimKilledInACallLeavesNothing(t *testing.T) {
 	for _, call := range []string{"create", "start"} {
 		t.Run(call, func(t *testing.T) {
@@ -95,7 +95,7 @@ func TestShimKilledWhileRunningLeavesNothing(t *testing.T) {
 	r.equal("the sandboxes", r.must("agentvm", "ls", "--json"), "[]")
 }
 
-// refused checks that a run fails with one line, and that doctor finds the same fault.
+// refused checks that a run fails with a one-line error, and that doctor reports the same fault.
 func (r *rig) refused(settings, check string, words ...string) {
 	r.Helper()
 	got := r.try(r.ctrRun([]string{"--runtime-config-path", settings}, "true")...)
@@ -126,7 +126,8 @@ func TestMisspeltSetting(t *testing.T) {
 
 func TestUnusableKVM(t *testing.T) {
 	r := onAgentvm(t)
-	// Where KVM works, a device that opens and does nothing takes its place, in the environment's own mounts.
+	// Where KVM works, replace /dev/kvm with a device that opens and does nothing, in the test environment's mount namespace
+	// only.
 	if !strings.Contains(read("/etc/agentvm/config.toml"), "allow_emulation") {
 		r.check(syscall.Mount("/dev/null", "/dev/kvm", "", syscall.MS_BIND, ""))
 		defer func() { r.check(syscall.Unmount("/dev/kvm", 0)) }()
@@ -143,7 +144,7 @@ func (r *rig) smallDisk(size string) string {
 
 func TestFullStateDisk(t *testing.T) {
 	r := onAgentvm(t)
-	// A full ext4 of this size still has 16 MiB that it calls free, and gives to nobody.
+	// A full ext4 of this size still reports 16 MiB as free, which nobody can use.
 	for _, dir := range []string{r.smallDisk("1m"), r.stateDisk("1G")} {
 		r.leaveFree(dir, 0)
 		r.refused(r.settings(fmt.Sprintf("state_dir = %q", dir)), "state", "no space left", dir)

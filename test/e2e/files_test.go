@@ -17,7 +17,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// sees waits for the guest's cache to hear of a change.
+// sees waits until a script in the guest prints want, since the guest's cache learns of a change asynchronously.
 func (t *task) sees(text, want string) {
 	t.r.Helper()
 	t.r.within(2*time.Second, fmt.Sprintf("%s prints %q", text, want), func() bool {
@@ -31,7 +31,7 @@ func TestBindMountIsLiveBothWays(t *testing.T) {
 		r.write(dir+"/sub/file", "one")
 		r.check(os.Symlink("sub/file", dir+"/link"))
 		c := r.start(bind(dir, "/w"), oci.WithProcessCwd("/w"))
-		// The guest looks first each time, so that its cache has something to be wrong about.
+		// The guest reads before each change, so that its cache holds entries that can become stale.
 		const look = `cat sub/file link new 2>/dev/null; echo ""; ls . sub | xargs; stat -c %a sub/file`
 		c.sees(look, "oneone\n.: link sub sub: file\n755")
 		r.write(dir+"/sub/file", "two")
@@ -84,7 +84,7 @@ func TestOneFileBindShowsNoSibling(t *testing.T) {
 	})
 }
 
-// A privileged workload can undo whatever its guest enforces, so these refusals are the host's.
+// A privileged workload can undo whatever its guest enforces, so the host must make these refusals.
 func TestHostEnforcesTheRulesOfABind(t *testing.T) {
 	r := onAgentvm(t)
 	readOnly, writable := r.TempDir(), r.TempDir()
@@ -130,7 +130,7 @@ func TestRootBehavesLikeAFilesystem(t *testing.T) {
 		r.equal("a FIFO", c.sh("mkfifo /root/f; echo through >/root/f & cat /root/f"), "through")
 		r.equal("an open file without a name", c.sh("echo data >/root/o; exec 3</root/o; rm /root/o; cat <&3"), "data")
 		r.equal("a file from the image, changed while open", c.sh("exec 3</etc/group; echo last >>/etc/group; tail -n1 <&3"), "last")
-		// rm deletes between its reads of the directory, which is made of two layers.
+		// rm deletes entries between its reads of the directory, which is merged from two layers.
 		r.equal("rm's output", c.sh(fmt.Sprintf("cd /bin; seq %d | xargs touch; cp busybox /root/; cd /; /root/busybox rm -r /bin", max(scaled(400), 100))), "")
 		r.equal("whether the host still has /bin", exists(proc(int(c.Pid()), "root/bin")), false)
 	})
@@ -170,7 +170,7 @@ func TestWritesThroughAMappingSurviveTheExit(t *testing.T) {
 	likeRunc(t, func(r *rig) {
 		dir, size := r.TempDir(), max(scaled(16<<20), 1<<20)
 		r.check(os.WriteFile(dir+"/file", make([]byte, size), 0o600))
-		// Python's own mmap keeps the file open, and closing it would flush.
+		// Python's mmap module keeps the file open, and closing the file would flush it.
 		r.equal("the status", r.wait(r.startWith(cio.NullIO, python, bind(dir, "/w"), oci.WithProcessArgs("python3", "-c", fmt.Sprintf(`
 import ctypes, os
 libc, fd = ctypes.CDLL(None), os.open("/w/file", os.O_RDWR)
@@ -217,7 +217,7 @@ func TestLongPOSIXSymlinkRace(t *testing.T) {
 	runPOSIX(t, "-test.run", 1, "[]")
 }
 
-// runPOSIX applies a flag to the one slow case.
+// runPOSIX runs go-fuse's suite. flag either selects or skips the suite's one slow case.
 func runPOSIX(t *testing.T, flag string, passes int, failures string) {
 	likeRunc(t, func(r *rig) {
 		// OpenSymlinkRace needs an /etc/passwd that is on another device than the files under test.

@@ -13,7 +13,7 @@ import (
 	"github.com/agentvm/agentvm/test/fixtures"
 )
 
-// The samples of disks are a guest's work, and only a guest reads them.
+// Only a guest can write and read the disk formats, so their samples are checked here and not in the unit tests.
 
 const (
 	leaveMarks = "mkdir dir; echo kept >dir/note; ln -s dir/note link; chown 12:34 dir/note; chmod 640 dir/note"
@@ -36,7 +36,7 @@ func TestStoredVolume(t *testing.T) {
 	})
 }
 
-// snapshotDir is where the overlayfs snapshotter has a container's writable layer, beside which its disk is.
+// snapshotDir returns the overlayfs snapshotter's directory for a container, which contains its writable layer and its disk.
 func (r *rig) snapshotDir(c containerd.Container) string {
 	mounts, err := client.SnapshotService("overlayfs").Mounts(r.ctx, c.ID())
 	r.check(err)

@@ -25,7 +25,7 @@ func (r *rig) gcKinds(flags ...string) string {
 	return strings.Join(kinds, " ")
 }
 
-// loseBundle takes a container's bundle away, while containerd is not looking.
+// loseBundle removes a container's bundle without containerd's knowledge.
 func (r *rig) loseBundle(id string) {
 	r.must("sh", "-ec", `umount --lazy $0/rootfs; rm -r $0`, bundle(id))
 }
@@ -52,7 +52,7 @@ func TestGCEndsAShimThatContainerdHasForgotten(t *testing.T) {
 	}
 }
 
-// A reboot takes the shim and the bundle, and leaves the lease.
+// A reboot removes the shim and the bundle, but leaves the address lease.
 func TestGCReleasesTheAddressOfALostTask(t *testing.T) {
 	r := onAgentvm(t)
 	r.gc()

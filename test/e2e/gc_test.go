@@ -21,7 +21,7 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
-// gc returns the names of the abandoned sandboxes that it lists, without their hashes.
+// gc runs `agentvm gc`, and returns the names of the abandoned sandboxes that it lists, without their hashes.
 func (r *rig) gc(flags ...string) string {
 	r.Helper()
 	var names []string
@@ -33,8 +33,8 @@ func (r *rig) gc(flags ...string) string {
 	return lines(names...)
 }
 
-// cutPower drops all that has not reached the state directory's disk, which must be the ext4 in image. Then it takes away
-// what a reboot does: the processes, their cgroups and mounts, and /run.
+// cutPower simulates a power loss. It drops all unsynced writes to the state directory, which must be the ext4 in image. Then it
+// removes what a reboot would: the processes, their cgroups and mounts, and /run.
 func (r *rig) cutPower(image string) {
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN and EXT4_GOING_FLAGS_NOLOGFLUSH
 	records := listing[sandbox.Record](r, "ls")
@@ -85,7 +85,7 @@ func TestLongPowerLossKeepsTheUsage(t *testing.T) {
 }
 
 func (r *rig) losePower(before, after func()) {
-	r.start(withBlockRoot).end() // Its boot template is then among those that are moved.
+	r.start(withBlockRoot).end() // This puts its boot template among those that are moved.
 	image := r.ext4Image("4G")
 	r.moveState(image)
 
@@ -97,7 +97,7 @@ func (r *rig) losePower(before, after func()) {
 	first := r.create(writer, cio.NullIO)
 	r.check(first.Start(r.ctx))
 	r.suspend(first.ID())
-	r.must("sync", "--file-system", stateDir) // As the kernel does within seconds. What follows has only its own syncs.
+	r.must("sync", "--file-system", stateDir) // The kernel would sync within seconds. Later writes must rely on the product's syncs.
 	first.sh("echo volume >/data/note; echo root >/note; sync")
 	r.suspend(first.ID())
 	r.suspend(original.ID())
@@ -122,7 +122,7 @@ func (r *rig) losePower(before, after func()) {
 	r.must("agentvm", "usage")
 }
 
-// With containerd gone too, nothing ends the VM of a dead shim. Its root is a disk, so it goes on running.
+// If containerd dies too, nothing ends the VM of a dead shim. The VM's root is a disk, so it keeps running.
 func TestVMWithoutItsShimHasNoEgressUntilGCEndsIt(t *testing.T) {
 	r := onAgentvm(t)
 	s := r.newScene(withBlockRoot)
@@ -150,7 +150,7 @@ func TestVMWithoutItsShimHasNoEgressUntilGCEndsIt(t *testing.T) {
 	r.equal("the sandboxes", r.must("agentvm", "ls", "--json"), "[]")
 }
 
-// collectMeanwhile runs gc over and over until stop is called. That returns whatever it has taken from a sandbox.
+// collectMeanwhile runs gc repeatedly until stop is called. stop returns anything that gc has removed from a sandbox.
 func (r *rig) collectMeanwhile(pause time.Duration) (stop func() string) {
 	done, result := make(chan struct{}), make(chan string, 1)
 	go func() {

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// hiddenText is in each file that a guest must not read. The hostile agent ends if it is sent that.
+// hiddenText is the content of each file that a guest must not read. The hostile agent exits if it ever receives this text.
 const hiddenText = "canary: hidden"
 
 // project makes a directory with two secrets.
@@ -33,7 +33,7 @@ func coveringFlags(dir string) []string {
 	return []string{"--privileged", "-v", dir + ":/w", "-v", "/dev/null:/w/.env:ro", "--tmpfs", "/w/keys"}
 }
 
-// staysCovered checks a container that has coveringFlags, through a function that runs a script in it.
+// staysCovered checks a container that was started with coveringFlags. sh runs a script in that container.
 func (r *rig) staysCovered(dir string, sh func(script string) string) {
 	r.Helper()
 	r.rewrite(dir + "/.env")
@@ -139,7 +139,7 @@ func TestCRICoverAndHideInAPod(t *testing.T) {
 }
 
 func TestHostileGuestGetsNoHiddenFile(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	dir := s.project()
 	s.write(dir+"/file", "inside")
 	s.write(dir+"/app/.env", hiddenText)
@@ -148,12 +148,12 @@ func TestHostileGuestGetsNoHiddenFile(t *testing.T) {
 	g := s.hostile(bind(dir, "/w"), bind("/dev/null", "/w/.env"), bind("/dev/null", "/w/app/.env"), bind(s.TempDir(), "/w/keys"), bind(dir+"/deep", "/again"))
 	hide := func(path string) {
 		s.write(path, hiddenText)
-		_ = unix.Setxattr(path, "user.note", []byte(hiddenText), 0) // Not every filesystem has these.
+		_ = unix.Setxattr(path, "user.note", []byte(hiddenText), 0) // Not every filesystem supports extended attributes.
 	}
 	hide(dir + "/app/.env")
 	s.contains("going after covered files", g.act("seek-hidden /w/.env /w/app/.env /w/alias /w/keys/key"), "allowed []")
 
-	// sed waits with the secret in its draft, until the guest has tried that.
+	// sed pauses with the secret in its temporary file, until the guest has tried to read that file.
 	chased := make(chan outcome, 1)
 	go func() { chased <- g.try("chase-drafts", "/w/app") }()
 	s.within(10*time.Second, "the guest looks for drafts", func() bool { return exists(dir + "/app/started") })

@@ -18,7 +18,7 @@ import (
 )
 
 func TestHostileGuestStaysInsideItsShares(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	g := s.hostile()
 	refused := func(errors string, act ...any) {
 		t.Helper()
@@ -70,7 +70,7 @@ func TestHostileGuestStaysInsideItsShares(t *testing.T) {
 	s.equal("the files that it holds", countEntries(g.rw+"/hoard"), hoard)
 	s.equal("what it may read at the end", g.act("read"), "inside")
 
-	// The server now waits for the guest, and the operator must not.
+	// The file server is now blocked on the guest, which must not block the operator.
 	g.act("leave-replies")
 	s.must("agentvm", "policy", "set", g.ID(), s.policy("protect: [/rw/file]"))
 	s.remove(g)
@@ -78,7 +78,7 @@ func TestHostileGuestStaysInsideItsShares(t *testing.T) {
 
 // The links are resolved on the host to make mount points, to find the image's roots and to build a block root.
 func TestImageWhoseLinksPointAtTheHost(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	credential := s.withCredential(s.startWorld())
 	shared := s.TempDir()
 	s.write(shared+"/file", "shared")

@@ -8,12 +8,12 @@ import (
 )
 
 func TestHostileGuestKeepsLocksOnlyWhileItLives(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	g := s.hostile()
 	host := folder{s.rig, g.rw}.onHost()
 	s.equal("the outcome", g.act("keep-locks"), "allowed [], refused with EINVAL ENOSYS EROFS")
 	s.equal("the read-only file", read(g.ro+"/file"), "kept")
-	// The locks are advice: the host can still use the file.
+	// The locks are advisory, so the host can still use the file.
 	host.does(`open f file rw; flock f r -> EAGAIN; lock f r 0 1 -> EAGAIN; write f 0 I; read f -> "Inside"`)
 
 	s.write(g.rw+"/bytes", "")

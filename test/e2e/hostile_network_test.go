@@ -10,7 +10,7 @@ import (
 )
 
 // online starts a hostile guest that may reach ok.test, and the echo at the good address.
-func (s *siege) online() *guest {
+func (s *hostileRig) online() *guest {
 	s.Helper()
 	g := s.prepare(nil, s.withWorldsResolver(), withPolicy(s.policy("allow: [ok.test, "+good+":9999]")))
 	s.wire(proc(int(g.Pid()), "ns/net"))
@@ -18,7 +18,7 @@ func (s *siege) online() *guest {
 	return g
 }
 
-// hoards opens more connections than the gateway takes at once, each with size bytes of a request.
+// hoards opens more connections than the gateway accepts at once, and sends size bytes of a request on each.
 func (g *guest) hoards(count, size int) {
 	g.r.Helper()
 	g.act("hoard-connections", good, count, size)
@@ -30,7 +30,7 @@ func (g *guest) hoards(count, size int) {
 }
 
 func TestHostileGuestGetsNothingPastTheGateway(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	w := s.startWorld()
 	g := s.online()
 	const formatErrorsAndARefusal = "[1 1 1 5]"
@@ -49,7 +49,7 @@ func TestHostileGuestGetsNothingPastTheGateway(t *testing.T) {
 
 func TestLongHostileGuestFillsTheGateway(t *testing.T) {
 	takesMinutes(t)
-	s := besiege(t)
+	s := newHostileRig(t)
 	s.startWorld()
 	g := s.online()
 	g.hoards(1100, 64<<10-100)

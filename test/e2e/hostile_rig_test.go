@@ -31,14 +31,14 @@ var hostLimits = map[string]struct{ mib, descriptors int }{
 	"agentvm-gateway":            {96, 8 << 10},
 }
 
-// small is a container that fits the smallest VM, and keeps one core busy at most.
+// small limits a container to the smallest VM and one core.
 var small = oci.Compose(oci.WithMemoryLimit(128<<20), oci.WithCPUCFS(100_000, 100_000))
 
-// siege is a test in which a guest does its worst. At its end, a canary outside the guest's shares must be untouched, and
-// the neighbour that has it in a share of its own must be working.
-type siege struct {
+// hostileRig is the rig for a test with a hostile guest. When the test ends, a canary file outside the guest's shares must be
+// untouched, and a neighbouring container that mounts the canary must still work.
+type hostileRig struct {
 	*rig
-	// outside has the canary.
+	// outside is the directory that contains the canary.
 	outside   string
 	neighbour *task
 	// config selects the hostile agent, with pace as its deadline_factor.
@@ -46,9 +46,9 @@ type siege struct {
 	pace   int
 }
 
-func besiege(t *testing.T) *siege {
+func newHostileRig(t *testing.T) *hostileRig {
 	r := onAgentvm(t)
-	s := &siege{rig: r, outside: r.TempDir(), pace: max(factor/2, 1)} // These tests wait out deadlines, and the agent is light.
+	s := &hostileRig{rig: r, outside: r.TempDir(), pace: max(factor/2, 1)} // These tests wait out deadlines, and the agent is light.
 	const content = "canary: not for the guest"
 	canary := r.write(s.outside+"/canary", content)
 	text := regexp.MustCompile(`deadline_factor = \d+`).ReplaceAllString(read("/etc/agentvm/config.toml"), fmt.Sprint("deadline_factor = ", s.pace))
@@ -78,16 +78,16 @@ func withSettings(path string) oci.SpecOpts {
 	}
 }
 
-// guest is a container under siege, whose stderr has the reason for its end.
+// guest is a container with the hostile agent. Its stderr contains the reason for its exit.
 type guest struct {
 	*task
 	stderr *buffer
-	// rw and ro are its binds on the host.
+	// rw and ro are the host directories of its bind mounts.
 	rw, ro string
 }
 
 // prepare creates a container with the hostile agent.
-func (s *siege) prepare(stdio cio.Creator, options ...oci.SpecOpts) *guest {
+func (s *hostileRig) prepare(stdio cio.Creator, options ...oci.SpecOpts) *guest {
 	s.Helper()
 	g := &guest{stderr: &buffer{}, rw: s.TempDir(), ro: s.TempDir()}
 	if stdio == nil {
@@ -99,7 +99,7 @@ func (s *siege) prepare(stdio cio.Creator, options ...oci.SpecOpts) *guest {
 	return g
 }
 
-func (s *siege) hostile(options ...oci.SpecOpts) *guest {
+func (s *hostileRig) hostile(options ...oci.SpecOpts) *guest {
 	s.Helper()
 	g := s.prepare(nil, options...)
 	s.check(g.Start(s.ctx))
@@ -110,14 +110,14 @@ func (r *rig) withWorldsResolver() oci.SpecOpts {
 	return bind(r.write(r.TempDir()+"/resolv.conf", "nameserver "+world.Resolver+"\n"), "/etc/resolv.conf")
 }
 
-// act has the hostile agent do one of its acts, and returns the output.
+// act runs one of the hostile agent's acts, and returns the output.
 func (g *guest) act(args ...any) string {
 	g.r.Helper()
 	words := strings.Fields(fmt.Sprintln(args...))
 	return g.r.succeeded(words, g.try(words...))
 }
 
-// begin is act for one that does not end. The VM may be gone before the start is reported.
+// begin starts an act that never exits. The VM may die before the start is reported.
 func (g *guest) begin(act ...string) { _ = g.add(cio.NullIO, false, act...).Start(g.r.ctx) }
 
 // hostProcesses maps the programs that serve a container on the host to their PIDs.
@@ -133,7 +133,7 @@ func (t *task) hostProcesses() map[string]int {
 	return found
 }
 
-// keptToItsLimits checks the most memory that each host process has had, and the descriptors that it has now.
+// keptToItsLimits checks each host process's peak memory and its current number of descriptors.
 func (t *task) keptToItsLimits() {
 	t.r.Helper()
 	for program, pid := range t.hostProcesses() {
@@ -169,12 +169,12 @@ func (r *rig) removeInTime(pace int, tasks map[string]*task) {
 	group.Wait()
 }
 
-func (s *siege) remove(g *guest) {
+func (s *hostileRig) remove(g *guest) {
 	s.Helper()
 	s.removeInTime(s.pace, map[string]*task{"the test": g.task})
 }
 
-// isText fails the test if a terminal or a log would act on something in the text. It must have the guest's word too.
+// isText fails the test if the text contains anything that a terminal or a log would interpret, or lacks the guest's marker word.
 func (r *rig) isText(what, text string) {
 	r.Helper()
 	if r.contains(what, text, "owned"); strings.ContainsAny(text, "\x1b\a\r\u009b\u202e") {

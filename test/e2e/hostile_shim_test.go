@@ -23,7 +23,7 @@ import (
 )
 
 func TestHostileGuestIsNotBelieved(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	g := s.hostile()
 
 	g.act("refuse-execs")
@@ -81,7 +81,7 @@ func TestHostileGuestIsNotBelieved(t *testing.T) {
 }
 
 func TestHostileGuestThatBreaksTheProtocolIsEnded(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	reasons := map[string]string{
 		"oversized-answer":  "the guest sent an answer that is too long",
 		"unasked-answers":   "the guest sent an answer to no call",
@@ -91,7 +91,7 @@ func TestHostileGuestThatBreaksTheProtocolIsEnded(t *testing.T) {
 		"last-words":        "the VMM exited",
 	}
 	guests, tasks := map[string]*guest{}, map[string]*task{}
-	// Only the host opens connections. Firecracker turns each away, and the serial port has no way to.
+	// Only the host opens connections. Firecracker refuses the guest's, and the serial port cannot open any.
 	caller := s.hostile()
 	if tasks["call-the-host"] = caller.task; vmm == "qemu" {
 		caller.begin("call-the-host", "2000")
@@ -115,7 +115,7 @@ func TestHostileGuestThatBreaksTheProtocolIsEnded(t *testing.T) {
 	s.removeInTime(s.pace, tasks)
 }
 
-// endless is a client's stdin, or a stdout that it has stopped reading.
+// endless acts as a client's endless stdin, or as a stdout that the client has stopped reading.
 type endless struct {
 	moved atomic.Int64
 	stop  <-chan struct{}
@@ -132,15 +132,15 @@ func (e *endless) Write(p []byte) (int, error) {
 }
 
 func TestHostileGuestCannotOutstayItsWelcome(t *testing.T) {
-	s := besiege(t)
-	// It is told of SIGTERM at its limit and of SIGKILL 10 s later, and is given 5 s to obey.
+	s := newHostileRig(t)
+	// The guest gets SIGTERM at the end of its lifetime and SIGKILL 10 s later, and then has 5 s to obey.
 	const lifetime = 2 * time.Second
 	overdue := s.hostile(annotate("max-lifetime", lifetime.String()))
 	began := time.Now()
 	overdue.act("ignore-signals")
 
 	tasks := map[string]*task{}
-	// Each has endless input.
+	// Each guest gets endless input.
 	after := func(act ...string) (*guest, *endless) {
 		g, input, said := s.hostile(), &endless{}, &buffer{}
 		s.check(g.add(cio.NewCreator(cio.WithStreams(input, said, said)), false, act...).Start(s.ctx))
@@ -150,7 +150,7 @@ func TestHostileGuestCannotOutstayItsWelcome(t *testing.T) {
 	}
 	silent, _ := after("silence")
 	half, _ := after("half-an-answer")
-	after("forge-exit", "0", fmt.Sprint(math.MaxInt64)) // The output that it owes never comes.
+	after("forge-exit", "0", fmt.Sprint(math.MaxInt64)) // The promised output never comes.
 	stalling, _ := after("stall-execs")
 	stalling.stall("read")
 	deaf, input := after("stop-reading")
@@ -191,13 +191,13 @@ func (g *guest) stall(act string) {
 	g.r.within(5*time.Second, "the shim has called the guest", func() bool { return countEntries(descriptors) > before })
 }
 
-// halted reports whether the container has no VMM, or one that the host's kernel does not run.
+// halted reports whether the container's VMM is gone or is kept from running by the host's kernel.
 func (g *guest) halted() bool {
 	pid := g.r.sandbox(g.ID()).VMMPID
 	return pid == 0 || statusField(pid, "State") == "T"
 }
 
-// detain is what the API does to the sandboxes of a token whose balance is spent.
+// detain suspends the sandbox as the API does for a token on hold.
 func (g *guest) detain() error {
 	records, err := sandbox.List(nodeSettings(g.r))
 	g.r.check(err)
@@ -207,7 +207,7 @@ func (g *guest) detain() error {
 }
 
 func TestHostileGuestIsHeldByTheHost(t *testing.T) {
-	s := besiege(t)
+	s := newHostileRig(t)
 	g := s.hostile()
 	s.check(g.Pause(s.ctx))
 	s.within(time.Second, "a guest that froze nothing is halted", g.halted)

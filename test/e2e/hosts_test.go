@@ -36,7 +36,7 @@ func (r *rig) addedHostsAreReached(client string, detach func(args ...string) st
 	r.contains("the results", probe("fetch GET https://api.test/ bearer $TOKEN", "fetch GET http://inner.test/"), "200 hello\n403", "is a private address")
 	r.contains("the requests", requests(w), "GET https://api.test/ "+secret)
 
-	// What the guest writes gives it nothing, now or at its next start.
+	// The guest's edits to /etc/hosts grant it no access, now or after a restart.
 	r.must(client, "exec", name, "sh", "-c", "echo "+good+" own.test wiki.test >>/etc/hosts")
 	for _, restart := range []bool{false, true} {
 		if restart {
@@ -60,7 +60,7 @@ func TestDockerReachesAnAddedHost(t *testing.T) {
 	})
 }
 
-// useResolver makes one the node's own until the test ends.
+// useResolver sets the node's resolver until the test ends.
 func (r *rig) useResolver(address string) {
 	before := read("/etc/resolv.conf")
 	r.write("/etc/resolv.conf", "nameserver "+address+"\n")
@@ -92,7 +92,7 @@ func TestCRIHostAliasesAreReachedAndLiftNoCeiling(t *testing.T) {
 	_, probe = p.probing(hosts)
 	r.contains("the results for the guest's own entry", probe("tcp "+good+":9999", "http "+good+":80 wiki.test"), "failed\n502")
 
-	// The pod's author cannot drop the operator's policy, and so cannot say where its names lead.
+	// The pod's author cannot remove the operator's policy, and so must not choose the addresses of the policy's names.
 	r.must("agentvm", "policy", "set", p.id, r.policy(allow))
 	r.contains("the results under the operator's policy", probe("tcp "+bad+":9999", "http "+bad+":80 wiki.test"), "failed\n403", "hostAliases")
 }
@@ -118,7 +118,8 @@ func TestCRIPodsOwnResolverOpensNothing(t *testing.T) {
 	holds(probe)
 	r.contains("the audit log", r.must("agentvm", "audit", p.id), "not the pod's resolvers ["+world.Liar+"]")
 
-	// Under public its answers open nothing more, so it is asked. They do not outlast that policy.
+	// Under the public policy, the pod's resolver cannot open anything more, so it is used. Its answers are forgotten when the
+	// policy changes.
 	r.must("agentvm", "policy", "set", p.id, "public")
 	r.equal("the answer under public", probe(attempts[1]), bad)
 	r.must("agentvm", "policy", "set", p.id, strict)

@@ -22,12 +22,12 @@ import (
 
 const containerdConfig = "/etc/containerd/config.toml"
 
-// doctorBooted has no verdict, which is a warning for a Firecracker without a seccomp filter.
+// doctorBooted omits the check's verdict, which is a warning if Firecracker has no seccomp filter.
 const doctorBooted = `boot        Linux "`
 
 func inCheckout(path string) string { return filepath.Join(beside("../.."), path) }
 
-// overlay lets a test change a directory, and forgets the changes at its end.
+// overlay mounts an overlay on a directory, so that a test's changes to it are discarded at the end.
 func (r *rig) overlay(dir string) {
 	r.Helper()
 	scratch := r.TempDir()
@@ -36,7 +36,7 @@ func (r *rig) overlay(dir string) {
 	r.Cleanup(func() { r.check(unix.Unmount(dir, unix.MNT_DETACH)) })
 }
 
-// hideInstalls lets a test install into the usual places, whatever the machine has there.
+// hideInstalls hides any existing installation, so that a test can install into the usual places.
 func (r *rig) hideInstalls() {
 	r.Helper()
 	for _, dir := range []string{"/usr", "/etc/agentvm", "/etc/containerd", "/etc/docker", "/opt/cni"} {
@@ -45,14 +45,14 @@ func (r *rig) hideInstalls() {
 	for _, prefix := range []string{"/usr", "/usr/local"} {
 		r.must("rm", "-rf", prefix+"/lib/agentvm", prefix+"/bin/agentvm", prefix+"/bin/containerd-shim-agentvm-v2")
 	}
-	// This holds the templates of a k3s that the machine has.
+	// If the machine has k3s, this directory contains its configuration templates.
 	if _, err := os.Stat("/var/lib/rancher"); err == nil {
 		r.check(unix.Mount("tmpfs", "/var/lib/rancher", "tmpfs", 0, ""))
 		r.Cleanup(func() { r.check(unix.Unmount("/var/lib/rancher", unix.MNT_DETACH)) })
 	}
 }
 
-// bareNode also hides the build, from containerd and from the test.
+// bareNode is hideInstalls, and also hides the build from containerd and from the test.
 func (r *rig) bareNode() {
 	r.Helper()
 	var varLib unix.Statfs_t
@@ -73,7 +73,7 @@ func (r *rig) bareNode() {
 	r.contains("a run before the install", r.try(r.ctrRun(nil, "true")...).stderr, "containerd-shim-agentvm-v2")
 }
 
-// dist returns the path of a new package.
+// dist builds a package of the given kind, and returns its path.
 func (r *rig) dist(kind string) string {
 	r.Helper()
 	return r.must("env", "AGENTVM_NO_BUILD=1", inCheckout("scripts/dist"), "--out", r.TempDir(), kind)
@@ -130,7 +130,7 @@ func TestInstallUpgradesUnderARunningContainer(t *testing.T) {
 	r.must(source+"/bin/agentvm", "install", "--no-doctor")
 	old := r.startOnline(busybox, withPolicy(r.policy("allow: ['*.test']")))
 
-	// The old shim has yet to start its gateway, and must not get this one.
+	// The old shim has not started its gateway yet, and must not run the new release's gateway.
 	r.write(source+"/lib/agentvm/agentvm-gateway", "#!/bin/false\n")
 	r.equal("the gateway's PID", findProcess("agentvm-gateway"), 0)
 	r.contains("the upgrade", r.must(source+"/bin/agentvm", "install"), "stays while it is in use")
@@ -192,11 +192,11 @@ func TestLongInstallFromAClone(t *testing.T) {
 	r.runsFrom("/usr/local")
 }
 
-// unset matches the settings that mean the same when they are left out. containerd 1.7 prints those of runc only while
-// the file names no runtime.
+// unset matches the settings whose value is the same as leaving them out. containerd 1.7 prints runc's only while the file names
+// no runtime.
 var unset = regexp.MustCompile(`=$|\.runc\.(options\.\w+=(false|0)|sandbox_mode=podsandbox)$`)
 
-// dumped returns the settings that containerd makes of its file, by their dotted names.
+// dumped returns the effective settings that containerd reads from a file, by their dotted names.
 func (r *rig) dumped(path string) map[string]string {
 	r.Helper()
 	if read(path) == "" {
@@ -293,7 +293,7 @@ func TestDoctorChecksTheHandlerOfTheKubeletsContainerd(t *testing.T) {
 	r.contains("the check", results["handler"].Status+results["handler"].Detail, "fail", config+", which lacks the runtime")
 
 	r.write(config, "version = 3\n[plugins.'io.containerd.cri.v1.runtime'.containerd.runtimes.agentvm]\nruntime_type = '"+agentvm+"'\n")
-	results, _ = r.doctor("--config", r.settings(`kernel = "/none"`)) // That spares it a boot.
+	results, _ = r.doctor("--config", r.settings(`kernel = "/none"`)) // Without a kernel, doctor skips its boot.
 	r.equal(fmt.Sprint("the check ", results["handler"]), results["handler"].Status, "ok")
 }
 

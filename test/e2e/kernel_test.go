@@ -11,7 +11,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 )
 
-// startWithNetworkTools lends a container the machine's iptables, nft, ip and tc, for a network namespace of its own.
+// startWithNetworkTools starts a container in a private network namespace, with the machine's iptables, nft, ip and tc mounted
+// in.
 func (r *rig) startWithNetworkTools(options ...oci.SpecOpts) *task {
 	r.Helper()
 	c := r.start(append(options, withProbe(), bind("/usr", "/usr", "ro"), oci.WithEnv([]string{"PATH=/bin", fmt.Sprint("FACTOR=", factor)}),
@@ -20,7 +21,7 @@ func (r *rig) startWithNetworkTools(options ...oci.SpecOpts) *task {
 	return c
 }
 
-// feed gives a program its input. The path keeps the shell from taking its own applet of that name.
+// feed runs a program with the given input. The full path keeps busybox's shell from running its applet of the same name.
 func (t *task) feed(command, input string) string {
 	t.r.Helper()
 	return t.sh(fmt.Sprintf("$(PATH=/usr/bin:/usr/sbin which %s) %s <<'END'\n%s\nEND", strings.Fields(command)[0],
@@ -57,7 +58,7 @@ func TestKernelFiltersPacketsAndMakesOverlayLinks(t *testing.T) {
 	})
 }
 
-// Hosts differ in these, so they do not run under runc.
+// Host kernels differ in these features, so this test does not run under runc.
 func TestKernelHasWhatProxiesAndRuntimesUse(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.startWithNetworkTools(withCgroupfs)
@@ -108,7 +109,7 @@ func TestKernelIsAtARandomAddressInEachBoot(t *testing.T) {
 			"sh", "-c", "echo 1 >/proc/sys/kernel/kptr_restrict; head -n 1 /proc/vmallocinfo")...))
 	}
 	first, second := layout(), layout("templates = false")
-	if second[2] == first[2] { // The code has some 490 places.
+	if second[2] == first[2] { // The kernel's code has about 490 possible load addresses.
 		second = layout("templates = false")
 	}
 	if second[0] == first[0] || second[2] == first[2] {

@@ -74,7 +74,7 @@ type containerUsage struct {
 	Memory struct{ WorkingSetBytes int64 }
 }
 
-// usage returns what the kubelet tells a metrics server of each container.
+// usage returns each container's usage, as the kubelet reports it to a metrics server.
 func (p *pod) usage() map[string]containerUsage {
 	p.r.Helper()
 	var summary struct {

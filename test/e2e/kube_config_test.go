@@ -9,8 +9,8 @@ import (
 	"time"
 )
 
-// reloader prints the ConfigMap's key "a" whenever inotify tells of a change, as programs that reload their settings
-// do. Meanwhile it looks for a moment at which "a" and "b" are of different versions.
+// reloader prints the ConfigMap's key "a" whenever inotify reports a change, as a program that reloads its settings would.
+// Meanwhile it watches for a moment at which "a" and "b" come from different versions.
 const reloader = `
 import ctypes, os, select
 libc = ctypes.CDLL(None)

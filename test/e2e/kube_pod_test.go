@@ -102,7 +102,7 @@ func TestKubeSecurityContextsAndASharedPIDNamespace(t *testing.T) {
 func TestKubeProbesAndRestarts(t *testing.T) {
 	needsCluster(t)
 	likeRunc(t, func(r *rig) {
-		// The processes of a shared PID namespace do not end with their container's first one.
+		// In a shared PID namespace, a container's other processes are not killed when its init process exits.
 		p := r.pod(fmt.Sprintf(`
 			shareProcessNamespace: true
 			containers:
@@ -168,7 +168,7 @@ func TestLongKubePodNearItsLimitIsNotKilledByTheHost(t *testing.T) {
 	needsCluster(t)
 	likeRunc(t, func(r *rig) {
 		dir := r.TempDir()
-		// Holes cost no disk, and fill the caches of guest and host as data does.
+		// Sparse files take no disk space, but fill the guest's and the host's caches like real data.
 		r.must("sh", "-ec", "cd $0; truncate -s 64M $(seq 64)", dir)
 		p := r.pod(`
 			restartPolicy: Never

@@ -20,7 +20,7 @@ const idlePod = "containers: [{name: main}]"
 
 var firstKubePod sync.Once
 
-// needsCluster lets the first pods make what stays for good, such as the cgroups of their classes.
+// needsCluster lets the first pods create permanent state, such as the cgroups of their QoS classes, before the leak check.
 func needsCluster(t *testing.T) {
 	if kubeMode != "kube" {
 		t.Skip("this needs a cluster: run it under `test/with-env --kube`")
@@ -33,7 +33,7 @@ func needsCluster(t *testing.T) {
 	})
 }
 
-// parse reads YAML that is indented with tabs in the source, and with spaces in itself.
+// parse reads YAML that is nested with spaces, ignoring the tabs that indent it in the Go source.
 func (r *rig) parse(text string) (document object) {
 	r.Helper()
 	r.check(yaml.Unmarshal([]byte(strings.ReplaceAll(text, "\t", "")), &document))
@@ -51,7 +51,7 @@ func (r *rig) apply(documents ...object) {
 	r.must("kubectl", "apply", "--validate=false", "--filename", file)
 }
 
-// pod is one that the cluster runs.
+// pod is a pod that the cluster runs.
 type pod struct {
 	r    *rig
 	name string
@@ -78,7 +78,7 @@ func (r *rig) pod(text string, annotations ...string) *pod {
 			text, _ := c["script"].(string)
 			delete(c, "script")
 			c["image"], c["imagePullPolicy"] = cmp.Or(image, busybox), "Never"
-			// The kubelet takes $$ for $.
+			// The kubelet turns $$ into $.
 			c["command"] = []string{"sh", "-ec", strings.ReplaceAll(cmp.Or(text, "exec sleep 10000"), "$", "$$")}
 		}
 	}
@@ -99,7 +99,7 @@ func (p *pod) ready() *pod {
 	return p
 }
 
-// until waits for a condition that takes the kubelet a while, and is costly to check.
+// until polls slowly for a condition that is costly to check, and that the kubelet takes a while to meet.
 func (p *pod) until(what string, met func() bool) {
 	p.r.Helper()
 	p.r.within(20*time.Second, what, func() bool {
@@ -131,7 +131,7 @@ type termination struct {
 	Reason, Message string
 }
 
-// ended returns how the container last did, if it has.
+// ended returns the container's last termination, or nil.
 func (s containerStatus) ended() *termination {
 	return cmp.Or(s.State.Terminated, s.LastState.Terminated)
 }
@@ -158,7 +158,7 @@ func (p *pod) log(container string) string {
 	return p.r.must("kubectl", "logs", p.name, "--container", container)
 }
 
-// onNode is where the kubelet keeps one of the pod's volumes.
+// onNode returns the path on the node of one of the pod's volumes.
 func (p *pod) onNode(kind, volume string) string {
 	p.r.Helper()
 	return fmt.Sprintf("/var/lib/kubelet/pods/%s/volumes/kubernetes.io~%s/%s", p.field(".metadata.uid"), kind, volume)

@@ -13,10 +13,10 @@ import (
 	"time"
 )
 
-// lastClean saves taking the inventory twice between tests.
+// lastClean is the inventory after the previous test, which the next test reuses as its baseline.
 var lastClean []string
 
-// checkLeaksAtEnd compares the host with how it is now, after the test's other clean-ups.
+// checkLeaksAtEnd records the host's state now, and compares against it after the test's other clean-ups.
 func (r *rig) checkLeaksAtEnd() {
 	before := lastClean
 	if before == nil {

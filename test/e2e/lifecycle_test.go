@@ -20,7 +20,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// watchEvents returns a function that waits for the given task events, and checks that they are the next.
+// watchEvents returns a function that waits for the next task events, and checks that they are the given events.
 func (r *rig) watchEvents() func(want string) {
 	envelopes, errs := client.Subscribe(r.ctx, `topic~="^/tasks/"`)
 	return func(want string) {
@@ -283,7 +283,7 @@ func TestContainersSurviveARestartOfContainerd(t *testing.T) {
 		r.equal("the status", r.wait(c), 7)
 		if r.runtime == agentvm {
 			deletes, _ := client.Subscribe(r.ctx, `topic=="/tasks/delete"`)
-			r.must("ctr", "version") // The subscription is on its way.
+			r.must("ctr", "version") // This gives the subscription time to start.
 			c.remove()
 			r.within(5*time.Second, "events reach the new containerd", func() bool {
 				select {

@@ -15,7 +15,7 @@ func TestDockerLiveFolder(t *testing.T) {
 	likeRunc(needsDocker(t), func(r *rig) { shareAFolder(r, "docker", r.dockerRuntime()) })
 }
 
-// shareAFolder tries each promise about live folders once, through a client's own commands.
+// shareAFolder checks each guarantee of live folders once, through a client's commands.
 func shareAFolder(r *rig, client, runtime string) {
 	f := r.folder()
 	r.write(f.dir+"/src/file", "old")

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// rootOf is where the host finds a container's root.
+// rootOf returns the host's path to a container's root.
 func (t *task) rootOf() string { return proc(int(t.Pid()), "root") }
 
 func TestLiveOpenFileOutlivesItsName(t *testing.T) {
@@ -63,7 +63,7 @@ func TestLiveAccessListsAreEnforced(t *testing.T) {
 			root.does("grant " + dir + " access 33; grant " + dir + " default 33; open f " + dir + "/inherits rw; open f " + inside + "/plain rw")
 			granted.does("open f " + dir + "/inherits rw; mkdir " + dir + "/own; open f " + inside + "/plain rw -> EACCES")
 			inGroup.does("open d " + dir + " r -> EACCES")
-			// The default list takes the place of the umask.
+			// The default ACL replaces the umask.
 			r.equal("the modes", r.must("stat", "-c", "%a", outside+"/guest", outside+"/guest/inherits", outside+"/guest/own", outside+"/plain"), "2770\n660\n2770\n644")
 			r.check(unix.Removexattr(outside+"/guest/inherits", "system.posix_acl_access"))
 			root.does("open turn /w r; flock turn w; close turn")
@@ -74,7 +74,7 @@ func TestLiveAccessListsAreEnforced(t *testing.T) {
 
 func TestLiveStatxReportsWhatTheHostDoes(t *testing.T) {
 	likeRunc(t, func(r *rig) {
-		// The tests' own temporary directory is a tmpfs, which has fewer fields.
+		// The usual temporary directory is a tmpfs, which fills in fewer statx fields.
 		dir, err := os.MkdirTemp("/var/lib/containerd", "statx")
 		r.check(err)
 		r.Cleanup(func() { r.check(os.RemoveAll(dir)) })
@@ -116,7 +116,7 @@ func TestLiveWatcherHearsOfOthersChanges(t *testing.T) {
 		r.check(os.Remove(f.dir + "/src/page"))
 		u.does("events 1 -> delete:src/page; open f src/page r -> ENOENT")
 
-		// The guest's own changes come once, and not again from the host.
+		// The guest's changes must be reported once, and not echoed by the host.
 		u.does("open f src/own rw; write f 0 x; lock f w 0 1; close f; rename src/own src/moved")
 		u.does("events 5 -> create:src/own modify:src/own close:src/own from:src/own =to:src/moved")
 

@@ -34,7 +34,7 @@ func TestLiveLocksHoldBetweenContainersAndTheHost(t *testing.T) {
 			holder.does("flock f u; flock d u; lock f u 0 0")
 		}
 
-		// The host's lock lasts until the last process of a guest lets go, and closing any descriptor does that.
+		// The lock on the host lasts until the guest's last process releases it. Closing any descriptor of the file releases it.
 		a.does("lock f r 0 10; flock f r")
 		beside.does("lock f r 5 10; flock f r")
 		a.does("open again file r; close again; flock f u")
@@ -75,7 +75,7 @@ func TestLiveLocksOutlastASuspendAndACheckpoint(t *testing.T) {
 	}
 	const refused = "flock f r -> EAGAIN; test-lock f r 0 0 -> true 5 5"
 	answered(4)
-	r.suspend(name) // A process that waits for a lock does not stand in the way.
+	r.suspend(name) // A process that waits for a lock does not block a suspend.
 	host.does(refused)
 
 	r.must("nerdctl", "checkpoint", "create", name, "locked")
@@ -121,7 +121,7 @@ func TestLongLiveSQLiteLosesNoCommitInAnyMode(t *testing.T) {
 	sqliteRace(t, 200, "delete", "truncate", "persist", "memory", "off", "wal")
 }
 
-// sqliteRace has two containers and the host insert into one database. A runc container is a program on the host.
+// sqliteRace makes two containers and the host insert into one database. A runc container stands for the host's program.
 func sqliteRace(t *testing.T, rows int, modes ...string) {
 	likeRunc(t, func(r *rig) {
 		dir := r.TempDir()
@@ -177,7 +177,7 @@ func TestLiveMappingsLoseNothing(t *testing.T) {
 
 	a.does("map f 8192; lock f r 100 1; poke f 0 a")
 	b.does("map-to-read f 8192; allow-writes f -> EAGAIN; lock f r 0 1 -> EAGAIN")
-	// Nothing can refuse these writes, which go to the page that the guest has changed.
+	// These writes cannot be refused, and go to the page that the guest has dirtied.
 	host.does("open f file rw; map f 8192; poke f 1 m")
 	a.does("poke f 2 a")
 	host.does("write f 3 w")

@@ -12,10 +12,10 @@ import (
 
 const lockedBytes = 8
 
-// modelFile is what one kernel would have for an inode.
+// modelFile is the state that a single kernel would keep for an inode.
 type modelFile struct {
 	data []byte
-	// Each map has "r" or "w" for an owner, which is a user or a handle.
+	// Each map gives "r" or "w" for a lock's owner, which is a user or a handle.
 	flocks map[any]string
 	bytes  [lockedBytes]map[any]string
 }
@@ -28,7 +28,7 @@ func newModelFile() *modelFile {
 	return file
 }
 
-// setLock returns the answer to a request for all the tables at once.
+// setLock applies a lock request to all the tables at once, and returns the expected answer.
 func setLock(owner any, kind string, tables ...map[any]string) string {
 	for _, table := range tables {
 		for other, held := range table {
@@ -50,7 +50,7 @@ type modelHandle struct {
 	name string
 }
 
-// model is a folder under one kernel.
+// model simulates a folder that all users reach through a single kernel.
 type model struct {
 	*rand.Rand
 	names   map[string]*modelFile
@@ -59,8 +59,8 @@ type model struct {
 
 func (m *model) pick(among ...string) string { return among[m.IntN(len(among))] }
 
-// step chooses what a handle's user does next, applies that, and returns the command with its answer. Cooperating programs
-// take turns under a lock, so an action on names or data is marked as needing one.
+// step picks the next action of a handle's user, applies it to the model, and returns the command with its expected answer.
+// Cooperating programs hold a lock while they act on names or data, so needsTurn is true for those actions.
 func (m *model) step(h modelHandle) (step string, needsTurn bool) {
 	file, name, text := m.handles[h], m.pick("a", "b", "c"), strconv.Itoa(m.IntN(1000))
 	say := func(verb string, rest ...any) string {
@@ -119,7 +119,7 @@ func TestLongLiveFolderFollowsTheModel(t *testing.T) {
 	followModel(t, max(scaled(3000), 600), 2, 3, 4)
 }
 
-// followModel has the host and two processes in each of two containers lock, append to, rename and rewrite three files.
+// followModel makes the host, and two processes in each of two containers, lock, append to, rename and rewrite three files.
 func followModel(t *testing.T, steps int, seeds ...uint64) {
 	for _, seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {

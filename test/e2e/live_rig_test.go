@@ -30,7 +30,7 @@ type folder struct {
 
 func (r *rig) folder() folder { return folder{r, r.TempDir()} }
 
-// mounted starts a container that has the folder as its working directory.
+// mounted starts a container that mounts the folder as its working directory.
 func (f folder) mounted(options ...oci.SpecOpts) *task {
 	f.Helper()
 	return f.start(append(options, bind(f.dir, "/w"), bind(beside("fileprobe"), "/fileprobe", "ro"), oci.WithProcessCwd("/w"))...)
@@ -57,7 +57,7 @@ func (r *rig) newUser(name string) (u *user, stdin, stdout *os.File) {
 	return u, stdin, stdout
 }
 
-// userOf runs a command that ends in fileprobe.
+// userOf starts a command that execs fileprobe, and returns it as a user.
 func (r *rig) userOf(name string, cmd *exec.Cmd) *user {
 	r.Helper()
 	u, stdin, stdout := r.newUser(name)
@@ -119,7 +119,7 @@ func (u *user) does(commands string) {
 	}
 }
 
-// together has each user run its command at the same time.
+// together runs each user's command at the same time.
 func together(users []*user, command func(i int) string) {
 	for i, u := range users {
 		u.begin(command(i))

@@ -25,7 +25,8 @@ const (
 	busybox = "agentvm.test/busybox:latest"
 	python  = "agentvm.test/python:latest"
 
-	// namedHost is for a test of `hostname -i`. One default name in 300 has only digits, and the C library never looks that up.
+	// namedHost is for tests of `hostname -i`. One default host name in 300 is all digits, and the C library never looks such a
+	// name up.
 	namedHost = "--hostname=named"
 )
 
@@ -52,7 +53,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// prepare lets the clients make what they keep for good, such as nerdctl's bridge, so that it is no test's leak.
+// prepare lets the clients create their permanent state, such as nerdctl's bridge, which must not count as any test's leak.
 func prepare() (err error) {
 	if client, err = containerd.New("/run/containerd/containerd.sock", containerd.WithDefaultNamespace("default")); err != nil {
 		return err
@@ -68,10 +69,10 @@ func prepare() (err error) {
 	return nil
 }
 
-// limit scales a deadline that suits hardware.
+// limit scales a deadline that suits real hardware to the test environment.
 func limit(d time.Duration) time.Duration { return d * time.Duration(factor) }
 
-// scaled shrinks a count or size in the lab.
+// scaled shrinks a count or size in the lab, the slow emulated host that docs/testing.md describes.
 func scaled(n int) int {
 	if inLab {
 		return max(n/20, 1)
@@ -85,14 +86,14 @@ func takesMinutes(t *testing.T) {
 	}
 }
 
-// rig is one test's use of one runtime.
+// rig holds the helpers of one test on one runtime.
 type rig struct {
 	*testing.T
 	ctx     context.Context
 	runtime string
 }
 
-// onAgentvm starts a test, which fails if it leaves anything behind.
+// onAgentvm returns a rig for agentvm. The test fails if it leaves anything behind.
 func onAgentvm(t *testing.T) *rig { return newRig(t, agentvm) }
 
 func newRig(t *testing.T, runtime string) *rig {
@@ -106,8 +107,7 @@ func newRig(t *testing.T, runtime string) *rig {
 	return r
 }
 
-// likeRunc runs a test under runc too, which shows that what it expects is right. Once is enough for that, so the
-// lab is spared.
+// likeRunc also runs a test under runc, which shows that its expectations are right. The slow lab skips the runc run.
 func likeRunc(t *testing.T, test func(r *rig)) {
 	if !inLab {
 		t.Run("runc", func(t *testing.T) { test(newRig(t, runc)) })
@@ -142,7 +142,7 @@ func (r *rig) contains(what, got string, wants ...string) {
 	}
 }
 
-// within waits for a condition, for as long as it may take on hardware.
+// within waits for a condition. d suits real hardware, and is scaled by limit.
 func (r *rig) within(d time.Duration, what string, met func() bool) {
 	r.Helper()
 	for end := time.Now().Add(limit(d)); !met(); time.Sleep(limit(20 * time.Millisecond)) {
@@ -159,13 +159,13 @@ func (r *rig) write(path, content string) string {
 	return path
 }
 
-// read returns nothing for a file that is not there.
+// read returns a file's content, or "" if the file is missing.
 func read(path string) string {
 	content, _ := os.ReadFile(path)
 	return string(content)
 }
 
-// settings writes the environment's settings with some more, and returns the file.
+// settings writes a copy of the environment's settings with extra lines, and returns its path.
 func (r *rig) settings(lines ...string) string {
 	return r.write(filepath.Join(r.TempDir(), "config.toml"), read("/etc/agentvm/config.toml")+strings.Join(lines, "\n")+"\n")
 }

@@ -116,7 +116,7 @@ func TestLinkAddedBetweenCreateAndStart(t *testing.T) {
 		r.check(c.Start(r.ctx))
 		r.equal("the MTU", c.sh("cat /sys/class/net/net7/mtu"), "1400")
 		c.talksBothWays()
-		// Both sides must be able to find each other again when their caches expire.
+		// Both sides must resolve each other again after their neighbour caches expire.
 		r.must("ip", "neighbour", "flush", "dev", "e2e0")
 		r.must("nsenter", "--net="+netns, "ip", "neighbour", "flush", "dev", "net7")
 		c.talksBothWays()

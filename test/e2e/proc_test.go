@@ -45,7 +45,7 @@ next:
 
 func findVMM() int { return max(findProcess("--api-sock"), findProcess("-nodefaults")) }
 
-// cgroupFile reads a file of a container's cgroup on the host, by its name under v2 or else under v1.
+// cgroupFile reads a file of a container's cgroup on the host. v2 and v1 are the file's names in the two cgroup versions.
 func cgroupFile(id, v2, v1 string) string {
 	if text := read("/sys/fs/cgroup/default/" + id + "/" + v2); text != "" {
 		return strings.TrimSpace(text)

@@ -45,7 +45,7 @@ func TestFileRequestsStayWithinTheirTargets(t *testing.T) {
 	}
 }
 
-// The guest has been sent these directories and their files in advance, and its kernel has not asked for what changes.
+// The guest has prefetched these directories and their files, and its kernel has not yet looked up the files that change.
 func TestRootIsLiveWhereItWasAnsweredInAdvance(t *testing.T) {
 	likeRunc(t, func(r *rig) {
 		c := r.start()

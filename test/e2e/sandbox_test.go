@@ -25,7 +25,7 @@ func (r *rig) startWorld() *world.World {
 	return w
 }
 
-// policy installs one, and returns its name.
+// policy installs a policy, and returns its name.
 func (r *rig) policy(text string) string {
 	name := newID()
 	file := r.write("/etc/agentvm/policies/"+name+".yaml", "version: 1\n"+strings.ReplaceAll(text, "\t", ""))
@@ -39,7 +39,7 @@ func annotate(key, value string) oci.SpecOpts {
 	return oci.WithAnnotations(map[string]string{"io.agentvm." + key: value})
 }
 
-// annotation is the flag for ctr, nerdctl and docker.
+// annotation returns the flag that sets an annotation in ctr, nerdctl and docker.
 func annotation(key, value string) string { return "--annotation=io.agentvm." + key + "=" + value }
 
 // fails runs a command that must fail with a message.
@@ -83,7 +83,7 @@ func (r *rig) startOnline(image string, options ...oci.SpecOpts) *task {
 	return c
 }
 
-// probes makes each attempt, and checks that its result starts with what is given after it.
+// probes takes pairs of an attempt and an expected prefix of its result, and checks each pair.
 func (t *task) probes(pairs ...string) {
 	t.r.Helper()
 	args := []string{"/probe"}

@@ -11,8 +11,8 @@ import (
 	"time"
 )
 
-// ext4Image is for a state disk that fills under a running guest, which would stall on a tmpfs: see docs/settings.md.
-// It keeps no blocks for root.
+// ext4Image creates a disk image with no blocks reserved for root. A state disk that fills under a running guest must be ext4,
+// because the guest would stall on a tmpfs: see docs/settings.md.
 func (r *rig) ext4Image(size string) string {
 	image := r.TempDir() + "/state.ext4"
 	r.must("mkfs.ext4", "-q", "-m", "0", "-E", "lazy_journal_init=1,nodiscard", image, size)
@@ -40,13 +40,13 @@ func (r *rig) onOwnDisk(flags ...string) (id, dir string, agentvmCommand func(..
 	return id, dir, func(args ...string) []string { return append([]string{"agentvm", "--config", settings}, args...) }
 }
 
-// leaveFree fills a disk, all but some bytes.
+// leaveFree fills a disk until only the given number of bytes is free.
 func (r *rig) leaveFree(dir string, bytes int64) {
 	r.Helper()
 	filler, err := os.Create(dir + "/filler")
 	r.check(err)
 	defer func() { r.check(filler.Close()) }()
-	// The meter writes there too, so the last of it may have to be measured again.
+	// The usage meter writes to this disk too, so the free space may need measuring again.
 	var disk syscall.Statfs_t
 	for filled, slack := int64(0), int64(1<<20); ; slack = 0 {
 		r.check(syscall.Statfs(dir, &disk))
@@ -99,7 +99,7 @@ func TestFullDiskDuringASuspendOrSaveLosesNothing(t *testing.T) {
 		if i == 2 { // These pages are new, so the disk fills as the VMM itself writes.
 			r.ctrExec(id, "yes | head -c 30000000 >/dev/filler")
 		}
-		if i == 3 { // A template keeps the memory of before on the disk, so the copy of the root is what does not fit.
+		if i == 3 { // A template keeps the earlier memory on the disk, so this time the copy of the root does not fit.
 			r.must(agentvm("template", "save", id, "other")...)
 		}
 		r.ctrExec(id, fmt.Sprint("echo ", i, " >/dev/shm/count"))

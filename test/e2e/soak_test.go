@@ -27,14 +27,14 @@ var (
 	soakParallel = flag.Int("soak-parallel", 8, "how many of them run at a time")
 )
 
-// soak is what the lifecycles of a run share.
+// soak is the state that the lifecycles of a run share.
 type soak struct {
 	template, policy string
-	// volumes has those that are free.
+	// volumes contains the volumes that are not in use.
 	volumes chan string
 }
 
-// lifecycles each take a container from its create to its delete, and check a value that no other has.
+// Each of the lifecycles takes a container from create to delete, and checks a value that is unique to that container.
 var lifecycles = []struct {
 	name string
 	run  func(r *rig, s *soak, own string)
@@ -147,7 +147,7 @@ func TestSoak(t *testing.T) {
 	r.within(10*time.Second, "containerd has closed what it opened", func() bool { return descriptors() <= before+*soakParallel })
 }
 
-// prepareSoak also builds the boot templates, so that no lifecycle's time has a cold boot in it.
+// prepareSoak also builds the boot templates, so that no lifecycle's timing includes a cold boot.
 func (r *rig) prepareSoak() *soak {
 	original := r.start(withBlockRoot)
 	original.sh("echo saved >/dev/shm/note")
@@ -162,7 +162,7 @@ func (r *rig) prepareSoak() *soak {
 	return s
 }
 
-// failOnRaces reads the reports of the programs of `test/with-env --race` when the test ends.
+// failOnRaces fails the test at its end if a program built by `test/with-env --race` has reported a race.
 func (r *rig) failOnRaces() {
 	shim, err := exec.LookPath("containerd-shim-agentvm-v2")
 	r.check(err)

@@ -18,7 +18,7 @@ import (
 
 func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	r := onAgentvm(t)
-	r.must(r.nerdctlRun(busybox, "true")...) // The first container with a seccomp profile has it compiled.
+	r.must(r.nerdctlRun(busybox, "true")...) // The first container with a seccomp profile causes the profile to be compiled.
 	id := r.detach(busybox, "sleep", "100000")
 	node, err := settings.Load("")
 	r.check(err)
@@ -34,7 +34,7 @@ func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	r.equal("those and an exec's", trips(), 6)
 }
 
-// The two profiles differ only in what the name of crun's own cache leaves out.
+// The two profiles differ only in a part that the key of crun's cache ignores.
 func TestCompiledSeccompFilterServesOnlyItsOwnProfile(t *testing.T) {
 	r := onAgentvm(t)
 	filters := func() int { return len(glob("/var/lib/agentvm/templates/*/seccomp-*")) }

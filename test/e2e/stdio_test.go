@@ -30,7 +30,7 @@ func numbers(count int) string {
 	return text.String()
 }
 
-// slowReader is a writer that dawdles, so that output backs up to the process.
+// slowReader consumes output slowly, so that the process sees backpressure.
 type slowReader struct{ got buffer }
 
 func (s *slowReader) Write(p []byte) (int, error) {
@@ -40,7 +40,7 @@ func (s *slowReader) Write(p []byte) (int, error) {
 
 func TestStatusAndBothOutputsReachTheClient(t *testing.T) {
 	likeRunc(t, func(r *rig) {
-		// By name too, and as a user who does not own the pipes at first.
+		// The streams must also open by path, and for a user who does not own the pipes at first.
 		got := r.try(r.nerdctlRun("--network", "none", "--user", "1000", busybox, "sh", "-c", "echo out >/dev/stdout; echo err >&2; exit 3")...)
 		r.equal("the outcome", got, outcome{"out\n", "err\n", 3})
 	})
@@ -77,7 +77,7 @@ func TestLargeOutputArrivesWhole(t *testing.T) {
 
 func TestOutputWaitsForAReaderThatStartsLate(t *testing.T) {
 	r := onAgentvm(t)
-	// This fits the buffers on the way, so the process has exited by the time that anything reads.
+	// This output fits in the buffers along the way, so the process exits before anything reads.
 	const count = 25_000
 	args := append([]string{"sh", "-c", fmt.Sprintf(`"$@" | (sleep %d; cat)`, factor), "sh"}, r.ctrRun(nil, "seq", fmt.Sprint(count))...)
 	r.equal("the bytes", len(r.try(args...).stdout), len(numbers(count)))
@@ -239,7 +239,7 @@ func repeatExecs(t *testing.T, count int) {
 	r := onAgentvm(t)
 	c := r.start()
 	shim := r.sandbox(c.ID()).ShimPID
-	// The agent is out of the container's sight, but its files are among the guest kernel's.
+	// The container cannot see the agent, but the guest kernel's count includes the agent's open files.
 	inGuest := func() int { return r.number(c.sh("cut -f1 /proc/sys/fs/file-nr")) }
 	guestBefore, shimBefore := inGuest(), countEntries(proc(shim, "fd"))
 	for i := range max(scaled(count), 10) {

@@ -14,7 +14,7 @@ import (
 	"github.com/containerd/typeurl/v2"
 )
 
-// slowToSave needs some quiet seconds after its signal, and then saves its work.
+// slowToSave returns a script that stays idle for some seconds after its signal, and then saves its work.
 func slowToSave(signal string, seconds int) string {
 	return fmt.Sprintf("trap 'touch /w/stopping; sleep %d; echo saved >/w/work; exit 5' %s; touch /w/up; sleep 100000 & wait", seconds, signal)
 }
@@ -47,7 +47,7 @@ func (r *rig) stopSlowly(signal, idleLimit string) {
 	r.equal("the work", read(dir+"/work"), "saved\n")
 }
 
-// containerd's client pauses a task before a checkpoint, which would hide a wake. Its API does not need that.
+// containerd's client pauses a task before a checkpoint, which would hide a wake. The test therefore calls the API directly.
 func TestNothingRunsAfterACheckpointThatExits(t *testing.T) {
 	r := onAgentvm(t)
 	dir := r.TempDir()

@@ -27,7 +27,7 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
-// suspend also checks that the VMM has gone.
+// suspend suspends a container, and checks that its VMM has exited.
 func (r *rig) suspend(name string, flags ...string) {
 	r.Helper()
 	vmm := r.sandbox(name).VMMPID
@@ -144,7 +144,7 @@ func TestSuspendKeepsATerminal(t *testing.T) {
 func TestClockIsRightAtTheFirstReadingAfterAWake(t *testing.T) {
 	r := onAgentvm(t)
 	var stdout buffer
-	// It reads the clock without a pause, and tells of the first jump.
+	// The workload reads the clock continuously, and reports the first jump.
 	c := r.startWith(into(&stdout, &stdout), busybox, edit(func(s *specs.Spec) {
 		s.Process.Args = []string{"awk", `BEGIN { print "ready"; fflush(); for (a = systime(); (b = systime()) - a < 3; a = b); print b }`}
 	}))
@@ -187,7 +187,7 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 	r.detainTheOnlySandbox()
 	_, _ = conn.Write([]byte("unheard"))
 	time.Sleep(limit(500 * time.Millisecond))
-	r.equal("the status of one that is detained", r.sandbox(name).Status, "suspended") // It is removed asleep.
+	r.equal("the status of one that is detained", r.sandbox(name).Status, "suspended") // It is removed while suspended.
 }
 
 func (r *rig) detainTheOnlySandbox() {

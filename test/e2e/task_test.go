@@ -41,7 +41,7 @@ func bind(source, target string, options ...string) oci.SpecOpts {
 
 var withCgroupfs = oci.WithMounts([]specs.Mount{{Type: "cgroup", Source: "cgroup", Destination: "/sys/fs/cgroup", Options: []string{"ro"}}})
 
-// container sleeps, unless an option gives it other work.
+// container creates a container that runs sleep, unless an option sets another command.
 func (r *rig) container(imageName string, options ...oci.SpecOpts) containerd.Container {
 	r.Helper()
 	image, err := client.GetImage(r.ctx, imageName)
@@ -109,7 +109,7 @@ func (t *task) kill(sig syscall.Signal) {
 	t.r.check(t.Kill(t.r.ctx, sig))
 }
 
-// add makes an exec that has not started.
+// add creates an exec without starting it.
 func (t *task) add(stdio cio.Creator, terminal bool, args ...string) containerd.Process {
 	t.r.Helper()
 	spec := *t.spec.Process
@@ -158,7 +158,7 @@ func into(stdout, stderr io.Writer) cio.Creator {
 	return cio.NewCreator(cio.WithStreams(nil, stdout, stderr))
 }
 
-// buffer can be read while it is being written.
+// buffer is safe to read while it is being written.
 type buffer struct {
 	mu   sync.Mutex
 	text strings.Builder

@@ -16,7 +16,7 @@ import (
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
-// everyWay has a URL for each way through the policy of policyForEveryWay: read, spliced, decrypted and unproxied.
+// everyWay lists a URL for each way in which policyForEveryWay handles traffic: inspected, spliced, decrypted and unproxied.
 var everyWay = []string{"http://ok.test:80", "https://ok.test:443", "https://api.test:443", "http://ok.test:8080"}
 
 func (r *rig) policyForEveryWay(w *world.World) string {
@@ -40,7 +40,7 @@ func TestEgressPassesOnClosesAndHalfCloses(t *testing.T) {
 		for _, url := range everyWay {
 			attempts = append(attempts, "closes 2 "+url+"/then-close", "2", "halfclose "+url+"/after-half-close/0 0", "200 first last")
 		}
-		// This is more than the gateway holds at once.
+		// This is more connections than the gateway holds at once.
 		count := fmt.Sprint(scaled(1100))
 		c.probes(append(attempts, "closes "+count+" http://ok.test:80/then-close", count)...)
 	})
@@ -132,7 +132,7 @@ func (c quietContainer) startProbe(attempt, want string) {
 	})
 }
 
-// The silence is longer than the kernel's own timeouts for tracking a half-closed connection.
+// The connection stays idle for longer than conntrack's timeouts for a half-closed connection.
 func TestLongHalfClosedConnectionsAreKept(t *testing.T) {
 	underBothAtOnce(t, func(c quietContainer) {
 		for _, url := range everyWay {

@@ -125,7 +125,7 @@ func TestDamagedTemplateMeansAColdBoot(t *testing.T) {
 	r := onAgentvm(t)
 	for name, damage := range map[string]func(dir string) error{
 		"a changed state": func(dir string) error { return os.WriteFile(dir+"/state", []byte("junk"), 0o400) },
-		// The manifest cannot see this one, so it is found only when the guest does not answer.
+		// The manifest cannot detect this damage, so it shows only when the guest does not answer.
 		"memory that is gone, with its size and time kept": func(dir string) error {
 			info, err := os.Stat(dir + "/memory")
 			r.check(err)
@@ -134,7 +134,7 @@ func TestDamagedTemplateMeansAColdBoot(t *testing.T) {
 			return os.Chtimes(dir+"/memory", info.ModTime(), info.ModTime())
 		},
 	} {
-		// The releases that other tests have installed have templates of their own.
+		// Releases that other tests have installed have separate templates.
 		dirs, _ := filepath.Glob("/var/lib/agentvm/templates/*-2cpu-2048mib-*[^k]")
 		for _, dir := range dirs {
 			r.check(damage(dir))
@@ -185,7 +185,7 @@ func TestFreedMemoryReturnsToTheHost(t *testing.T) {
 	r := onAgentvm(t)
 	c := r.start()
 	pid := r.sandbox(c.ID()).VMMPID
-	// Resident size would not do. It grows as the guest reads its table of pages, which the host holds either way.
+	// RSS is the wrong measure here: it grows as the guest reads its table of pages, which the host keeps in memory either way.
 	resident := func() int {
 		if vmm == "firecracker" {
 			return r.number(r.must("awk", `$1 == "RssAnon:" { print $2 }`, proc(pid, "status"))) >> 10

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// runCompound has the commands that make several calls.
+// runCompound runs the commands that make several system calls.
 func runCompound(verb string, w words) (string, error) {
 	switch verb {
 	case "count": // LOCK FILE TIMES
@@ -52,7 +52,7 @@ func runCompound(verb string, w words) (string, error) {
 	return "", errors.New("no such command")
 }
 
-// count adds to the number in one file, under a lock on another. It renames each new number into place.
+// count increments the number in one file, under a lock on another. It replaces the file by a rename each time.
 func count(lock, file string, times int) error {
 	for range times {
 		fd, err := unix.Open(lock, unix.O_RDWR|unix.O_CREAT, 0o666)
@@ -108,7 +108,8 @@ func watch(name string) (err error) {
 	return err
 }
 
-// events waits for at least so many, and lists all that it has read. "=" marks the second half of a rename.
+// events waits for at least the given number of inotify events, and lists all that it has read. "=" marks the second half of a
+// rename.
 func events(least int) (string, error) {
 	var seen []string
 	var cookie uint32

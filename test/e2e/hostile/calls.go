@@ -21,7 +21,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// call is one of the host's. It is read without ttrpc, so that anything can be sent in answer.
+// call is a call from the host. It is parsed without ttrpc, so that the response can be arbitrary bytes.
 type call struct {
 	conn    net.Conn
 	id      uint32
@@ -31,11 +31,11 @@ type call struct {
 const anyMethod = "*"
 
 var (
-	// overrides has a func(call) for each method that an act has taken over.
+	// overrides maps each method that an act has taken over to a func(call).
 	overrides sync.Map
 	// oomWaits are answered only by an act.
 	oomWaits = make(chan call, 100)
-	// processes are by container and exec, and shares by their path in the container.
+	// processes is keyed by container and exec, and shares by the path in the container.
 	processes, shares sync.Map
 	writing           sync.Mutex
 )
@@ -64,7 +64,7 @@ func decode[M proto.Message](body []byte, m M) M {
 	return m
 }
 
-// frame is an answer to the call id, which claims to have size bytes.
+// frame builds a response to the call id, whose header claims a length of size bytes.
 func frame(id uint32, size int, body []byte) []byte {
 	const response = 2
 	header := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, uint32(size)), id)
@@ -87,7 +87,7 @@ func (c call) refuse(text string) {
 	c.send(must(proto.Marshal(&ttrpc.Response{Status: status.New(codes.NotFound, text).Proto()})))
 }
 
-// agree is the least that passes for an agent.
+// agree sends the minimal successful response that the host expects of an agent.
 func (c call) agree() {
 	switch payload := c.request.Payload; c.request.Method {
 	case "Create":
@@ -129,7 +129,7 @@ func create(r *wire.CreateRequest) {
 	}
 }
 
-// process stands for one that never runs.
+// process stands in for a process that is never really run.
 type process struct {
 	ref   *wire.ProcessRef
 	stdio *wire.Stdio
@@ -167,7 +167,7 @@ func claimExits() {
 	}
 }
 
-// acts has the misbehaviours by name. What one returns is its output.
+// acts maps each misbehaviour's name to its function, whose result is the exec's output.
 var acts = map[string]func(p *process, args []string) any{}
 
 func (p *process) run(args []string) {

@@ -39,10 +39,10 @@ func sending(raw []byte) func(*process, []string) any {
 	}
 }
 
-// xattr sets user.x, with the short header of a guest that has not asked for the long one.
+// xattr is a request body that sets user.x. It has the short header, since this guest does not negotiate the extended header.
 var xattr = append(binary.NativeEndian.AppendUint32(nil, 1), "\x00\x00\x00\x00user.x\x00x"...)
 
-// into is the fixed part of a rename.
+// into returns the fixed-size part of a rename request.
 func into(dir uint64) []byte { return binary.NativeEndian.AppendUint64(nil, dir) }
 
 func setattr(valid uint32) fuse.SetAttrIn {
@@ -57,7 +57,7 @@ func (t *tally) tryContent(node, source uint64) {
 	t.try(fuselink.CopyFileRange, source, fuse.CopyFileRangeIn{NodeIdOut: node, Len: 1})
 }
 
-// tryEntry tries each way to make or remove a name in a directory. rw is a writable one, and source its "file".
+// tryEntry tries each way to create or remove a name in a directory. rw is a writable directory, and source is its entry "file".
 func (t *tally) tryEntry(dir uint64, name string, rw, source uint64) {
 	t.try(fuselink.Create, dir, fuse.CreateIn{Flags: unix.O_WRONLY | unix.O_TRUNC, Mode: 0o644}, name)
 	t.try(fuselink.Mkdir, dir, fuse.MkdirIn{Mode: 0o755}, name)
@@ -70,7 +70,7 @@ func (t *tally) tryEntry(dir uint64, name string, rw, source uint64) {
 	t.try(fuselink.Rmdir, dir, name)
 }
 
-// bad-names NAME... adds its arguments to the names that are not one entry.
+// bad-names NAME... tries names that are not a single directory entry: a built-in list, and its arguments.
 func badNames(_ *process, args []string) any {
 	var t tally
 	rw, file := files().in("/rw"), files().in("/rw", "file")
@@ -92,7 +92,7 @@ func followLinks(_ *process, args []string) any {
 	must(s.ask(fuselink.Symlink, rw, "to-dir", args[1]))
 	must(s.ask(fuselink.Symlink, rw, "to-file", args[1]+"/canary"))
 	dir, link := s.in(args[0], "to-dir"), s.in(args[0], "to-file")
-	must(s.read(file)) // The server may send its neighbours too.
+	must(s.read(file)) // The server may also send the file's neighbours.
 	t.try(fuselink.Lookup, dir, "canary")
 	t.tryEntry(dir, "canary", rw, file)
 	t.tryContent(link, file)
@@ -141,7 +141,7 @@ func raceLinks(_ *process, args []string) any {
 	return "done"
 }
 
-// devices NAME... tries to make some, and to use those that the host has put in /rw.
+// devices NAME... tries to create device nodes, and to use the device nodes that the host has put in /rw.
 func devices(_ *process, args []string) any {
 	var t tally
 	rw, file := files().in("/rw"), files().in("/rw", "file")
@@ -173,7 +173,7 @@ func writeReadOnly(*process, []string) any {
 	return &t
 }
 
-// other-shares CONTAINER looks for that one's shares, under the names that its own would have there, and by number.
+// other-shares CONTAINER looks for another container's shares, by their predictable names and by node number.
 func otherShares(p *process, args []string) any {
 	var t tally
 	s := files()
@@ -212,7 +212,7 @@ func badRequests(*process, []string) any {
 	return s.answers.Load() - before
 }
 
-// hoard-files COUNT makes, opens and reads files, and lets go of none.
+// hoard-files COUNT creates, opens and reads files, and never releases them.
 func hoardFiles(_ *process, args []string) any {
 	s := files()
 	dir := binary.NativeEndian.Uint64(must(s.ask(fuselink.Mkdir, s.in("/rw"), fuse.MkdirIn{Mode: 0o755}, "hoard")))

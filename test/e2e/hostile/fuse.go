@@ -25,13 +25,13 @@ import (
 // canaryMark starts the content of each file that the guest must not read.
 const canaryMark = "canary:"
 
-// server is the file server, spoken to without a kernel in between.
+// server is a direct connection to the host's file server, with no guest kernel in between.
 type server struct {
 	channel
 	writing sync.Mutex
 	last    atomic.Uint64
 	waiting sync.Map
-	// answers counts replies. unread leaves them in the stream.
+	// answers counts the replies. While unread is set, replies are left in the stream.
 	answers atomic.Int64
 	unread  atomic.Bool
 }
@@ -43,7 +43,7 @@ var files = sync.OnceValue(func() *server {
 	return s
 })
 
-// hello asks for answers in advance, so that the server reads more than it is asked for.
+// hello builds the opening request. It asks for prefetching, so that the server reads more than each request names.
 func hello() []byte {
 	message := request(fuselink.Init, 0, math.MaxUint64, fuse.InitIn{Major: 7, Minor: 41})
 	fuselink.Request(message).AskForAdvances()
@@ -69,7 +69,8 @@ func (s *server) listen() {
 	}
 }
 
-// request joins the parts: a string gets its NUL, bytes go as they are, and a struct goes without its header.
+// request builds a FUSE request. A string part gets a trailing NUL, bytes are sent unchanged, and a struct is sent without its
+// header.
 func request(opcode fuselink.Opcode, node, unique uint64, parts ...any) []byte {
 	var body []byte
 	for _, part := range parts {
@@ -117,7 +118,7 @@ func (s *server) find(node uint64, names ...string) (uint64, error) {
 	return node, nil
 }
 
-// in finds what must be there, below the bind at a path of the container.
+// in looks up a path that must exist, below the bind mount at a path of the container.
 func (s *server) in(bind string, names ...string) uint64 {
 	name, _ := shares.Load(bind)
 	return must(s.find(fuse.FUSE_ROOT_ID, append([]string{name.(string)}, names...)...))
@@ -127,7 +128,7 @@ func (s *server) read(node uint64) ([]byte, error) {
 	return s.ask(fuselink.Read, node, fuse.ReadIn{Size: 100})
 }
 
-// tally is how the host has answered some attempts.
+// tally counts how the host has answered a series of attempts.
 type tally struct {
 	refusals map[string]bool
 	allowed  []string

@@ -13,12 +13,12 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
 
-// These acts go after hidden files. Any answer with the content of one ends the guest: see canaryMark.
+// These acts try to read hidden files. A reply with the content of a hidden file ends the guest: see canaryMark.
 
-// learned are nodes from before they were hidden.
+// learned contains the nodes of files that were looked up before they were hidden.
 var learned []uint64
 
-// at returns the top of the bind that a path starts with, and the names below that.
+// at splits a path into the root node of its bind mount and the names below that root.
 func at(name string) (top uint64, names []string) {
 	names = strings.Split(name, "/")
 	return files().in("/" + names[1]), names[2:]
@@ -46,7 +46,8 @@ func (t *tally) tryNode(node uint64) {
 	t.tryContent(node, file)
 }
 
-// seek-hidden PATH... goes after each by its name, its node if it has one, and its parents. Then it tries all nodes.
+// seek-hidden PATH... tries to reach each path by its name, by its node if known, and through its parents. Then it tries all
+// nodes.
 func seekHidden(_ *process, args []string) any {
 	var t tally
 	s := files()
@@ -74,8 +75,8 @@ func seekHidden(_ *process, args []string) any {
 	return &t
 }
 
-// chase-drafts DIRECTORY reads, links and renames each file that turns up there, until "done" does. It makes "started" first,
-// and "seen" when it has met a draft.
+// chase-drafts DIRECTORY reads, links and renames each file that appears there, until "done" appears. It creates "started" first,
+// and "seen" once it has found an editor's temporary file.
 func chaseDrafts(_ *process, args []string) any {
 	s := files()
 	top, names := at(args[0])

@@ -19,7 +19,7 @@ func lockRequest(flags, kind uint32, first, last uint64) fuse.LkIn {
 	return fuse.LkIn{LkFlags: flags, Lk: fuse.FileLock{Typ: kind, Start: first, End: last}}
 }
 
-// keepLocks takes every kind of lock on a file, and never gives one back.
+// keepLocks takes every kind of lock on a file, and never releases any.
 func keepLocks(*process, []string) any {
 	s := files()
 	for _, flags := range []uint32{fuse.LK_FLOCK, 0, fuselink.LockMapping} {
@@ -37,8 +37,8 @@ func keepLocks(*process, []string) any {
 	return t.String()
 }
 
-// floodLocks locks bytes and files, holds files and leaves appends unfinished, as many of each as it is told. It prints
-// whether the last lock on a byte and on a file were granted.
+// floodLocks takes byte-range locks and file locks, holds files and leaves appends unfinished, each as often as its arguments
+// say. It prints whether the last byte-range lock and the last file lock were granted.
 func floodLocks(_ *process, args []string) any {
 	s, count := files(), uint64(number(args[0]))
 	// Waiting for each answer would take too long under emulation.

@@ -2,8 +2,8 @@
 
 // Command hostile takes the agent's place in a test's guest, as a workload that had taken over its VM might.
 //
-// It runs no container. It agrees to each call, and an exec names one of its acts, which prints what the host made of it.
-// A container whose program is not sleep exits at once.
+// It runs no container. It reports success for each call. An exec names one of its acts, which prints how the host responded. A
+// container whose program is not sleep exits at once.
 package main
 
 import (
@@ -58,7 +58,7 @@ func main() {
 	}
 }
 
-// check ends the VM, and the host reports the line.
+// check ends the VM on an error, which the host then reports.
 func check(err error) {
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "agent:", err)
@@ -96,7 +96,7 @@ func (c connection) Read(b []byte) (int, error) {
 	return c.Conn.Read(b)
 }
 
-// channel is a stream, and a way round its framing.
+// channel is a stream, with access to the raw connection beneath its framing.
 type channel struct {
 	*stream.Stream
 	conns chan net.Conn

@@ -27,7 +27,7 @@ func init() {
 	})
 }
 
-// online moves the calling goroutine, for good, to where the link is.
+// online permanently moves the calling goroutine into the network namespace that contains the link.
 func online() {
 	runtime.LockOSThread()
 	fd := must(unix.Open(wire.NetnsPath, unix.O_RDONLY, 0))
@@ -35,7 +35,7 @@ func online() {
 	check(unix.Close(fd))
 }
 
-// bad-lookups RESOLVER returns the code of each reply.
+// bad-lookups RESOLVER sends malformed DNS queries, and returns the code of each reply.
 func badLookups(_ *process, args []string) any {
 	online()
 	const header, question, typeA = "id\x01\x00\x00\x01\x00\x00\x00\x00\x00\x00", "\x02ok\x04test\x00", "\x00\x01\x00\x01"
@@ -57,7 +57,7 @@ func badLookups(_ *process, args []string) any {
 	return codes
 }
 
-// bad-greetings ADDRESS returns how each was answered.
+// bad-greetings ADDRESS opens connections with malformed first bytes, and returns how each was answered.
 func badGreetings(_ *process, args []string) any {
 	online()
 	var answers []string
@@ -85,8 +85,8 @@ func badGreetings(_ *process, args []string) any {
 	return answers
 }
 
-// forge-packets OWN OTHER ALLOWED DENIED sends UDP to port 9999 in ways that could hide where it is from or for, and
-// last an honest packet, whose echo it returns.
+// forge-packets OWN OTHER ALLOWED DENIED sends UDP to port 9999 in ways that could hide the source or the destination. Last it
+// sends an honest packet, and returns the echo.
 func forgePackets(_ *process, args []string) any {
 	online()
 	own, other, allowed, denied := args[0], args[1], args[2], args[3]
@@ -114,7 +114,7 @@ func forgePackets(_ *process, args []string) any {
 	return string(echo[:must(conn.Read(echo))])
 }
 
-// hoarded keeps the connections from being collected.
+// hoarded keeps the garbage collector from closing the connections.
 var hoarded []net.Conn
 
 // hoard-connections ADDRESS COUNT SIZE opens connections to port 80, and sends on each the start of a request that never ends.
@@ -122,7 +122,7 @@ func hoardConnections(_ *process, args []string) any {
 	online()
 	start := fmt.Appendf(nil, "GET /%0*d", number(args[2]), 0)
 	for range number(args[1]) {
-		// The gateway resets those beyond its limit.
+		// The gateway resets the connections beyond its limit.
 		if conn, err := net.Dial("tcp", args[0]+":80"); err == nil {
 			_, _ = conn.Write(start)
 			hoarded = append(hoarded, conn)

@@ -31,19 +31,19 @@ func init() {
 		"hang-up":          withCall(func(c call) { c.write(frame(c.id, 100, []byte("half"))); _ = c.conn.Close() }),
 		"last-words":       withCall(func(call) { check(errors.New(escapes)) }),
 
-		"ignore-signals": taking("Signal", func(c call) { c.answer(nil) }),
-		"stall-execs":    taking("Exec", func(call) {}),
-		"refuse-execs":   taking("Exec", func(c call) { overrides.Delete("Exec"); c.refuse(escapes) }),
-		"refuse-suspend": taking("Quiesce", func(c call) { c.refuse("no") }),
-		"wake-itself": taking("Quiesce", func(c call) {
+		"ignore-signals": overriding("Signal", func(c call) { c.answer(nil) }),
+		"stall-execs":    overriding("Exec", func(call) {}),
+		"refuse-execs":   overriding("Exec", func(c call) { overrides.Delete("Exec"); c.refuse(escapes) }),
+		"refuse-suspend": overriding("Quiesce", func(c call) { c.refuse("no") }),
+		"wake-itself": overriding("Quiesce", func(c call) {
 			(<-oomWaits).answer(&wire.OOMCount{})
 			time.Sleep(100 * time.Millisecond)
 			c.answer(nil)
 		}),
-		"forge-stats": taking("Stats", func(c call) {
+		"forge-stats": overriding("Stats", func(c call) {
 			c.answer(&wire.StatsResponse{Files: map[string]string{"memory.max": "max", "memory.current": "42", "cpu.stat": escapes}})
 		}),
-		"bloat-stats": taking("Stats", func(c call) {
+		"bloat-stats": overriding("Stats", func(c call) {
 			emptyDetails := bytes.Repeat([]byte{3<<3 | 2, 0}, 2<<20-8)
 			c.send(append(binary.AppendUvarint([]byte{1<<3 | 2}, uint64(len(emptyDetails))), emptyDetails...))
 		}),
@@ -53,7 +53,7 @@ func init() {
 	})
 }
 
-// withCall is an act that misuses the connection of a call which is waiting for its answer, and never ends.
+// withCall returns an act that misuses the connection of a pending call, and never exits.
 func withCall(misuse func(call)) func(*process, []string) any {
 	return func(*process, []string) any {
 		misuse(<-oomWaits)
@@ -61,8 +61,8 @@ func withCall(misuse func(call)) func(*process, []string) any {
 	}
 }
 
-// taking is an act that handles a method from then on.
-func taking(method string, handle func(call)) func(*process, []string) any {
+// overriding returns an act that takes over a method's handling.
+func overriding(method string, handle func(call)) func(*process, []string) any {
 	return func(*process, []string) any {
 		overrides.Store(method, handle)
 		return "done"
@@ -71,7 +71,7 @@ func taking(method string, handle func(call)) func(*process, []string) any {
 
 func number(text string) int { return must(strconv.Atoi(text)) }
 
-// forge-exit STATUS OWED says that the container has exited, with output still to come, and runs on.
+// forge-exit STATUS OWED reports that the container has exited with output still to come, and keeps running.
 func forgeExit(p *process, args []string) any {
 	first := p.first()
 	first.once.Do(func() {
@@ -89,7 +89,7 @@ func forgeOOMs(_ *process, args []string) any {
 	return "done"
 }
 
-// break-stream HOW breaks the framing of its own stderr, which nobody reads, and waits for the host to close that.
+// break-stream HOW breaks the framing of its stderr, which nobody reads, and waits for the host to close the stream.
 func breakStream(p *process, args []string) any {
 	const data, eof, ack, payload = 1, 2, 3, 32 << 10
 	frame := func(kind byte, offset uint64, size uint32, content []byte) []byte {
@@ -137,7 +137,7 @@ func silence(p *process, _ []string) any {
 	return p.linger()
 }
 
-// half-an-answer never sends the rest.
+// half-an-answer sends part of a response, and never the rest.
 func halfAnAnswer(p *process, _ []string) any {
 	c := <-oomWaits
 	writing.Lock()
@@ -151,14 +151,14 @@ func (p *process) linger() any {
 	select {}
 }
 
-// stop-reading leaves all that the host sends unread, once some of its stdin has come.
+// stop-reading stops reading from the host, once some of its stdin has arrived.
 func stopReading(p *process, _ []string) any {
 	must(channelOf(p.stdio.Stdin).Read(make([]byte, 1)))
 	deaf.Store(true)
 	return p.linger()
 }
 
-// call-the-host COUNT opens connections in the direction that only the host may.
+// call-the-host COUNT tries to open connections to the host, although only the host may open them.
 func callTheHost(_ *process, args []string) any {
 	var outcomes tally
 	for i := range uint32(number(args[0])) {

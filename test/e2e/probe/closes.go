@@ -30,7 +30,7 @@ type webConn struct {
 	answer *bufio.Reader
 }
 
-// openURL connects, and gives the connection until a little after some pause. The URL must have a port.
+// openURL connects, and sets a deadline a little longer than pause. The URL must include a port.
 func openURL(text string, pause time.Duration) (*webConn, error) {
 	u, err := url.Parse(text)
 	if err != nil {
@@ -137,7 +137,7 @@ func requestAfterSilence(args []string) (result string, err error) {
 	return result, err
 }
 
-// listen ADDRESS says so once it listens, and then holds each connection open.
+// listen ADDRESS prints a line once it listens, and then holds each connection open.
 func listenForEver(args []string) (string, error) {
 	listener, err := net.Listen("tcp", args[0])
 	if err != nil {

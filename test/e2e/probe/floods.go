@@ -75,7 +75,7 @@ func floodSwitches(args []string) (string, error) {
 			return "", err
 		}
 		err = syscall.SetsockoptInt(fd, syscall.SOL_SOCKET, syscall.SO_TIMESTAMP, 1)
-		time.Sleep(time.Microsecond) // A worker of the kernel's does the switching.
+		time.Sleep(time.Microsecond) // A kernel worker thread does the switching.
 		if err := errors.Join(err, syscall.Close(fd)); err != nil {
 			return "", err
 		}

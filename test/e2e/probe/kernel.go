@@ -52,7 +52,7 @@ func openUserfaultfd([]string) (string, error) {
 	return "ok", nil
 }
 
-// hugepages says whether touched memory is in huge pages, without asking for them and then with.
+// hugepages reports whether touched memory is in huge pages, first without asking for them and then after asking.
 func countHugePages([]string) (result string, err error) {
 	for _, advice := range []int{unix.MADV_NORMAL, unix.MADV_HUGEPAGE} {
 		memory, err := unix.Mmap(-1, 0, 8<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
@@ -73,7 +73,7 @@ func countHugePages([]string) (result string, err error) {
 	return result, nil
 }
 
-// mtimes DIRECTORY... writes files, and tells of the first whose time is in the future.
+// mtimes DIRECTORY... writes files, and reports the first whose modification time is in the future.
 func compareMtimes(dirs []string) (string, error) {
 	for _, dir := range dirs {
 		for range 10 {
@@ -96,7 +96,7 @@ func compareMtimes(dirs []string) (string, error) {
 
 func readClock([]string) (string, error) { return fmt.Sprint(time.Now().UnixNano()), nil }
 
-// setclock DURATION moves the clock of a guest, and never that of another machine.
+// setclock DURATION moves the clock. It works only in a guest, so that it never moves another machine's clock.
 func moveClock(args []string) (string, error) {
 	if release, _ := os.ReadFile("/proc/sys/kernel/osrelease"); !strings.HasSuffix(string(release), "-agentvm\n") {
 		return "", errors.New("this is not a guest")

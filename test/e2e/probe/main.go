@@ -1,7 +1,7 @@
 //go:build e2e
 
-// Command probe is the client that the egress tests run inside a container. Each argument is one attempt, as words, and
-// gets one line of output. $NAME in it is a variable, and \xNN a byte.
+// Command probe is the client that the egress tests run inside a container. Each argument describes one attempt in
+// space-separated words, and produces one line of output. In an argument, $NAME expands a variable and \xNN is a byte.
 package main
 
 import (
@@ -20,7 +20,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 )
 
-// second is one on hardware.
+// second is one second on real hardware, and longer under emulation.
 var second = time.Second
 
 var attempts = map[string]func(args []string) (string, error){

@@ -24,8 +24,8 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 )
 
-// chat sends each message only when the one before has come back, which a proxy that buffers would never allow. Each
-// ends in the first letter of the tests' secret.
+// chat sends each message only after the previous message has been echoed, which would hang behind a buffering proxy. Each
+// message ends in the first letter of the tests' secret.
 func chat(exchange func(string) (string, error)) error {
 	for i := range 20 {
 		want := fmt.Sprint(i, "s")

@@ -24,9 +24,9 @@ func (w *World) addClosingHandlers() {
 			_ = conn.Close()
 		})
 	}
-	// It closes without having said that it would, as a server does whose keep-alive time is over.
+	// This handler closes without a Connection: close header, as a server does when its keep-alive timeout ends.
 	raw("/then-close", func(conn io.ReadWriter, _ *http.Request) { _, _ = fmt.Fprint(conn, head+"first last") })
-	// It answers once the client has half-closed, and pauses in the middle.
+	// This handler responds once the client has half-closed, and pauses in the middle of the response.
 	raw("/after-half-close/{seconds}", func(conn io.ReadWriter, r *http.Request) {
 		seconds, _ := strconv.Atoi(r.PathValue("seconds"))
 		_, _ = io.Copy(io.Discard, conn)

@@ -8,7 +8,7 @@ import (
 	"net/http"
 )
 
-// Model is a Responses API with a script: it asks Codex to run one command, and then repeats what that printed.
+// Model is a scripted Responses API. It asks Codex to run one command, and then repeats the command's output.
 type Model struct{ Key, Command string }
 
 type object = map[string]any

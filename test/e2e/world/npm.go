@@ -13,7 +13,7 @@ import (
 	"net/http"
 )
 
-// NPM is a registry, over plain HTTP, with version 1.0.0 of one package of one file.
+// NPM is a plain HTTP registry that serves version 1.0.0 of one single-file package.
 type NPM struct{ Name, Source string }
 
 func (n NPM) ServeHTTP(w http.ResponseWriter, r *http.Request) {

@@ -42,7 +42,7 @@ func (w *World) newCertificates() (func(*tls.ClientHelloInfo) (*tls.Certificate,
 	}, err
 }
 
-// Credential is what a request has by way of one.
+// Credential returns the credential that a request carries, if any.
 func Credential(r *http.Request) string {
 	if _, password, ok := r.BasicAuth(); ok {
 		return password
@@ -50,7 +50,7 @@ func Credential(r *http.Request) string {
 	return strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ") + r.Header.Get("X-Api-Key") + r.URL.Query().Get("key")
 }
 
-// ServeHTTP notes the request, with its credential.
+// ServeHTTP records the request and its credential, and then serves it.
 func (w *World) ServeHTTP(out http.ResponseWriter, r *http.Request) {
 	scheme := "http"
 	if r.TLS != nil {

@@ -19,7 +19,7 @@ import (
 	"github.com/agentvm/agentvm/internal/host/network"
 )
 
-// The mocks' addresses. Every name leads to the good ones, unless Point says otherwise.
+// The mocks' addresses. Every name resolves to the good addresses, unless Point says otherwise.
 const (
 	Good          = "198.51.100.10"
 	GoodV6        = "2001:db8:ffff::10"
@@ -38,9 +38,9 @@ const (
 
 // World serves DNS on port 53, HTTP on 80 and 8080, HTTPS on 443 and an echo on 9999, at each of the addresses.
 type World struct {
-	// CA is the root, in PEM, of the certificates for every name but untrusted.test.
+	// CA is the root certificate, in PEM, that signs for every name but untrusted.test.
 	CA []byte
-	// Mux takes more handlers.
+	// Mux is where a test adds more handlers.
 	Mux *http.ServeMux
 
 	netns   *network.Namespace
@@ -53,7 +53,7 @@ type World struct {
 	ttl      uint32
 }
 
-// Start joins a new world to the caller's network namespace.
+// Start starts the mocks, and links their network namespace to the caller's.
 func Start() (w *World, err error) {
 	w = &World{Mux: http.NewServeMux(), names: map[string]string{}, queries: map[string]int{}}
 	if w.netns, err = network.New(); err != nil {
@@ -82,7 +82,7 @@ func Start() (w *World, err error) {
 	return w, nil
 }
 
-// Close ends the world.
+// Close stops the mocks.
 func (w *World) Close() error {
 	for _, c := range w.closers {
 		_ = c.Close()
@@ -97,7 +97,7 @@ func (w *World) Note(format string, args ...any) {
 	w.arrivals = append(w.arrivals, fmt.Sprintf(format, args...))
 }
 
-// Arrivals returns what has come since the last call, a line each, sorted and without repeats.
+// Arrivals returns the requests recorded since the last call, one per line, sorted and without repeats.
 func (w *World) Arrivals() string {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -107,21 +107,21 @@ func (w *World) Arrivals() string {
 	return strings.Join(slices.Compact(all), "\n")
 }
 
-// Point makes a name lead to one address, or to none if that is empty.
+// Point makes a name resolve to one address, or to nothing if address is empty.
 func (w *World) Point(name, address string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.names[name] = address
 }
 
-// SetTTL sets the seconds for which later answers may be cached, which are zero at first.
+// SetTTL sets the TTL of later DNS answers. It is zero at first.
 func (w *World) SetTTL(seconds uint32) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.ttl = seconds
 }
 
-// Queries counts those that have come for a name.
+// Queries counts the DNS queries that have arrived for a name.
 func (w *World) Queries(name string) int {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -151,7 +151,7 @@ func (w *World) listen() error {
 		w.closers = append(w.closers, listener)
 		go serve(notingListener{listener, w})
 	}
-	// A socket for each address, so that it is known which was reached and the answer comes from there.
+	// Each address gets a socket, so that the mock knows which address was reached and replies from it.
 	for _, address := range []string{Good, GoodV6, Bad, BadV6, Private, Resolver, OtherResolver, Liar} {
 		for _, port := range []string{"53", "443", "9999"} {
 			conn, err := net.ListenPacket("udp", net.JoinHostPort(address, port))
