@@ -1,7 +1,6 @@
 package shim
 
 import (
-	"context"
 	"math"
 	"strconv"
 	"strings"
@@ -9,31 +8,7 @@ import (
 	"github.com/containerd/cgroups/v3/cgroup2/stats"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
-
-	"github.com/agentvm/agentvm/internal/vm"
-	"github.com/agentvm/agentvm/internal/wire"
 )
-
-func (c *container) stats(ctx context.Context) (*stats.Metrics, error) {
-	var response *wire.StatsResponse
-	switch c.status(c.first) {
-	case stopped:
-	case paused:
-		response = c.sample.Load()
-	default:
-		fresh, err := c.agent.Stats(ctx, c.first.ref)
-		if err == nil {
-			c.sample.Store(fresh)
-		} else if err != vm.ErrSuspended {
-			return nil, c.explain(err)
-		}
-		response = c.sample.Load()
-	}
-	metrics := parseStats(response.GetFiles(), uint64(c.sandbox.Shape.Room()))
-	// containerd reads this after an exit, in case it has not heard the event by then.
-	metrics.MemoryEvents.OomKill = max(metrics.MemoryEvents.OomKill, c.oomCount())
-	return metrics, nil
-}
 
 // parseStats reads the guest's cgroup files, and takes what it cannot read as zero. Without a limit of its own, a
 // container has the room in its VM.

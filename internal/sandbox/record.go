@@ -2,136 +2,56 @@ package sandbox
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
-	"io/fs"
-	"os"
-	"path/filepath"
-	"slices"
-	"strings"
+	"sync"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/sys/stored"
+	"github.com/containerd/log"
+
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
-const (
-	recordVersion = 1
-	partSuffix    = ".part"
-	// Lost is the status of a sandbox whose shim has died.
-	Lost = "lost"
-)
-
-// Record is what `agentvm ls` shows of a sandbox. It lasts no longer than the sandbox.
-type Record struct {
-	Version   int    `json:"version"`
-	ID        string `json:"id"`
-	Namespace string `json:"namespace"`
-	Name      string `json:"name"`
-	// PodNamespace is the Kubernetes namespace of a pod, whose ID is its pause container's.
-	PodNamespace string `json:"pod_namespace,omitempty"`
-	// Status is created, running, paused, suspended or stopped, or lost if the shim has died.
-	Status   string `json:"status"`
-	Policy   string `json:"policy"`
-	VMM      string `json:"vmm"`
-	Emulated bool   `json:"emulated"`
-	VCPUs    int    `json:"vcpus"`
-	Memory   int64  `json:"memory_bytes"`
-	// Template is the one that it is a clone of.
-	Template string `json:"template,omitempty"`
-	// WakeAt is the time that `agentvm suspend --until` has set.
-	WakeAt time.Time `json:"wake_at,omitzero"`
-	// Boot is warm, cold, clone or restored.
-	Boot    string `json:"boot"`
-	VMMPID  int    `json:"vmm_pid"`
-	ShimPID int    `json:"shim_pid"`
-	// ShimStart tells the shim from a later process with its PID.
-	ShimStart string    `json:"shim_start,omitempty"`
-	TaskPID   int       `json:"task_pid"`
-	Created   time.Time `json:"created"`
-	Phases    []Phase   `json:"phases"`
-	// VMMTime is the CPU time of a stopped sandbox's last VMM, with its guest.
-	VMMTime time.Duration `json:"vmm_cpu_nanos,omitempty"`
-	// Path is where it was read from.
-	Path string `json:"-"`
+// recorder holds the record that `agentvm ls` reads.
+type recorder struct {
+	mu       sync.Mutex // guards the rest
+	record   inventory.Record
+	lastStep time.Time
+	// showSuspended is set only once a suspend is complete, with an API sandbox's memory stored.
+	showSuspended bool
 }
 
-// Alive reports whether it has a VM, which may be suspended.
-func (r Record) Alive() bool { return r.Status != "stopped" && r.Status != Lost }
-
-// Identity is how the audit log names the sandbox.
-func (r Record) Identity() audit.Identity {
-	return audit.Identity{Sandbox: r.ID, Namespace: r.Namespace, Name: r.Name, PodNamespace: r.PodNamespace}
-}
-
-// Phase is one step of a start.
-type Phase struct {
-	Name string        `json:"name"`
-	Took time.Duration `json:"nanos"`
-}
-
-func recordsDir(node settings.Node) string { return filepath.Join(node.RunDir, "sandboxes") }
-
-// ControlSocket is where the shim that keeps a record takes commands.
-func ControlSocket(record string) string { return strings.TrimSuffix(record, ".json") + ".sock" }
-
-// Publish stores the record of a started sandbox, with the facts about its VM filled in.
-func (s *Sandbox) Publish(r Record) error {
-	driver := s.Driver.Info()
-	r.Version, r.VMM, r.Emulated, r.VCPUs, r.Memory = recordVersion, driver.Name, driver.Emulated, s.Shape.VCPUs, s.Shape.Memory
-	r.VMMPID, r.ShimPID, r.ShimStart = s.Machine.PID(), os.Getpid(), ownStart()
-	if r.Status == "stopped" {
-		r.VMMPID, r.TaskPID, r.VMMTime = 0, 0, s.Machine.CPUTime()
+// updateRecord changes the record, and stores it. Nothing is stored before the create has given it a status.
+func (s *Sandbox) updateRecord(change func(*inventory.Record)) {
+	s.recorder.mu.Lock()
+	defer s.recorder.mu.Unlock()
+	change(&s.recorder.record)
+	r := s.recorder.record
+	if r.Status == "" {
+		return
 	}
-	if r.Boot = cmp.Or(r.Boot, "cold"); s.Machine.Warm {
+	r.VMM, r.Emulated, r.VCPUs, r.Memory = s.plan.Driver.Name, s.plan.Driver.Emulated, s.plan.Shape.VCPUs, s.plan.Shape.Memory
+	r.VMMPID, r.Users, r.Boot = s.machine.PID(), s.plan.Users, cmp.Or(r.Boot, "cold")
+	if s.machine.Warm {
 		r.Boot = "warm"
 	}
-	return WriteJSON(s.Footprint.Record, r)
+	if s.recorder.showSuspended && s.life.Err() == nil {
+		r.Status = "suspended"
+	} else if r.Status == string(Stopped) {
+		r.VMMPID, r.TaskPID, r.VMMTime = 0, 0, s.machine.CPUTime()
+	}
+	if err := s.plan.Footprint.WriteRecord(r); err != nil {
+		log.L.WithError(err).Warn("`agentvm ls` will be out of date")
+	}
 }
 
-// WriteJSON replaces a private file, so that no reader sees a part of it.
-func WriteJSON(path string, value any) error {
-	content, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
-	if err := os.WriteFile(path+partSuffix, content, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(path+partSuffix, path)
+// step notes that a phase of the start has ended.
+func (s *Sandbox) step(name string) {
+	r := &s.recorder
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	now := time.Now()
+	r.record.Phases = append(r.record.Phases, inventory.Phase{Name: name, Took: now.Sub(r.lastStep)})
+	r.lastStep = now
 }
 
-// List returns the node's sandboxes, oldest first. A record that cannot be read is an error beside the others.
-func List(node settings.Node) (records []Record, err error) {
-	entries, err := os.ReadDir(recordsDir(node))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	}
-	for _, entry := range entries {
-		if !strings.HasSuffix(entry.Name(), ".json") {
-			continue
-		}
-		r, readErr := readRecord(filepath.Join(recordsDir(node), entry.Name()))
-		if readErr == nil {
-			records = append(records, r)
-		} else if !errors.Is(readErr, fs.ErrNotExist) {
-			err = errors.Join(err, readErr)
-		}
-	}
-	slices.SortFunc(records, func(a, b Record) int { return a.Created.Compare(b.Created) })
-	return records, err
-}
-
-func readRecord(path string) (r Record, err error) {
-	if err := stored.ReadJSON(path, recordVersion, &r); err != nil {
-		return r, err
-	}
-	if r.Path = path; hasEnded(r.ShimPID, r.ShimStart) {
-		r.Status = Lost
-	}
-	return r, nil
-}
+// title is what messages call the sandbox.
+func (s *Sandbox) title() string { return cmp.Or(s.identity.Name, s.identity.Sandbox) }

@@ -1,274 +1,167 @@
-// Package sandbox owns everything on the host that one VM needs: its cgroup, network namespace, directory, file
-// server and VMM.
+// Package sandbox is the runtime's core: a VM and its containers, from create to delete, with suspends, snapshots and the
+// control socket. It runs OCI bundles, and knows nothing of who asks: the shim and package agentvm both adapt it.
 //
-// Call Plan, store its Footprint, then Open and Start. Close undoes any part of that, and Footprint.Remove does the
-// same for an owner that died.
+// A Sandbox is created with its primary Container, and lasts as long as that. Outside Kubernetes there is no other container.
+// The host keeps every status and enforces every rule, and believes the guest only about exits.
+//
+// Lock order, outermost first:
+//
+//  1. Sandbox.savingTemplate
+//  2. Container.transition
+//  3. Process.starting
+//  4. Sandbox.membership
+//  5. the network's lock (egress.Link)
+//  6. the machine's gate, which every call to the guest takes (vm.Machine)
+//  7. the enforcer's lock
+//  8. protection.mu, alarm.mu
+//  9. Sandbox.mu
+//  10. recorder.mu
 package sandbox
 
 import (
-	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
-	"fmt"
-	"net"
-	"os"
-	"os/exec"
-	"path/filepath"
-	"strconv"
+	"io"
+	"slices"
 	"sync"
+	"time"
 
-	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/log"
 
-	"github.com/agentvm/agentvm/cni-plugin/rules"
-	"github.com/agentvm/agentvm/internal/host/cgroup"
-	"github.com/agentvm/agentvm/internal/host/network"
+	"github.com/agentvm/agentvm/internal/audit"
+	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/internal/vm"
-	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/rootfs/share"
+	"github.com/agentvm/agentvm/rootfs/disk"
+	"github.com/agentvm/agentvm/rootfs/podvolumes"
 )
 
-// Each host process of a sandbox has a user of its own: one of these plus the owner's PID, which is below 2^22.
-// systemd leaves the range from 0x70000000 unassigned.
-const (
-	vmmUsers = 0x70000000 + iota<<22
-	fileServerUsers
-	anchorUsers
-	gatewayUsers
+var (
+	// errEnded is the reason for a VM's end that the user need not be told.
+	errEnded   = errors.New("the container has ended")
+	errHostOOM = errors.New("the host's out-of-memory killer ended the sandbox")
 )
 
-// GatewayUser is the user for the egress gateway of this process's sandbox.
-func GatewayUser() int { return gatewayUsers + os.Getpid() }
-
-// Options describes a sandbox.
-type Options struct {
-	Node settings.Node
-	// ID and Key name it. Key is unique on the host.
-	ID, Key string
-	// Cgroup is an OCI cgroupsPath, or empty for one of our own.
-	Cgroup string
-	// Netns is the path of a network namespace, or empty for a new one.
-	Netns       string
-	Limits      Limits
-	OOMScoreAdj int
-	// Step is told the name of each phase as it ends.
-	Step func(name string)
-	// OnDenial is told when the guest tries to change a protected path. It may be nil.
-	OnDenial func(share.Denial)
-	// Slots is true if the VM is to have disks.
-	Slots bool
-	// Shape, unless it is zero, is the size of a VM that will be restored.
-	Shape driver.Shape
-	// Seccomp is the first container's profile as JSON, or nil.
-	Seccomp []byte
-	// Observer is needed if the VM is ever suspended.
-	Observer vm.Observer
-}
-
-// Sandbox is one VM and its place on the host.
+// Sandbox is a VM, and all that its containers have in common.
 type Sandbox struct {
-	Footprint Footprint
-	Shape     driver.Shape
-	Driver    driver.Driver
-	// Network and Files are set by Open, and Machine by Start.
-	Network *network.Namespace
-	Files   *share.Server
-	Machine *vm.Machine
+	platform Platform
+	node     settings.Node
+	identity audit.Identity
+	primary  *Container
+	// isPod is true under Kubernetes, where the primary container is the pause container.
+	isPod bool
+	// origin is nil for a VM that was not restored from a workload's snapshot.
+	origin *origin
+	// life ends when the primary container's init process does.
+	life context.Context
+	end  context.CancelFunc
 
-	options   Options
-	group     *cgroup.Group
-	maxMemory int64
-	vmmTotals vmmTotals
-	leaveJail func()
+	// Create sets these, and they do not change afterwards.
+	host    Host
+	plan    resources.Plan
+	network Network
+	files   resources.FileServer
+	machine *vm.Machine // also set under mu, because kill may be called during Create
+	meter   *usage.Meter
+	control io.Closer
+	claims  []*disk.Claim
 
-	mu          sync.Mutex
-	killed      error
-	vmmOOMScore int
+	recorder   recorder
+	protection protection
+	alarm      alarm
+	// podDeadline starts the clock of a pod's max-lifetime at its first call. It is nil if there is no such limit.
+	podDeadline    func() time.Time
+	savingTemplate sync.Mutex
+
+	// membership is held while a container joins or leaves, and while the sandbox is taken apart. It guards this group.
+	membership sync.Mutex
+	// podMemory is the limit on all of a pod's containers together, or 0.
+	podMemory  int64
+	podVolumes *podvolumes.Set
+	// blockVolumes are the claims that have been attached to the VM.
+	blockVolumes []*wire.Disk
+	// formerShares holds the shares that a deleted container has left, by the container's name in the pod.
+	formerShares map[string][]string
+
+	// mu guards this group, and the fields of each Container and Process that say so.
+	mu sync.Mutex
+	// containers lists those that have been created and not yet deleted.
+	containers []*Container
+	killReason error
 }
 
-// Plan checks that the node can run the sandbox, and takes nothing yet.
-func Plan(o Options) (s *Sandbox, err error) {
-	name := fmt.Sprintf("%.12s-%.6x", o.ID, sha256.Sum256([]byte(o.Key)))
-	if o.Cgroup == "" {
-		o.Cgroup = ownCgroup(name)
-	}
-	s = &Sandbox{options: o, vmmOOMScore: o.OOMScoreAdj, Footprint: footprintOf(o.Node, name)}
-	s.Footprint.Cgroup, s.Footprint.Netns = o.Cgroup, o.Netns
-	if s.Driver, err = vm.NewDriver(o.Node); err != nil {
-		return nil, err
-	}
-	if s.group, err = cgroup.Open(o.Cgroup); err != nil {
-		return nil, err
-	}
-	if s.Shape, err = s.fit(); err != nil {
-		return nil, err
-	}
-	if s.group.InUse() {
-		return nil, fmt.Errorf("cgroup %s already has processes, which removing this container would kill: give it a cgroup of its own", o.Cgroup)
-	}
-	return s, nil
+// Node returns the settings that the sandbox was created with.
+func (s *Sandbox) Node() settings.Node { return s.node }
+
+func (s *Sandbox) allContainers() []*Container {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Clone(s.containers)
 }
 
-// Open makes the directory, the cgroup and the network namespace, and starts the file server.
-func (s *Sandbox) Open() (err error) {
-	if s.leaveJail, err = claimJail(s.Footprint.Dir); err != nil {
-		return vm.ExplainFullDisk(s.options.Node.StateDir, err)
+// workloads leaves out a pause container.
+func (s *Sandbox) workloads() []*Container {
+	return slices.DeleteFunc(s.allContainers(), (*Container).isPause)
+}
+
+// kill ends the VM, or fails the create that is under way. Only the first reason is kept.
+func (s *Sandbox) kill(reason error) {
+	s.mu.Lock()
+	if s.killReason == nil {
+		s.killReason = reason
 	}
-	if s.options.Netns == "" {
-		s.Network, err = network.New()
-	} else {
-		s.Network, err = network.Open(s.options.Netns, rules.Uninstall)
+	machine := s.machine
+	s.mu.Unlock()
+	if machine != nil {
+		machine.Close()
 	}
-	if err != nil {
-		return err
+}
+
+// killedFor returns the first reason that kill was given, or nil.
+func (s *Sandbox) killedFor() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.killReason
+}
+
+// whyLost explains a VM that has been lost, and makes sure that it is gone.
+func (s *Sandbox) whyLost() error {
+	if s.host.OOMKilled() {
+		s.machine.Close()
+		return errHostOOM
 	}
-	if err := s.group.Create(); err != nil {
-		return err
+	s.kill(s.machine.Why())
+	return s.killedFor()
+}
+
+// explain replaces the failure of a call by the reason for the VM's loss, if that loss made the call fail.
+func (s *Sandbox) explain(err error) error {
+	if errors.Is(err, vm.ErrLost) {
+		return s.whyLost()
 	}
-	if err := s.Network.CreateTap(vmmUsers + os.Getpid()); err != nil {
-		return err
-	}
-	s.Files, err = share.Start(share.Options{
-		Binary: settings.LibFile("agentvm-fs"), UID: fileServerUsers + os.Getpid(), GuestMemory: s.Shape.Memory, Launch: s.Launch,
-		UserNamespace: mount.GetUsernsFD, OnDenial: s.options.OnDenial,
-	})
 	return err
 }
 
-// Launch starts a command in the sandbox's cgroup and network namespace.
-func (s *Sandbox) Launch(cmd *exec.Cmd) error {
-	if err := s.Network.Do(func() error { return s.group.Start(cmd) }); err != nil {
-		return err
+// stop ends the VM and all that works for it, and completes the audit log and the usage. It can be repeated.
+func (s *Sandbox) stop(ctx context.Context) {
+	s.end()
+	s.setAlarm(time.Time{})
+	if err := s.meter.Close(); err != nil {
+		log.G(ctx).WithError(err).Error("the last of the usage is not recorded")
 	}
-	setOOMScore(cmd.Process.Pid, s.options.OOMScoreAdj) // Otherwise it would inherit containerd's protection.
-	return nil
-}
-
-func setOOMScore(pid, adjust int) {
-	// Going lower takes a privilege that root may lack.
-	_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte(strconv.Itoa(adjust)), 0)
-}
-
-// RaiseOOMScore makes the VMM at least as likely a victim as a container in it. A pod's starts with the protection of
-// its pause container.
-func (s *Sandbox) RaiseOOMScore(adjust int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.vmmOOMScore = max(s.vmmOOMScore, adjust)
-	setOOMScore(s.Machine.PID(), s.vmmOOMScore)
-}
-
-func (s *Sandbox) launchVMM(cmd *exec.Cmd) error {
-	err := s.Launch(cmd)
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err == nil && s.vmmOOMScore != s.options.OOMScoreAdj {
-		setOOMScore(cmd.Process.Pid, s.vmmOOMScore)
+	s.kill(errEnded)
+	if s.files != nil {
+		s.files.Kill() // This releases the guest's file locks, which others may be waiting for.
 	}
-	return err
-}
-
-// Start brings up the VM and connects it to the file server. The limits come last, so that they neither slow the
-// building of a template nor count it.
-func (s *Sandbox) Start(ctx context.Context) error {
-	return s.Restore(ctx, "", wire.Purpose_SUSPEND, driver.Disks{})
-}
-
-// Restore is Start from a workload's snapshot. After a checkpoint's, the caller connects the file server.
-func (s *Sandbox) Restore(ctx context.Context, snapshot string, purpose wire.Purpose, disks driver.Disks) error {
-	m, err := vm.Start(ctx, vm.Options{
-		Node: s.options.Node, Driver: s.Driver, Step: s.options.Step, Observer: countingObserver{s.options.Observer, s},
-		From: snapshot, Purpose: purpose, Seccomp: s.options.Seccomp,
-		Config: driver.Config{
-			Shape: s.Shape, Dir: filepath.Join(s.Footprint.Dir, "vm"), UID: vmmUsers + os.Getpid(),
-			Tap: network.TapName, OpenTap: s.Network.OpenTap, Launch: s.launchVMM,
-			Disks: disks, Rate: s.diskRate(), Programs: filepath.Join(s.options.Node.StateDir, "vmms"),
-		},
-	})
-	if err != nil {
-		return err
+	for _, claim := range s.claims {
+		claim.Release()
 	}
-	s.mu.Lock()
-	s.Machine, err = m, s.killed
-	s.mu.Unlock()
-	if err != nil {
-		return err
+	if s.control != nil {
+		_ = s.control.Close() // It may be closed already.
 	}
-	go func() {
-		<-s.Files.Done()
-		s.Kill(s.Files.Err())
-	}()
-	if purpose != wire.Purpose_CHECKPOINT {
-		if err := s.ConnectFiles(ctx); err != nil {
-			return err
-		}
+	if err := s.network.Close(ctx); err != nil {
+		log.G(ctx).WithError(err).Warn("stop the egress control")
 	}
-	return s.SetLimits(s.options.Limits)
-}
-
-// ConnectFiles lets the guest reach the file server.
-func (s *Sandbox) ConnectFiles(ctx context.Context) error {
-	if err := s.Machine.ConnectFiles(ctx, func(conn *net.UnixConn) error { return s.Files.Attach(conn) }); err != nil {
-		return cmp.Or(s.reason(), fmt.Errorf("connect the file server: %w", err))
-	}
-	return nil
-}
-
-// Kill ends the VM, or fails the Start that is under way. Why then gives the first reason.
-func (s *Sandbox) Kill(reason error) {
-	s.mu.Lock()
-	if s.killed == nil {
-		s.killed = reason
-	}
-	m := s.Machine
-	s.mu.Unlock()
-	if m != nil {
-		m.Close()
-	}
-}
-
-// ErrHostOOM means that the host's kernel ended a process of the sandbox for want of memory.
-var ErrHostOOM = errors.New("the host's out-of-memory killer ended the sandbox")
-
-// Why explains a machine that has been lost, and makes sure that it is gone.
-func (s *Sandbox) Why() error {
-	if s.group.OOMKills() > 0 {
-		s.Machine.Close()
-		return ErrHostOOM
-	}
-	s.Kill(s.Machine.Why())
-	return s.reason()
-}
-
-// reason is the first that Kill was given, or nil.
-func (s *Sandbox) reason() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.killed
-}
-
-// Close removes all that exists of the sandbox, and goes on past a failure.
-func (s *Sandbox) Close() error { return s.CloseWith(func() {}) }
-
-// CloseWith is Close, and calls poststop once the processes are gone. The jail is still locked then, so the container
-// cannot start again until its hooks have run.
-func (s *Sandbox) CloseWith(poststop func()) (err error) {
-	s.Kill(errors.New("the container was deleted"))
-	if s.Machine != nil {
-		s.Machine.Settle()
-	}
-	if s.Files != nil {
-		s.Files.Close()
-	}
-	if s.Network != nil {
-		err = s.Network.Close()
-	}
-	if s.leaveJail != nil {
-		defer s.leaveJail()
-	}
-	err = errors.Join(err, s.group.Remove())
-	poststop()
-	return errors.Join(err, s.Footprint.removeFiles())
 }

@@ -38,8 +38,8 @@ const (
 
 const defaultDiskSize Size = 10 << 30
 
-// Wishes is what a container's annotations ask for, apart from its policy. Zero means that they do not say.
-type Wishes struct {
+// Requested is what a container's annotations ask for, apart from its policy. Zero means that they do not say.
+type Requested struct {
 	Rootfs                   string
 	DiskSize                 Size
 	Volumes                  []VolumeMount
@@ -51,30 +51,30 @@ type Wishes struct {
 type VolumeMount struct{ Name, Path string }
 
 // readers has a function for each key.
-func (w *Wishes) readers() map[string]func(value string) error {
+func (r *Requested) readers() map[string]func(value string) error {
 	byPolicy := func(string) error { return nil } // Package policy reads these.
 	return map[string]func(string) error{
 		"io.agentvm.policy": byPolicy,
 		"io.agentvm.allow":  byPolicy,
 		RootfsAnnotation: func(value string) error {
-			w.Rootfs = value
+			r.Rootfs = value
 			return checkRootfs(value)
 		},
 		DiskSizeAnnotation: func(value string) error {
-			if err := w.DiskSize.UnmarshalText([]byte(value)); err != nil || w.DiskSize >= SmallestDisk {
+			if err := r.DiskSize.UnmarshalText([]byte(value)); err != nil || r.DiskSize >= SmallestDisk {
 				return err
 			}
 			return fmt.Errorf("a disk needs at least %s", SmallestDisk)
 		},
-		VolumesAnnotation: w.readVolumes,
+		VolumesAnnotation: r.readVolumes,
 		TemplateAnnotation: func(value string) error {
-			if w.Template = strings.TrimSpace(value); w.Template == "" {
+			if r.Template = strings.TrimSpace(value); r.Template == "" {
 				return errors.New("it must name a template")
 			}
 			return nil
 		},
-		IdleSuspendAnnotation: func(value string) error { return w.IdleSuspend.UnmarshalText([]byte(value)) },
-		MaxLifetimeAnnotation: func(value string) error { return w.MaxLifetime.UnmarshalText([]byte(value)) },
+		IdleSuspendAnnotation: func(value string) error { return r.IdleSuspend.UnmarshalText([]byte(value)) },
+		MaxLifetimeAnnotation: func(value string) error { return r.MaxLifetime.UnmarshalText([]byte(value)) },
 	}
 }
 
@@ -85,7 +85,7 @@ func checkRootfs(value string) error {
 	return nil
 }
 
-func (w *Wishes) readVolumes(list string) error {
+func (r *Requested) readVolumes(list string) error {
 	for entry := range strings.SplitSeq(list, ",") {
 		name, at, _ := strings.Cut(entry, ":")
 		v := VolumeMount{strings.TrimSpace(name), path.Clean(strings.TrimSpace(at))}
@@ -94,35 +94,35 @@ func (w *Wishes) readVolumes(list string) error {
 			return fmt.Errorf("%q is not NAME:/path", entry)
 		case v.Path == "/":
 			return errors.New("a volume cannot be the root")
-		case slices.ContainsFunc(w.Volumes, func(other VolumeMount) bool { return other.Name == v.Name || other.Path == v.Path }):
+		case slices.ContainsFunc(r.Volumes, func(other VolumeMount) bool { return other.Name == v.Name || other.Path == v.Path }):
 			return fmt.Errorf("%q repeats a name or a path", entry)
 		}
-		w.Volumes = append(w.Volumes, v)
+		r.Volumes = append(r.Volumes, v)
 	}
 	return nil
 }
 
 // CheckAnnotations refuses an unknown io.agentvm.* key, a near miss of a valid key, or a bad value. Other keys are not ours.
 func CheckAnnotations(all map[string]string) error {
-	_, err := readWishes(all)
+	_, err := readAnnotations(all)
 	return err
 }
 
-func readWishes(all map[string]string) (w Wishes, err error) {
-	readers := w.readers()
+func readAnnotations(all map[string]string) (r Requested, err error) {
+	readers := r.readers()
 	for _, key := range slices.Sorted(maps.Keys(all)) {
 		read, ok := readers[key]
 		if !ok {
 			if meant := meantAnnotation(key, slices.Collect(maps.Keys(readers))); meant != "" {
-				return w, fmt.Errorf("unknown annotation %q; the nearest is %q", key, meant)
+				return r, fmt.Errorf("unknown annotation %q; the nearest is %q", key, meant)
 			}
 			continue
 		}
 		if err := read(all[key]); err != nil {
-			return w, BadAnnotation(all, key, err)
+			return r, BadAnnotation(all, key, err)
 		}
 	}
-	return w, nil
+	return r, nil
 }
 
 // BadAnnotation names the key that err is about.
@@ -131,26 +131,26 @@ func BadAnnotation(all map[string]string, key string, err error) error {
 }
 
 // Grant reads a container's annotations, holds them to the node's ceilings, and fills in the node's defaults.
-func (n Node) Grant(all map[string]string) (Wishes, error) {
-	w, err := readWishes(all)
+func (n Node) Grant(all map[string]string) (Requested, error) {
+	r, err := readAnnotations(all)
 	if err != nil {
-		return w, err
+		return r, err
 	}
-	if w.Rootfs == "" && w.Template != "" {
-		w.Rootfs = BlockRoot
+	if r.Rootfs == "" && r.Template != "" {
+		r.Rootfs = BlockRoot
 	}
-	w.Rootfs = cmp.Or(w.Rootfs, n.Rootfs)
+	r.Rootfs = cmp.Or(r.Rootfs, n.Rootfs)
 	_, saysLifetime := all[MaxLifetimeAnnotation]
 	switch {
-	case w.Rootfs == SharedRoot && w.Template != "":
-		return w, BadAnnotation(all, RootfsAnnotation, errors.New("a clone of a template has a block root"))
-	case w.Rootfs == SharedRoot && w.DiskSize > 0:
-		return w, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("only a block root has a disk: add %s=block", RootfsAnnotation))
-	case w.DiskSize > n.MaxDiskSize:
-		return w, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("the node allows %s at most, by its max_disk_size", n.MaxDiskSize))
-	case n.MaxLifetime > 0 && saysLifetime && (w.MaxLifetime == 0 || w.MaxLifetime > n.MaxLifetime):
-		return w, BadAnnotation(all, MaxLifetimeAnnotation, fmt.Errorf("the node allows %s at most, by its max_lifetime", n.MaxLifetime))
+	case r.Rootfs == SharedRoot && r.Template != "":
+		return r, BadAnnotation(all, RootfsAnnotation, errors.New("a clone of a template has a block root"))
+	case r.Rootfs == SharedRoot && r.DiskSize > 0:
+		return r, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("only a block root has a disk: add %s=block", RootfsAnnotation))
+	case r.DiskSize > n.MaxDiskSize:
+		return r, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("the node allows %s at most, by its max_disk_size", n.MaxDiskSize))
+	case n.MaxLifetime > 0 && saysLifetime && (r.MaxLifetime == 0 || r.MaxLifetime > n.MaxLifetime):
+		return r, BadAnnotation(all, MaxLifetimeAnnotation, fmt.Errorf("the node allows %s at most, by its max_lifetime", n.MaxLifetime))
 	}
-	w.DiskSize, w.MaxLifetime = cmp.Or(w.DiskSize, min(defaultDiskSize, n.MaxDiskSize)), cmp.Or(w.MaxLifetime, n.MaxLifetime)
-	return w, nil
+	r.DiskSize, r.MaxLifetime = cmp.Or(r.DiskSize, min(defaultDiskSize, n.MaxDiskSize)), cmp.Or(r.MaxLifetime, n.MaxLifetime)
+	return r, nil
 }

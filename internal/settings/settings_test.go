@@ -114,13 +114,13 @@ func TestAnnotations(t *testing.T) {
 	}
 }
 
-func TestGrantHoldsWishesToTheNode(t *testing.T) {
+func TestGrantHoldsRequestsToTheNode(t *testing.T) {
 	node, err := Parse("test", []byte("rootfs = 'block'\nmax_disk_size = '1Gi'\nmax_lifetime = '1h'"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	got, err := node.Grant(map[string]string{VolumesAnnotation: "a:/x/, b : /y", IdleSuspendAnnotation: "off"})
-	want := Wishes{Rootfs: BlockRoot, DiskSize: 1 << 30, MaxLifetime: Duration(time.Hour), Volumes: []VolumeMount{{"a", "/x"}, {"b", "/y"}}}
+	want := Requested{Rootfs: BlockRoot, DiskSize: 1 << 30, MaxLifetime: Duration(time.Hour), Volumes: []VolumeMount{{"a", "/x"}, {"b", "/y"}}}
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v", got, err)
 	}

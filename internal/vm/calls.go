@@ -21,28 +21,30 @@ import (
 // ErrSuspended is the failure of a call that is not worth a wake.
 var ErrSuspended = errors.New("the VM is suspended")
 
+// GuestError is an error that the agent has answered with. Its text is safe to show.
+type GuestError string
+
+func (e GuestError) Error() string { return string(e) }
+
 func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, response *ttrpc.Response, _ *ttrpc.UnaryClientInfo, invoke ttrpc.Invoker) error {
 	call := func(ctx context.Context) error {
 		defer m.trips.begin(ctx)()
-		m.control.owed.Add(1)
+		m.control.unanswered.Add(1)
 		return explainCall(ctx, invoke(ctx, request, response), response)
 	}
 	switch request.Method {
 	case "Wait", "WaitOOM":
 		return m.wait(ctx, call)
-	case "Init", "Quiesce", "SyncClock": // These are the machine's own, made under its gate.
+	case "Init", "Quiesce", "SyncClock": // The machine makes these calls itself, with the gate held.
 	case "Stats":
-		if m.resting.Load() || !m.gate.TryRLock() {
+		done, ok := m.tryUse()
+		if !ok {
 			return ErrSuspended
 		}
-		defer m.gate.RUnlock()
-		if m.asleep() {
-			return ErrSuspended
-		}
-		defer func(began time.Time) { m.watching.Add(int64(time.Since(began))) }(time.Now())
+		defer done()
 	default:
 		use := m.use
-		if isAside(ctx) {
+		if isBackground(ctx) {
 			use = m.useOnceAwake
 		}
 		done, err := use()
@@ -56,11 +58,11 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	}
 	ctx, cancel := context.WithTimeoutCause(ctx, m.callDeadline, fmt.Errorf("the guest did not answer %s within %s", request.Method, m.callDeadline))
 	defer cancel()
-	defer m.hold()()
+	defer m.run()()
 	return call(ctx)
 }
 
-// explainCall keeps only the text of the guest's errors, or it could pass for containerd's "not found" or a closed shim.
+// explainCall keeps only the text of the guest's errors. With their codes, a guest could fake "not found" or a closed shim.
 func explainCall(ctx context.Context, err error, response *ttrpc.Response) error {
 	switch {
 	case err != nil && ctx.Err() != nil:
@@ -70,12 +72,12 @@ func explainCall(ctx context.Context, err error, response *ttrpc.Response) error
 	case err != nil:
 		return errors.New(tail.Printable(err.Error()))
 	case response.Status.GetCode() != 0:
-		return errors.New(tail.Printable(status.FromProto(response.Status).Message()))
+		return GuestError(tail.Printable(status.FromProto(response.Status).Message()))
 	}
 	return nil
 }
 
-// wait makes a call again in each session, until it is answered.
+// wait repeats a long call after each snapshot, which resets the connection, until the call is answered.
 func (m *Machine) wait(ctx context.Context, call func(context.Context) error) error {
 	for {
 		s, err := m.control.await()
@@ -88,7 +90,7 @@ func (m *Machine) wait(ctx context.Context, call func(context.Context) error) er
 		stop()
 		cancel()
 		if err == nil {
-			m.Rouse() // It may have come as the VM was being saved, and the output is still there.
+			m.WakeSoon() // The answer may have come while the VM was being saved, with the process's output still in the guest.
 		}
 		if err == nil || s.life.Err() == nil || ctx.Err() != nil {
 			return err
@@ -96,7 +98,7 @@ func (m *Machine) wait(ctx context.Context, call func(context.Context) error) er
 	}
 }
 
-// rehearse fails only if the guest does not answer. A template is of use without it.
+// rehearse fails only if the guest does not answer. A cached boot works without the rehearsal, only more slowly.
 func (m *Machine) rehearse(ctx context.Context) error {
 	_, err := m.Agent.Rehearse(ctx, &emptypb.Empty{})
 	if err != nil && err != ErrLost && ctx.Err() == nil {
@@ -113,8 +115,8 @@ func (m *Machine) initialize(ctx context.Context, purpose wire.Purpose, filter *
 	return err
 }
 
-// Activity returns a count that rises with each call and with the traffic of each stream. Stats calls are left out, and
-// watching is the time that they have taken.
-func (m *Machine) Activity() (uses uint64, watching time.Duration) {
-	return m.uses.Load(), time.Duration(m.watching.Load())
+// Activity returns a count that rises with each call and with each stream's traffic. The host's own polling is left out of it,
+// and polling is the time that the guest has spent answering that.
+func (m *Machine) Activity() (uses uint64, polling time.Duration) {
+	return m.uses.Load(), time.Duration(m.statsTime.Load())
 }

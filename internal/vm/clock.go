@@ -34,7 +34,7 @@ type guestClock struct {
 
 	// mu is held during a correction, by a holder of the machine's gate.
 	mu sync.Mutex
-	// first is the sample that was taken beside Init, until it has been sent.
+	// first is the sample that was taken during Init, until it has been sent.
 	first *wire.ClockSample
 }
 
@@ -42,7 +42,7 @@ type guestClock struct {
 // That guest keeps the time that Init gave it.
 func (c *guestClock) exchange(ctx context.Context, request *wire.SyncClockRequest) *wire.ClockSample {
 	sent := time.Now()
-	reading, err := c.service.SyncClock(Aside(ctx), request)
+	reading, err := c.service.SyncClock(Background(ctx), request)
 	answered := time.Now()
 	if err != nil {
 		log.G(ctx).WithError(err).Debug("the guest's clock was not corrected")
@@ -56,9 +56,7 @@ func (c *guestClock) exchange(ctx context.Context, request *wire.SyncClockReques
 // correct sends samples for as long as they get better. With step, no workload may be running.
 func (c *guestClock) correct(ctx context.Context, step bool) {
 	sample := c.first
-	if c.first = nil; sample != nil {
-		step = true
-	}
+	c.first, step = nil, step || sample != nil
 	for range maxClockCalls {
 		next := c.exchange(ctx, &wire.SyncClockRequest{Sample: sample, Step: step})
 		if next == nil || sample != nil && (c.awaited.Load() || gain(sample, next) < minGain) {
@@ -73,7 +71,7 @@ func gain(first, second *wire.ClockSample) time.Duration {
 	return time.Duration((first.GetLatest() - first.GetMonotonicNanos()) - (second.GetLatest() - second.GetMonotonicNanos()))
 }
 
-// sampleClock is called beside a new host's Init. The sample is then sent beside the create, so a start waits for neither.
+// sampleClock runs in parallel with the first Init. The sample is sent in parallel with the create, so a start waits for neither.
 func (m *Machine) sampleClock(ctx context.Context) {
 	m.clock.first = m.clock.exchange(ctx, &wire.SyncClockRequest{Step: true})
 	m.clock.due.Store(m.clock.first != nil)
@@ -92,14 +90,14 @@ func (m *Machine) correctClock(ctx context.Context, step bool) {
 	m.clock.correct(ctx, step)
 }
 
-// awaitClock comes before a call that lets a workload run.
+// awaitClock corrects the clock before a call that lets a workload run.
 func (m *Machine) awaitClock(ctx context.Context) {
 	m.clock.awaited.Store(true)
 	defer m.clock.awaited.Store(false)
 	m.correctClock(ctx, false)
 }
 
-// resetClock comes before the workload is thawed after a snapshot, during which the guest's clocks stood still.
+// resetClock sets the clock before the workload is thawed after a snapshot, during which the guest's clocks stood still.
 func (m *Machine) resetClock(ctx context.Context) {
 	m.clock.first = nil // Nothing else runs, since the caller holds the gate for writing.
 	m.clock.due.Store(true)
@@ -127,17 +125,16 @@ func (m *Machine) followClock() {
 
 // correctClockIfRunning neither wakes a suspended VM nor continues a paused one, and does not count as activity.
 func (m *Machine) correctClockIfRunning() {
-	if m.resting.Load() || !m.gate.TryRLock() {
+	done, ok := m.tryUse()
+	if !ok {
 		return
 	}
-	defer m.gate.RUnlock()
+	defer done()
 	m.mu.Lock()
-	halted := m.halted
+	paused := m.reasonsToRun == 0
 	m.mu.Unlock()
-	if !halted && !m.asleep() {
-		began := time.Now()
+	if !paused {
 		m.correctClock(m.life, false)
-		m.watching.Add(int64(time.Since(began)))
 	}
 }
 

@@ -24,21 +24,21 @@ const (
 	maxAnswer = 64 << 10
 )
 
-// tooLong is the body that stands in for an answer beyond maxAnswer.
+// tooLong replaces an answer that is longer than maxAnswer.
 var tooLong, _ = proto.Marshal(&ttrpc.Response{Status: status.New(codes.Unknown, "the guest's answer is too long to read").Proto()})
 
 // controlConn is ttrpc's one connection to a guest, across the sessions that each snapshot ends.
 //
-// It also has the bounds that a hostile guest calls for. Without them a write would wait for ever on a guest that has
+// It also enforces bounds against a hostile guest. Without them a write would wait for ever on a guest that has
 // stopped reading, and each frame that nobody asked for would be a line in the host's log.
 type controlConn struct {
-	net.Conn // Only Read, Write and Close are used.
-	patience time.Duration
+	net.Conn     // Only Read, Write and Close are used.
+	writeTimeout time.Duration
 	// breached is told how the guest has broken the protocol, before a Read fails for that.
 	breached func(error)
-	// owed counts the calls that have not been answered.
-	owed   atomic.Int64
-	unread bytes.Buffer // of a whole frame
+	// unanswered counts the calls that have not been answered.
+	unanswered atomic.Int64
+	unread     bytes.Buffer // of a whole frame
 
 	mu      sync.Mutex
 	changed sync.Cond
@@ -46,15 +46,15 @@ type controlConn struct {
 	closed  bool
 }
 
-// session is a real connection. Its failure is the guest's loss, unless the host has ended it.
+// session is a real connection. If it fails without the host having ended it, the guest is lost.
 type session struct {
 	net.Conn
 	life context.Context
 	end  context.CancelFunc
 }
 
-func newControlConn(patience time.Duration) *controlConn {
-	c := &controlConn{patience: patience, breached: func(error) {}}
+func newControlConn(writeTimeout time.Duration) *controlConn {
+	c := &controlConn{writeTimeout: writeTimeout, breached: func(error) {}}
 	c.changed.L = &c.mu
 	return c
 }
@@ -97,7 +97,7 @@ func (c *controlConn) Close() error {
 	return nil
 }
 
-// Write drops a call that the end of a session has overtaken. Only a wait can be, and that is made again.
+// Write drops a call that the end of a session has overtaken. Only Wait and WaitOOM can be overtaken, and they are repeated.
 func (c *controlConn) Write(p []byte) (int, error) {
 	c.mu.Lock()
 	s, closed := c.session, c.closed
@@ -106,7 +106,7 @@ func (c *controlConn) Write(p []byte) (int, error) {
 		return 0, net.ErrClosed
 	}
 	if s != nil {
-		_ = s.SetWriteDeadline(time.Now().Add(c.patience)) // If it is closed, the write says so.
+		_ = s.SetWriteDeadline(time.Now().Add(c.writeTimeout)) // If it is closed, the write says so.
 		if n, err := s.Write(p); err != nil && s.life.Err() == nil {
 			return n, err
 		}
@@ -121,7 +121,8 @@ func (c *controlConn) Read(p []byte) (int, error) {
 			return 0, err
 		}
 		if err := c.readFrame(s); err != nil {
-			if c.unread.Reset(); s.life.Err() == nil {
+			c.unread.Reset()
+			if s.life.Err() == nil {
 				return 0, err
 			}
 		}
@@ -135,7 +136,7 @@ func (c *controlConn) readFrame(from io.Reader) error {
 	}
 	size := binary.BigEndian.Uint32(c.unread.Bytes())
 	switch {
-	case c.owed.Add(-1) < 0:
+	case c.unanswered.Add(-1) < 0:
 		return c.breach("the guest sent an answer to no call")
 	case size > maxFrame:
 		return c.breach("the guest sent an answer that is too long")

@@ -15,7 +15,7 @@ func TestAnswerToNoCallEndsTheConnection(t *testing.T) {
 	go func() { _, _ = guest.Write(bytes.Repeat(frame, 1000)) }()
 	conn := newControlConn(0)
 	conn.replace(host)
-	conn.owed.Add(2)
+	conn.unanswered.Add(2)
 	if got, err := io.ReadAll(conn); err == nil || !bytes.Equal(got, bytes.Repeat(frame, 2)) {
 		t.Errorf("read %q, and then %v", got, err)
 	}
@@ -30,7 +30,7 @@ func FuzzControl(f *testing.F) {
 		go func() { _, _ = guest.Write(frames); _ = guest.Close() }()
 		conn := newControlConn(0)
 		conn.replace(host)
-		conn.owed.Add(1)
+		conn.unanswered.Add(1)
 		got, _ := io.ReadAll(conn)
 		if len(frames) > maxAnswer && bytes.HasSuffix(got, tooLong) {
 			return
@@ -44,7 +44,7 @@ func FuzzControl(f *testing.F) {
 func TestHalfAnAnswerEndsWithItsSession(t *testing.T) {
 	frame := []byte{0, 0, 0, 2, 0, 0, 0, 1, 2, 0, 'h', 'i'}
 	conn := newControlConn(0)
-	conn.owed.Add(2)
+	conn.unanswered.Add(2)
 	go func() {
 		for _, sent := range [][]byte{frame[:11], frame} {
 			host, guest := net.Pipe()

@@ -16,7 +16,7 @@ func (m *Machine) Disks() driver.Disks {
 	return m.disks
 }
 
-// FreeSlots lists those of one kind.
+// FreeSlots lists the empty slots, either the writable or the read-only ones.
 func (m *Machine) FreeSlots(writable bool) (slots []int) {
 	for slot, d := range m.Disks() {
 		if d == "" && wire.IsWritableSlot(slot) == writable {
@@ -26,7 +26,7 @@ func (m *Machine) FreeSlots(writable bool) (slots []int) {
 	return slots
 }
 
-// Attach puts a file in a free slot, and returns how the guest is to find it. Calls to it and Detach come one at a time.
+// Attach puts a file in a free slot, and returns how the guest is to find it. The caller serializes Attach and Detach.
 func (m *Machine) Attach(ctx context.Context, path string, writable bool) (*wire.Disk, error) {
 	free := m.FreeSlots(writable)
 	if len(free) == 0 {
@@ -54,7 +54,7 @@ func (m *Machine) setDisk(ctx context.Context, slot int, d driver.Disk) error {
 		return err
 	}
 	defer done()
-	defer m.hold()()
+	defer m.run()()
 	ctx, cancel := context.WithTimeout(ctx, m.callDeadline)
 	defer cancel()
 	if err := m.current().Attach(ctx, slot, d); err != nil {

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/problem"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/vm/driver/firecracker"
 	"github.com/agentvm/agentvm/internal/vm/driver/qemu"
@@ -48,7 +49,7 @@ func CheckGuestFile(setting, path string) error {
 	} else if !errors.Is(err, os.ErrNotExist) {
 		fault = fmt.Sprintf("cannot be read (%v)", errors.Unwrap(err))
 	}
-	return &Problem{
+	return &problem.Problem{
 		Cause: fmt.Sprintf("the guest %s %s %s", setting, path, fault),
 		Fix:   fmt.Sprintf("install agentvm again, build it with `make build`, or correct the `%s` setting", setting),
 	}
@@ -62,7 +63,7 @@ func CheckKVM(node settings.Node) (emulate bool, err error) {
 	if node.VMM == settings.QEMU && node.AllowEmulation {
 		return true, nil
 	}
-	return false, &Problem{
+	return false, &problem.Problem{
 		Cause: err.Error(),
 		Fix: "turn on hardware or nested virtualization and load KVM, or, for trials only, set vmm = \"qemu\" and " +
 			"allow_emulation = true, which is no security boundary",
@@ -87,7 +88,7 @@ func FindVMM(node settings.Node) (paths []string, err error) {
 			path, err = filepath.EvalSymlinks(path)
 		}
 		if err != nil {
-			return nil, &Problem{
+			return nil, &problem.Problem{
 				Cause: fmt.Sprintf("the program %s was not found", program),
 				Fix:   fmt.Sprintf("install it on containerd's PATH, or give its path in the `%s` setting", setting),
 			}

@@ -1,5 +1,7 @@
-// Package vm starts a VM, from a template where it can, and is the host's connection to the agent in it. A machine
-// outlasts its VMM: it can be suspended, and whatever needs the guest wakes it.
+// Package vm runs one VM, and holds the host's connection to the agent in it. A Machine outlasts its VMM: it can be
+// suspended to disk, and any call that needs the guest wakes it. state.go has its states and their transitions.
+//
+// Lock order: Machine.gate, guestClock.mu, Machine.mu. The Observer is called with the gate held, and never with mu.
 package vm
 
 import (
@@ -8,7 +10,6 @@ import (
 	"net"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	"github.com/containerd/ttrpc"
@@ -18,18 +19,18 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/stream"
 )
 
-// callDeadline is the time limit, on hardware, of every call that does not wait for an event.
+// callDeadline is the timeout, on hardware, of every call that does not wait for an event.
 const callDeadline = 30 * time.Second
 
-// ErrLost is the failure of any call once the agent cannot be reached. Machine.Why has the cause.
+// ErrLost is the failure of any call once the agent cannot be reached. Machine.Why returns the cause.
 var ErrLost = errors.New("the connection to the guest is lost")
 
 // Machine is a VM with a connected agent.
 type Machine struct {
-	// Agent's calls have a deadline, apart from Wait and WaitOOM, and its errors are safe to show. Those two last through
-	// a suspend, Stats fails with ErrSuspended, one that is Aside waits for a wake, and any other wakes the machine.
+	// Agent's calls have a timeout and wake the machine, and their errors are safe to show. There are three exceptions. Wait
+	// and WaitOOM last through a suspend, Stats fails with ErrSuspended, and a Background call waits for the next wake.
 	Agent wire.AgentService
-	// Warm is true if the VM came from a template that existed before.
+	// Warm is true if the VM came from an entry that was already in the boot cache.
 	Warm bool
 
 	options      Options
@@ -37,44 +38,35 @@ type Machine struct {
 	client       *ttrpc.Client
 	lost         chan struct{}
 	callDeadline time.Duration
-	// life ends when the machine is closed, with the reason if it has closed itself.
+	// life ends when the machine is closed. Its cause is the reason, if the machine closed itself.
 	life context.Context
 	end  context.CancelCauseFunc
 
-	// gate is held for reading by whatever needs the VM, and for writing while that is saved or restored.
+	// gate is held for reading by whatever needs the guest, and for writing while the VM is saved or restored.
 	gate sync.RWMutex
-	// snapshot is where a suspended VM is. It is under gate.
-	snapshot string
-	// pinned is true while a VM that could not be saved is stopped in place. It changes under gate and mu together.
-	pinned bool
-	// woken is closed and replaced at each wake. It is under gate.
-	woken chan struct{}
-	// detained is true from Detain until the machine is awake.
-	detained atomic.Bool
-	// resting is true from the start of a suspend to the end of the wake, and roused while a wake is on its way.
-	resting, roused atomic.Bool
-	// uses counts calls and the traffic of streams, and watching is the time that Stats calls have taken.
-	uses     atomic.Uint64
-	watching atomic.Int64
-	trips    trips
-	clock    guestClock
+	// uses counts calls and stream traffic, and statsTime is the time that the guest has spent on the host's own polling.
+	uses      atomic.Uint64
+	statsTime atomic.Int64
+	trips     trips
+	clock     guestClock
 
-	mu          sync.Mutex
-	vm          driver.VM // the last, while it is suspended
-	disks       driver.Disks
-	streams     map[uint32]*stream.Stream
-	channels    uint32
-	attachFiles func(*net.UnixConn) error
-	spare       *net.UnixConn // made beside the first call, for the file server
-	halted      bool
-	holds       int
-	stopped     bool // whether the VMM has been sent SIGSTOP
+	mu    sync.Mutex // guards the rest
+	state State
+	// reasonsToRun counts the calls under way, plus one unless the VM is paused. At zero the VMM is sent SIGSTOP.
+	reasonsToRun int
+	sleep        *sleep    // the present one, or else the next
+	vm           driver.VM // the last one, while the machine is suspended
+	disks        driver.Disks
+	streams      map[uint32]*stream.Stream
+	channels     uint32
+	attachFiles  func(*net.UnixConn) error
+	dialedAhead  *net.UnixConn // for the file server, dialled during the first call
 }
 
 func newMachine(o Options) *Machine {
 	m := &Machine{
 		options: o, callDeadline: o.Node.Deadline(callDeadline), lost: make(chan struct{}),
-		disks: o.Config.Disks, streams: map[uint32]*stream.Stream{}, woken: make(chan struct{}),
+		state: Running, reasonsToRun: 1, sleep: newSleep(), disks: o.Config.Disks, streams: map[uint32]*stream.Stream{},
 	}
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.control = newControlConn(m.callDeadline)
@@ -94,35 +86,7 @@ func (m *Machine) current() driver.VM {
 	return m.vm
 }
 
-// Halt stops or continues the VMM, which a guest cannot ignore. A halted VM still runs for the length of a call.
-// Firecracker's own pause is not used, because in 1.16.1 its resume breaks vsock.
-func (m *Machine) Halt(halted bool) {
-	m.schedule(func() { m.halted = halted })
-}
-
-// KeepRunning lets the VM run from now on, whatever Halt is told, so that it can finish dying.
-func (m *Machine) KeepRunning() { m.hold() }
-
-func (m *Machine) hold() (release func()) {
-	m.schedule(func() { m.holds++ })
-	return func() { m.schedule(func() { m.holds-- }) }
-}
-
-func (m *Machine) schedule(change func()) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	change()
-	if stop := m.pinned || m.halted && m.holds == 0; stop != m.stopped {
-		m.stopped = stop
-		sig := syscall.SIGCONT
-		if stop {
-			sig = syscall.SIGSTOP
-		}
-		_ = m.vm.Process().Signal(sig) // Root can always signal its own child.
-	}
-}
-
-// PID is the VMM's process ID, or 0 if there is none.
+// PID is the VMM's process ID, or 0 if no VMM is running.
 func (m *Machine) PID() int {
 	if process := m.current().Process(); !process.Exited() {
 		return process.PID()
@@ -130,7 +94,7 @@ func (m *Machine) PID() int {
 	return 0
 }
 
-// CPUTime is that of the last VMM, once it has exited.
+// CPUTime is what the last VMM used, once it has exited.
 func (m *Machine) CPUTime() time.Duration { return m.current().Process().CPUTime() }
 
 // Lost is closed when the agent can no longer be reached.
@@ -151,23 +115,24 @@ func (m *Machine) Why() error {
 	}
 }
 
-// Close kills the VM, and waits until it is gone.
+// Close kills the VM, and waits until the VMM is gone.
 func (m *Machine) Close() { m.fail(ErrLost) }
 
 func (m *Machine) fail(reason error) {
 	m.end(reason)
+	m.transition(closed)
 	if vm := m.current(); vm != nil {
 		vm.Process().Kill()
 	}
-	if spare := m.takeSpare(); spare != nil {
-		_ = spare.Close()
+	if conn := m.takeDialedAhead(); conn != nil {
+		_ = conn.Close()
 	}
 	_ = m.client.Close() // Nothing is buffered.
 }
 
-// Settle follows Close, and waits for the end of any save or restore that was under way.
-func (m *Machine) Settle() {
+// CloseAndWait is Close, and also waits for a save or restore that was under way to give up.
+func (m *Machine) CloseAndWait() {
+	m.Close()
 	m.gate.Lock()
 	defer m.gate.Unlock()
-	m.snapshot = ""
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Compiled seccomp filters are kept in the directory of a template, whose key covers the crun that made them.
+// Compiled seccomp filters are kept in the boot cache entry, whose key covers the crun that made them.
 const (
 	filterVersion = 1
 	filterPrefix  = "seccomp-"
@@ -54,8 +54,8 @@ func keepFilter(t bootcache.Template, profile []byte, filter *wire.Filter) error
 	return atomicfile.Write(filterPath(t, profile), bytes.NewReader(append(sum[:], body...)), 0o600)
 }
 
-// compileFilter may be called only on a VM that has just come from t. That has no share, disk or network yet, and is
-// therefore as trustworthy as the template. After a failure the container's own create compiles, or says what is wrong.
+// compileFilter may be called only on a VM that has just been restored from t. Such a VM has no share, disk or network yet, so
+// it is as trustworthy as the cache. After a failure the container's own create compiles, or says what is wrong.
 func (m *Machine) compileFilter(ctx context.Context, t bootcache.Template) {
 	if kept, _ := fs.Glob(os.DirFS(t.Dir), filterPrefix+"*"); len(kept) >= maxFilters {
 		return

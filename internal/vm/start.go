@@ -13,12 +13,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/problem"
 	"github.com/agentvm/agentvm/internal/vm/bootcache"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Time limits on hardware.
+// Timeouts on hardware.
 const (
 	bootDeadline    = 20 * time.Second
 	restoreDeadline = 10 * time.Second
@@ -35,7 +36,7 @@ type Options struct {
 	Step func(name string)
 	// Observer is needed by a machine that is ever suspended.
 	Observer Observer
-	// From, unless it is empty, is a snapshot of a workload to go on with, and Purpose is what that was made for.
+	// From, unless it is empty, is the snapshot of a workload to restore, and Purpose is what the snapshot was made for.
 	From    string
 	Purpose wire.Purpose
 	// Seccomp is the first container's profile as JSON, or nil.
@@ -47,15 +48,15 @@ type bootError struct{ error }
 
 func (e bootError) Unwrap() error { return e.error }
 
-// Start returns a VM whose agent is ready. Without Options.From it restores a template, which it first builds if that is
-// missing or does not work. If no template can be had, it boots the VM itself.
+// Start returns a VM whose agent is ready. Without Options.From it restores a freshly booted VM from the boot cache,
+// and first builds the entry if that is missing or damaged. If the cache cannot be used, it boots the VM itself.
 func Start(ctx context.Context, o Options) (*Machine, error) {
-	if err := ExplainFullDisk(o.Node.StateDir, nil); err != nil {
+	if err := problem.ExplainFullDisk(o.Node.StateDir, nil); err != nil {
 		return nil, err
 	}
 	m, err := o.start(ctx)
 	if err != nil {
-		return nil, ExplainFullDisk(o.Node.StateDir, err)
+		return nil, problem.ExplainFullDisk(o.Node.StateDir, err)
 	}
 	go m.followClock()
 	return m, nil
@@ -63,10 +64,10 @@ func Start(ctx context.Context, o Options) (*Machine, error) {
 
 func (o Options) start(ctx context.Context) (*Machine, error) {
 	if o.From != "" {
-		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), greeting(nil))
+		return o.launch(ctx, o.transferDeadline(), "restore", o.restorer(o.From), initHandshake(nil))
 	}
 	if o.Node.Templates {
-		m, err := o.fromTemplate(ctx)
+		m, err := o.fromBootCache(ctx)
 		if final, ok := errors.AsType[bootError](err); ok {
 			return nil, final
 		}
@@ -78,10 +79,10 @@ func (o Options) start(ctx context.Context) (*Machine, error) {
 			return nil, err
 		}
 	}
-	return o.boot(ctx, greeting(nil))
+	return o.boot(ctx, initHandshake(nil))
 }
 
-func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
+func (o Options) fromBootCache(ctx context.Context) (*Machine, error) {
 	key, err := bootcache.Key(o.Driver.Info(), o.Config.Shape)
 	if err != nil {
 		return nil, err
@@ -113,8 +114,8 @@ func (o Options) fromTemplate(ctx context.Context) (*Machine, error) {
 	return o.restore(ctx, t)
 }
 
-// save boots a VM that never learns anything about the container, has it rehearse, and snapshots it. The template's key covers the VMM,
-// so that need not be kept.
+// save boots a VM that never learns anything about the container, has it rehearse, and snapshots it. The cache's key covers
+// the VMM's build, so no copy of the VMM is kept.
 func (o Options) save(ctx context.Context, snapshot string) error {
 	o.Config.Programs = ""
 	m, err := o.boot(ctx, (*Machine).rehearse)
@@ -128,19 +129,19 @@ func (o Options) save(ctx context.Context, snapshot string) error {
 	return m.vm.Save(ctx, snapshot)
 }
 
-// greeter makes the first call to an agent.
-type greeter func(*Machine, context.Context) error
+// handshake makes the first call to an agent.
+type handshake func(*Machine, context.Context) error
 
-// greeting also makes the file server's connection, which saves a round trip. That names its channel only later, when the
-// guest has left any former host.
-func greeting(filter *wire.Filter) greeter {
+// initHandshake calls Init, and dials the file server's connection in parallel to save a round trip. That connection names its
+// channel only later, once Init has made the guest forget its previous host.
+func initHandshake(filter *wire.Filter) handshake {
 	return func(m *Machine, ctx context.Context) error {
 		both, ctx := errgroup.WithContext(ctx)
 		both.Go(func() error {
 			conn, err := m.current().Dial(ctx)
 			m.mu.Lock()
 			defer m.mu.Unlock()
-			m.spare = conn
+			m.dialedAhead = conn
 			return err
 		})
 		both.Go(func() error { return m.initialize(ctx, m.options.Purpose, filter) })
@@ -149,8 +150,8 @@ func greeting(filter *wire.Filter) greeter {
 	}
 }
 
-func (o Options) boot(ctx context.Context, greet greeter) (*Machine, error) {
-	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, greet)
+func (o Options) boot(ctx context.Context, first handshake) (*Machine, error) {
+	m, err := o.launch(ctx, bootDeadline, "launch VMM", o.Driver.Boot, first)
 	if err != nil {
 		return nil, bootError{fmt.Errorf("the guest did not boot: %w; `agentvm doctor` checks this node", err)}
 	}
@@ -159,17 +160,17 @@ func (o Options) boot(ctx context.Context, greet greeter) (*Machine, error) {
 
 func (o Options) restore(ctx context.Context, t bootcache.Template) (*Machine, error) {
 	filter := loadFilter(t, o.Seccomp)
-	m, err := o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), greeting(filter))
+	m, err := o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), initHandshake(filter))
 	if err == nil && o.Seccomp != nil && filter == nil {
 		m.compileFilter(ctx, t)
 	}
 	return m, err
 }
 
-// starter starts a VMM.
-type starter func(context.Context, driver.Config) (driver.VM, error)
+// vmmStarter starts a VMM.
+type vmmStarter func(context.Context, driver.Config) (driver.VM, error)
 
-func (o Options) restorer(snapshot string) starter {
+func (o Options) restorer(snapshot string) vmmStarter {
 	return func(ctx context.Context, c driver.Config) (driver.VM, error) {
 		return o.Driver.Restore(ctx, c, snapshot)
 	}
@@ -177,8 +178,8 @@ func (o Options) restorer(snapshot string) starter {
 
 func (o Options) vmmDir() string { return filepath.Join(o.Config.Dir, "vmm") }
 
-// launch makes a machine, and waits until its agent has answered greet.
-func (o Options) launch(ctx context.Context, limit time.Duration, phase string, start starter, greet greeter) (*Machine, error) {
+// launch makes a machine, and waits until its agent has answered the first call.
+func (o Options) launch(ctx context.Context, limit time.Duration, phase string, start vmmStarter, first handshake) (*Machine, error) {
 	limit = o.Node.Deadline(limit)
 	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("no answer from the agent within %s", limit))
 	defer cancel()
@@ -191,7 +192,7 @@ func (o Options) launch(ctx context.Context, limit time.Duration, phase string, 
 	o.Step(phase)
 	err := m.connect(ctx)
 	if err == nil {
-		err = greet(m, ctx)
+		err = first(m, ctx)
 	}
 	if err != nil {
 		defer m.Close()
@@ -204,8 +205,8 @@ func (o Options) launch(ctx context.Context, limit time.Duration, phase string, 
 	return m, nil
 }
 
-// startVMM gives it a fresh directory.
-func (m *Machine) startVMM(ctx context.Context, start starter) error {
+// startVMM starts a VMM in a fresh directory.
+func (m *Machine) startVMM(ctx context.Context, start vmmStarter) error {
 	c := m.options.Config
 	c.Dir, c.Disks = m.options.vmmDir(), m.Disks()
 	if err := errors.Join(os.RemoveAll(c.Dir), os.MkdirAll(c.Dir, 0o700)); err != nil {
@@ -215,8 +216,8 @@ func (m *Machine) startVMM(ctx context.Context, start starter) error {
 	if err != nil {
 		return err
 	}
-	m.schedule(func() { m.vm, m.stopped = vm, false })
-	if m.life.Err() != nil { // Close has seen the one before.
+	m.update(func() { m.vm = vm })
+	if m.life.Err() != nil { // Close has killed the previous VMM, and missed this one.
 		vm.Process().Kill()
 		return ErrLost
 	}

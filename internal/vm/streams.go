@@ -23,8 +23,8 @@ func (m *Machine) dial(ctx context.Context, channel uint32) (*net.UnixConn, erro
 }
 
 func (m *Machine) open(ctx context.Context) (*net.UnixConn, error) {
-	if spare := m.takeSpare(); spare != nil {
-		return spare, nil
+	if conn := m.takeDialedAhead(); conn != nil {
+		return conn, nil
 	}
 	defer m.trips.begin(ctx)()
 	ctx, cancel := context.WithTimeout(ctx, m.callDeadline)
@@ -32,11 +32,11 @@ func (m *Machine) open(ctx context.Context) (*net.UnixConn, error) {
 	return m.current().Dial(ctx)
 }
 
-func (m *Machine) takeSpare() (spare *net.UnixConn) {
+func (m *Machine) takeDialedAhead() (conn *net.UnixConn) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	spare, m.spare = m.spare, nil
-	return spare
+	conn, m.dialedAhead = m.dialedAhead, nil
+	return conn
 }
 
 // ConnectFiles gives attach a connection to wire.FilesChannel, now and after each wake.
@@ -60,13 +60,14 @@ func (m *Machine) connectFiles(ctx context.Context, attach func(*net.UnixConn) e
 	return errors.Join(attach(conn), conn.Close())
 }
 
-// NewStream returns a stream and its channel at once, and connects it in the background, beside the call that
-// names it. If the guest does not take the connection, the stream is closed. Writing to it wakes the machine.
+// NewStream returns a stream and its channel at once, and connects it in the background, in parallel with the call
+// that names the channel. If the guest does not take the connection, the stream is closed. Writing to it wakes the machine.
 func (m *Machine) NewStream() (*stream.Stream, uint32) {
 	s := stream.New()
 	s.OnUse = func(needsPeer bool) {
-		if m.uses.Add(1); needsPeer {
-			m.Rouse()
+		m.uses.Add(1)
+		if needsPeer {
+			m.WakeSoon()
 		}
 	}
 	m.mu.Lock()
@@ -77,8 +78,9 @@ func (m *Machine) NewStream() (*stream.Stream, uint32) {
 		if m.connectStream(s, channel) != nil {
 			_ = s.Close()
 		}
-		// The guest hears at the next wake of a stream that is closed while it sleeps.
-		if <-s.Done(); !m.resting.Load() {
+		<-s.Done()
+		// A stream that closes during a suspend is kept until the next wake, which tells the guest.
+		if !m.State().Asleep() {
 			m.forget(channel)
 		}
 	}()
@@ -91,8 +93,8 @@ func (m *Machine) connectStream(s *stream.Stream, channel uint32) error {
 		return err
 	}
 	defer done()
-	defer m.hold()()
-	conn, err := m.dial(Aside(context.Background()), channel)
+	defer m.run()()
+	conn, err := m.dial(Background(context.Background()), channel)
 	if err != nil {
 		return err
 	}
@@ -109,7 +111,7 @@ func (m *Machine) forget(channel uint32) {
 	delete(m.streams, channel)
 }
 
-// connect begins a session, and continues every stream. The caller holds the gate.
+// connect dials the control channel, and reconnects every stream and the file server. The caller holds the gate.
 func (m *Machine) connect(ctx context.Context) error {
 	conn, err := m.dial(ctx, wire.ControlChannel)
 	if err != nil {
@@ -131,8 +133,8 @@ func (m *Machine) connect(ctx context.Context) error {
 	return m.connectFiles(ctx, attachFiles)
 }
 
-// forgetClosed drops the streams that were closed while the machine was resting.
-func (m *Machine) forgetClosed() {
+// forgetClosedStreams drops the streams that were closed while the machine was asleep.
+func (m *Machine) forgetClosedStreams() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for channel, s := range m.streams {

@@ -8,109 +8,47 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/containerd/errdefs"
 	"github.com/containerd/log"
 
+	"github.com/agentvm/agentvm/internal/sys/problem"
 	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Observer follows a machine's suspends. It is called under the machine's gate, so it may not need the guest.
+// ErrStopping refuses a suspend in the state Stopping.
+var ErrStopping = fmt.Errorf("cannot suspend a container that is stopping: %w", errdefs.ErrFailedPrecondition)
+
+// Observer follows a machine's suspends. It is called with the machine's gate held, so it must not call the guest.
 type Observer interface {
-	// Suspending comes before the workload is frozen. From then on, whatever is meant for it must call Rouse.
+	// Suspending is called before the workload is frozen. From then on, traffic for the guest must call WakeSoon.
 	Suspending() error
-	// Suspended comes once the VMM has exited, unless it is to be started again at once.
+	// Suspended is called once the VMM has exited, unless the VM is to be restored at once.
 	Suspended()
-	// Waking comes before a VMM is started from the snapshot, and can prevent that. done follows the attempt.
+	// Waking is called before a VMM is started from the snapshot, and its error prevents that. done follows the attempt.
 	Waking() (done func(started bool), err error)
-	// Awake follows Suspending, when the workload runs again.
+	// Awake is called after Suspending, when the workload runs again.
 	Awake()
 }
 
-// use wakes the machine, and keeps it awake until done is called.
-func (m *Machine) use() (done func(), err error) {
-	m.uses.Add(1)
-	for m.gate.RLock(); m.asleep(); m.gate.RLock() {
-		m.gate.RUnlock()
-		if err := m.Wake(); err != nil {
-			return nil, err
-		}
-	}
-	return m.gate.RUnlock, nil
-}
-
-// useOnceAwake is use for a call that is not worth a wake, and can wait for one.
-func (m *Machine) useOnceAwake() (done func(), err error) {
-	for m.gate.RLock(); m.asleep(); m.gate.RLock() {
-		woken := m.woken
-		m.gate.RUnlock()
-		select {
-		case <-woken:
-		case <-m.life.Done():
-			return nil, ErrLost
-		}
-	}
-	return m.gate.RUnlock, nil
-}
-
-// asleep is for a holder of the gate.
-func (m *Machine) asleep() bool { return m.snapshot != "" || m.pinned }
-
-// Resting reports whether the machine is suspended, or on its way there or back.
-func (m *Machine) Resting() bool { return m.resting.Load() }
-
-// Rouse is Wake in the background, until it succeeds. It costs nothing while the machine is awake, and does nothing
-// while it is detained.
-func (m *Machine) Rouse() {
-	if !m.resting.Load() || m.detained.Load() || m.roused.Swap(true) {
-		return
-	}
-	go func() {
-		for pause := time.Second; !m.wakeOnce(); pause = min(2*pause, time.Minute) {
-			time.Sleep(pause)
-		}
-	}()
-}
-
-// wakeOnce reports whether Rouse is done.
-func (m *Machine) wakeOnce() bool {
-	m.gate.Lock()
-	defer m.gate.Unlock()
-	if !m.roused.Load() || m.detained.Load() {
-		return true // Something else has woken it, or will have to.
-	}
-	if err := m.wake(); err != nil && m.life.Err() == nil {
-		log.L.WithError(err).Error("the container stays suspended, until a later try succeeds")
-		return false
-	}
-	m.roused.Store(false)
-	return true
-}
-
-// Wake returns once the machine runs. If no VMM can be started, it stays suspended.
-func (m *Machine) Wake() error {
-	m.gate.Lock()
-	defer m.gate.Unlock()
-	return m.wake()
-}
-
-// Suspend saves the VM and ends its VMM. If that fails, the VM goes on. check is called once nothing else can use the
-// machine, and its error calls the suspend off.
+// Suspend saves the VM and ends its VMM. If that fails, the VM keeps running. check is called once nothing else can use the
+// machine, and its error cancels the suspend.
 func (m *Machine) Suspend(check func() error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
-	if m.asleep() {
+	if m.State().Asleep() {
 		return nil
 	}
-	if err := m.suspend(&wire.QuiesceRequest{}, check); err != nil {
+	if err := m.suspend(suspendBegins, &wire.QuiesceRequest{}, check); err != nil {
 		return err
 	}
 	m.options.Observer.Suspended()
 	return nil
 }
 
-// Detain is a Suspend that the guest can neither refuse nor end: only a call or Wake does. A VM that cannot be saved is
-// stopped in place, and keeps its memory. check is as for Suspend.
+// Detain is a Suspend that the guest can neither refuse nor end: only a call or Wake ends it. A VM that cannot be saved is
+// frozen in place, and keeps its memory. check is as for Suspend.
 func (m *Machine) Detain(check func() error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
@@ -121,77 +59,80 @@ func (m *Machine) Detain(check func() error) error {
 }
 
 func (m *Machine) detain() error {
-	defer m.detained.Store(true) // A wake that has been asked for meanwhile is waiting for the gate.
-	if m.asleep() {
+	defer m.transition(detained) // A WakeSoon that was called meanwhile is still waiting for the gate.
+	if m.State().Asleep() {
 		return nil
 	}
-	if err := m.suspend(&wire.QuiesceRequest{}, nil); err != nil {
+	if err := m.suspend(saveBegins, &wire.QuiesceRequest{}, nil); err != nil {
 		if m.life.Err() != nil {
 			return err
 		}
 		log.L.WithError(err).Warn("the VM could not be suspended, and is stopped in place")
-		m.resting.Store(true)
-		_ = m.options.Observer.Suspending() // Without it, packets wait at the VMM.
-		m.schedule(func() { m.pinned = true })
+		m.transition(saveBegins)
+		_ = m.options.Observer.Suspending() // If it fails, packets wait at the VMM.
+		m.transition(frozen)
 	}
 	m.options.Observer.Suspended()
 	return nil
 }
 
-// Snapshot saves the VM for another host to go on with, and leaves it awake, suspended or detained as it was. keep is
-// given the snapshot, while the disks are as it needs them. It may link to the files, and may not change them. If it
-// closes the machine, the guest never runs again.
-func (m *Machine) Snapshot(request *wire.QuiesceRequest, keep func(snapshot string, disks driver.Disks) error) error {
+// Snapshot saves the VM for another sandbox to restore, and leaves it awake, suspended or detained as it was. store is called
+// while the disks match the snapshot. It may link to the files, and must not change them. If it closes the machine, the guest
+// never runs again.
+func (m *Machine) Snapshot(request *wire.QuiesceRequest, store func(dir string, disks driver.Disks) error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
-	wasSuspended := m.asleep()
-	if m.detained.Load() {
+	before := m.State()
+	if before.detained() {
 		defer m.detain() //nolint:errcheck // It fails only if the machine is lost.
 	}
 	if err := m.wake(); err != nil {
 		return err
 	}
-	if err := m.suspend(request, nil); err != nil {
-		if wasSuspended && m.suspend(&wire.QuiesceRequest{}, nil) == nil {
+	if err := m.suspend(saveBegins, request, nil); err != nil {
+		if before.Asleep() && m.suspend(saveBegins, &wire.QuiesceRequest{}, nil) == nil {
 			m.options.Observer.Suspended()
 		}
 		return err
 	}
-	err := keep(m.snapshot, m.Disks())
+	err := store(m.SnapshotDir(), m.Disks())
 	if m.life.Err() != nil {
 		return err
 	}
-	if !wasSuspended {
+	if !before.Asleep() {
 		err = errors.Join(err, m.wake())
-		m.Rouse()
+		m.WakeSoon() // If the wake failed, this keeps trying.
 	}
-	if m.snapshot != "" {
+	if m.State() == Suspended {
 		m.options.Observer.Suspended()
 	}
 	return err
 }
 
-// Stored is how much of the disk a suspended machine takes.
-func (m *Machine) Stored() int64 {
+// StoredBytes is the disk space that a suspended machine takes.
+func (m *Machine) StoredBytes() int64 {
 	dir := m.SnapshotDir()
 	return sparse.Used(filepath.Join(dir, driver.StateFile), filepath.Join(dir, driver.MemoryFile))
 }
 
-// SnapshotDir exists while the machine is suspended, unless it is stopped in place.
+// SnapshotDir exists while the machine is Suspended or Detained.
 func (m *Machine) SnapshotDir() string { return filepath.Join(m.options.Config.Dir, "suspended") }
 
-func (m *Machine) suspend(request *wire.QuiesceRequest, check func() error) error {
+// suspend takes an awake machine to Suspended, or leaves it awake or closed. The caller holds the gate for writing.
+func (m *Machine) suspend(begin event, request *wire.QuiesceRequest, check func() error) error {
 	if m.life.Err() != nil {
 		return ErrLost
 	}
-	defer m.hold()()
-	m.resting.Store(true)
+	if !m.transition(begin) {
+		return ErrStopping
+	}
+	defer m.run()()
 	err := m.options.Observer.Suspending()
 	if err == nil && check != nil {
 		err = check()
 	}
 	if err != nil {
-		m.awake()
+		m.markAwake()
 		return err
 	}
 	ctx, cancel := m.options.transferContext(m.life)
@@ -201,7 +142,7 @@ func (m *Machine) suspend(request *wire.QuiesceRequest, check func() error) erro
 		err = m.save(ctx)
 	}
 	if err != nil {
-		return errors.Join(err, m.carryOn())
+		return errors.Join(err, m.thaw())
 	}
 	return nil
 }
@@ -213,70 +154,14 @@ func (m *Machine) save(ctx context.Context) error {
 		err = m.current().Save(ctx, dir)
 	}
 	if err != nil {
-		return errors.Join(fmt.Errorf("save the VM: %w", ExplainFullDisk(m.options.Node.StateDir, err)), os.RemoveAll(dir))
+		return errors.Join(fmt.Errorf("save the VM: %w", problem.ExplainFullDisk(m.options.Node.StateDir, err)), os.RemoveAll(dir))
 	}
-	m.snapshot = dir
-	_ = os.RemoveAll(m.options.vmmDir()) // It has the memory that the VM came from. The next launch tries again.
+	m.transition(saved)
+	_ = os.RemoveAll(m.options.vmmDir()) // It holds the memory that the VM was restored from. The next launch tries again.
 	return nil
 }
 
-func (m *Machine) wake() error {
-	if m.life.Err() != nil {
-		return ErrLost
-	}
-	if m.pinned {
-		m.schedule(func() { m.pinned = false })
-		m.awake()
-	}
-	if m.snapshot == "" {
-		return nil
-	}
-	defer m.hold()()
-	ctx, cancel := m.options.transferContext(m.life)
-	defer cancel()
-	done, err := m.options.Observer.Waking()
-	if err == nil {
-		err = m.startVMM(ctx, m.options.restorer(m.snapshot))
-		done(err == nil)
-	}
-	if err != nil {
-		return fmt.Errorf("wake the VM: %w", ExplainFullDisk(m.options.Node.StateDir, err))
-	}
-	// The guest runs and writes to its disks, so there is no going back to the snapshot.
-	_ = os.RemoveAll(m.snapshot) // If it stays, the next suspend fails and says why.
-	m.snapshot = ""
-	return m.carryOn()
-}
-
-// carryOn lets the workload run after a wake, or a suspend that failed. Its clock is set last, so that it is not behind.
-func (m *Machine) carryOn() error {
-	ctx, cancel := m.current().Process().Watch(m.life)
-	defer cancel()
-	m.control.replace(nil)
-	err := m.connect(ctx)
-	if err == nil {
-		m.resetClock(ctx)
-		err = m.initialize(ctx, wire.Purpose_SUSPEND, nil)
-	}
-	if err != nil {
-		m.fail(fmt.Errorf("the guest did not go on after a snapshot: %w", m.current().Process().Abandon(err)))
-		return ErrLost
-	}
-	m.awake()
-	return nil
-}
-
-func (m *Machine) awake() {
-	m.resting.Store(false)
-	m.roused.Store(false)
-	m.detained.Store(false)
-	close(m.woken)
-	m.woken = make(chan struct{})
-	m.forgetClosed()
-	m.options.Observer.Awake()
-}
-
-// transferDeadline is the time limit, on hardware, of saving or restoring a VM whose memory may all be in use.
+// transferDeadline is the timeout, on hardware, of saving or restoring a VM whose memory may all be in use.
 func (o Options) transferDeadline() time.Duration {
 	return saveDeadline + time.Duration(o.Config.Shape.Memory>>30)*20*time.Second
 }

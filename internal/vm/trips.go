@@ -12,15 +12,17 @@ type trips struct {
 	chain int
 }
 
-type asideKey struct{}
+type backgroundKey struct{}
 
-// Aside marks an exchange that nothing waits for, or that is made beside a call.
-func Aside(ctx context.Context) context.Context { return context.WithValue(ctx, asideKey{}, true) }
+// Background marks a call that nothing waits for. It does not wake the machine, and does not count as a round trip.
+func Background(ctx context.Context) context.Context {
+	return context.WithValue(ctx, backgroundKey{}, true)
+}
 
-func isAside(ctx context.Context) bool { return ctx.Value(asideKey{}) != nil }
+func isBackground(ctx context.Context) bool { return ctx.Value(backgroundKey{}) != nil }
 
 func (t *trips) begin(ctx context.Context) (end func()) {
-	if isAside(ctx) {
+	if isBackground(ctx) {
 		return func() {}
 	}
 	t.mu.Lock()

@@ -16,9 +16,9 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/sys/version"
-	"github.com/agentvm/agentvm/shim"
 )
 
 // Runtime is the name that clients ask for.
@@ -68,7 +68,7 @@ func (in invocation) delete() error {
 	if !ocispec.PodOfBundle(in.bundle).Joins {
 		removeSocket(in.bundle)
 	}
-	exit, err := shim.Recover(context.Background(), in.id, in.bundle)
+	exit, err := sandbox.Recover(context.Background(), in.id, in.bundle)
 	if err != nil {
 		// Failing would only make containerd keep the bundle, and report a status that no process had.
 		log.L.WithError(err).Error("clean up after the shim")

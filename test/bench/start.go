@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
@@ -49,7 +49,7 @@ func timeColdStarts() error {
 
 // timePhases reports the phases of a start. Its containers keep running, so that their records can be read.
 func timePhases() error {
-	var last sandbox.Record
+	var last inventory.Record
 	phases := map[string]samples{}
 	for range fewRounds() {
 		err := ours.detach("bench", image)
@@ -78,7 +78,7 @@ func roundTrips() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	return control.Call(context.Background(), sandbox.ControlSocket(record.Path), control.RoundTrips, rpc.Nothing{})
+	return control.Call(context.Background(), inventory.ControlSocket(record.Path), control.RoundTrips, rpc.Nothing{})
 }
 
 func timeExecs() error {

@@ -11,7 +11,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 )
@@ -54,18 +54,18 @@ func remove(ids ...string) {
 	_, _ = output(append([]string{"ctr", "container", "rm"}, ids...)...)
 }
 
-func listSandboxes() ([]sandbox.Record, error) {
+func listSandboxes() ([]inventory.Record, error) {
 	node, err := settings.Load("")
 	if err != nil {
 		return nil, err
 	}
-	return sandbox.List(node)
+	return inventory.List(node)
 }
 
-func onlySandbox() (sandbox.Record, error) {
+func onlySandbox() (inventory.Record, error) {
 	records, err := listSandboxes()
 	if err != nil || len(records) != 1 {
-		return sandbox.Record{}, errors.Join(fmt.Errorf("want one sandbox, got %d", len(records)), err)
+		return inventory.Record{}, errors.Join(fmt.Errorf("want one sandbox, got %d", len(records)), err)
 	}
 	return records[0], nil
 }

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 // outcome is how a command or a process in a container ended.
@@ -101,14 +101,14 @@ func (r *rig) detach(args ...string) string {
 }
 
 // sandbox returns what `agentvm ls` says of a container.
-func (r *rig) sandbox(name string) sandbox.Record {
+func (r *rig) sandbox(name string) inventory.Record {
 	r.Helper()
-	records := listing[sandbox.Record](r, "ls")
+	records := listing[inventory.Record](r, "ls")
 	for _, record := range records {
 		if record.ID == name || record.Name == name {
 			return record
 		}
 	}
 	r.Fatalf("agentvm ls does not list %s: %v", name, records)
-	return sandbox.Record{}
+	return inventory.Record{}
 }

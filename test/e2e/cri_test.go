@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 func TestCRIPodOfSeveralContainers(t *testing.T) {
@@ -56,7 +56,7 @@ func TestCRIPodIsSizedByItsResources(t *testing.T) {
 	small := r.runPod(object{"linux": object{"resources": object{"cpu_period": 100000, "cpu_quota": 100000, "memory_limit_in_bytes": 300 << 20}}})
 	unlimited := r.runPod(nil)
 	r.equal("the number of VMs", r.countVMs(), 2)
-	size := func(vm sandbox.Record) string { return fmt.Sprint(vm.VCPUs, " vCPUs, ", vm.Memory>>20, " MiB") }
+	size := func(vm inventory.Record) string { return fmt.Sprint(vm.VCPUs, " vCPUs, ", vm.Memory>>20, " MiB") }
 	r.equal("the VM of a pod with limits", size(r.sandbox(small.id)), "1 vCPUs, 512 MiB")
 	r.equal("the VM of a pod without", size(r.sandbox(unlimited.id)), "2 vCPUs, 2048 MiB")
 	r.equal("the CPUs that a container sees", small.run("exit $(nproc)").exitCode(), 1)
@@ -83,7 +83,7 @@ func TestCRIPodGoesInTheSliceOfTheSystemdDriver(t *testing.T) {
 
 // killPod kills one of a pod's host processes, and returns the statuses of its two containers. The leak check is the main
 // assertion.
-func (r *rig) killPod(victim func(sandbox.Record) int) string {
+func (r *rig) killPod(victim func(inventory.Record) int) string {
 	p := r.runPod(nil)
 	one, two := p.run("exec sleep 1000", r.TempDir()), p.run("exec sleep 1000")
 	pid := victim(r.sandbox(p.id))
@@ -102,13 +102,13 @@ func (r *rig) killPod(victim func(sandbox.Record) int) string {
 func TestCRIPodWhoseShimIsKilledLeavesNothing(t *testing.T) {
 	needsCRI(t)
 	r := onAgentvm(t)
-	r.equal("the statuses", r.killPod(func(vm sandbox.Record) int { return vm.ShimPID }), "255 255")
+	r.equal("the statuses", r.killPod(func(vm inventory.Record) int { return vm.ShimPID }), "255 255")
 }
 
 func TestCRIPodWhoseVMMIsKilledLeavesNothing(t *testing.T) {
 	needsCRI(t)
 	r := onAgentvm(t)
-	r.equal("the statuses", r.killPod(func(vm sandbox.Record) int { return vm.VMMPID }), "137 137")
+	r.equal("the statuses", r.killPod(func(vm inventory.Record) int { return vm.VMMPID }), "137 137")
 }
 
 func TestCRIPodOutlivesContainerd(t *testing.T) {

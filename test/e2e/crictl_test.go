@@ -14,7 +14,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 // object is a part of a JSON or YAML document.
@@ -69,7 +69,7 @@ func (r *rig) jsonFile(value any) string {
 
 func (r *rig) countVMs() int {
 	r.Helper()
-	return len(listing[sandbox.Record](r, "ls"))
+	return len(listing[inventory.Record](r, "ls"))
 }
 
 // criPod is a pod that crictl has made.

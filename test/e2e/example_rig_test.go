@@ -19,7 +19,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
 
@@ -97,9 +97,9 @@ func (e *exampleRig) run(name string, args ...string) string {
 	return output
 }
 
-func (e *exampleRig) onlySandbox() sandbox.Record {
+func (e *exampleRig) onlySandbox() inventory.Record {
 	e.Helper()
-	records := listing[sandbox.Record](e.rig, "ls")
+	records := listing[inventory.Record](e.rig, "ls")
 	if len(records) != 1 {
 		e.Fatalf("want one sandbox, got %v", records)
 	}

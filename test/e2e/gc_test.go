@@ -16,7 +16,7 @@ import (
 	"github.com/agentvm/agentvm/internal/host/cgroup"
 	"github.com/agentvm/agentvm/internal/host/nft"
 	"github.com/agentvm/agentvm/internal/ops/gc"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/test/e2e/world"
 )
@@ -37,7 +37,7 @@ func (r *rig) gc(flags ...string) string {
 // removes what a reboot would: the processes, their cgroups and mounts, and /run.
 func (r *rig) cutPower(image string) {
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN and EXT4_GOING_FLAGS_NOLOGFLUSH
-	records := listing[sandbox.Record](r, "ls")
+	records := listing[inventory.Record](r, "ls")
 	device := r.must("findmnt", "--noheadings", "--first-only", "--direction", "backward", "--output", "SOURCE", stateDir)
 	if backing := r.must("losetup", "--noheadings", "--output", "BACK-FILE", device); !strings.HasSuffix(backing, image) {
 		r.Fatalf("the state directory is on %s, and not on %s", backing, image)

@@ -17,8 +17,8 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/typeurl/v2"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
 
@@ -199,10 +199,10 @@ func (g *guest) halted() bool {
 
 // detain suspends the sandbox as the API does for a token on hold.
 func (g *guest) detain() error {
-	records, err := sandbox.List(nodeSettings(g.r))
+	records, err := inventory.List(nodeSettings(g.r))
 	g.r.check(err)
-	record := records[slices.IndexFunc(records, func(r sandbox.Record) bool { return r.ID == g.ID() })]
-	_, err = control.Call(g.r.ctx, sandbox.ControlSocket(record.Path), control.Detain, rpc.Nothing{})
+	record := records[slices.IndexFunc(records, func(r inventory.Record) bool { return r.ID == g.ID() })]
+	_, err = control.Call(g.r.ctx, inventory.ControlSocket(record.Path), control.Detain, rpc.Nothing{})
 	return err
 }
 

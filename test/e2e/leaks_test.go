@@ -20,13 +20,13 @@ var lastClean []string
 func (r *rig) checkLeaksAtEnd() {
 	before := lastClean
 	if before == nil {
-		before = inventory()
+		before = hostItems()
 	}
 	logStart := len(read(envDir + "/containerd.log"))
 	r.Cleanup(func() {
 		var leaked []string
 		for end := time.Now().Add(limit(5 * time.Second)); ; time.Sleep(limit(20 * time.Millisecond)) {
-			lastClean = inventory()
+			lastClean = hostItems()
 			leaked = slices.DeleteFunc(slices.Clone(lastClean), func(item string) bool { return slices.Contains(before, item) })
 			if len(leaked) == 0 || time.Now().After(end) {
 				break
@@ -41,8 +41,8 @@ func (r *rig) checkLeaksAtEnd() {
 	})
 }
 
-// inventory lists what a container could leave on the host.
-func inventory() (items []string) {
+// hostItems lists what a container could leave on the host.
+func hostItems() (items []string) {
 	add := func(kind, item string) { items = append(items, kind+" "+item) }
 	for _, pid := range processes() {
 		// A test may restart a daemon, under a new PID.

@@ -10,8 +10,8 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/cio"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
@@ -22,10 +22,10 @@ func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	id := r.detach(busybox, "sleep", "100000")
 	node, err := settings.Load("")
 	r.check(err)
-	records, err := sandbox.List(node)
+	records, err := inventory.List(node)
 	r.check(err)
 	trips := func() int {
-		count, err := control.Call(r.ctx, sandbox.ControlSocket(records[0].Path), control.RoundTrips, rpc.Nothing{})
+		count, err := control.Call(r.ctx, inventory.ControlSocket(records[0].Path), control.RoundTrips, rpc.Nothing{})
 		r.check(err)
 		return count
 	}

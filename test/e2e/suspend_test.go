@@ -19,8 +19,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
 	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/usage"
@@ -192,7 +192,7 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 
 func (r *rig) detainTheOnlySandbox() {
 	r.Helper()
-	_, err := control.Call(r.ctx, sandbox.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, rpc.Nothing{})
+	_, err := control.Call(r.ctx, inventory.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, rpc.Nothing{})
 	r.check(err)
 }
 

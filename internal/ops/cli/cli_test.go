@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 func run(args ...string) (stdout, stderr string, status int) { return runWith("", args...) }
@@ -28,12 +28,12 @@ func TestLs(t *testing.T) {
 	}
 
 	const noSuchPID = 1 << 22
-	for name, record := range map[string]sandbox.Record{
+	for name, record := range map[string]inventory.Record{
 		"live":  {Version: 1, ID: "live", Name: "web\x1b[2J", Status: "running", ShimPID: os.Getpid(), VMM: "qemu", Emulated: true},
 		"dead":  {Version: 1, ID: "dead", Status: "running", ShimPID: noSuchPID},
 		"newer": {Version: 99},
 	} {
-		if err := sandbox.WriteJSON(dir+"/sandboxes/"+name+".json", record); err != nil {
+		if err := inventory.WriteJSON(dir+"/sandboxes/"+name+".json", record); err != nil {
 			t.Fatal(err)
 		}
 	}

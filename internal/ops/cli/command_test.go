@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 // visibleCommands returns cmd and every command below it that the help lists.
@@ -125,8 +125,8 @@ func TestCompletion(t *testing.T) {
 	mockDocker(t, answer(`[{"Id": "d0", "Names": ["/db"]}]`))
 	putSandbox(t, dir, "moby", "d0")
 	for id, name := range map[string]string{strings.Repeat("a", 64): "web", "b1": "$(reboot)", "b2": "two\nlines", "b3": "--until=1h"} {
-		record := sandbox.Record{Version: 1, ID: id, Name: name, Status: "running", ShimPID: os.Getpid()}
-		if err := sandbox.WriteJSON(dir+"/sandboxes/"+id+".json", record); err != nil {
+		record := inventory.Record{Version: 1, ID: id, Name: name, Status: "running", ShimPID: os.Getpid()}
+		if err := inventory.WriteJSON(dir+"/sandboxes/"+id+".json", record); err != nil {
 			t.Fatal(err)
 		}
 	}

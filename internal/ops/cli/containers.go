@@ -11,16 +11,16 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
 var errNoMatch = errors.New("no such container")
 
 func lsCommand(load nodeLoader) *cobra.Command {
-	list := func(node settings.Node) ([]sandbox.Record, error) { return listNamed(node, newNamer(node)) }
+	list := func(node settings.Node) ([]inventory.Record, error) { return listNamed(node, newNamer(node)) }
 	return listCommand(load, list, "List the sandboxes on this node", example{"Show each sandbox's status, policy and VM", "sudo agentvm ls"},
-		"ID\tNAME\tNAMESPACE\tSTATUS\tPOLICY\tVMM\tVCPUS\tMEMORY\tBOOT\tPID\tAGE", func(r sandbox.Record) []any {
+		"ID\tNAME\tNAMESPACE\tSTATUS\tPOLICY\tVMM\tVCPUS\tMEMORY\tBOOT\tPID\tAGE", func(r inventory.Record) []any {
 			if r.Emulated {
 				r.VMM += " (emulated)"
 			}
@@ -72,8 +72,8 @@ func shortID(id string) string {
 }
 
 // listNamed lists the sandboxes, and fills in the names that only their container engine knows.
-func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
-	records, err := sandbox.List(node)
+func listNamed(node settings.Node, nameOf namer) ([]inventory.Record, error) {
+	records, err := inventory.List(node)
 	for i, r := range records {
 		records[i].Name = nameOf(r.Identity())
 	}
@@ -81,7 +81,7 @@ func listNamed(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 }
 
 // listReadable lists the sandboxes whose records can be read. It returns an error only if there are none.
-func listReadable(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
+func listReadable(node settings.Node, nameOf namer) ([]inventory.Record, error) {
 	records, err := listNamed(node, nameOf)
 	if len(records) > 0 {
 		return records, nil
@@ -90,17 +90,17 @@ func listReadable(node settings.Node, nameOf namer) ([]sandbox.Record, error) {
 }
 
 // findSandbox finds a container that has not stopped.
-func findSandbox(node settings.Node, asked string) (sandbox.Record, error) {
+func findSandbox(node settings.Node, asked string) (inventory.Record, error) {
 	records, err := listReadable(node, newNamer(node))
 	if err != nil {
-		return sandbox.Record{}, err
+		return inventory.Record{}, err
 	}
-	i, err := pick(mapSlice(records, sandbox.Record.Identity), asked)
+	i, err := pick(mapSlice(records, inventory.Record.Identity), asked)
 	if err != nil {
-		return sandbox.Record{}, fmt.Errorf("%w; `agentvm ls` lists those that run", err)
+		return inventory.Record{}, fmt.Errorf("%w; `agentvm ls` lists those that run", err)
 	}
 	if !records[i].Alive() {
-		return sandbox.Record{}, fmt.Errorf("the container %s is %s", asked, records[i].Status)
+		return inventory.Record{}, fmt.Errorf("the container %s is %s", asked, records[i].Status)
 	}
 	return records[i], nil
 }
@@ -113,7 +113,7 @@ func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func(
 	if err := errors.Join(err, trailsErr); err != nil {
 		return trail, nil, err
 	}
-	identities := mapSlice(records, sandbox.Record.Identity)
+	identities := mapSlice(records, inventory.Record.Identity)
 	for _, t := range trails {
 		t.Name = nameOf(t.Identity)
 		identities = append(identities, t.Identity)
@@ -127,8 +127,8 @@ func findTrail(node settings.Node, asked string) (trail audit.Trail, alive func(
 	}
 	found := identities[i]
 	return audit.TrailOf(node, found), func() bool {
-		records, _ := sandbox.List(node)
-		return slices.ContainsFunc(records, func(r sandbox.Record) bool {
+		records, _ := inventory.List(node)
+		return slices.ContainsFunc(records, func(r inventory.Record) bool {
 			return r.Alive() && r.ID == found.Sandbox && r.Namespace == found.Namespace
 		})
 	}, nil

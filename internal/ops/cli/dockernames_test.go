@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 // mockDocker serves where DOCKER_HOST points, and returns the count of its requests.
@@ -35,8 +35,8 @@ func answer(body string) http.HandlerFunc {
 }
 
 func putSandbox(t *testing.T, dir, namespace, id string) {
-	record := sandbox.Record{Version: 1, ID: id, Namespace: namespace, Status: "running", ShimPID: os.Getpid()}
-	if err := sandbox.WriteJSON(dir+"/sandboxes/"+namespace+id+".json", record); err != nil {
+	record := inventory.Record{Version: 1, ID: id, Namespace: namespace, Status: "running", ShimPID: os.Getpid()}
+	if err := inventory.WriteJSON(dir+"/sandboxes/"+namespace+id+".json", record); err != nil {
 		t.Fatal(err)
 	}
 }

@@ -5,49 +5,57 @@ import (
 	"debug/elf"
 	"errors"
 	"fmt"
+	"net"
 	"os"
 	"strings"
 	"time"
 
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/vm"
 )
 
 // boot starts a sandbox of the default size as the shim would, which also leaves its template ready.
 func boot(ctx context.Context, node settings.Node) Result {
 	const fix = "check that the kernel and initramfs come from this release's `make build`, and look at the host's dmesg"
-	s, err := sandbox.Plan(sandbox.Options{Node: node, ID: "doctor", Key: fmt.Sprint(os.Getpid()), Step: func(string) {}})
+	s, err := resources.New(resources.Options{Node: node, ID: "doctor", Key: fmt.Sprint(os.Getpid())})
 	if err != nil {
 		return failure(err, fix)
 	}
 	result, err := greet(ctx, node, s)
-	if err := errors.Join(err, s.Close()); err != nil {
+	if err := errors.Join(err, s.Close(func() {})); err != nil {
 		return failure(err, fix)
 	}
 	return result
 }
 
-func greet(ctx context.Context, node settings.Node, s *sandbox.Sandbox) (Result, error) {
+func greet(ctx context.Context, node settings.Node, s *resources.Set) (Result, error) {
 	began := time.Now()
-	if err := s.Open(); err != nil {
+	files, err := s.Open()
+	if err != nil {
 		return Result{}, err
 	}
-	if err := s.Start(ctx); err != nil {
+	machine, err := s.StartVM(ctx, vm.Options{Step: func(string) {}})
+	if err != nil {
 		return Result{}, err
 	}
-	reply, err := s.Machine.Agent.Ping(ctx, &emptypb.Empty{})
+	attach := func(conn *net.UnixConn) error { return files.Attach(conn) }
+	if err := errors.Join(machine.ConnectFiles(ctx, attach), s.SetLimits(resources.Limits{})); err != nil {
+		return Result{}, err
+	}
+	reply, err := machine.Agent.Ping(ctx, &emptypb.Empty{})
 	if err != nil {
 		return Result{}, err
 	}
 	how := "a cold boot"
-	if s.Machine.Warm {
+	if machine.Warm {
 		how = "a template"
 	}
 	detail := fmt.Sprintf("Linux %.64q answered in %s, from %s", reply.KernelRelease, time.Since(began).Round(time.Millisecond), how)
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", s.Machine.PID()))
-	if err == nil && (!strings.Contains(string(status), "Seccomp:\t2") || node.VMM == settings.Firecracker && builtForGlibc(s.Machine.PID())) {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", machine.PID()))
+	if err == nil && (!strings.Contains(string(status), "Seccomp:\t2") || node.VMM == settings.Firecracker && builtForGlibc(machine.PID())) {
 		fix := "use a QEMU that was built with seccomp"
 		if node.VMM == settings.Firecracker {
 			fix = "install the official release: other builds have an empty filter"

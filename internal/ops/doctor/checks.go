@@ -19,6 +19,7 @@ import (
 	"github.com/agentvm/agentvm/internal/host/network"
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/problem"
 	"github.com/agentvm/agentvm/internal/sys/tail"
 	"github.com/agentvm/agentvm/internal/sys/version"
 	"github.com/agentvm/agentvm/internal/vm"
@@ -189,7 +190,7 @@ func checkState(_ context.Context, node settings.Node) Result {
 	}
 	free := int64(disk.Bavail) * disk.Bsize
 	detail := fmt.Sprintf("%s has %s free", node.StateDir, settings.Size(free))
-	switch full := vm.ExplainFullDisk(dir, nil); {
+	switch full := problem.ExplainFullDisk(dir, nil); {
 	case full != nil:
 		return failure(full, "")
 	case disk.Flags&unix.ST_RDONLY != 0:

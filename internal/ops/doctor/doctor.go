@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/agentvm/agentvm/internal/settings"
-	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/internal/sys/problem"
 )
 
 // The values of Result.Status.
@@ -34,9 +34,9 @@ func ok(detail string) Result        { return Result{Status: OK, Detail: detail}
 func warn(detail, fix string) Result { return Result{Status: Warn, Detail: detail, Fix: fix} }
 func fail(detail, fix string) Result { return Result{Status: Fail, Detail: detail, Fix: fix} }
 
-// failure turns an error into a result. If err is a vm.Problem, its fix replaces the given fix.
+// failure turns an error into a result. If err is a problem.Problem, its fix replaces the given fix.
 func failure(err error, fix string) Result {
-	if problem, ok := errors.AsType[*vm.Problem](err); ok {
+	if problem, ok := errors.AsType[*problem.Problem](err); ok {
 		return fail(problem.Cause, problem.Fix)
 	}
 	return fail(err.Error(), fix)

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/stored"
@@ -67,7 +67,7 @@ func (c *collector) run() ([]Leftover, error) {
 	shimsErr := c.orphanedShims()
 	unfinished, err := usage.Unfinished(c.node)
 	err = errors.Join(err, shimsErr,
-		sandbox.Abandoned(c.node, c.sandbox),
+		inventory.Abandoned(c.node, c.sandbox),
 		image.CacheOf(c.node).Leftovers(c.remover(Image)),
 		stored.Leftovers(disk.VolumesOf(c.node).Dir, c.remover(Partial)),
 		stored.Leftovers(snapshot.TemplatesOf(c.node).Dir, c.remover(Partial)),

@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/host/hooks"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
@@ -17,7 +17,7 @@ import (
 const hookTimeout = 30 * time.Second
 
 // sandbox removes a sandbox whose shim is dead. The caller holds the jail's lock, so the container cannot restart meanwhile.
-func (c *collector) sandbox(f sandbox.Footprint) error {
+func (c *collector) sandbox(f inventory.Footprint) error {
 	task, unreadable := f.ReadTask()
 	if errors.Is(unreadable, stored.ErrVersion) {
 		return unreadable
@@ -47,7 +47,7 @@ func (c *collector) sandbox(f sandbox.Footprint) error {
 }
 
 // endTask runs the clean-up that containerd would have asked the shim for. As in the shim, a failed hook is not retried.
-func (c *collector) endTask(task sandbox.Task) error {
+func (c *collector) endTask(task inventory.Task) error {
 	ctx, cancel := context.WithTimeout(context.Background(), c.node.Deadline(hookTimeout))
 	defer cancel()
 	if err := errors.Join(task.Release(), hooks.New(task.ID, task.Bundle, task.Spec).Poststop(ctx)); err != nil {

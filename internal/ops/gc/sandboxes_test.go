@@ -8,7 +8,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/test/fixtures"
 )
 
@@ -20,9 +20,9 @@ func TestOnlyATaskWithoutABundleLosesItsLease(t *testing.T) {
 	}
 	node, top := newNode(t, kept, map[string]string{"cni/bridge/10.4.0.2": "default-lost\r\neth0", "cni/bridge/fd00::2": "default-lost\r\neth0"})
 	for _, id := range []string{"lost", "known"} {
-		jail := sandbox.Footprint{Dir: top + "/state/jails/" + id + "-000000000001", Cgroup: "/agentvm-test-absent"}
+		jail := inventory.Footprint{Dir: top + "/state/jails/" + id + "-000000000001", Cgroup: "/agentvm-test-absent"}
 		hook := specs.Hook{Path: "/bin/sh", Args: []string{"sh", "-c", "echo >$0", top + "/poststop-" + id}}
-		fixtures.Must(t, jail.WriteTask(sandbox.Task{
+		fixtures.Must(t, jail.WriteTask(inventory.Task{
 			ID: id, Namespace: "default", Bundle: top + "/bundles/" + id, Spec: &specs.Spec{Hooks: &specs.Hooks{Poststop: []specs.Hook{hook}}},
 		}))
 	}

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -247,8 +247,8 @@ func TestUninstallWaitsForSandboxes(t *testing.T) {
 	n.Prefix = "/usr"
 	n.install()
 	n.Prefix = ""
-	record := sandbox.Record{Version: 1, ID: "job", Namespace: "default", Status: "running", ShimPID: os.Getpid()}
-	n.check(sandbox.WriteJSON(n.Root+settings.Default().RunDir+"/sandboxes/job.json", record))
+	record := inventory.Record{Version: 1, ID: "job", Namespace: "default", Status: "running", ShimPID: os.Getpid()}
+	n.check(inventory.WriteJSON(n.Root+settings.Default().RunDir+"/sandboxes/job.json", record))
 	installed := n.tree()
 	_, err := n.tryUninstall(false)
 	n.contains(err, "default/job", "--force")

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -82,10 +82,10 @@ func (p *plan) checkIdle(force bool) (settings.Node, error) {
 	}
 	rooted := node
 	rooted.RunDir = p.resolve(node.RunDir)
-	records, err := sandbox.List(rooted)
+	records, err := inventory.List(rooted)
 	var running []string
 	for _, r := range records {
-		if r.Status != sandbox.Lost {
+		if r.Status != inventory.Lost {
 			running = append(running, fmt.Sprintf("%s/%.12s", r.Namespace, r.ID))
 		}
 	}

@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/tail"
 	"github.com/agentvm/agentvm/internal/usage"
@@ -48,7 +48,7 @@ var perSandbox = []struct {
 
 // Page returns the response to a scrape. If a file is unreadable, it also returns an error and sets agentvm_scrape_incomplete.
 func Page(node settings.Node, nameOf func(audit.Identity) string) ([]byte, error) {
-	records, listErr := sandbox.List(node)
+	records, listErr := inventory.List(node)
 	runs, err := usage.Live(node)
 	err = errors.Join(listErr, err)
 

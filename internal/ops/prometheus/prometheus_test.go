@@ -11,7 +11,7 @@ import (
 	"github.com/prometheus/common/model"
 
 	"github.com/agentvm/agentvm/internal/audit"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/usage"
 )
@@ -20,8 +20,8 @@ func TestPage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		node := settings.Node{StateDir: t.TempDir(), RunDir: t.TempDir()}
 		for name, version := range map[string]int{"live": 1, "newer": 99} {
-			record := sandbox.Record{Version: version, Status: "suspended", ShimPID: os.Getpid()}
-			if err := sandbox.WriteJSON(node.RunDir+"/sandboxes/"+name+".json", record); err != nil {
+			record := inventory.Record{Version: version, Status: "suspended", ShimPID: os.Getpid()}
+			if err := inventory.WriteJSON(node.RunDir+"/sandboxes/"+name+".json", record); err != nil {
 				t.Fatal(err)
 			}
 		}

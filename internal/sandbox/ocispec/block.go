@@ -15,10 +15,12 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// UseBlockRoot runs the container from its disks. The file server still has the host's root, read-only, where it follows
-// the image's links to protected paths.
-func (t *Translation) UseBlockRoot() {
-	t.BlockRoot, t.Shares[0].ReadOnly, t.Guest.Root.Path = true, true, wire.RootsDir+"/"+t.id
+// PlaceRoot runs the container from a root that the guest assembles at guestPath, unless that is empty. The file server then
+// keeps the host's root read-only, to follow the image's links to protected paths.
+func (t *Translation) PlaceRoot(guestPath string) {
+	if guestPath != "" {
+		t.rootInGuest, t.Shares[0].ReadOnly, t.Guest.Root.Path = true, true, guestPath
+	}
 }
 
 // isBelow also holds for the directory itself.
@@ -73,7 +75,7 @@ func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rul
 	for _, m := range t.Guest.Mounts {
 		disks[filepath.Join("/", m.Destination)] = ""
 	}
-	if t.BlockRoot {
+	if t.rootInGuest {
 		disks["/"] = "the block root"
 	}
 	for _, v := range volumes {
@@ -91,7 +93,7 @@ func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rul
 		return nil
 	}
 	return func(rules share.Rules) (err error) {
-		if !t.BlockRoot && len(volumes) == 0 {
+		if !t.rootInGuest && len(volumes) == 0 {
 			return nil
 		}
 		for _, entry := range rules.Protect {

@@ -19,7 +19,7 @@ func TestProtectedPathsMayNotLandOnADisk(t *testing.T) {
 		}
 	}
 	for _, block := range []bool{true, false} {
-		translation := &Translation{BlockRoot: block, Shares: []share.Share{{Source: root}}, Guest: &specs.Spec{
+		translation := &Translation{rootInGuest: block, Shares: []share.Share{{Source: root}}, Guest: &specs.Spec{
 			Mounts: []specs.Mount{{Destination: "/work"}, {Destination: "/data/bound"}},
 		}}
 		check := translation.Protectable([]settings.VolumeMount{{Name: "v", Path: "/data"}, {Name: "inner", Path: "/work/deps/cache"}})

@@ -52,7 +52,7 @@ func (t *Translation) FindCovers(volumes []settings.VolumeMount) {
 			table.cover(specs.Mount{Destination: masked}, nil)
 		}
 	}
-	if t.BlockRoot { // The guest has the whole image on a disk.
+	if t.rootInGuest { // The guest has the whole image on a disk.
 		t.Shares[0].Covers = nil
 	}
 }

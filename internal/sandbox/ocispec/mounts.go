@@ -198,7 +198,7 @@ func (t *Translation) MakeMountPoints() error {
 
 // RestoreMountPoints is the same for any shared root. A guest that has the mounts already would drop one whose place is gone.
 func (t *Translation) RestoreMountPoints() error {
-	if t.BlockRoot {
+	if t.rootInGuest {
 		return nil
 	}
 	root, err := os.OpenRoot(t.Shares[0].Source)

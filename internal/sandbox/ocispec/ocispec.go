@@ -31,11 +31,11 @@ type Translation struct {
 	OwnNetwork bool
 	// Subpaths are the sources that the guest must prepare.
 	Subpaths []*wire.Subpath
-	// BlockRoot is true after UseBlockRoot.
-	BlockRoot bool
 
 	id    string
 	peers Peers
+	// rootInGuest is true if the host sees only the blocks of the root, and so cannot enforce a rule in it.
+	rootInGuest bool
 }
 
 // Peers finds a container of the same pod by the PID that was reported for it.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/resources"
 )
 
 func baseSpec() *specs.Spec {
@@ -98,7 +98,7 @@ func TestSettingsThatClientsSendUnaskedAreAccepted(t *testing.T) {
 }
 
 func TestLimits(t *testing.T) {
-	before := sandbox.Limits{CPUs: 7, Memory: 7}
+	before := resources.Limits{CPUs: 7, Memory: 7}
 	for resources, want := range map[string]string{
 		`{}`: "7 7",
 		`{"memory":{"limit":0},"cpu":{"shares":2}}`:  "7 7",

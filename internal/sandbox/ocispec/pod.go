@@ -9,7 +9,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/usage"
 )
 
@@ -43,13 +43,13 @@ func PodOfBundle(bundle string) Pod {
 
 // PodLimits returns the sums over a pod's containers, which come with its pause container. The quota is not applied
 // again, because the pod's own cgroup has it.
-func PodLimits(annotations map[string]string) sandbox.Limits {
+func PodLimits(annotations map[string]string) resources.Limits {
 	number := func(name string) int64 {
 		n, _ := strconv.ParseInt(annotations[criPrefix+"sandbox-"+name], 10, 64) // Zero means no limit.
 		return max(n, 0)
 	}
 	shares := uint64(number("cpu-shares"))
-	return sandbox.Limits{
+	return resources.Limits{
 		Pod: true, Memory: number("memory"), CPU: &specs.LinuxCPU{Shares: unlessZero(&shares)},
 		CPUs: quotaCPUs(&specs.LinuxCPU{Quota: new(number("cpu-quota")), Period: new(uint64(number("cpu-period")))}),
 	}

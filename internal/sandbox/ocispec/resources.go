@@ -8,7 +8,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
@@ -68,14 +68,14 @@ func WithoutCPUSet(host *specs.LinuxResources) *specs.LinuxResources {
 	if host == nil || host.CPU == nil {
 		return host
 	}
-	resources, cpu := *host, *host.CPU
-	resources.CPU, cpu.Cpus, cpu.Mems = &cpu, "", ""
-	return &resources
+	copied, cpu := *host, *host.CPU
+	copied.CPU, cpu.Cpus, cpu.Mems = &cpu, "", ""
+	return &copied
 }
 
 // Limits returns what sizes the VM and its cgroup on the host. What r leaves unset stays as in before.
 // Resources has checked r.
-func Limits(r *specs.LinuxResources, before sandbox.Limits) sandbox.Limits {
+func Limits(r *specs.LinuxResources, before resources.Limits) resources.Limits {
 	l := before
 	if r == nil {
 		return l

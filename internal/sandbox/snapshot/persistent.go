@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/sandbox/control"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/atomicfile"
 	"github.com/agentvm/agentvm/internal/sys/filelock"
@@ -26,7 +27,7 @@ const (
 )
 
 // ErrInUse is the refusal to suspend a sandbox while a caller waits for it.
-var ErrInUse = errors.New("a command, a run of code, a transfer or a request to a port is under way: wait for it or end it, and then suspend")
+var ErrInUse = control.ErrInUse.WithMessage("a command, a run of code, a transfer or a request to a port is under way: wait for it or end it, and then suspend")
 
 // Persistent is the directory in which a sandbox of the API keeps what must outlast its shim and a reboot. The API makes
 // and removes it. The shim of a container that has one stores the memory there at each suspend, and resumes from that.

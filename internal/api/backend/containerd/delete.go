@@ -16,7 +16,7 @@ import (
 	"github.com/containerd/errdefs/pkg/errgrpc"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 func (s *service) Delete(ctx context.Context, ref backend.Ref) error {
@@ -74,7 +74,7 @@ func (s *service) removeData(ctx context.Context, id string) error {
 // removeAbandonedJail removes the jail that a power loss has left, which may contain the guest's memory. If `agentvm gc` found
 // the jail later, it would run the hook that takes the sandbox's network down.
 func (s *service) removeAbandonedJail(id string) {
-	if err := sandbox.Abandoned(s.node, func(f sandbox.Footprint) error {
+	if err := inventory.Abandoned(s.node, func(f inventory.Footprint) error {
 		if !strings.HasPrefix(filepath.Base(f.Dir), fmt.Sprintf("%.12s-", id)) {
 			return nil
 		}

@@ -15,7 +15,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 )
 
 func noSandbox(id string) error { return fmt.Errorf("sandbox %.80q: %w", id, backend.ErrNotFound) }
@@ -64,7 +64,7 @@ func (s *service) findLive(ctx context.Context, ref backend.Ref) (*box, error) {
 }
 
 // loadAll returns an owner's sandboxes in every phase, oldest first, and their records. It skips labels of another version.
-func (s *service) loadAll(ctx context.Context, owner string) (all []*box, records map[string]sandbox.Record, err error) {
+func (s *service) loadAll(ctx context.Context, owner string) (all []*box, records map[string]inventory.Record, err error) {
 	filter := fmt.Sprintf("labels.%q==%q", versionLabel, labelVersion)
 	if owner != backend.AnyOwner {
 		filter += fmt.Sprintf(",labels.%q==%q", ownerLabel, owner)
@@ -136,8 +136,8 @@ func (s *service) keepActive(ctx context.Context, b *box) (stop func()) {
 }
 
 // records returns the runtime's records of some sandboxes, by ID. Reading a record does not wake a sandbox.
-func (s *service) records(ids ...string) map[string]sandbox.Record {
-	found, err := sandbox.Find(s.node, s.Namespace, ids...)
+func (s *service) records(ids ...string) map[string]inventory.Record {
+	found, err := inventory.Find(s.node, s.Namespace, ids...)
 	if err != nil {
 		s.Log.Warn("a VM is left out", "error", err)
 	}
@@ -145,12 +145,12 @@ func (s *service) records(ids ...string) map[string]sandbox.Record {
 }
 
 // vmOf returns the record of a sandbox's VM. A suspended VM counts as alive.
-func (s *service) vmOf(id string) (vm sandbox.Record, alive bool) {
+func (s *service) vmOf(id string) (vm inventory.Record, alive bool) {
 	vm, found := s.records(id)[id]
 	return vm, found && vm.Alive()
 }
 
-func (s *service) withStatus(b *box, records map[string]sandbox.Record) backend.Sandbox {
+func (s *service) withStatus(b *box, records map[string]inventory.Record) backend.Sandbox {
 	shown := b.Sandbox
 	switch vm, found := records[b.ID]; {
 	case b.hasExpired():

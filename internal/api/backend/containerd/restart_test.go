@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
-	"github.com/agentvm/agentvm/internal/sandbox"
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/test/fixtures"
 )
@@ -68,13 +68,13 @@ func TestRestartDoesNotRenewTheLifetime(t *testing.T) {
 func TestOneSandboxsRecordIsFoundWithoutReadingTheOthers(t *testing.T) {
 	s, id := onEmptyNode(t), sandboxID.new()
 	dir := filepath.Join(s.node.RunDir, "sandboxes")
-	record := sandbox.Record{Version: 1, ID: id, Namespace: s.Namespace, Status: "running", ShimPID: os.Getpid()}
-	fixtures.Must(t, sandbox.WriteJSON(filepath.Join(dir, id[:12]+"-0123456789ab.json"), record))
+	record := inventory.Record{Version: 1, ID: id, Namespace: s.Namespace, Status: "running", ShimPID: os.Getpid()}
+	fixtures.Must(t, inventory.WriteJSON(filepath.Join(dir, id[:12]+"-0123456789ab.json"), record))
 	fixtures.Write(t, filepath.Join(dir, "another-0123456789ab.json"), []byte("not JSON"))
-	if found, err := sandbox.Find(s.node, s.Namespace, id); err != nil || found[id].ID != id {
+	if found, err := inventory.Find(s.node, s.Namespace, id); err != nil || found[id].ID != id {
 		t.Errorf("found %v, %v", found, err)
 	}
-	if found, err := sandbox.Find(s.node, "other", id); err != nil || len(found) > 0 {
+	if found, err := inventory.Find(s.node, "other", id); err != nil || len(found) > 0 {
 		t.Errorf("another namespace has %v, %v", found, err)
 	}
 }

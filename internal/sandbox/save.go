@@ -1,0 +1,137 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/containerd/errdefs"
+
+	"github.com/agentvm/agentvm/internal/sandbox/control"
+	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
+	"github.com/agentvm/agentvm/internal/sys/problem"
+	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/internal/vm/driver"
+	"github.com/agentvm/agentvm/internal/wire"
+)
+
+var errPodCheckpoint = fmt.Errorf("a pod's container has no checkpoints, but `agentvm template save` saves it: %w", errdefs.ErrNotImplemented)
+
+// save takes a snapshot of the container's VM, and calls store while the VM stands still.
+func (c *Container) save(ctx context.Context, purpose wire.Purpose, store func(context.Context, *snapshot.Manifest) error) error {
+	s := c.sandbox
+	// A container that is being killed does not wait for its disk to be copied.
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(c.init.output, cancel)()
+	c.transition.RLock()
+	defer c.transition.RUnlock()
+	if err := c.init.require("save", Running, Paused); err != nil {
+		return err
+	}
+	m, err := c.newManifest(ctx, purpose)
+	if err != nil {
+		return err
+	}
+	if len(s.claims) > 0 {
+		return fmt.Errorf("the container has the volume %s, which has one writer and cannot go back in time with it", c.requested.Volumes[0].Name)
+	}
+	if c.guestResources != nil {
+		if m.Resources, err = json.Marshal(ocispec.Complete(c.guestResources)); err != nil {
+			return err
+		}
+	}
+	s.membership.Lock()
+	defer s.membership.Unlock()
+	if len(s.workloads()) != 1 {
+		return errors.New("only a pod of one container can be saved")
+	}
+	s.refreshStats(ctx)
+	return s.explain(s.machine.Snapshot(&wire.QuiesceRequest{Purpose: purpose, Container: c.guestID}, func(dir string, disks driver.Disks) error {
+		if err := m.Describe(s.plan.Driver, dir, disks); err != nil {
+			return err
+		}
+		return store(ctx, m)
+	}))
+}
+
+// newManifest fills in the part of a manifest that does not need the guest.
+func (c *Container) newManifest(ctx context.Context, purpose wire.Purpose) (*snapshot.Manifest, error) {
+	s := c.sandbox
+	root, err := c.root.Save(ctx, purpose)
+	if err != nil {
+		return nil, err
+	}
+	m := &snapshot.Manifest{
+		Source: s.title(), Container: c.guestID, Shape: s.plan.Shape, Terminal: c.init.io.Terminal, Binds: c.binds, Image: root.Image, Own: root.OwnSlots,
+	}
+	m.Lineage, err = s.network.Lineage(ctx)
+	return m, err
+}
+
+// SaveTemplate saves the sandbox's one workload under a name, from which clones can start. The workload keeps running.
+func (s *Sandbox) SaveTemplate(to control.Template) error {
+	workloads, templates := s.workloads(), snapshot.TemplatesOf(s.node)
+	if err := to.Check(); err != nil {
+		return err
+	}
+	if len(workloads) != 1 {
+		return fmt.Errorf("the pod has %d containers, and a template has one", len(workloads))
+	}
+	if err := templates.CheckFree(to.Ref); err != nil && !to.Replace {
+		return err
+	}
+	s.savingTemplate.Lock()
+	defer s.savingTemplate.Unlock()
+	scratch := filepath.Join(s.plan.Footprint.Dir, "template")
+	defer os.RemoveAll(scratch) //nolint:errcheck // It goes with the sandbox.
+	err := workloads[0].save(s.life, wire.Purpose_TEMPLATE, func(ctx context.Context, m *snapshot.Manifest) error {
+		return snapshot.Gather(ctx, scratch, m)
+	})
+	if err == nil {
+		err = templates.Publish(scratch, to.Ref, to.Replace)
+	}
+	if _, refused := errors.AsType[vm.GuestError](err); refused {
+		return control.ErrGuestRefused.WithMessage(err.Error())
+	}
+	if errors.Is(err, syscall.ENOSPC) {
+		return problem.ExplainFullDisk(s.node.StateDir, err)
+	}
+	return err
+}
+
+// Checkpoint saves the container's VM into a directory, which Config.Checkpoint can name. With exit, the container then ends.
+func (c *Container) Checkpoint(ctx context.Context, dir string, exit bool) error {
+	s := c.sandbox
+	if s.isPod {
+		return errPodCheckpoint
+	}
+	err := c.save(context.WithoutCancel(ctx), wire.Purpose_CHECKPOINT, func(ctx context.Context, m *snapshot.Manifest) error {
+		state, err := os.Create(filepath.Join(s.plan.Footprint.Dir, snapshot.SharesFile))
+		if err != nil {
+			return err
+		}
+		defer os.Remove(state.Name()) //nolint:errcheck // It goes with the sandbox.
+		if err := errors.Join(s.files.Save(state), state.Close(), m.Add(snapshot.SharesFile, state.Name())); err != nil {
+			return err
+		}
+		if err := snapshot.WriteCheckpoint(ctx, dir, m); err != nil {
+			return err
+		}
+		c.notify(Event{Kind: ContainerCheckpointed, Checkpoint: dir})
+		if exit {
+			// The VM is not woken to be killed: whatever it did now, a restore would do again. The guest has synced its files.
+			s.kill(errEnded)
+		}
+		return nil
+	})
+	if err == nil && exit {
+		<-c.init.exited
+	}
+	return err
+}

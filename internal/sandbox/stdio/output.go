@@ -1,0 +1,178 @@
+package stdio
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// maxStall is how long an exit waits for a client that has stopped reading the end of the output.
+const maxStall = 30 * time.Second
+
+// output copies a stream to the client, and knows how far it has got. Its methods accept a nil receiver.
+type output struct {
+	to *os.File
+	// hold is a reader of our own on a FIFO, which keeps the output for a client that attaches later.
+	hold *os.File
+	// writing is held through each write, and holding through each use of hold.
+	writing, holding sync.Mutex
+
+	mu           sync.Mutex
+	changed      sync.Cond
+	copying      bool
+	copied       uint64
+	finalMessage string
+}
+
+func newOutput(to *os.File) *output {
+	o := &output{to: to}
+	o.changed.L = &o.mu
+	return o
+}
+
+func openOutput(path string, create bool) (o *output, err error) {
+	o = newOutput(nil)
+	flags := os.O_WRONLY | os.O_APPEND
+	if create {
+		flags |= os.O_CREATE
+	}
+	if isFIFO(path) {
+		o.hold, err = os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0)
+	}
+	if err == nil {
+		o.to, err = os.OpenFile(path, flags, 0o644)
+	}
+	return o, err
+}
+
+func (o *output) update(change func()) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	change()
+	o.changed.Broadcast()
+}
+
+func (o *output) start(from io.Reader) {
+	o.update(func() { o.copying = true })
+	go func() {
+		_, _ = io.Copy(o, from) // The end of the stream and its loss are the same to the client.
+		var message string
+		o.update(func() { message = o.finalMessage })
+		_, _ = o.to.WriteString(message)
+		o.drain(context.Background())
+		o.close()
+		o.update(func() { o.copying = false })
+	}()
+}
+
+// Write drops what the client can no longer take, such as a logger that has died, so that the process goes on.
+func (o *output) Write(p []byte) (int, error) {
+	o.writing.Lock()
+	_, _ = o.to.Write(p)
+	o.writing.Unlock()
+	o.update(func() { o.copied += uint64(len(p)) })
+	return len(p), nil
+}
+
+// await returns when the client has count bytes, or will get no more, or ctx ends.
+func (o *output) await(ctx context.Context, count uint64) {
+	if o == nil {
+		return
+	}
+	defer context.AfterFunc(ctx, func() { o.update(func() {}) })()
+	o.mu.Lock()
+	for o.copying && o.copied < count && ctx.Err() == nil {
+		o.changed.Wait()
+	}
+	o.mu.Unlock()
+	o.drain(ctx)
+}
+
+// drain waits while a client is reading what is left in a FIFO. containerd's client closes its end as soon as it
+// hears of the exit, and would lose the rest. The kernel has no event for a pipe that becomes empty.
+func (o *output) drain(ctx context.Context) {
+	if isFIFO := o.closeHold(); !isFIFO {
+		return
+	}
+	before, moved := 0, time.Now()
+	for pause := 100 * time.Microsecond; ctx.Err() == nil && time.Since(moved) < maxStall; pause = min(2*pause, 50*time.Millisecond) {
+		left := o.unread()
+		if left == 0 {
+			return
+		}
+		if left != before {
+			before, moved = left, time.Now()
+		}
+		time.Sleep(pause)
+	}
+}
+
+// closeHold closes our own reader, and reports whether there ever was one.
+func (o *output) closeHold() bool {
+	o.holding.Lock()
+	defer o.holding.Unlock()
+	_ = o.hold.Close() // It may be nil, or closed already.
+	return o.hold != nil
+}
+
+// isBroken reports whether a FIFO has no reader.
+func isBroken(fd uintptr) bool {
+	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd)}}, 0)
+	return n > 0
+}
+
+// hasReader reports whether a client has the FIFO open. Our own reader is closed for the test, so no write may happen
+// meanwhile. If a write is blocked, the client is not reading and does not count.
+func (o *output) hasReader() (has bool) {
+	if o == nil || !o.writing.TryLock() {
+		return false
+	}
+	defer o.writing.Unlock()
+	o.holding.Lock()
+	defer o.holding.Unlock()
+	if raw, err := o.to.SyscallConn(); err == nil && o.hold.Close() == nil {
+		_ = raw.Control(func(fd uintptr) {
+			has = !isBroken(fd)
+			if again, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", fd), os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
+				o.hold = again
+			}
+		})
+	}
+	return has
+}
+
+// unread counts the bytes in the FIFO, or none if it has no reader.
+func (o *output) unread() (count int) {
+	if raw, err := o.to.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if !isBroken(fd) {
+				count, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ)
+			}
+		})
+	}
+	return count
+}
+
+func (o *output) setFinalMessage(message string) {
+	if o != nil {
+		o.update(func() { o.finalMessage = message })
+	}
+}
+
+func (o *output) finish(ctx context.Context) {
+	o.await(ctx, math.MaxUint64)
+	o.close()
+}
+
+func (o *output) close() {
+	if o != nil {
+		_ = o.to.Close()
+		o.closeHold()
+	}
+}

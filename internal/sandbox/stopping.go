@@ -1,0 +1,80 @@
+package sandbox
+
+import (
+	"errors"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/agentvm/agentvm/internal/vm"
+)
+
+// A client stops a container with a signal, and sends SIGKILL once its own timeout has passed. A suspend in between would use
+// up the time that the workload has to save its work. Clients pass on only the signal, so the stop is inferred from that.
+
+// stopWindow is how long an ambiguous signal keeps a container awake. It is systemd's default stop timeout, which is
+// longer than that of any containerd client.
+const stopWindow = 90 * time.Second
+
+var (
+	// stopSignals mean that a container is to end, however long that takes.
+	stopSignals = []syscall.Signal{syscall.SIGTERM, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGKILL}
+	// neverStopSignals are no image's STOPSIGNAL. All others are ambiguous: SIGUSR1 stops HAProxy and rotates nginx's logs.
+	neverStopSignals = []syscall.Signal{
+		0, syscall.SIGCONT, syscall.SIGSTOP, syscall.SIGTSTP, syscall.SIGTTIN, syscall.SIGTTOU, syscall.SIGCHLD, syscall.SIGURG, syscall.SIGPIPE,
+	}
+
+	errMaybeStopping = errors.New("cannot suspend the container yet: it has just been sent a signal, which may be its stop signal")
+)
+
+// stopRequest is what the signals sent to a container's init process say about a stop.
+type stopRequest struct {
+	certain bool
+	// windowEnd is stopWindow after the last signal that may have been a stop.
+	windowEnd time.Time
+}
+
+func (r *stopRequest) record(sig syscall.Signal, now time.Time) {
+	if !slices.Contains(neverStopSignals, sig) {
+		r.certain, r.windowEnd = r.certain || slices.Contains(stopSignals, sig), now.Add(stopWindow)
+	}
+}
+
+// recordSignal is called before the signal is sent. So a suspend either sees the signal, or is already under way and is undone
+// by the call that carries the signal.
+func (c *Container) recordSignal(sig syscall.Signal) {
+	c.sandbox.mu.Lock()
+	defer c.sandbox.mu.Unlock()
+	c.stop.record(sig, time.Now())
+	c.sandbox.syncStoppingLocked()
+}
+
+// syncStoppingLocked keeps the machine in the state Stopping for as long as any container is. The caller holds mu.
+func (s *Sandbox) syncStoppingLocked() {
+	s.machine.SetStopping(slices.ContainsFunc(s.containers, func(c *Container) bool { return c.stop.certain && c.init.state.Status != Stopped }))
+}
+
+func (s *Sandbox) inStopWindow() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.containers, func(c *Container) bool { return time.Now().Before(c.stop.windowEnd) && c.init.state.Status != Stopped })
+}
+
+// checkNotStopping returns nil if the sandbox may be suspended.
+func (s *Sandbox) checkNotStopping() error {
+	switch {
+	case s.machine.State() == vm.Stopping:
+		return vm.ErrStopping
+	case s.inStopWindow():
+		return errMaybeStopping
+	}
+	return nil
+}
+
+// checkMayDetain allows a stop only its window, so that a guest cannot escape a billing hold by ignoring the signal.
+func (s *Sandbox) checkMayDetain() error {
+	if s.inStopWindow() {
+		return s.checkNotStopping()
+	}
+	return nil
+}
