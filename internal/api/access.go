@@ -16,7 +16,8 @@ import (
 // identify returns the name of the caller's token, and a context for the request that is cancelled if the token is revoked.
 func (s *Server) identify(r *http.Request) (name string, _ context.Context, err error) {
 	scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-	if token = strings.TrimSpace(token); !strings.EqualFold(scheme, "Bearer") {
+	token = strings.TrimSpace(token)
+	if !strings.EqualFold(scheme, "Bearer") {
 		token = browserToken(r)
 	}
 	// Only root can open the Unix socket, so it needs no token. OpenAI's clients always send a key, so a foreign key is ignored.

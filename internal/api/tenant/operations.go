@@ -204,7 +204,7 @@ func (a *Account) UsePort(ctx context.Context, id string, port int, upgrades boo
 	})
 }
 
-// Touch records activity for a request that a dialect answers from its cache. It is admitted like a port request that never dials.
+// Touch records activity for a request that a dialect answers from its cache, as for a port request that never dials.
 func (a *Account) Touch(ctx context.Context, id string) error {
 	return a.UsePort(ctx, id, 0, false, func(context.Context, Dialer) error { return nil })
 }

@@ -61,7 +61,7 @@ func (s *service) sweep(ctx context.Context, id string, do func(context.Context,
 	})
 }
 
-// reapTask upgrades a sandbox of an earlier release, and deletes the task of a dead VM so that its shim exits. It removes no data.
+// reapTask upgrades a sandbox of an earlier release, and deletes a dead VM's task so that its shim exits. It removes no data.
 func (s *service) reapTask(ctx context.Context, b *box) error {
 	if b.hasExpired() {
 		return nil

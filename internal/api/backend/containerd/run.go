@@ -39,8 +39,8 @@ func codeResult(reply toolbox.Reply, limit int) (backend.CodeResult, error) {
 		r.Error = &backend.CodeError{Name: cut(e.Name, 256), Value: cut(e.Value, limit)}
 		room := limit
 		for _, entry := range e.Traceback {
-			if entry = cut(entry, room); entry != "" {
-				r.Error.Traceback, room = append(r.Error.Traceback, entry), room-len(entry)
+			if kept := cut(entry, room); kept != "" {
+				r.Error.Traceback, room = append(r.Error.Traceback, kept), room-len(kept)
 			}
 		}
 	}
