@@ -17,6 +17,7 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/atomicfile"
 	"github.com/agentvm/agentvm/internal/sys/filelock"
+	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
@@ -214,10 +215,4 @@ func (c Cache) ifIdle(key string, change func()) {
 	}
 }
 
-func (c Cache) size(key string) int64 {
-	info, err := os.Stat(filepath.Join(c.Dir, key, imageFile))
-	if err != nil {
-		return 0
-	}
-	return info.Size()
-}
+func (c Cache) size(key string) int64 { return sparse.Used(filepath.Join(c.Dir, key, imageFile)) }

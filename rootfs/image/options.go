@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -20,18 +21,12 @@ func isLowerdirOption(option string) bool { return strings.HasPrefix(option, "lo
 
 // splitKernelOptions splits mountinfo's options at commas, and decodes their octal escapes.
 func splitKernelOptions(all string) (options []string) {
+	escape := regexp.MustCompile(`\\[0-3][0-7]{2}`)
 	for option := range strings.SplitSeq(all, ",") {
-		var plain []byte
-		for i := 0; i < len(option); i++ {
-			c := option[i]
-			if c == '\\' && i+3 < len(option) {
-				if n, err := strconv.ParseUint(option[i+1:i+4], 8, 8); err == nil {
-					c, i = byte(n), i+3
-				}
-			}
-			plain = append(plain, c)
-		}
-		options = append(options, string(plain))
+		options = append(options, escape.ReplaceAllStringFunc(option, func(octal string) string {
+			plain, _ := strconv.Unquote(`"` + octal + `"`) // Go has the same escapes.
+			return plain
+		}))
 	}
 	return options
 }

@@ -1,6 +1,7 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
@@ -181,15 +182,26 @@ func (w *walker) file(fd int, stat *unix.Stat_t, raw bool) (*node, error) {
 		n.target = string(w.buffer[:size])
 		return n, w.chargeMemory(size)
 	case n.is(unix.S_IFREG) && stat.Size > 0:
-		f, err := unix.Open(procPath(fd), unix.O_RDONLY|unix.O_CLOEXEC, 0)
-		if err != nil {
-			return nil, err
-		}
-		defer unix.Close(f) //nolint:errcheck // It was only read.
 		n.size = stat.Size
-		return n, w.content(n, &fileReader{w.ctx, f, n.size})
+		return n, w.readContent(n, fd)
 	}
 	return n, nil
+}
+
+// readContent passes on exactly the size that the inode will state, even if the file changes meanwhile.
+func (w *walker) readContent(n *node, fd int) error {
+	f, err := os.Open(procPath(fd))
+	if err != nil {
+		return err
+	}
+	defer f.Close() //nolint:errcheck // It is only read.
+	defer context.AfterFunc(w.ctx, func() { _ = f.Close() })()
+	content := &io.LimitedReader{R: f, N: n.size}
+	err = w.content(n, content)
+	if err == nil && content.N > 0 {
+		err = io.ErrUnexpectedEOF
+	}
+	return cmp.Or(context.Cause(w.ctx), err)
 }
 
 // list returns the names in a stack of directories, sorted.
@@ -230,30 +242,3 @@ func (w *walker) chargeMemory(bytes int) error {
 }
 
 func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
-
-// fileReader yields exactly the size that the file's inode will state, and can be cancelled.
-type fileReader struct {
-	ctx  context.Context
-	fd   int
-	left int64
-}
-
-func (r *fileReader) Read(p []byte) (int, error) {
-	if r.left == 0 {
-		return 0, io.EOF
-	}
-	if err := context.Cause(r.ctx); err != nil {
-		return 0, err
-	}
-	n, err := unix.Read(r.fd, p[:min(int64(len(p)), r.left)])
-	switch {
-	case errors.Is(err, unix.EINTR):
-		return 0, nil
-	case err != nil:
-		return 0, os.NewSyscallError("read", err)
-	case n == 0 && len(p) > 0:
-		return 0, io.ErrUnexpectedEOF
-	}
-	r.left -= int64(n)
-	return n, nil
-}

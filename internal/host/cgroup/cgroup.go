@@ -18,7 +18,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -173,9 +172,6 @@ func inheritCpuset(parent, dir string) error {
 // Start starts cmd inside the group. It forks on the calling thread, so cmd
 // inherits any namespace that a locked caller has entered.
 func (g *Group) Start(cmd *exec.Cmd) error {
-	original := cmd.SysProcAttr
-	defer func() { cmd.SysProcAttr = original }()
-
 	var v1Members []member
 	for _, m := range g.members {
 		if !m.unified {
@@ -187,10 +183,7 @@ func (g *Group) Start(cmd *exec.Cmd) error {
 			return fmt.Errorf("open cgroup %s: %w", m.dir, err)
 		}
 		defer func() { _ = unix.Close(fd) }()
-		var attr syscall.SysProcAttr
-		if original != nil {
-			attr = *original
-		}
+		attr := valueOf(cmd.SysProcAttr) // A copy, since the caller may share the original.
 		attr.UseCgroupFD, attr.CgroupFD = true, fd
 		cmd.SysProcAttr = &attr
 	}
@@ -241,34 +234,28 @@ func startInV1(members []member, cmd *exec.Cmd) (err error) {
 // It is 0 without a memory controller.
 func (g *Group) OOMKills() uint64 {
 	c := g.controller("memory")
-	file := "memory.oom_control"
 	if c.unified {
-		file = "memory.events"
+		return c.counter("memory.events", "oom_kill")
 	}
-	for line := range strings.SplitSeq(c.get(file), "\n") {
-		if count, ok := strings.CutPrefix(line, "oom_kill "); ok {
-			kills, _ := strconv.ParseUint(count, 10, 64)
-			return kills
-		}
-	}
-	return 0
+	return c.counter("memory.oom_control", "oom_kill")
 }
 
 // CPUTime is the CPU time that the group's processes have used, or 0 if the group is gone.
 func (g *Group) CPUTime() time.Duration {
 	c := g.controller("cpuacct")
-	if !c.unified {
-		nanos, _ := strconv.ParseInt(c.get("cpuacct.usage"), 10, 64)
-		return time.Duration(nanos)
+	if c.unified {
+		return time.Duration(c.counter("cpu.stat", "usage_usec")) * time.Microsecond
 	}
-	var micros int64
-	_, _ = fmt.Sscanf(c.get("cpu.stat"), "usage_usec %d", &micros)
-	return time.Duration(micros) * time.Microsecond
+	nanos, _ := strconv.ParseInt(c.get("cpuacct.usage"), 10, 64)
+	return time.Duration(nanos)
 }
 
 // Throttles counts the times that the group has used up its CPU quota.
-func (g *Group) Throttles() (count uint64) {
-	_, rest, _ := strings.Cut(g.controller("cpu").get("cpu.stat"), "nr_throttled ")
+func (g *Group) Throttles() uint64 { return g.controller("cpu").counter("cpu.stat", "nr_throttled") }
+
+// counter reads a number from a file of "key value" lines, or returns 0.
+func (c *controller) counter(file, key string) (count uint64) {
+	_, rest, _ := strings.Cut("\n"+c.get(file), "\n"+key+" ")
 	_, _ = fmt.Sscan(rest, &count)
 	return count
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/sys/filelock"
 	"github.com/agentvm/agentvm/internal/sys/thread"
 )
 
@@ -153,16 +154,6 @@ func (n *Namespace) configure(fn func(*netlink.Handle) error) error {
 	})
 }
 
-// lock takes the flock that marks the namespace as in use, and returns false if another sandbox holds it. The kernel releases the
-// lock however its holder exits.
-func (n *Namespace) lock() (bool, error) {
-	err := unix.Flock(int(n.file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-	if err != nil && err != unix.EWOULDBLOCK {
-		return false, fmt.Errorf("lock network namespace: %w", err)
-	}
-	return err == nil, nil
-}
-
 // Close releases the namespace. If it came from Open and CreateTap succeeded, Close first undoes all changes. Close can be
 // repeated.
 func (n *Namespace) Close() error {
@@ -194,14 +185,9 @@ func Release(path string, unguard func() error) error {
 		return err
 	}
 	// A dying shim may still hold the lock for a moment after its connection has closed.
-	for range 20 {
-		n.claimed, err = n.lock()
-		if n.claimed || err != nil {
-			break
-		}
-		time.Sleep(10 * time.Millisecond)
-	}
-	return errors.Join(err, n.Close())
+	err = filelock.Within(n.file, 200*time.Millisecond)
+	n.claimed = err == nil
+	return errors.Join(ignore(err, unix.EWOULDBLOCK), n.Close())
 }
 
 // Probe checks, in a temporary namespace, that the host's kernel supports everything a sandbox's network needs.

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/host/nft"
+	"github.com/agentvm/agentvm/internal/sys/filelock"
 )
 
 // TapName is the name of the VM's tap in the namespace.
@@ -23,10 +24,11 @@ func (n *Namespace) CreateTap(uid int) error {
 	if n.claimed {
 		return errors.New("create tap: this sandbox already has one")
 	}
-	if locked, err := n.lock(); err != nil {
-		return err
-	} else if !locked {
+	// The lock marks the namespace as in use. The kernel releases it however this process exits.
+	if err := filelock.Within(n.file, 0); errors.Is(err, unix.EWOULDBLOCK) {
 		return fmt.Errorf("network namespace %s already belongs to another sandbox: two VMs cannot hold the same addresses", n.file.Name())
+	} else if err != nil {
+		return err
 	}
 	err := n.configure(func(h *netlink.Handle) error {
 		if err := n.undo(h); err != nil {

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/wire"
@@ -122,19 +123,12 @@ func (t *topology) hasAddress(addr netip.Addr) bool {
 }
 
 // families lists the address families that the container has an address in.
-func (t *topology) families() []int {
-	var families []int
+func (t *topology) families() (families []int) {
 	for _, p := range t.addresses {
-		family := unix.AF_INET6
-		if p.Addr().Is4() {
-			family = unix.AF_INET
-		}
-		if !slices.Contains(families, family) {
-			families = append(families, family)
-		}
+		families = append(families, nl.GetIPFamily(p.Addr().AsSlice()))
 	}
 	slices.Sort(families)
-	return families
+	return slices.Compact(families)
 }
 
 // mtu is the smallest MTU of the uplinks, so that the guest's packets fit them all.

@@ -9,13 +9,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Watcher hears of changes to a namespace's links, addresses and routes.
+// Watcher reports changes to a namespace's links, addresses and routes.
 type Watcher struct {
 	socket *os.File
 	raw    syscall.RawConn
 }
 
-// Watch starts to listen. The caller closes the result.
+// Watch starts watching the namespace. The caller closes the Watcher.
 func (n *Namespace) Watch() (*Watcher, error) { return watch(n.Do, unix.RTMGRP_LINK) }
 
 // WatchNode listens for the changes that ReadNode would see, in the calling thread's namespace.
@@ -39,7 +39,7 @@ func watch(inNamespace func(func() error) error, groups uint32) (*Watcher, error
 	return w, nil
 }
 
-// Wait returns true once there is a change that Take has not taken, and false after Close.
+// Wait blocks until there is a change that Take has not consumed. It returns false after Close.
 func (w *Watcher) Wait() bool { return w.raw.Read(readable) == nil }
 
 // Pending reports whether Wait would return at once.
@@ -57,7 +57,7 @@ func readable(fd uintptr) bool {
 func (w *Watcher) Take() (changed bool) {
 	_ = w.raw.Control(func(fd uintptr) { // Nothing changes after Close.
 		for {
-			// ENOBUFS stands for messages that did not fit.
+			// ENOBUFS means that notifications were dropped, which also counts as a change.
 			if _, err := unix.Read(int(fd), make([]byte, 1)); err != nil && err != unix.ENOBUFS {
 				return
 			}
@@ -67,5 +67,5 @@ func (w *Watcher) Take() (changed bool) {
 	return changed
 }
 
-// Close can be repeated.
+// Close stops watching, and can be repeated.
 func (w *Watcher) Close() { _ = w.socket.Close() }

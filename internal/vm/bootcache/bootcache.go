@@ -80,12 +80,8 @@ func Key(vmm driver.Info, shape driver.Shape) (string, error) {
 // Open returns a template. The error matches fs.ErrNotExist if it, or a part of it, is missing.
 func (c Cache) Open(key string) (Template, error) {
 	t := Template{Dir: filepath.Join(c.Dir, key)}
-	content, err := os.ReadFile(filepath.Join(t.Dir, manifestFile))
-	if err != nil {
+	if err := stored.ReadJSON(filepath.Join(t.Dir, manifestFile), formatVersion, &t.manifest); err != nil {
 		return Template{}, err
-	}
-	if err := json.Unmarshal(content, &t.manifest); err != nil {
-		return Template{}, fmt.Errorf("the manifest of template %s is damaged: %w", key, err)
 	}
 	found, err := describe(t.Dir)
 	if err != nil {
@@ -119,7 +115,11 @@ func describe(dir string) (manifest, error) {
 // template that the caller could not restore, or zero. Build creates scratch, which must be on the cache's filesystem, and save
 // writes the snapshot there. The caller removes scratch after a failure or a crash.
 func (c Cache) Build(ctx context.Context, key string, failed Template, scratch string, save func() error) (Template, error) {
-	unlock, err := c.lock(ctx, key)
+	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
+		return Template{}, err
+	}
+	// The lock makes containers that start together wait for one build.
+	unlock, err := filelock.Lock(ctx, filepath.Join(c.Dir, key+lockSuffix))
 	if err != nil {
 		return Template{}, err
 	}
@@ -160,14 +160,6 @@ func writeManifest(dir string) error {
 		return err
 	}
 	return os.WriteFile(filepath.Join(dir, manifestFile), content, 0o600)
-}
-
-// lock makes containers that start together wait for one build.
-func (c Cache) lock(ctx context.Context, key string) (unlock func(), err error) {
-	if err := os.MkdirAll(c.Dir, 0o700); err != nil {
-		return nil, err
-	}
-	return filelock.Lock(ctx, filepath.Join(c.Dir, key+lockSuffix))
 }
 
 // evict removes the least recently used templates, except keep, until the cache fits MaxBytes. Running VMs are unaffected, since
