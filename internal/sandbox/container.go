@@ -188,7 +188,7 @@ func (c *Container) Update(ctx context.Context, wanted *specs.LinuxResources) er
 		return err
 	}
 	limits := ocispec.Limits(wanted, c.limits)
-	if err := s.plan.Shape.Holds(limits.CPUs, limits.Memory); err != nil {
+	if err := s.plan.Driver.Allows(s.plan.Shape, limits.CPUs, limits.Memory); err != nil {
 		return err
 	}
 	s.membership.Lock()

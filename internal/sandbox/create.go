@@ -209,7 +209,7 @@ func (s *Sandbox) build(ctx context.Context, t *ocispec.Translation) (err error)
 		forVM.Go(func() error { return s.restoreVM(vmCtx, options) })
 	} else {
 		forVM.Go(func() error { return s.startVM(vmCtx, options) })
-		forVM.Go(func() error { return c.root.Prepare(vmCtx, s.plan.Footprint.Dir, wire.Slots/2) })
+		forVM.Go(func() error { return c.root.Prepare(vmCtx, s.plan.Footprint.Dir, s.plan.Driver.DiskSlots) })
 	}
 	forHost.Go(func() error { return c.openInit(ctx) })
 	forHost.Go(func() error { return s.prepareHost(ctx, t) })

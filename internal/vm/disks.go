@@ -18,8 +18,9 @@ func (m *Machine) Disks() driver.Disks {
 
 // FreeSlots lists the empty slots, either the writable or the read-only ones.
 func (m *Machine) FreeSlots(writable bool) (slots []int) {
+	usable := m.options.Driver.Info().DiskSlots // in each half
 	for slot, d := range m.Disks() {
-		if d == "" && wire.IsWritableSlot(slot) == writable {
+		if d == "" && wire.IsWritableSlot(slot) == writable && slot%(wire.Slots/2) < usable {
 			slots = append(slots, slot)
 		}
 	}
@@ -30,7 +31,7 @@ func (m *Machine) FreeSlots(writable bool) (slots []int) {
 func (m *Machine) Attach(ctx context.Context, path string, writable bool) (*wire.Disk, error) {
 	free := m.FreeSlots(writable)
 	if len(free) == 0 {
-		return nil, fmt.Errorf("a VM has room for %d block roots and volumes in all", wire.Slots/2)
+		return nil, fmt.Errorf("a VM has room for %d block roots and volumes in all", m.options.Driver.Info().DiskSlots)
 	}
 	info, err := os.Stat(path)
 	if err == nil {

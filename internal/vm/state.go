@@ -110,5 +110,5 @@ func (m *Machine) update(change func()) {
 	if ran {
 		sig = syscall.SIGSTOP
 	}
-	_ = m.vm.Process().Signal(sig) // Root can always signal its own child.
+	m.vm.Process().Signal(sig)
 }

@@ -45,7 +45,7 @@ func tooSmall(format string, args ...any) error {
 func (s *Set) fit() (driver.Shape, error) {
 	l, node := s.options.Limits, s.options.Node
 	if saved := s.options.Shape; saved != (driver.Shape{}) {
-		if l.Memory > saved.Room() {
+		if l.Memory > saved.Room() && !s.driver.Info().GrowsMemory {
 			return saved, tooSmall("a limit of %d MiB is more than the saved VM holds (%d MiB)", l.Memory>>20, saved.Room()>>20)
 		}
 		if l.CPU != nil && l.CPU.Cpus != "" && l.CPUs > saved.VCPUs {

@@ -47,7 +47,7 @@ type VM interface {
 	Process() *Process
 }
 
-// Info describes a driver.
+// Info describes a driver and its capabilities.
 type Info struct {
 	Name string
 	// Emulated means that there is no hardware virtualization, and so no security boundary.
@@ -56,6 +56,10 @@ type Info struct {
 	Inputs []string
 	// Overhead is the most memory that the VMM uses in addition to the guest's, in bytes.
 	Overhead int64
+	// DiskSlots is how many read-only disks a VM with slots can take, and also how many writable disks. It is at most wire.Slots/2.
+	DiskSlots int
+	// GrowsMemory means that a running or restored VM can take more memory than its shape states.
+	GrowsMemory bool
 }
 
 // Guest is the files that every VM boots from.

@@ -2,7 +2,6 @@ package driver
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -78,18 +77,13 @@ func (p *Process) Err() error {
 	return fmt.Errorf("the VMM exited with status %d: %s", p.cmd.ProcessState.ExitCode(), likelyCause(p.output.Lines()))
 }
 
-// Signal sends sig to the VMM, unless it has exited.
-func (p *Process) Signal(sig syscall.Signal) error {
-	if err := p.cmd.Process.Signal(sig); !errors.Is(err, os.ErrProcessDone) {
-		return err
-	}
-	return nil
-}
+// Signal sends sig to the VMM, unless it has exited. Root can always signal its child, so there is no error.
+func (p *Process) Signal(sig syscall.Signal) { _ = p.cmd.Process.Signal(sig) }
 
 // Kill sends SIGKILL to the VMM and waits for it to exit. A signal that Firecracker handles can deadlock its logger.
 func (p *Process) Kill() {
 	p.killed.Store(true)
-	_ = p.Signal(syscall.SIGKILL) // Root can always signal its own child.
+	p.Signal(syscall.SIGKILL)
 	<-p.done
 }
 

@@ -60,3 +60,11 @@ func (s Shape) Holds(cpus int, memory int64) error {
 	}
 	return nil
 }
+
+// Allows returns an error if this driver cannot apply new limits to a running VM of the given shape.
+func (i Info) Allows(s Shape, cpus int, memory int64) error {
+	if i.GrowsMemory {
+		memory = 0
+	}
+	return s.Holds(cpus, memory)
+}

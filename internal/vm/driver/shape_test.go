@@ -40,3 +40,13 @@ func TestFitGivesTheSmallestShapeThatHolds(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyADriverThatGrowsMemoryAllowsMoreThanTheShape(t *testing.T) {
+	fixed, growing := Info{}, Info{GrowsMemory: true}
+	if fixed.Allows(unlimited, 2, 1<<30) != nil || growing.Allows(unlimited, 2, 4<<30) != nil {
+		t.Error("limits that the driver can apply were refused")
+	}
+	if fixed.Allows(unlimited, 2, 4<<30) == nil || growing.Allows(unlimited, 4, 1<<30) == nil {
+		t.Error("limits that the driver cannot apply were allowed")
+	}
+}

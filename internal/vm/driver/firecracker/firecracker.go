@@ -39,9 +39,10 @@ type Driver struct {
 // Info implements driver.Driver.
 func (d Driver) Info() driver.Info {
 	return driver.Info{
-		Name:     "firecracker",
-		Inputs:   []string{d.Firecracker, d.Guest.Kernel, d.Guest.Initramfs},
-		Overhead: 24 << 20,
+		Name:      "firecracker",
+		Inputs:    []string{d.Firecracker, d.Guest.Kernel, d.Guest.Initramfs},
+		Overhead:  24 << 20,
+		DiskSlots: wire.Slots / 2,
 	}
 }
 

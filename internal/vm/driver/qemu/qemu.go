@@ -35,10 +35,11 @@ type Driver struct {
 // Info implements driver.Driver.
 func (d Driver) Info() driver.Info {
 	info := driver.Info{
-		Name:     "qemu",
-		Emulated: d.Emulate,
-		Inputs:   []string{d.Binary, d.Guest.Kernel, d.Guest.Initramfs},
-		Overhead: 64 << 20,
+		Name:      "qemu",
+		Emulated:  d.Emulate,
+		Inputs:    []string{d.Binary, d.Guest.Kernel, d.Guest.Initramfs},
+		Overhead:  64 << 20,
+		DiskSlots: wire.Slots / 2,
 	}
 	if d.Emulate {
 		info.Overhead += 2 * translationCache << 20 // The code, and the tables that describe it.
