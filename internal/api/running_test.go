@@ -8,6 +8,7 @@ import (
 	"net"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/coder/websocket"
 	"github.com/openai/openai-go/v3/responses"
@@ -161,4 +162,15 @@ func TestTerminal(t *testing.T) {
 	r.equal("the browser's terminal", conn.Subprotocol()+r.exchange(conn, ""), "agentvm.terminal[] 24 80")
 	r.equal("a bad message", r.exchange(conn, `{"type":"resize"}`), "StatusUnsupportedData")
 	browser.Want(401, "GET "+container+"/ports/80/terminal", "", "Sec-WebSocket-Protocol", protocol)
+}
+
+func TestResponseTellsOfARestartInItsHeader(t *testing.T) {
+	r := newRig(t)
+	r.fake.Command = func(ctx context.Context, _ backend.Command, _ func(backend.Chunk) error) (backend.CommandResult, error) {
+		backend.NoteRestart(ctx, time.Unix(1700000000, 0))
+		return backend.CommandResult{ID: "cmd_0", Outcome: backend.Completed}, nil
+	}
+	alice := r.serve().alice
+	answer := alice.Want(200, "POST "+alice.Create()+"/commands", `{"command":"true"}`)
+	r.equal("the header and the field", []string{answer.Header.Get("X-Sandbox-Restarted-At"), answer.Get("restarted")}, "[1700000000 true]")
 }

@@ -216,32 +216,36 @@ func TestControlSocketCarriesCommandsAndErrorClasses(t *testing.T) {
 	persistent := snapshot.PersistentOf(r.node, "test", "box")
 	r.check(os.MkdirAll(persistent.Dir, 0o700))
 	c := r.run(block, fakevm.Sleep)
-	socket := inventory.ControlSocket(c.record().Path)
+	record := c.record()
 	call := func(_ rpc.Nothing, err error) error { return err }
 
-	notes, err := control.Call(r.ctx, socket, control.SetPolicy, "strict")
+	notes, err := control.Call(r.ctx, record, control.SetPolicy, "strict")
 	r.check(err)
 	r.equal("the notes and the policy", append(notes, c.record().Policy), "[a note on strict strict]")
 
 	done, err := persistent.Use()
 	r.check(err)
-	err = call(control.Call(r.ctx, socket, control.Suspend, time.Time{}))
+	err = call(control.Call(r.ctx, record, control.Suspend, time.Time{}))
 	done()
 	r.equal("the refusal of a suspend", []any{errors.Is(err, control.ErrInUse), err}, []any{true, snapshot.ErrInUse})
 
 	r.failAt("Quiesce")
-	err = call(control.Call(r.ctx, socket, control.SaveTemplate, template("t")))
+	err = call(control.Call(r.ctx, record, control.SaveTemplate, template("t")))
 	r.equal("the refusal of a save", []any{errors.Is(err, control.ErrGuestRefused), err}, []any{true, errInjected})
 
 	saving, proceed := r.blockAt("save")
 	ctx, leave := context.WithCancel(r.ctx)
 	go func() { <-saving; leave() }()
-	r.equal("the error of a caller that left", call(control.Call(ctx, socket, control.Suspend, time.Time{})), context.Canceled)
+	r.equal("the error of a caller that left", call(control.Call(ctx, record, control.Suspend, time.Time{})), context.Canceled)
 	proceed()
 	c.awaitRecord("suspended")
-	r.check(call(control.Call(r.ctx, socket, control.Resume, rpc.Nothing{})))
+	r.check(call(control.Call(r.ctx, record, control.Resume, rpc.Nothing{})))
+
+	older := record
+	older.Users = 0
+	r.refused(call(control.Call(r.ctx, older, control.Resume, rpc.Nothing{})), "an older release started it")
 
 	c.remove()
-	left, _ := filepath.Glob(socket)
+	left, _ := filepath.Glob(inventory.ControlSocket(record.Path))
 	r.equal("the socket after the delete", left, "[]")
 }

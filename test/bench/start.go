@@ -78,7 +78,7 @@ func roundTrips() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	return control.Call(context.Background(), inventory.ControlSocket(record.Path), control.RoundTrips, rpc.Nothing{})
+	return control.Call(context.Background(), record, control.RoundTrips, rpc.Nothing{})
 }
 
 func timeExecs() error {

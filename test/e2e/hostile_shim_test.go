@@ -202,7 +202,7 @@ func (g *guest) detain() error {
 	records, err := inventory.List(nodeSettings(g.r))
 	g.r.check(err)
 	record := records[slices.IndexFunc(records, func(r inventory.Record) bool { return r.ID == g.ID() })]
-	_, err = control.Call(g.r.ctx, inventory.ControlSocket(record.Path), control.Detain, rpc.Nothing{})
+	_, err = control.Call(g.r.ctx, record, control.Detain, rpc.Nothing{})
 	return err
 }
 

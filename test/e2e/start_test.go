@@ -25,7 +25,7 @@ func TestStartAndExecTakeFewRoundTrips(t *testing.T) {
 	records, err := inventory.List(node)
 	r.check(err)
 	trips := func() int {
-		count, err := control.Call(r.ctx, inventory.ControlSocket(records[0].Path), control.RoundTrips, rpc.Nothing{})
+		count, err := control.Call(r.ctx, records[0], control.RoundTrips, rpc.Nothing{})
 		r.check(err)
 		return count
 	}

@@ -192,7 +192,9 @@ func TestInboundTrafficWakesAndIsAnswered(t *testing.T) {
 
 func (r *rig) detainTheOnlySandbox() {
 	r.Helper()
-	_, err := control.Call(r.ctx, inventory.ControlSocket(glob("/run/agentvm/sandboxes/*.json")[0]), control.Detain, rpc.Nothing{})
+	records, err := inventory.List(nodeSettings(r))
+	r.check(err)
+	_, err = control.Call(r.ctx, records[0], control.Detain, rpc.Nothing{})
 	r.check(err)
 }
 

@@ -139,7 +139,7 @@ func (p *Platform) SignalAnchor(sig syscall.Signal) {
 // PlanHost implements sandbox.Platform.
 func (p *Platform) PlanHost(o resources.Options) (sandbox.Host, error) {
 	shape := driver.Shape{VCPUs: 1, Memory: 256 << 20, Slots: o.Slots}
-	plan := resources.Plan{Footprint: inventory.NewFootprint(o.Node, o.ID, o.Key), Shape: shape, Driver: fakeDriver{p}.Info()}
+	plan := resources.Plan{Footprint: inventory.NewFootprint(o.Node, o.ID, o.Key), Users: 1, Shape: shape, Driver: fakeDriver{p}.Info()}
 	return &host{p: p, node: o.Node, plan: plan}, p.step("plan host")
 }
 

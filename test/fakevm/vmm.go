@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/agentvm/agentvm/internal/vm/driver"
+	"github.com/agentvm/agentvm/internal/wire"
 )
 
 // The results of VMMState.
@@ -24,7 +25,7 @@ const (
 
 type fakeDriver struct{ p *Platform }
 
-func (fakeDriver) Info() driver.Info { return driver.Info{Name: "fake"} }
+func (fakeDriver) Info() driver.Info { return driver.Info{Name: "fake", DiskSlots: wire.Slots / 2} }
 
 func (d fakeDriver) Boot(_ context.Context, c driver.Config) (driver.VM, error) {
 	return d.start("boot", c, newGuest(d.p, nil))
@@ -156,7 +157,7 @@ func (p *Platform) KillVMM() {
 	v := p.vmm
 	p.mu.Unlock()
 	if v != nil {
-		_ = v.process.Signal(syscall.SIGKILL)
+		v.process.Signal(syscall.SIGKILL)
 		<-v.process.Done()
 	}
 }

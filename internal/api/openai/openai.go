@@ -92,7 +92,7 @@ func serve(handle func(call) (any, error)) Handler {
 		if err != nil {
 			writer.addHeader()
 		} else if result != nil {
-			writeJSON(w, http.StatusOK, result)
+			writeJSON(writer, http.StatusOK, result)
 		}
 		return err
 	}

@@ -14,7 +14,6 @@ import (
 	"github.com/agentvm/agentvm/internal/policy"
 	"github.com/agentvm/agentvm/internal/policy/draft"
 	"github.com/agentvm/agentvm/internal/sandbox/control"
-	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/atomicfile"
 )
@@ -98,7 +97,7 @@ func setCommand(load nodeLoader) *cobra.Command {
 		if err := errors.Join(err, policy.CheckName(args[1])); err != nil {
 			return err
 		}
-		notes, err := control.Call(cmd.Context(), inventory.ControlSocket(record.Path), control.SetPolicy, args[1])
+		notes, err := control.Call(cmd.Context(), record, control.SetPolicy, args[1])
 		if err != nil {
 			return fmt.Errorf("set the policy of %s: %w", args[0], err)
 		}

@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/sandbox/control"
-	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/stored"
@@ -41,7 +40,7 @@ func templateSaveCommand(load nodeLoader) *cobra.Command {
 		if !cmd.Flags().Changed("namespace") {
 			ref.Namespace = cmp.Or(ref.Namespace, record.PodNamespace)
 		}
-		if _, err := control.Call(cmd.Context(), inventory.ControlSocket(record.Path), control.SaveTemplate, control.Template{Ref: *ref, Replace: *force}); err != nil {
+		if _, err := control.Call(cmd.Context(), record, control.SaveTemplate, control.Template{Ref: *ref, Replace: *force}); err != nil {
 			return fmt.Errorf("%s: %w", container, err)
 		}
 		return nil

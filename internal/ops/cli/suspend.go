@@ -9,7 +9,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/agentvm/agentvm/internal/sandbox/control"
-	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
@@ -20,7 +19,7 @@ func callEach[Request any](ctx context.Context, node settings.Node, names []stri
 		record, err := findSandbox(node, name)
 		if err != nil {
 			errs = errors.Join(errs, err)
-		} else if _, err := control.Call(ctx, inventory.ControlSocket(record.Path), method, request); err != nil {
+		} else if _, err := control.Call(ctx, record, method, request); err != nil {
 			errs = errors.Join(errs, fmt.Errorf("%s: %w", name, err))
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/containerd/ttrpc"
 
+	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
@@ -72,8 +73,12 @@ func Listen(socket string, handlers rpc.Handlers) (net.Listener, error) {
 }
 
 // Call sends one command. The sandbox completes it even if the caller gives up.
-func Call[In, Out any](ctx context.Context, socket string, method rpc.Method[In, Out], in In) (out Out, err error) {
-	err = withShortPath(socket, func(address *net.UnixAddr) error {
+func Call[In, Out any](ctx context.Context, to inventory.Record, method rpc.Method[In, Out], in In) (out Out, err error) {
+	if to.Users == 0 && to.Alive() { // Such a record is from a release whose socket does not speak ttrpc.
+		shim, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", to.ShimPID))
+		return out, fmt.Errorf("an older release started it: restart it, or use that release's command, %s", filepath.Join(filepath.Dir(shim), "agentvm"))
+	}
+	err = withShortPath(inventory.ControlSocket(to.Path), func(address *net.UnixAddr) error {
 		conn, err := net.DialUnix("unix", nil, address)
 		if err != nil {
 			return errors.New("its shim does not answer")

@@ -10,7 +10,6 @@ import (
 
 	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/sandbox/control"
-	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
 	"github.com/agentvm/agentvm/internal/sys/rpc"
 )
@@ -110,7 +109,7 @@ func callShim[In, Out any](ctx context.Context, s *service, id string, method rp
 	if !alive {
 		return s.explain(ctx, id, fmt.Errorf("the runtime has no record of the VM of %s", id))
 	}
-	switch _, err := control.Call(ctx, inventory.ControlSocket(vm.Path), method, in); {
+	switch _, err := control.Call(ctx, vm, method, in); {
 	case err == nil:
 		return nil
 	case errors.Is(err, control.ErrInUse):
