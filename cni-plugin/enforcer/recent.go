@@ -17,7 +17,7 @@ func (r *recent[K, V]) age(lifetime time.Duration) {
 	switch age := time.Since(r.since); {
 	case age > 2*lifetime:
 		r.old, r.since = nil, time.Now()
-	case age > lifetime: // The new generation began when this one ended, however late that is noticed.
+	case age > lifetime: // The new generation began when the old generation ended, however late that is noticed.
 		r.old, r.since = r.young, r.since.Add(lifetime)
 	case len(r.young) >= maxRecent:
 		r.old, r.since = r.young, time.Now()

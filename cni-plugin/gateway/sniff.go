@@ -13,7 +13,7 @@ import (
 	"github.com/agentvm/agentvm/internal/policy"
 )
 
-// maxHead bounds what is read in search of a name.
+// maxHead bounds how much of a connection is read in search of an SNI or Host.
 const maxHead = 64 << 10
 
 // handshakeRecord is the type of the TLS records that carry a ClientHello.

@@ -71,7 +71,7 @@ func (ws *webSession) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // fail answers a request that has no response from a server.
 func (ws *webSession) fail(w http.ResponseWriter, r *http.Request, err error, echoes echoes) {
 	if r.ProtoMajor == 1 && isHangUp(err) {
-		// Clients repeat a request whose connection was closed under it, and would not repeat one that got a 502.
+		// Clients retry a request when the connection closes under it, but not after a 502.
 		panic(http.ErrAbortHandler)
 	}
 	ws.endIfNoUpstream()

@@ -111,7 +111,7 @@ type webUpstream struct {
 	ws *webSession
 }
 
-// dial takes only the name from the transport. The port is always the one that the guest connected to.
+// dial takes only the name from the transport, and always uses the port that the guest connected to.
 func (ws *webSession) dial(ctx context.Context, _, address string) (net.Conn, error) {
 	name, _ := hostName(address)
 	up, err := ws.session.dial(ctx, name)

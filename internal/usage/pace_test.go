@@ -18,7 +18,7 @@ func TestOnlyAnIdleSandboxIsSampledRarely(t *testing.T) {
 		}
 		for i := range 2 * samplesUntilIdle {
 			if pause := sample(Amounts{UsedCPUSeconds: 0.001}); (pause == idleTick) != (i+1 >= samplesUntilIdle) {
-				t.Errorf("idleSamples sample %d is followed by %s", i+1, pause)
+				t.Errorf("idle sample %d is followed by %s", i+1, pause)
 			}
 		}
 		if pause := sample(work); pause != tick {
