@@ -215,4 +215,5 @@ func (c Cache) ifIdle(key string, change func()) {
 	}
 }
 
+// size counts the blocks that the image takes on the disk.
 func (c Cache) size(key string) int64 { return sparse.Used(filepath.Join(c.Dir, key, imageFile)) }

@@ -60,7 +60,9 @@ func (t transport) RoundTrip(request *http.Request) (response *http.Response, er
 }
 
 // refusal is an error that Firecracker reported, so it is no longer working on the request.
-type refusal struct{ error }
+type refusal string
+
+func (r refusal) Error() string { return string(r) }
 
 // readResponse accepts only 204, which is how every request of this driver succeeds. The SDK panics on any other 2xx, and would
 // pass on the VMM's message unescaped.
@@ -71,7 +73,7 @@ func readResponse(conn io.Reader) (*http.Response, error) {
 	}
 	fault := models.Error{FaultMessage: response.Status}
 	_ = json.NewDecoder(response.Body).Decode(&fault) // Without a body, the status is the message.
-	return nil, refusal{errors.New(tail.Printable(fault.FaultMessage))}
+	return nil, refusal(tail.Printable(fault.FaultMessage))
 }
 
 // The SDK describes the API of Firecracker 1.0. The types below add the newer fields.

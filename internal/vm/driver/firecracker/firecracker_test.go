@@ -15,8 +15,6 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 )
@@ -161,10 +159,11 @@ func TestSaveWritesADiffAndEndsTheVM(t *testing.T) {
 
 func TestFailedSaveResumesTheVMAndTheNextSaveIsFull(t *testing.T) {
 	for want, response := range map[string]http.HandlerFunc{
-		`bad\x1b[0m`:                respond(400, `{"fault_message":"bad\u001b[0m"}`),
-		"500 Internal Server Error": respond(500, ""),
-		"200 OK":                    respond(200, "{}"),
-		"400 Bad Request":           respond(400, `{"fault_message":"`+strings.Repeat("x", maxResponse)+`"}`),
+		`bad\x1b[0m`: respond(400, `{"fault_message":"bad\u001b[0m"}`),
+		"Cannot perform sync_all on the memory backing file": respond(400, `{"fault_message":"Cannot perform sync_all on the memory backing file"}`),
+		"500 Internal Server Error":                          respond(500, ""),
+		"200 OK":                                             respond(200, "{}"),
+		"400 Bad Request":                                    respond(400, `{"fault_message":"`+strings.Repeat("x", maxResponse)+`"}`),
 	} {
 		f := restore(t, t.TempDir())
 		f.overrides <- response
@@ -177,14 +176,9 @@ func TestFailedSaveResumesTheVMAndTheNextSaveIsFull(t *testing.T) {
 	}
 }
 
-func TestOnlyARefusalOnAFullDiskKeepsTheNextSaveADiff(t *testing.T) {
-	dir := t.TempDir()
-	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, "size=1m"); err != nil {
-		t.Skip("cannot mount a small disk:", err)
-	}
-	t.Cleanup(func() { _ = unix.Unmount(dir, unix.MNT_DETACH) })
-	f := restore(t, dir)
-	f.overrides <- respond(400, `{"fault_message":"full"}`)
+func TestOnlyAFailedWriteKeepsTheNextSaveADiff(t *testing.T) {
+	f := restore(t, t.TempDir())
+	f.overrides <- respond(400, `{"fault_message":"Create snapshot error: Cannot write memory file: No space left on device"}`)
 	if f.save(t.Context()) == nil {
 		t.Error("a refused save succeeded")
 	}

@@ -12,7 +12,6 @@ import (
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
-	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/vm/driver"
@@ -68,7 +67,7 @@ func (v *vm) Save(ctx context.Context, snapshot string) error {
 	if err := v.archiveBinary(snapshot); err != nil {
 		return err
 	}
-	if err := v.createSnapshot(ctx, memory); err != nil {
+	if err := v.createSnapshot(ctx); err != nil {
 		return err
 	}
 	v.process.Kill()
@@ -126,7 +125,7 @@ func (v *vm) createInJail(snapshot, name string) (*os.File, error) {
 	return f, nil
 }
 
-func (v *vm) createSnapshot(ctx context.Context, memory *os.File) error {
+func (v *vm) createSnapshot(ctx context.Context) error {
 	if err := v.setState(ctx, models.VMStatePaused); err != nil {
 		return err
 	}
@@ -138,22 +137,18 @@ func (v *vm) createSnapshot(ctx context.Context, memory *os.File) error {
 		SnapshotType: kind, SnapshotPath: new(nextPrefix + driver.StateFile), MemFilePath: new(nextPrefix + driver.MemoryFile),
 	}})
 	if err != nil {
-		v.dirtyLogLost = v.dirtyLogLost || !failedToWrite(err, memory)
+		v.dirtyLogLost = v.dirtyLogLost || !keptDirtyLog(err)
 		// This waits if Firecracker is still writing. The caller checks whether the guest answers.
 		_ = v.setState(context.WithoutCancel(ctx), models.VMStateResumed)
 	}
 	return err
 }
 
-// failedToWrite reports whether a snapshot failed because a write found the disk full. Firecracker then keeps its log of dirty
-// pages, whereas a failed fsync comes after it has cleared the log. Assuming the worst here too would be safe, but the next save
-// would need room for all of the guest's memory, on a disk that has just been full.
-func failedToWrite(err error, memory *os.File) bool {
-	const nearlyFull = 16 << 20
-	var disk unix.Statfs_t
-	if !errors.As(err, &refusal{}) || unix.Fstatfs(int(memory.Fd()), &disk) != nil {
-		return false
-	}
-	// The kernel reports a writeback error to every descriptor of a file, so an fsync that failed in Firecracker fails here too.
-	return disk.Bavail*uint64(disk.Bsize) < nearlyFull && memory.Sync() == nil
+// keptDirtyLog reports whether a snapshot failed before Firecracker cleared its log of dirty pages, which it does just before the
+// memory file's fsync. Firecracker's API has no error codes, so only its message tells. A message that is not listed here counts as
+// the worst case. That is always safe, but the next save then needs room for all of the guest's memory.
+func keptDirtyLog(err error) bool {
+	refused, _ := errors.AsType[refusal](err)
+	return slices.ContainsFunc([]string{"Cannot write memory file", "Cannot serialize the microVM state", "on the snapshot backing file"},
+		func(step string) bool { return strings.Contains(string(refused), step) })
 }
