@@ -160,6 +160,8 @@ func call[In, Out any](ctx context.Context, g *gateway, purpose string, method r
 			err = g.exitErr
 		case <-time.After(g.grace):
 		}
+	} else if ctx.Err() == nil {
+		err = errors.New(tail.Printable(err.Error())) // With the error's class, a compromised gateway could fake "not found".
 	}
 	return out, fmt.Errorf("%s: %w", purpose, err)
 }

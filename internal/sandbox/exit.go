@@ -44,7 +44,7 @@ func (p *Process) follow() {
 	c.notify(Event{Kind: ProcessExited, Exec: p.execID, Exit: p.setExited(status)})
 	close(p.exited)
 	// An exec whose client has gone is never deleted, and a VM has a limited number of connections.
-	p.io.DisconnectAtEOF(p.output)
+	p.io.DisconnectAtEOF(p.outputWait)
 }
 
 // reportExit ends what is left of a container whose init process has exited, and then tells the client.
@@ -58,7 +58,7 @@ func (c *Container) reportExit(status uint32) {
 	}
 	c.init.dropOutputSoon()
 	for _, p := range append(c.allExecs(), c.init) {
-		p.io.End(c.init.output, "")
+		p.io.End(c.init.outputWait, "")
 	}
 	exit := c.init.setExited(status)
 	c.storeExit(cleanup{Sandbox: c.footprint(), Exit: &exit})
@@ -69,7 +69,7 @@ func (c *Container) reportExit(status uint32) {
 
 // deliverOutput waits until the client has the output of a process that has exited. It fails if the VM is lost meanwhile.
 func (p *Process) deliverOutput(exit *wire.Exit) error {
-	ctx, cancel := context.WithCancelCause(p.output)
+	ctx, cancel := context.WithCancelCause(p.outputWait)
 	defer cancel(nil)
 	go func() {
 		select {
@@ -102,7 +102,7 @@ func (p *Process) endWithVM(err error) {
 		c.noteOOM(c.oomCount() + 1)
 	}
 	p.dropOutputSoon()
-	// After a SIGKILL p.output has ended by now, and the reason must still be written.
+	// After a SIGKILL p.outputWait has ended by now, and the reason must still be written.
 	ctx, cancel := context.WithTimeout(context.Background(), s.node.Deadline(outputGrace))
 	defer cancel()
 	p.io.End(ctx, message)

@@ -22,7 +22,7 @@ func (s *Sandbox) persistent() snapshot.Persistent {
 // storeMemory follows a suspend, with the machine's gate held. If it fails, the sandbox is suspended all the same.
 func (s *Sandbox) storeMemory() {
 	disk, saved := s.primary.root.Layout().Disk, s.machine.SnapshotDir()
-	// A frozen VM has no snapshot.
+	// A halted VM has no snapshot.
 	if disk == "" || len(s.claims) > 0 || !s.persistent().Exists() || !rootfs.Exists(saved) {
 		return
 	}

@@ -50,8 +50,8 @@ type Process struct {
 	execID string
 	ref    *wire.ProcessRef
 	io     *stdio.IO
-	// output ends when the report of an exit may no longer wait for the client to read the output.
-	output     context.Context
+	// outputWait ends soon after a SIGKILL, when the report of the exit may no longer wait for the client to read the output.
+	outputWait context.Context
 	dropOutput context.CancelFunc
 	// dead is closed when the guest has reported the exit, and exited when the client has been told.
 	dead, exited chan struct{}
@@ -71,7 +71,7 @@ func (c *Container) newProcess(execID string, io *stdio.IO) *Process {
 	if execID != "" {
 		p.ref.Exec = strconv.FormatUint(c.execCount.Add(1), 10)
 	}
-	p.output, p.dropOutput = context.WithCancel(context.Background())
+	p.outputWait, p.dropOutput = context.WithCancel(context.Background())
 	return p
 }
 

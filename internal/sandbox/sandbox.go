@@ -11,11 +11,12 @@
 //  3. Process.starting
 //  4. Sandbox.membership
 //  5. the network's lock (egress.Link)
-//  6. the machine's gate, which every call to the guest takes (vm.Machine)
+//  6. the machine's gate, which every call to the guest takes but Wait and WaitOOM (vm.Machine)
 //  7. the enforcer's lock
 //  8. protection.mu, alarm.mu
 //  9. Sandbox.mu
 //  10. recorder.mu
+//  11. the lock on the machine's state
 package sandbox
 
 import (

@@ -28,18 +28,18 @@ func (c *Container) save(ctx context.Context, purpose wire.Purpose, store func(c
 	// A container that is being killed does not wait for its disk to be copied.
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(c.init.output, cancel)()
+	defer context.AfterFunc(c.init.outputWait, cancel)()
 	c.transition.RLock()
 	defer c.transition.RUnlock()
 	if err := c.init.require("save", Running, Paused); err != nil {
 		return err
 	}
+	if len(s.claims) > 0 {
+		return fmt.Errorf("the container has the volume %s, which has one writer and cannot go back in time with it", c.requested.Volumes[0].Name)
+	}
 	m, err := c.newManifest(ctx, purpose)
 	if err != nil {
 		return err
-	}
-	if len(s.claims) > 0 {
-		return fmt.Errorf("the container has the volume %s, which has one writer and cannot go back in time with it", c.requested.Volumes[0].Name)
 	}
 	if c.guestResources != nil {
 		if m.Resources, err = json.Marshal(ocispec.Complete(c.guestResources)); err != nil {

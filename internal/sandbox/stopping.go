@@ -49,32 +49,36 @@ func (c *Container) recordSignal(sig syscall.Signal) {
 	c.sandbox.syncStoppingLocked()
 }
 
-// syncStoppingLocked keeps the machine in the state Stopping for as long as any container is. The caller holds mu.
-func (s *Sandbox) syncStoppingLocked() {
-	s.machine.SetStopping(slices.ContainsFunc(s.containers, func(c *Container) bool { return c.stop.certain && c.init.state.Status != Stopped }))
+// stopLocked merges the stop requests of the containers that have not exited. The caller holds mu.
+func (s *Sandbox) stopLocked() (certain, inWindow bool) {
+	for _, c := range s.containers {
+		if c.init.state.Status != Stopped {
+			certain, inWindow = certain || c.stop.certain, inWindow || time.Now().Before(c.stop.windowEnd)
+		}
+	}
+	return certain, inWindow
 }
 
-func (s *Sandbox) inStopWindow() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.containers, func(c *Container) bool { return time.Now().Before(c.stop.windowEnd) && c.init.state.Status != Stopped })
+// syncStoppingLocked keeps an awake machine in the state Stopping for as long as any container is stopping.
+func (s *Sandbox) syncStoppingLocked() {
+	certain, _ := s.stopLocked()
+	s.machine.SetStopping(certain)
 }
 
 // checkNotStopping returns nil if the sandbox may be suspended.
-func (s *Sandbox) checkNotStopping() error {
-	switch {
-	case s.machine.State() == vm.Stopping:
-		return vm.ErrStopping
-	case s.inStopWindow():
-		return errMaybeStopping
-	}
-	return nil
-}
+func (s *Sandbox) checkNotStopping() error { return s.checkStop(false) }
 
 // checkMayDetain allows a stop only its window, so that a guest cannot escape a billing hold by ignoring the signal.
-func (s *Sandbox) checkMayDetain() error {
-	if s.inStopWindow() {
-		return s.checkNotStopping()
+func (s *Sandbox) checkMayDetain() error { return s.checkStop(true) }
+
+func (s *Sandbox) checkStop(onlyInWindow bool) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch certain, inWindow := s.stopLocked(); {
+	case certain && (inWindow || !onlyInWindow):
+		return vm.ErrStopping
+	case inWindow:
+		return errMaybeStopping
 	}
 	return nil
 }

@@ -197,6 +197,8 @@ func TestStoredMemoryOutlastsTheSandboxButNotAWake(t *testing.T) {
 
 	c.suspend()
 	r.failAt("restore")
+	r.check(c.signal(syscall.SIGINT))
+	r.refused(c.Sandbox().Suspend(time.Time{}), "is stopping")
 	r.check(c.signal(syscall.SIGTERM)) // as a node that shuts down does
 	c.remove()
 	r.equal("whether the memory is stored", persistent.HasMemory(), true)

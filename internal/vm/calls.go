@@ -45,7 +45,7 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	default:
 		use := m.use
 		if isBackground(ctx) {
-			use = m.useOnceAwake
+			use = func() (func(), error) { return m.useOnceAwake(ctx.Done()) }
 		}
 		done, err := use()
 		if err != nil {

@@ -15,8 +15,8 @@ const (
 	Suspended State = "suspended"
 	// Detained is Suspended, but traffic and timers do not wake it.
 	Detained State = "detained"
-	// Frozen is Detained for a VM that could not be saved: its VMM has been sent SIGSTOP.
-	Frozen State = "frozen"
+	// Halted is Detained for a VM that could not be saved: its VMM has been sent SIGSTOP.
+	Halted State = "halted"
 	Waking State = "waking"
 	Closed State = "closed"
 )
@@ -31,7 +31,7 @@ const (
 	saveBegins
 	saved
 	detained
-	frozen
+	halted
 	wakeBegins
 	wakeFails
 	resumed
@@ -41,17 +41,17 @@ const (
 var transitions = map[State]map[event]State{
 	Running:    {stopBegins: Stopping, suspendBegins: Suspending, saveBegins: Suspending, closed: Closed},
 	Stopping:   {stopEnds: Running, saveBegins: Suspending, closed: Closed},
-	Suspending: {saved: Suspended, frozen: Frozen, resumed: Running, closed: Closed},
+	Suspending: {saved: Suspended, halted: Halted, resumed: Running, closed: Closed},
 	Suspended:  {detained: Detained, wakeBegins: Waking, closed: Closed},
 	Detained:   {wakeBegins: Waking, closed: Closed},
-	Frozen:     {resumed: Running, closed: Closed},
+	Halted:     {resumed: Running, closed: Closed},
 	Waking:     {resumed: Running, wakeFails: Suspended, closed: Closed},
 }
 
 // Asleep reports whether the VM is suspended, or on its way there or back.
 func (s State) Asleep() bool { return s != Running && s != Stopping && s != Closed }
 
-func (s State) detained() bool { return s == Detained || s == Frozen }
+func (s State) detained() bool { return s == Detained || s == Halted }
 
 // State returns the present state.
 func (m *Machine) State() State {
@@ -92,15 +92,15 @@ func (m *Machine) KeepRunning() { m.Unpause() }
 
 // run overrides Pause until done is called.
 func (m *Machine) run() (done func()) {
-	m.Unpause()
-	return m.Pause
+	m.update(func() { m.reasonsToRun++ })
+	return func() { m.update(func() { m.reasonsToRun-- }) }
 }
 
 // update makes a change under mu, and stops or continues the VMM if the change calls for that.
 func (m *Machine) update(change func()) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	shouldRun := func() bool { return m.reasonsToRun > 0 && m.state != Frozen }
+	shouldRun := func() bool { return m.reasonsToRun > 0 && m.state != Halted }
 	ran := shouldRun()
 	change()
 	if shouldRun() == ran || m.state == Closed {

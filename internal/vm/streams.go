@@ -88,7 +88,7 @@ func (m *Machine) NewStream() (*stream.Stream, uint32) {
 }
 
 func (m *Machine) connectStream(s *stream.Stream, channel uint32) error {
-	done, err := m.useOnceAwake() // The call that names the channel wakes the machine. A late connect must not undo a Detain.
+	done, err := m.useOnceAwake(s.Done()) // The call that names the channel wakes the machine. A late connect must not undo a Detain.
 	if err != nil {
 		return err
 	}

@@ -48,7 +48,7 @@ func (m *Machine) Suspend(check func() error) error {
 }
 
 // Detain is a Suspend that the guest can neither refuse nor end: only a call or Wake ends it. A VM that cannot be saved is
-// frozen in place, and keeps its memory. check is as for Suspend.
+// halted in place, and keeps its memory. check is as for Suspend.
 func (m *Machine) Detain(check func() error) error {
 	m.gate.Lock()
 	defer m.gate.Unlock()
@@ -70,7 +70,7 @@ func (m *Machine) detain() error {
 		log.L.WithError(err).Warn("the VM could not be suspended, and is stopped in place")
 		m.transition(saveBegins)
 		_ = m.options.Observer.Suspending() // If it fails, packets wait at the VMM.
-		m.transition(frozen)
+		m.transition(halted)
 	}
 	m.options.Observer.Suspended()
 	return nil

@@ -33,14 +33,16 @@ func (m *Machine) use() (done func(), err error) {
 	return m.useAfter(m.Wake)
 }
 
-// useOnceAwake is use for a call that is not worth a wake, and can wait for one.
-func (m *Machine) useOnceAwake() (done func(), err error) {
+// useOnceAwake is use for a call that is not worth a wake, and can wait for one until giveUp is closed.
+func (m *Machine) useOnceAwake(giveUp <-chan struct{}) (done func(), err error) {
 	return m.useAfter(func() error {
 		if s, state := m.currentSleep(); state.Asleep() {
 			select {
 			case <-s.over:
 			case <-m.life.Done():
 				return ErrLost
+			case <-giveUp:
+				return ErrSuspended
 			}
 		}
 		return nil
@@ -54,6 +56,10 @@ func (m *Machine) useAfter(wait func() error) (done func(), err error) {
 			return nil, err
 		}
 	}
+	if m.life.Err() != nil {
+		m.gate.RUnlock()
+		return nil, ErrLost
+	}
 	return m.gate.RUnlock, nil
 }
 
@@ -62,7 +68,7 @@ func (m *Machine) tryUse() (done func(), ok bool) {
 	if !m.gate.TryRLock() {
 		return nil, false
 	}
-	if m.State().Asleep() {
+	if state := m.State(); state != Running && state != Stopping {
 		m.gate.RUnlock()
 		return nil, false
 	}
@@ -114,7 +120,7 @@ func (m *Machine) wake() error {
 		return ErrLost
 	}
 	before := m.State()
-	if before == Frozen {
+	if before == Halted {
 		m.markAwake()
 	}
 	if !m.transition(wakeBegins) {

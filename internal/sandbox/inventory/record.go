@@ -51,7 +51,7 @@ type Record struct {
 	// ShimStart tells the owner from a later process with the same PID.
 	ShimStart string `json:"shim_start,omitempty"`
 	TaskPID   int    `json:"task_pid"`
-	// Users is absent where the sandbox's uids come from ShimPID.
+	// Users is absent in the record of an older release, whose uids came from ShimPID.
 	Users   users.Set `json:"uid_offset,omitempty"`
 	Created time.Time `json:"created"`
 	Phases  []Phase   `json:"phases"`
