@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 	"github.com/agentvm/agentvm/test/fileload"
 )
 
@@ -20,7 +19,7 @@ const filesImage = "agentvm.test/python:latest"
 // fileFigures holds the results of the "files" benchmark.
 type fileFigures struct {
 	// start counts the file requests of a container that runs `true`, from its creation to its exit.
-	start  tally.Counts
+	start  fileload.Counts
 	counts []fileload.Result
 	// These are the times of the Python imports. The first run on the block root reads the disk, so it is kept separate.
 	firstFromBlock       time.Duration
@@ -58,19 +57,19 @@ func measureFiles() (f fileFigures, err error) {
 }
 
 // openFileMeter finds the file server of the only sandbox.
-func openFileMeter() (*tally.Meter, error) {
+func openFileMeter() (*fileload.Meter, error) {
 	programs, _ := filepath.Glob("/proc/[0-9]*/exe") // The pattern is valid.
 	for _, program := range programs {
 		if target, _ := os.Readlink(program); filepath.Base(target) == "agentvm-fs" {
 			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(program)))
-			return tally.Open(pid)
+			return fileload.OpenMeter(pid)
 		}
 	}
 	return nil, errors.New("no file server is running")
 }
 
 // countStartRequests counts the file requests of a short container. It reads them before the delete, which stops the file server.
-func countStartRequests() (tally.Counts, error) {
+func countStartRequests() (fileload.Counts, error) {
 	defer remove("bench")
 	if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, image, "bench", "true"); err != nil {
 		return nil, err

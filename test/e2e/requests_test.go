@@ -9,7 +9,6 @@ import (
 
 	"github.com/containerd/containerd/v2/pkg/cio"
 
-	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 	"github.com/agentvm/agentvm/test/fileload"
 )
 
@@ -20,7 +19,7 @@ func TestFileRequestsStayWithinTheirTargets(t *testing.T) {
 	r.check(fileload.MakeRepository(dir, tracked))
 	r.check(fileload.MakeArchive(dir, packed))
 	c := r.startWith(cio.NullIO, python, bind(dir, "/w"))
-	meter, err := tally.Open(findProcess("/agentvm-fs"))
+	meter, err := fileload.OpenMeter(findProcess("/agentvm-fs"))
 	r.check(err)
 	defer func() { r.check(meter.Close()) }()
 	load := fileload.Container{Meter: meter, Host: dir, Bind: "/w", Run: func(args ...string) (string, error) {

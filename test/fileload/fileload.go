@@ -14,8 +14,6 @@ import (
 	"strconv"
 	"strings"
 	"time"
-
-	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 )
 
 // Imports is the Python program whose start is measured.
@@ -31,7 +29,7 @@ const filesPerDirectory = 10
 
 // Container is a new one of the Python image, on a shared root, that does nothing by itself.
 type Container struct {
-	Meter *tally.Meter
+	Meter *Meter
 	// Run runs a command in it, which must succeed, and returns the output.
 	Run func(args ...string) (string, error)
 	// Host is a directory that it has at Bind.
@@ -41,12 +39,12 @@ type Container struct {
 // Result is what one piece of work cost.
 type Result struct {
 	Name     string
-	Requests tally.Counts
+	Requests Counts
 	// Files is how many the work concerned, and Limit the most requests that the target allows.
 	Files, Limit int
 }
 
-func (c Container) count(args ...string) (counts tally.Counts, output string, err error) {
+func (c Container) count(args ...string) (counts Counts, output string, err error) {
 	counts, err = c.Meter.During(func() (err error) {
 		output, err = c.Run(args...)
 		return err
