@@ -1924,6 +1924,175 @@ func (x *Route) GetMetric() uint32 {
 	return 0
 }
 
+type SyncClockRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Absent when the host has no reading yet.
+	Sample *ClockSample `protobuf:"bytes,1,opt,name=sample,proto3" json:"sample,omitempty"`
+	// No workload is running, so even a small error is corrected in one step.
+	Step          bool `protobuf:"varint,2,opt,name=step,proto3" json:"step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncClockRequest) Reset() {
+	*x = SyncClockRequest{}
+	mi := &file_agent_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncClockRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncClockRequest) ProtoMessage() {}
+
+func (x *SyncClockRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncClockRequest.ProtoReflect.Descriptor instead.
+func (*SyncClockRequest) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *SyncClockRequest) GetSample() *ClockSample {
+	if x != nil {
+		return x.Sample
+	}
+	return nil
+}
+
+func (x *SyncClockRequest) GetStep() bool {
+	if x != nil {
+		return x.Step
+	}
+	return false
+}
+
+// ClockSample bounds the host's wall clock at the moment of a reading, in nanoseconds since 1970.
+type ClockSample struct {
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	MonotonicNanos int64                  `protobuf:"varint,1,opt,name=monotonic_nanos,json=monotonicNanos,proto3" json:"monotonic_nanos,omitempty"`
+	Earliest       int64                  `protobuf:"varint,2,opt,name=earliest,proto3" json:"earliest,omitempty"`
+	Latest         int64                  `protobuf:"varint,3,opt,name=latest,proto3" json:"latest,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *ClockSample) Reset() {
+	*x = ClockSample{}
+	mi := &file_agent_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClockSample) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClockSample) ProtoMessage() {}
+
+func (x *ClockSample) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClockSample.ProtoReflect.Descriptor instead.
+func (*ClockSample) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *ClockSample) GetMonotonicNanos() int64 {
+	if x != nil {
+		return x.MonotonicNanos
+	}
+	return 0
+}
+
+func (x *ClockSample) GetEarliest() int64 {
+	if x != nil {
+		return x.Earliest
+	}
+	return 0
+}
+
+func (x *ClockSample) GetLatest() int64 {
+	if x != nil {
+		return x.Latest
+	}
+	return 0
+}
+
+type ClockReading struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The guest's monotonic clock at the time of the answer.
+	MonotonicNanos int64 `protobuf:"varint,1,opt,name=monotonic_nanos,json=monotonicNanos,proto3" json:"monotonic_nanos,omitempty"`
+	// The guest has read the host's clock through KVM, and needs no sample.
+	Direct        bool `protobuf:"varint,2,opt,name=direct,proto3" json:"direct,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClockReading) Reset() {
+	*x = ClockReading{}
+	mi := &file_agent_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClockReading) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClockReading) ProtoMessage() {}
+
+func (x *ClockReading) ProtoReflect() protoreflect.Message {
+	mi := &file_agent_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClockReading.ProtoReflect.Descriptor instead.
+func (*ClockReading) Descriptor() ([]byte, []int) {
+	return file_agent_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *ClockReading) GetMonotonicNanos() int64 {
+	if x != nil {
+		return x.MonotonicNanos
+	}
+	return 0
+}
+
+func (x *ClockReading) GetDirect() bool {
+	if x != nil {
+		return x.Direct
+	}
+	return false
+}
+
 var File_agent_proto protoreflect.FileDescriptor
 
 const file_agent_proto_rawDesc = "" +
@@ -2066,7 +2235,17 @@ const file_agent_proto_rawDesc = "" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x18\n" +
 	"\agateway\x18\x02 \x01(\tR\agateway\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12\x16\n" +
-	"\x06metric\x18\x04 \x01(\rR\x06metric*4\n" +
+	"\x06metric\x18\x04 \x01(\rR\x06metric\"W\n" +
+	"\x10SyncClockRequest\x12/\n" +
+	"\x06sample\x18\x01 \x01(\v2\x17.agentvm.v1.ClockSampleR\x06sample\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\bR\x04step\"j\n" +
+	"\vClockSample\x12'\n" +
+	"\x0fmonotonic_nanos\x18\x01 \x01(\x03R\x0emonotonicNanos\x12\x1a\n" +
+	"\bearliest\x18\x02 \x01(\x03R\bearliest\x12\x16\n" +
+	"\x06latest\x18\x03 \x01(\x03R\x06latest\"O\n" +
+	"\fClockReading\x12'\n" +
+	"\x0fmonotonic_nanos\x18\x01 \x01(\x03R\x0emonotonicNanos\x12\x16\n" +
+	"\x06direct\x18\x02 \x01(\bR\x06direct*4\n" +
 	"\aPurpose\x12\v\n" +
 	"\aSUSPEND\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -2094,7 +2273,9 @@ const file_agent_proto_rawDesc = "" +
 	"\aForward\x12\x1a.agentvm.v1.ForwardRequest\x1a\x16.google.protobuf.Empty\x128\n" +
 	"\n" +
 	"MakeVolume\x12\x12.agentvm.v1.Volume\x1a\x16.google.protobuf.Empty\x12;\n" +
-	"\x06Mirror\x12\x19.agentvm.v1.MirrorRequest\x1a\x16.google.protobuf.EmptyB*Z(github.com/agentvm/agentvm/internal/wireb\x06proto3"
+	"\x06Mirror\x12\x19.agentvm.v1.MirrorRequest\x1a\x16.google.protobuf.Empty2L\n" +
+	"\x05Clock\x12C\n" +
+	"\tSyncClock\x12\x1c.agentvm.v1.SyncClockRequest\x1a\x18.agentvm.v1.ClockReadingB*Z(github.com/agentvm/agentvm/internal/wireb\x06proto3"
 
 var (
 	file_agent_proto_rawDescOnce sync.Once
@@ -2109,7 +2290,7 @@ func file_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_agent_proto_goTypes = []any{
 	(Purpose)(0),             // 0: agentvm.v1.Purpose
 	(*PingResponse)(nil),     // 1: agentvm.v1.PingResponse
@@ -2141,8 +2322,11 @@ var file_agent_proto_goTypes = []any{
 	(*OOMCount)(nil),         // 27: agentvm.v1.OOMCount
 	(*Network)(nil),          // 28: agentvm.v1.Network
 	(*Route)(nil),            // 29: agentvm.v1.Route
-	nil,                      // 30: agentvm.v1.StatsResponse.FilesEntry
-	(*emptypb.Empty)(nil),    // 31: google.protobuf.Empty
+	(*SyncClockRequest)(nil), // 30: agentvm.v1.SyncClockRequest
+	(*ClockSample)(nil),      // 31: agentvm.v1.ClockSample
+	(*ClockReading)(nil),     // 32: agentvm.v1.ClockReading
+	nil,                      // 33: agentvm.v1.StatsResponse.FilesEntry
+	(*emptypb.Empty)(nil),    // 34: google.protobuf.Empty
 }
 var file_agent_proto_depIdxs = []int32{
 	0,  // 0: agentvm.v1.InitRequest.purpose:type_name -> agentvm.v1.Purpose
@@ -2166,55 +2350,58 @@ var file_agent_proto_depIdxs = []int32{
 	11, // 18: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
 	10, // 19: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
 	10, // 20: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
-	30, // 21: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
+	33, // 21: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
 	29, // 22: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
-	31, // 23: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	31, // 24: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
-	3,  // 25: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
-	2,  // 26: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	5,  // 27: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
-	12, // 28: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	8,  // 29: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
-	14, // 30: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	20, // 31: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	10, // 32: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	22, // 33: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	23, // 34: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	10, // 35: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	24, // 36: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	25, // 37: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	10, // 38: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	27, // 39: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	15, // 40: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
-	16, // 41: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
-	17, // 42: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
-	19, // 43: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
-	1,  // 44: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	31, // 45: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
-	4,  // 46: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
-	31, // 47: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	31, // 48: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
-	31, // 49: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	27, // 50: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
-	31, // 51: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	31, // 52: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	21, // 53: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	31, // 54: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	31, // 55: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	31, // 56: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	31, // 57: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	31, // 58: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	26, // 59: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	27, // 60: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	31, // 61: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
-	31, // 62: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
-	31, // 63: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
-	31, // 64: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
-	44, // [44:65] is the sub-list for method output_type
-	23, // [23:44] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	31, // 23: agentvm.v1.SyncClockRequest.sample:type_name -> agentvm.v1.ClockSample
+	34, // 24: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
+	34, // 25: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
+	3,  // 26: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
+	2,  // 27: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	5,  // 28: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
+	12, // 29: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	8,  // 30: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
+	14, // 31: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	20, // 32: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	10, // 33: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	22, // 34: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	23, // 35: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	10, // 36: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	24, // 37: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	25, // 38: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	10, // 39: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	27, // 40: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	15, // 41: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	16, // 42: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	17, // 43: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	19, // 44: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	30, // 45: agentvm.v1.Clock.SyncClock:input_type -> agentvm.v1.SyncClockRequest
+	1,  // 46: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	34, // 47: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
+	4,  // 48: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
+	34, // 49: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	34, // 50: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
+	34, // 51: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	27, // 52: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
+	34, // 53: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	34, // 54: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	21, // 55: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	34, // 56: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	34, // 57: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	34, // 58: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	34, // 59: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	34, // 60: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	26, // 61: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	27, // 62: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	34, // 63: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	34, // 64: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	34, // 65: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	34, // 66: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	32, // 67: agentvm.v1.Clock.SyncClock:output_type -> agentvm.v1.ClockReading
+	46, // [46:68] is the sub-list for method output_type
+	24, // [24:46] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_agent_proto_init() }
@@ -2228,9 +2415,9 @@ func file_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agent_proto_rawDesc), len(file_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   30,
+			NumMessages:   33,
 			NumExtensions: 0,
-			NumServices:   1,
+			NumServices:   2,
 		},
 		GoTypes:           file_agent_proto_goTypes,
 		DependencyIndexes: file_agent_proto_depIdxs,

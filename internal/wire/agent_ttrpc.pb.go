@@ -363,3 +363,39 @@ func (c *agentClient) Mirror(ctx context.Context, req *MirrorRequest) (*emptypb.
 	}
 	return &resp, nil
 }
+
+type ClockService interface {
+	SyncClock(context.Context, *SyncClockRequest) (*ClockReading, error)
+}
+
+func RegisterClockService(srv *ttrpc.Server, svc ClockService) {
+	srv.RegisterService("agentvm.v1.Clock", &ttrpc.ServiceDesc{
+		Methods: map[string]ttrpc.Method{
+			"SyncClock": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req SyncClockRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.SyncClock(ctx, &req)
+			},
+		},
+	})
+}
+
+type clockClient struct {
+	client *ttrpc.Client
+}
+
+func NewClockClient(client *ttrpc.Client) ClockService {
+	return &clockClient{
+		client: client,
+	}
+}
+
+func (c *clockClient) SyncClock(ctx context.Context, req *SyncClockRequest) (*ClockReading, error) {
+	var resp ClockReading
+	if err := c.client.Call(ctx, "agentvm.v1.Clock", "SyncClock", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
