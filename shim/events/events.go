@@ -1,4 +1,4 @@
-// Package events sends a task's events to containerd, in order, also when containerd is away for a while.
+// Package events sends a task's events to containerd in order, and retries while containerd is unreachable.
 package events
 
 import (
@@ -29,7 +29,7 @@ type Publisher struct {
 	address, namespace string
 	client             *ttrpc.Client // used by one sender at a time
 
-	mu    sync.Mutex
+	mu    sync.Mutex // guards the fields below
 	queue []*types.Envelope
 	idle  chan struct{} // closed when the queue is empty
 }
@@ -52,7 +52,7 @@ func (p *Publisher) Publish(topic string, event proto.Message) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	body := Any(event)
-	// A guest can report without end that it is out of memory.
+	// Drop a repeated OOM event, because a guest could otherwise grow the queue without bound.
 	for _, waiting := range slices.Backward(p.queue) {
 		if topic != "/tasks/oom" || waiting.Topic != topic {
 			break
@@ -85,7 +85,8 @@ func (p *Publisher) drain(next *types.Envelope) {
 			time.Sleep(pause)
 		}
 		p.mu.Lock()
-		if p.queue, next = p.queue[1:], nil; len(p.queue) > 0 {
+		p.queue, next = p.queue[1:], nil
+		if len(p.queue) > 0 {
 			next = p.queue[0]
 		} else {
 			close(p.idle)
@@ -94,7 +95,7 @@ func (p *Publisher) drain(next *types.Envelope) {
 	}
 }
 
-// send reports whether the event is done with. One that containerd has refused is.
+// send returns false if the event must be sent again. An event that containerd refuses is logged and dropped.
 func (p *Publisher) send(e *types.Envelope) bool {
 	if p.client == nil {
 		conn, err := net.Dial("unix", p.address)

@@ -31,7 +31,7 @@ import (
 )
 
 const (
-	// Files in the bundle. containerd 1.7 finds a running shim by the first, and copies the second to its log.
+	// Files in the bundle. containerd 1.7 finds a running shim by addressFile, and copies logFIFO to its log.
 	addressFile = "address"
 	logFIFO     = "log"
 
@@ -39,8 +39,8 @@ const (
 	listenerFD       = 3
 )
 
-// start prints the address of the container's shim: its pod's, or else a new one that it leaves running. containerd
-// takes anything on stderr as part of that.
+// start prints the address of the container's shim: the pod's shim, or else a new shim that it leaves running. It must write
+// nothing to stderr, which containerd would read as part of the address.
 func (in invocation) start() error {
 	pod, owner := ocispec.PodOfBundle("."), in.id
 	if pod.Joins {
@@ -62,8 +62,8 @@ func (in invocation) start() error {
 	return err
 }
 
-// spawn starts the shim before it makes the socket's file. containerd kills this process if its client goes away, and
-// then only the shim can remove that file.
+// spawn starts the shim before it creates the socket's file. containerd kills this process if its client goes away, and then only
+// the shim can remove that file.
 func (in invocation) spawn(path string) error {
 	fd, err := syscall.Socket(syscall.AF_UNIX, syscall.SOCK_STREAM|syscall.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -78,11 +78,11 @@ func (in invocation) spawn(path string) error {
 	cmd := exec.Command(self, "-namespace", in.namespace, "-id", in.id, fmt.Sprint("-debug=", in.debug), "serve")
 	cmd.Env = append(os.Environ(), lean.Env(4)...)
 	cmd.ExtraFiles, cmd.SysProcAttr = []*os.File{socket}, &syscall.SysProcAttr{Setsid: true}
-	// Being a reader too keeps the FIFO writable while containerd restarts.
+	// Opening the FIFO for reading too keeps it writable while containerd restarts.
 	if logs, err := os.OpenFile(logFIFO, os.O_RDWR, 0); err == nil {
 		cmd.Stderr = logs
 	}
-	// The shim waits for the end of its input.
+	// The shim waits for EOF on stdin, which tells it that the socket is listening.
 	input, err := cmd.StdinPipe()
 	if err != nil {
 		return err
@@ -97,17 +97,18 @@ func (in invocation) spawn(path string) error {
 	return nil
 }
 
-// socketDir is where containerd wants the socket. Before 2.3 its input is something else, and it has no say.
+// socketDir returns the socket directory that containerd asks for on stdin. Before 2.3 it sends other input, and gets the
+// default.
 func (in invocation) socketDir() string {
 	var params bootstrap.BootstrapParams
-	input, _ := io.ReadAll(os.Stdin) // No input is the same as another kind.
+	input, _ := io.ReadAll(os.Stdin) // Unreadable input gets the default too.
 	if proto.Unmarshal(input, &params) == nil && params.InstanceID == in.id && params.GetSocketDir() != "" {
 		return params.GetSocketDir()
 	}
 	return defaultSocketDir
 }
 
-// listen replaces any socket at path: containerd starts no second shim for a container that has one.
+// listen replaces any socket at path: containerd starts no second shim for a container whose shim is running.
 func listen(socket int, path string) error {
 	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.RemoveAll(path)); err != nil {
 		return err
@@ -135,7 +136,7 @@ func (in invocation) serve() error {
 	if in.debug {
 		log.L.Logger.SetLevel(log.DebugLevel)
 	}
-	// Like runc's shim, it outlasts a SIGTERM to all of containerd's processes. Children would inherit signal.Ignore.
+	// Like runc's shim, survive a SIGTERM sent to all of containerd's processes. Children would inherit signal.Ignore.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP, syscall.SIGPIPE)
 
 	// If start was killed before it listened, the first Accept fails.
@@ -145,11 +146,11 @@ func (in invocation) serve() error {
 	if err := errors.Join(err, socket.Close()); err != nil {
 		return err
 	}
-	// A pod's shim may outlive the bundle that it was started in, and an abandoned one may have a successor.
+	// Remove the socket by its path, because a pod's shim may outlive its bundle, and only if no later shim has replaced it.
 	path := listener.Addr().String()
-	own, _ := os.Stat(path)
+	original, _ := os.Stat(path)
 	defer func() {
-		if now, err := os.Stat(path); err == nil && os.SameFile(own, now) {
+		if now, err := os.Stat(path); err == nil && os.SameFile(original, now) {
 			_ = os.Remove(path)
 		}
 	}()
@@ -178,7 +179,7 @@ func (in invocation) serve() error {
 		}
 	}()
 	<-ctx.Done()
-	// containerd takes a closed connection for an answer to Shutdown.
+	// containerd accepts a closed connection as the reply to Shutdown.
 	if err := context.Cause(ctx); err != context.Canceled {
 		return err
 	}

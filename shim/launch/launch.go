@@ -63,7 +63,7 @@ func Run(args []string) error {
 	}
 }
 
-// delete runs after every shim, and has work to do only after one that died.
+// delete runs after every shim exits, and has something to clean up only if the shim died.
 func (in invocation) delete() error {
 	if !ocispec.PodOfBundle(in.bundle).Joins {
 		removeSocket(in.bundle)

@@ -11,8 +11,8 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 )
 
-// Find returns the records of some containers, by ID. It opens only the files whose names start as those IDs do. A record
-// that cannot be read is an error beside the others.
+// Find returns the records of the given containers, by ID. It opens only the files whose names match a prefix of those IDs.
+// Unreadable records are reported in the error, and the others are still returned.
 func Find(node settings.Node, namespace string, ids ...string) (map[string]Record, error) {
 	dir, err := os.Open(recordsDir(node))
 	if errors.Is(err, fs.ErrNotExist) {

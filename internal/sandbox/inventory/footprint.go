@@ -22,7 +22,7 @@ type Footprint struct {
 	Record string `json:"record"`
 }
 
-// NewFootprint names the files of a sandbox, and a cgroup for the case that its spec has none. key is unique on the host.
+// NewFootprint names a sandbox's files, and the cgroup to use if its spec names none. key must be unique on the host.
 func NewFootprint(node settings.Node, id, key string) Footprint {
 	return footprintOf(node, fmt.Sprintf("%.12s-%.6x", id, sha256.Sum256([]byte(key))))
 }
@@ -31,7 +31,7 @@ func footprintOf(node settings.Node, name string) Footprint {
 	return Footprint{Cgroup: "/agentvm-" + name, Dir: filepath.Join(jailsDir(node), name), Record: filepath.Join(recordsDir(node), name+".json")}
 }
 
-// Remove kills the sandbox's processes and removes the rest. It can be repeated, and goes on past a failure.
+// Remove kills the sandbox's processes and removes the rest. It can be repeated, and continues after a failure.
 func (f Footprint) Remove() error {
 	group, err := cgroup.Open(f.Cgroup)
 	if err == nil {

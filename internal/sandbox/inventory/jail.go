@@ -16,7 +16,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
-// A sandbox's directory is its jail. The owner keeps the jail locked, so an unlocked jail is one that a crash has left. The
+// A sandbox's directory is its jail. The owner keeps the jail locked, so only a crash leaves a jail unlocked. The
 // parent directory is locked from the creation of a jail until that jail is locked, and while Abandoned examines the jails.
 
 func jailsDir(node settings.Node) string { return filepath.Join(node.StateDir, "jails") }
@@ -33,15 +33,15 @@ func (f Footprint) LockJail() (unlock func(), err error) {
 	}
 	defer unlockAll()
 	for {
-		made := os.Mkdir(dir, 0o700)
-		if made != nil && !errors.Is(made, fs.ErrExist) {
-			return nil, made
+		mkdirErr := os.Mkdir(dir, 0o700)
+		if mkdirErr != nil && !errors.Is(mkdirErr, fs.ErrExist) {
+			return nil, mkdirErr
 		}
 		release, err := filelock.Existing(dir, filelock.Exclusive)
 		if errors.Is(err, fs.ErrNotExist) {
-			continue // It was being collected.
+			continue // gc has just removed the jail.
 		}
-		if err != nil || made == nil {
+		if err != nil || mkdirErr == nil {
 			return release, err
 		}
 		err = os.RemoveAll(dir)
@@ -69,22 +69,22 @@ func Abandoned(node settings.Node, visit func(Footprint) error) error {
 	var jailed []lockedJail
 	for _, name := range names {
 		f := footprintOf(node, name)
-		record, unreadable := readRecord(f.Record)
-		if unreadable == nil && record.Status != Lost {
-			continue // It may have another state directory.
+		record, readErr := readRecord(f.Record)
+		if readErr == nil && record.Status != Lost {
+			continue // The owner is alive, and may use another state directory.
 		}
-		if errors.Is(unreadable, stored.ErrVersion) {
-			err = errors.Join(err, unreadable) // Its release may have other ways to hold a jail.
+		if errors.Is(readErr, stored.ErrVersion) {
+			err = errors.Join(err, readErr) // Another release may lock its jails differently.
 			continue
 		}
 		switch unlock, lockErr := filelock.Existing(f.Dir, filelock.IfFree); {
 		case lockErr == nil:
 			jailed = append(jailed, lockedJail{f, unlock})
-		case errors.Is(lockErr, fs.ErrNotExist) && unreadable == nil:
+		case errors.Is(lockErr, fs.ErrNotExist) && readErr == nil:
 			err = errors.Join(err, visit(f))
 		}
 	}
-	unlockAll() // No start waits for large files to be deleted.
+	unlockAll() // Starts must not wait while large files are deleted.
 	for _, jail := range jailed {
 		err = errors.Join(err, visit(jail.Footprint))
 		jail.unlock() // Its container may be waiting to start again.
@@ -110,7 +110,7 @@ func allNames(node settings.Node) (names []string, err error) {
 	return slices.Compact(names), err
 }
 
-// KillVMM ends the VMM of an abandoned sandbox, if that still runs. Its uid tells it from a later process with the same PID.
+// KillVMM kills an abandoned sandbox's VMM, if it still runs. The uid distinguishes it from a later process with the same PID.
 func (f Footprint) KillVMM() {
 	if r, err := readRecord(f.Record); err == nil && r.VMMPID > 0 {
 		killIf(r.VMMPID, func(uid int) bool { return uid == cmp.Or(r.Users, users.Set(r.ShimPID)).UID(users.VMM) })

@@ -12,16 +12,16 @@ import (
 
 var (
 	bootID = sync.OnceValue(func() string {
-		id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, the start time must do.
+		id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, only the start time is compared.
 		return string(bytes.TrimSpace(id))
 	})
 	ownStart = sync.OnceValue(func() string { return startOf(os.Getpid()) })
 )
 
-// startOf names the boot and the clock tick in which a process started, which tells it from a later one with the same
+// startOf returns the boot ID and clock tick at which a process started, which distinguish it from a later process with the same
 // PID. It is empty if /proc does not show the process.
 func startOf(pid int) string {
-	const startTimeField = 19 // counted from the one after the name, which may contain anything
+	const startTimeField = 19 // counted from the field after the name, which may contain anything
 	stat, _ := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
 	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
 	if len(fields) <= startTimeField {
@@ -38,8 +38,8 @@ func hasEnded(pid int, start string) bool {
 	return unix.Kill(pid, 0) == unix.ESRCH
 }
 
-// killIf sends SIGKILL to a process if its user passes a check. A handle on the process keeps the signal from reaching a
-// later one with the same PID.
+// killIf sends SIGKILL to a process if isOurs accepts its uid. A pidfd keeps the signal from reaching a later process with the
+// same PID.
 func killIf(pid int, isOurs func(uid int) bool) {
 	process, err := os.FindProcess(pid)
 	if err != nil {

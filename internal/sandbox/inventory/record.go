@@ -86,7 +86,7 @@ func (f Footprint) WriteRecord(r Record) error {
 	return WriteJSON(f.Record, r)
 }
 
-// WriteJSON replaces a private file, so that no reader sees a part of it.
+// WriteJSON atomically replaces a file that only its owner can read.
 func WriteJSON(path string, value any) error {
 	content, err := json.Marshal(value)
 	if err != nil {
@@ -101,7 +101,7 @@ func WriteJSON(path string, value any) error {
 	return os.Rename(path+partSuffix, path)
 }
 
-// List returns the node's sandboxes, oldest first. A record that cannot be read is an error beside the others.
+// List returns the node's readable records, oldest first, together with an error for each unreadable record.
 func List(node settings.Node) (records []Record, err error) {
 	entries, err := os.ReadDir(recordsDir(node))
 	if errors.Is(err, fs.ErrNotExist) {

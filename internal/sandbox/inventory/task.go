@@ -52,8 +52,8 @@ func (f Footprint) ReadTask() (t Task, err error) {
 	return t, err
 }
 
-// Release kills the processes of a task whose owner is dead, and takes its tap out of a network namespace that outlives
-// it. The cgroup may belong to another container by now, so it is removed only if nothing else is in it.
+// Release kills the processes of a task whose owner is dead, and removes its tap from a network namespace that outlives the task.
+// The cgroup may belong to another container by now, so it is removed only if it is empty.
 func (t Task) Release() error {
 	group, err := cgroup.Open(t.Cgroup)
 	if err != nil {

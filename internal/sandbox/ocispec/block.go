@@ -15,20 +15,20 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// PlaceRoot runs the container from a root that the guest assembles at guestPath, unless that is empty. The file server then
-// keeps the host's root read-only, to follow the image's links to protected paths.
+// PlaceRoot runs the container from a root that the guest assembles at guestPath, unless guestPath is empty. The file server then
+// keeps the host's root read-only, and uses it to resolve the image's symlinks to protected paths.
 func (t *Translation) PlaceRoot(guestPath string) {
 	if guestPath != "" {
 		t.rootInGuest, t.Shares[0].ReadOnly, t.Guest.Root.Path = true, true, guestPath
 	}
 }
 
-// isBelow also holds for the directory itself.
+// isBelow reports whether path is dir or is inside dir.
 func isBelow(path, dir string) bool {
 	return strings.HasPrefix(filepath.Join("/", path)+"/", strings.TrimSuffix(dir, "/")+"/")
 }
 
-// CheckVolumes refuses one whose path has another mount.
+// CheckVolumes refuses a block volume whose path is already a mount point in the container.
 func (t *Translation) CheckVolumes(volumes []settings.VolumeMount) error {
 	for _, v := range volumes {
 		if slices.ContainsFunc(t.Guest.Mounts, func(m specs.Mount) bool { return filepath.Join("/", m.Destination) == v.Path }) {
@@ -63,15 +63,15 @@ func (t *Translation) Binds() (binds []*wire.Bind) {
 	return binds
 }
 
-// Protectable returns the check of a policy's rules, which refuses a path on a disk: the host sees nothing but its blocks.
-// The root must be mounted whenever that is called.
+// Protectable returns a function that checks a policy's file rules. It refuses a path on a disk, because the host sees only the
+// disk's blocks. The root must be mounted whenever the function is called.
 func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rules) error {
 	root := t.Shares[0].Source
 	resolve := func(path string) string {
 		resolved, _ := securejoin.SecureJoin(root, path) // A loop of links leads to the root.
 		return filepath.Join("/", strings.TrimPrefix(resolved, filepath.Clean(root)))
 	}
-	disks := map[string]string{"/": ""} // by mount point, and empty for what is not a disk
+	disks := map[string]string{"/": ""} // each disk's name by mount point, and empty for other mounts
 	for _, m := range t.Guest.Mounts {
 		disks[filepath.Join("/", m.Destination)] = ""
 	}
@@ -82,7 +82,7 @@ func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rul
 		disks[v.Path] = "the volume " + v.Name
 	}
 	check := func(verb, entry, path string) error {
-		// Below a mount, the image's links do not count.
+		// The image's symlinks do not apply below another mount.
 		disk, mountPoint := diskOf(disks, path, filepath.Clean)
 		if mountPoint == "/" {
 			disk, _ = diskOf(disks, resolve(path), resolve)
@@ -110,7 +110,7 @@ func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rul
 	}
 }
 
-// diskOf finds a disk that has a path or a part of it, and the innermost mount that the path is in.
+// diskOf finds a disk that holds path or anything below it, and the innermost mount that contains path.
 func diskOf(disks map[string]string, path string, resolve func(string) string) (disk, innermost string) {
 	for mountPoint, name := range disks {
 		switch at := resolve(mountPoint); {

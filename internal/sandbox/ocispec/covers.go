@@ -17,8 +17,8 @@ import (
 // maxLinks is the kernel's limit on the links in one path.
 const maxLinks = 40
 
-// mounted is a mount as the guest's runtime will make it.
-type mounted struct {
+// plannedMount is a mount that the guest's OCI runtime will make.
+type plannedMount struct {
 	// at is a path in the container, without links.
 	at string
 	// share is nil unless the host serves the mount.
@@ -26,9 +26,9 @@ type mounted struct {
 }
 
 // mountTable is a container's mounts in the order in which they are made.
-type mountTable []mounted
+type mountTable []plannedMount
 
-// FindCovers tells each share what the container mounts over it. The root must be mounted.
+// FindCovers records in each share which of its paths the container's other mounts cover. The root must be mounted.
 func (t *Translation) FindCovers(volumes []settings.VolumeMount) {
 	mounts := slices.Clone(t.Guest.Mounts)
 	for _, v := range volumes {
@@ -36,13 +36,14 @@ func (t *Translation) FindCovers(volumes []settings.VolumeMount) {
 	}
 	table := mountTable{{"/", &t.Shares[0]}}
 	for _, m := range mounts {
-		var own *share.Share
+		var served *share.Share
 		if i := slices.IndexFunc(t.Shares, func(s share.Share) bool { return m.Source == guestPath(s) }); i >= 0 {
-			own = &t.Shares[i]
+			served = &t.Shares[i]
 		}
-		at := table.cover(m, own)
-		if table = append(table, mounted{at, own}); own != nil {
-			own.RealTarget = at
+		at := table.cover(m, served)
+		table = append(table, plannedMount{at, served})
+		if served != nil {
+			served.RealTarget = at
 		}
 	}
 	for _, masked := range t.Guest.Linux.MaskedPaths {
@@ -52,14 +53,14 @@ func (t *Translation) FindCovers(volumes []settings.VolumeMount) {
 			table.cover(specs.Mount{Destination: masked}, nil)
 		}
 	}
-	if t.rootInGuest { // The guest has the whole image on a disk.
+	if t.rootInGuest { // The guest can read the whole image from its disk.
 		t.Shares[0].Covers = nil
 	}
 }
 
-// cover notes a mount in each earlier share that has its place, since the guest can take away the mounts in between.
-// It returns that place.
-func (table mountTable) cover(m specs.Mount, own *share.Share) string {
+// cover records m in every earlier share that contains its mount point, because the guest can unmount the mounts in between.
+// served is m's share, or nil. It returns the mount point with symlinks resolved.
+func (table mountTable) cover(m specs.Mount, served *share.Share) string {
 	target := path.Join("/", m.Destination)
 	at, linked := table.resolve(target)
 	for _, under := range table {
@@ -72,14 +73,14 @@ func (table mountTable) cover(m specs.Mount, own *share.Share) string {
 			rest, inside = ".", true
 		}
 		if inside && !isCovered(s, rest) {
-			s.Covers = append(s.Covers, share.Cover{Path: rest, Target: target, Kind: kindOfCover(s, rest, m, own)})
+			s.Covers = append(s.Covers, share.Cover{Path: rest, Target: target, Kind: kindOfCover(s, rest, m, served)})
 		}
 	}
 	for _, link := range linked {
 		under := table.innermost(link.at)
 		rest, _ := relative(link.whole, under.at)
-		// An image's links are not the host's to replace.
-		if !under.share.Root && isBelow(link.whole, link.at) && (own == nil || !sameFile(table.onHost(at), own.Source)) {
+		// The host does not replace an image's symlinks.
+		if !under.share.Root && isBelow(link.whole, link.at) && (served == nil || !sameFile(table.onHost(at), served.Source)) {
 			under.share.Covers = append(under.share.Covers, share.Cover{Path: rest, Target: target, Kind: share.Linked})
 		}
 	}
@@ -92,10 +93,11 @@ func isCovered(s *share.Share, rest string) bool {
 	})
 }
 
-func kindOfCover(under *share.Share, rest string, m specs.Mount, own *share.Share) share.CoverKind {
+func kindOfCover(under *share.Share, rest string, m specs.Mount, served *share.Share) share.CoverKind {
 	covered := path.Join(under.Source, rest)
-	// The host can fill an empty place in a bind later. What a client copies into a container goes to the covering mount.
-	if own != nil && sameFile(covered, own.Source) || slices.Contains(m.Options, "tmpcopyup") || under.Root && isEmpty(covered) {
+	// An empty path is harmless only in the root: the host may fill it later in a bind mount, but files that a client copies into
+	// a container go to the covering mount.
+	if served != nil && sameFile(covered, served.Source) || slices.Contains(m.Options, "tmpcopyup") || under.Root && isEmpty(covered) {
 		return share.Harmless
 	}
 	return share.Hiding
@@ -107,7 +109,7 @@ func sameFile(a, b string) bool {
 	return os.SameFile(first, second) // It is false if either is missing.
 }
 
-// isEmpty also holds for a path that is missing.
+// isEmpty reports whether a file or directory is empty or missing.
 func isEmpty(name string) bool {
 	info, err := os.Lstat(name)
 	if err != nil || !info.IsDir() {
@@ -130,8 +132,8 @@ func relative(name, dir string) (string, bool) {
 	return strings.CutPrefix(name, strings.TrimSuffix(dir, "/")+"/")
 }
 
-// innermost returns the mount that a path without links is in.
-func (table mountTable) innermost(name string) mounted {
+// innermost returns the mount that contains a path without symlinks.
+func (table mountTable) innermost(name string) plannedMount {
 	for _, m := range slices.Backward(table) {
 		if isBelow(name, m.at) {
 			return m
@@ -150,23 +152,24 @@ func (table mountTable) onHost(name string) string {
 	return path.Join(m.share.Source, rest)
 }
 
-// followed is a link, and the whole path that was being resolved through it.
-type followed struct{ at, whole string }
+// followedLink is a symlink, and the whole path that was being resolved through it.
+type followedLink struct{ at, whole string }
 
 // resolve follows the links in a path as the container will find them.
-func (table mountTable) resolve(name string) (at string, links []followed) {
+func (table mountTable) resolve(name string) (at string, links []followedLink) {
 	at = "/"
 	for rest := name; rest != ""; {
 		var part string
 		part, rest, _ = strings.Cut(rest, "/")
 		next := path.Join(at, part)
 		target, err := os.Readlink(table.onHost(next))
-		// The source of a bind may be a link on the host, which the container does not see.
+		// The source of a bind mount may be a symlink on the host, which the container does not see.
 		if err != nil || table.innermost(next).at == next || len(links) == maxLinks {
 			at = next
 			continue
 		}
-		if links = append(links, followed{next, path.Join(next, rest)}); path.IsAbs(target) {
+		links = append(links, followedLink{next, path.Join(next, rest)})
+		if path.IsAbs(target) {
 			at = "/"
 		}
 		rest = target + "/" + rest
@@ -174,8 +177,8 @@ func (table mountTable) resolve(name string) (at string, links []followed) {
 	return at, links
 }
 
-// MountsInBinds lists the devices and tmpfs mounts inside the container's Binds. A clone loses its template's with the
-// template's binds.
+// MountsInBinds lists the devices and tmpfs mounts inside the container's Binds. A clone must mount them again, because they
+// disappear when the template's bind mounts are unmounted.
 func (t *Translation) MountsInBinds() (mounts []*wire.Bind) {
 	binds := t.Binds()
 	for _, m := range t.Guest.Mounts {

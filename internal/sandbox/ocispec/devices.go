@@ -18,13 +18,13 @@ var (
 		charDevice("/dev/null", 1, 3), charDevice("/dev/zero", 1, 5), charDevice("/dev/full", 1, 7),
 		charDevice("/dev/random", 1, 8), charDevice("/dev/urandom", 1, 9), charDevice("/dev/tty", 5, 0),
 	}
-	// kernelDevices are services of a kernel and not hardware, so the guest's own can stand in for the host's.
+	// kernelDevices are kernel services and not hardware, so the guest's devices can replace the host's.
 	kernelDevices = []specs.LinuxDevice{
 		charDevice("/dev/fuse", 10, 229), charDevice("/dev/net/tun", 10, 200), charDevice("/dev/kmsg", 1, 11),
 	}
 )
 
-// guestDevice returns the guest's path for a character device that it has too.
+// guestDevice returns the guest's path for a character device that exists in the guest too.
 func guestDevice(major, minor int64) (path string, ok bool) {
 	for _, d := range slices.Concat(basicDevices, kernelDevices) {
 		if d.Major == major && d.Minor == minor {

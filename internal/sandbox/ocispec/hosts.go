@@ -16,12 +16,12 @@ import (
 
 const maxHostsFile = 8 << 20
 
-// Hosts returns, in the format of /etc/hosts, the addresses that a container's creator has given names. found is false
-// if the container has no such list that is safe from guests. It must be called before the guest can reach the shares.
+// Hosts returns the host entries that the container's creator configured, in the format of /etc/hosts. found is false if there
+// are none that a guest cannot have changed. Call it before the guest can reach the shares.
 //
-// A guest can write its /etc/hosts, and that may outlast it. So the file counts only if its client writes it anew for each
-// start, as Docker and the kubelet do, or if it is read-only. nerdctl keeps what a guest has added, but also passes its
-// own entries in an annotation.
+// A guest can write its /etc/hosts, and the change may outlast the VM. So the file is trusted only if the client rewrites it for
+// each start, as Docker and the kubelet do, or if it is read-only. nerdctl keeps a guest's additions, but also passes its own
+// entries in an annotation.
 func (t *Translation) Hosts(annotations map[string]string) (text string, found bool, err error) {
 	inPod := PodOf(annotations).ID != ""
 	if !inPod {
@@ -49,7 +49,7 @@ func (t *Translation) Hosts(annotations map[string]string) (text string, found b
 
 func nerdctlHosts(annotations map[string]string) string {
 	var entries []string
-	_ = json.Unmarshal([]byte(annotations["nerdctl/extraHosts"]), &entries) // Other clients have none.
+	_ = json.Unmarshal([]byte(annotations["nerdctl/extraHosts"]), &entries) // Only nerdctl sets this annotation.
 	var text strings.Builder
 	for _, entry := range entries {
 		name, address, _ := strings.Cut(entry, ":")

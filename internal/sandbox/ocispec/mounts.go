@@ -30,7 +30,7 @@ func inBundle(bundle, path string) string {
 	return filepath.Join(bundle, path)
 }
 
-// addShare returns the guest's path for it.
+// addShare names and adds a share, and returns its path in the guest.
 func (t *Translation) addShare(s share.Share) string {
 	s.Name, s.Container = fmt.Sprintf("%s-%d", t.id, len(t.Shares)), t.id
 	t.Shares = append(t.Shares, s)
@@ -39,7 +39,7 @@ func (t *Translation) addShare(s share.Share) string {
 
 func guestPath(s share.Share) string { return wire.SharesDir + "/" + s.Name }
 
-// Redirect mounts another path of the guest, or a part of that, in place of a share.
+// Redirect mounts the guest's path source, or a subpath of source, in place of a share.
 func (t *Translation) Redirect(s share.Share, source, subpath string) {
 	if subpath != "" {
 		part := &wire.Subpath{Volume: source, Path: subpath, Source: filepath.Join(wire.BundlesDir, t.id, s.Name)}
@@ -77,8 +77,8 @@ func (t *Translation) addMounts(bundle string, spec *specs.Spec) error {
 	return nil
 }
 
-// bindWritableSubmounts follows a mount that was just added. Kubernetes promises that a read-only volume leaves the
-// mounts below it as they are, unless the pod asks otherwise. Elsewhere, read-only covers them.
+// bindWritableSubmounts shares the writable host mounts below m, which must be the mount added last. Kubernetes promises that a
+// read-only volume leaves its submounts writable, unless the pod asks otherwise. Outside Kubernetes they become read-only.
 func (t *Translation) bindWritableSubmounts(m specs.Mount) error {
 	s := t.Shares[len(t.Shares)-1]
 	if t.peers == nil || m.Source != guestPath(s) || !s.ReadOnly || !s.Recursive || slices.Contains(m.Options, "rro") {
@@ -103,7 +103,7 @@ func (t *Translation) bindWritableSubmounts(m specs.Mount) error {
 	return err
 }
 
-// isWritableStorage leaves out a mount that is hidden, and those through which a write would reach the host's kernel.
+// isWritableStorage is false for a mount that another mount hides, and for filesystems whose writes control the host's kernel.
 func isWritableStorage(m *mountinfo.Info) bool {
 	if !strings.HasPrefix(m.Options, "rw") || slices.Contains([]string{"devtmpfs", "efivarfs", "hugetlbfs"}, m.FSType) ||
 		!share.IsTopOfMount(unix.AT_FDCWD, m.Mountpoint, m.ID) {
@@ -114,7 +114,7 @@ func isWritableStorage(m *mountinfo.Info) bool {
 	return err == nil && info.IsDir() && unix.Statfs(m.Mountpoint, &disk) == nil && disk.Blocks > 0
 }
 
-// BindReadOnly adds a bind mount of our own, over all others.
+// BindReadOnly adds a read-only bind mount that agentvm provides, on top of all other mounts.
 func (t *Translation) BindReadOnly(source, target string) {
 	t.Guest.Mounts = append(t.Guest.Mounts, specs.Mount{
 		Destination: target, Type: "bind", Options: []string{"bind", "ro"},
@@ -155,7 +155,8 @@ func (t *Translation) bind(bundle string, m specs.Mount) (specs.Mount, error) {
 		}}, nil
 	}
 	s := share.Share{Source: source, Target: filepath.Join("/", m.Destination), Recursive: slices.Contains(m.Options, "rbind")}
-	if s.Owners, m = t.takeOwners(m); s.Owners != nil && (len(s.Owners.UIDs) == 0 || len(s.Owners.GIDs) == 0) {
+	s.Owners, m = t.takeOwners(m)
+	if s.Owners != nil && (len(s.Owners.UIDs) == 0 || len(s.Owners.GIDs) == 0) {
 		return m, fmt.Errorf("the mount at %s is ID-mapped, and has no mappings", m.Destination)
 	}
 	for _, option := range m.Options {
@@ -178,7 +179,8 @@ func (t *Translation) takeOwners(m specs.Mount) (*share.Owners, specs.Mount) {
 	count, recursive := len(m.Options), slices.Contains(m.Options, "ridmap")
 	m.Options = slices.DeleteFunc(m.Options, func(option string) bool { return option == "idmap" || option == "ridmap" })
 	owners := &share.Owners{UIDs: m.UIDMappings, GIDs: m.GIDMappings, Recursive: recursive}
-	switch m.UIDMappings, m.GIDMappings = nil, nil; {
+	m.UIDMappings, m.GIDMappings = nil, nil
+	switch {
 	case len(owners.UIDs)+len(owners.GIDs) > 0:
 		return owners, m
 	case len(m.Options) < count:
@@ -187,8 +189,8 @@ func (t *Translation) takeOwners(m specs.Mount) (*share.Owners, specs.Mount) {
 	return nil, m
 }
 
-// MakeMountPoints creates, in a root that the guest will be unable to write to, what its runtime would have created.
-// The root must be mounted. Whatever cannot be made is left for that runtime to report.
+// MakeMountPoints creates the mount points in a read-only root, where the guest's OCI runtime cannot. The root must be mounted. A
+// mount point that cannot be created is left for that runtime to report.
 func (t *Translation) MakeMountPoints() error {
 	if !t.Shares[0].ReadOnly {
 		return nil
@@ -196,7 +198,7 @@ func (t *Translation) MakeMountPoints() error {
 	return t.RestoreMountPoints()
 }
 
-// RestoreMountPoints is the same for any shared root. A guest that has the mounts already would drop one whose place is gone.
+// RestoreMountPoints creates the mount points in any shared root. A restored guest would drop a mount whose mount point is gone.
 func (t *Translation) RestoreMountPoints() error {
 	if t.rootInGuest {
 		return nil

@@ -1,4 +1,4 @@
-// Package ocispec turns a container's OCI spec into the guest's, and refuses what a VM cannot give.
+// Package ocispec translates a container's OCI spec into a spec for the guest, and refuses what a VM cannot provide.
 package ocispec
 
 import (
@@ -24,10 +24,10 @@ type Translation struct {
 	Guest *specs.Spec
 	// Shares are the root, and then the bind mounts.
 	Shares []share.Share
-	// Netns is the host's network namespace to use, or empty for a new one.
+	// Netns is the path of the host network namespace to join, or empty to create a namespace.
 	Netns string
-	// OwnNetwork is true if the guest's spec makes a network namespace. One has to belong to a container's user namespace
-	// for its capabilities to count there.
+	// OwnNetwork is true if the guest's spec creates a network namespace. A container in a user namespace needs that, because its
+	// capabilities apply only to a network namespace that the user namespace owns.
 	OwnNetwork bool
 	// Subpaths are the sources that the guest must prepare.
 	Subpaths []*wire.Subpath
@@ -57,7 +57,7 @@ func Load(bundle string) (*specs.Spec, error) {
 	return &spec, nil
 }
 
-// Translate leaves spec as it is, and only reads the host. peers is nil unless the container joins a pod.
+// Translate builds the guest's spec. It changes neither spec nor the host. peers is nil unless the container joins a pod.
 func Translate(id, bundle string, spec *specs.Spec, peers Peers) (*Translation, error) {
 	if err := settings.CheckAnnotations(spec.Annotations); err != nil {
 		return nil, err
@@ -105,7 +105,7 @@ func Translate(id, bundle string, spec *specs.Spec, peers Peers) (*Translation, 
 	return t, t.addMounts(bundle, spec)
 }
 
-// Process returns a copy without what belongs to the host's security modules and CPUs.
+// Process returns a copy of a process's spec without the host's security labels and CPU affinity.
 func Process(host *specs.Process) *specs.Process {
 	guest := *host
 	guest.ApparmorProfile, guest.SelinuxLabel, guest.ExecCPUAffinity = "", "", nil
@@ -138,20 +138,21 @@ func (t *Translation) addNamespaces(host []specs.LinuxNamespace) error {
 	case !has(specs.IPCNamespace):
 		return errors.New("the host IPC namespace is not available in a VM, which has its own kernel")
 	case !has(specs.UTSNamespace) || t.Guest.Hostname == "" && slices.Contains(host, specs.LinuxNamespace{Type: specs.UTSNamespace}):
-		t.Guest.Hostname, _ = os.Hostname() // It would inherit this under runc. Linux always has one.
+		t.Guest.Hostname, _ = os.Hostname() // Under runc the container inherits the hostname. The call cannot fail on Linux.
 	}
 	// A cgroup namespace makes the container find its own limits at /sys/fs/cgroup, as it would on a cgroup v1 host.
 	guest := []specs.LinuxNamespace{{Type: specs.MountNamespace}, {Type: specs.UTSNamespace}, {Type: specs.CgroupNamespace}}
 	for _, ns := range host {
-		switch path, isPeers := t.peerNamespace(ns.Path); {
-		case isPeers:
+		switch path, inPeer := t.peerNamespace(ns.Path); {
+		case inPeer:
 			ns.Path = path
 		case ns.Type == specs.NetworkNamespace && !processNamespace.MatchString(ns.Path):
-			if t.Netns, ns.Path = ns.Path, wire.NetnsPath; has(specs.UserNamespace) {
+			t.Netns, ns.Path = ns.Path, wire.NetnsPath
+			if has(specs.UserNamespace) {
 				t.OwnNetwork, ns.Path = true, ""
 			}
 		case ns.Type == specs.UserNamespace && len(t.Guest.Linux.UIDMappings) > 0 && !processNamespace.MatchString(ns.Path):
-			ns.Path = "" // containerd has made a pod's on the host. The guest makes one with the same mappings.
+			ns.Path = "" // The pod's user namespace is on the host, so the guest creates another with the same mappings.
 		case ns.Path != "":
 			return fmt.Errorf("cannot join the %s namespace %s: a VM has its own kernel, and shares no namespace with the host or another container", ns.Type, ns.Path)
 		}

@@ -15,11 +15,11 @@ import (
 
 const criPrefix = "io.kubernetes.cri."
 
-// Pod is a container's place in Kubernetes. Outside it, all is empty.
+// Pod identifies a container's Kubernetes pod. It is the zero value outside Kubernetes.
 type Pod struct {
-	// ID is that of the pod's pause container, which founds its VM.
+	// ID is the ID of the pod's pause container, for which the VM is started.
 	ID, Name, Namespace string
-	// Joins is true for each of the others, and Container is its name in the pod.
+	// Joins is true for every container but the pause container. Container is the container's name in the pod.
 	Joins     bool
 	Container string
 }
@@ -32,7 +32,7 @@ func PodOf(annotations map[string]string) Pod {
 	}
 }
 
-// PodOfBundle takes a spec that cannot be read for one of no pod. Create reports that.
+// PodOfBundle returns the pod of a bundle's container. An unreadable spec gives the zero Pod, and Create reports the error.
 func PodOfBundle(bundle string) Pod {
 	var spec struct{ Annotations map[string]string }
 	if content, err := os.ReadFile(filepath.Join(bundle, "config.json")); err == nil {
@@ -41,8 +41,8 @@ func PodOfBundle(bundle string) Pod {
 	return PodOf(spec.Annotations)
 }
 
-// PodLimits returns the sums over a pod's containers, which come with its pause container. The quota is not applied
-// again, because the pod's own cgroup has it.
+// PodLimits returns the summed limits of a pod's containers, from the pause container's annotations. The CPU quota is left out,
+// because the pod's cgroup already enforces it.
 func PodLimits(annotations map[string]string) resources.Limits {
 	number := func(name string) int64 {
 		n, _ := strconv.ParseInt(annotations[criPrefix+"sandbox-"+name], 10, 64) // Zero means no limit.
@@ -65,19 +65,19 @@ func Name(id string, spec *specs.Spec) string {
 			return name
 		}
 	}
-	// Docker's is only in its own record, which lies beside the files that it binds.
+	// Docker stores the name only in its container record, next to the files that it bind-mounts.
 	for _, m := range spec.Mounts {
 		if IsDockers(m.Source, id) {
 			var record struct{ Name string }
 			content, _ := os.ReadFile(filepath.Join(filepath.Dir(m.Source), "config.v2.json"))
-			_ = json.Unmarshal(content, &record) // Without a name, the ID serves.
+			_ = json.Unmarshal(content, &record) // Without a name, callers show the ID.
 			return strings.TrimPrefix(record.Name, "/")
 		}
 	}
 	return ""
 }
 
-// UsageLabels returns what a client wants in a container's usage records. A pod's author may not say whose bill it is.
+// UsageLabels returns the labels for a container's usage records. Pods get none, so a pod's author cannot choose who is billed.
 func UsageLabels(annotations map[string]string) (labels map[string]string) {
 	for key, value := range annotations {
 		if name, ok := strings.CutPrefix(key, usage.LabelPrefix); ok && PodOf(annotations).ID == "" {

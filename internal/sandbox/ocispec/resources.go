@@ -14,7 +14,7 @@ import (
 
 const defaultCPUPeriod = 100_000
 
-// Resources returns the limits that the guest applies. It has no swap or huge pages, and the host limits its disks.
+// Resources returns the limits that the guest applies. The guest has no swap or huge pages, and the host limits disk I/O.
 func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 	guest := &specs.LinuxResources{}
 	if host == nil {
@@ -34,7 +34,7 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 			if err != nil {
 				return nil, err
 			}
-			// The host pins the VMM to those CPUs. The guest numbers its own from zero.
+			// The host pins the VMM to the listed CPUs. The guest numbers its vCPUs from zero.
 			guest.CPU.Cpus = fmt.Sprintf("0-%d", min(count, cmp.Or(quotaCPUs(withUnifiedQuota(host)), count), settings.MaxVCPUs)-1)
 		}
 	}
@@ -53,7 +53,7 @@ func Resources(host *specs.LinuxResources) (*specs.LinuxResources, error) {
 	return guest, nil
 }
 
-// Complete returns what Resources did with "no limit" spelled out, so that an update also lifts the limits of before.
+// Complete spells out "no limit" in a result of Resources, so that an update also lifts earlier limits.
 func Complete(guest *specs.LinuxResources) *specs.LinuxResources {
 	r, none := *guest, new(int64(-1))
 	memory, cpu, pids := *cmp.Or(r.Memory, &specs.LinuxMemory{}), *cmp.Or(r.CPU, &specs.LinuxCPU{}), *cmp.Or(r.Pids, &specs.LinuxPids{})
@@ -73,8 +73,8 @@ func WithoutCPUSet(host *specs.LinuxResources) *specs.LinuxResources {
 	return &copied
 }
 
-// Limits returns what sizes the VM and its cgroup on the host. What r leaves unset stays as in before.
-// Resources has checked r.
+// Limits returns the limits that size the VM and its host cgroup. A limit that r leaves unset keeps its value from before. r must
+// have passed Resources.
 func Limits(r *specs.LinuxResources, before resources.Limits) resources.Limits {
 	l := before
 	if r == nil {
@@ -96,7 +96,7 @@ func Limits(r *specs.LinuxResources, before resources.Limits) resources.Limits {
 	return l
 }
 
-// unifiedLimit reads a limit as cgroup v2 writes it. None is -1.
+// unifiedLimit parses a cgroup v2 limit, and returns -1 for "max".
 func unifiedLimit(text string) (limit int64, set bool) {
 	if text == "max" {
 		return -1, true
@@ -120,7 +120,7 @@ func withUnifiedQuota(r *specs.LinuxResources) *specs.LinuxCPU {
 	return &cpu
 }
 
-// quotaCPUs is how many CPUs a quota can keep busy, or 0 without one.
+// quotaCPUs is how many CPUs a quota can keep busy, or 0 if there is no quota.
 func quotaCPUs(c *specs.LinuxCPU) int {
 	if c.Quota == nil || *c.Quota <= 0 {
 		return 0

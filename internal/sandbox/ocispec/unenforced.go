@@ -8,10 +8,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
-// defaultAppArmorProfiles are those that clients apply unasked. They shield the host's kernel, as the VM does.
+// defaultAppArmorProfiles are the profiles that clients apply by default. They protect the host's kernel, as the VM does.
 var defaultAppArmorProfiles = []string{"", "unconfined", "docker-default", "nerdctl-default", "cri-containerd.apparmor.d", "default"}
 
-// checkAppArmor refuses a profile of the user's own, whose rules would silently not hold.
+// checkAppArmor refuses a custom profile, because nothing would enforce its rules.
 func checkAppArmor(profile string) error {
 	if slices.Contains(defaultAppArmorProfiles, profile) {
 		return nil
@@ -19,8 +19,8 @@ func checkAppArmor(profile string) error {
 	return fmt.Errorf("the AppArmor profile %q cannot be applied in a VM, which has its own kernel: remove it, and restrict the container with a policy", profile)
 }
 
-// checkResources refuses the settings that neither the guest nor the host would apply. Limits on swap and RDMA hold
-// without that, since the guest has neither. kubelet gives every container a limit of zero huge pages.
+// checkResources refuses the settings that neither the guest nor the host would apply. Limits on swap and RDMA are always met,
+// because the guest has neither. A limit of zero huge pages is accepted, because kubelet sets it on every container.
 func checkResources(r *specs.LinuxResources) error {
 	switch {
 	case slices.ContainsFunc(r.HugepageLimits, func(l specs.LinuxHugepageLimit) bool { return l.Limit > 0 }):

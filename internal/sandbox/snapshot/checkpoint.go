@@ -17,13 +17,13 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// CheckpointFile is all of a checkpoint: its manifest on one line, and then each part, packed. One file is replaced in one
-// step, and has no holes for containerd's archive to spell out.
+// CheckpointFile holds a whole checkpoint: the manifest on one line, and then each part, packed. A single file can be replaced
+// atomically, and packing removes the holes that containerd's archive would fill with zeros.
 const CheckpointFile = "agentvm.checkpoint"
 
 const maxManifest = 1 << 20
 
-// WriteCheckpoint leaves the directory as it was if it fails.
+// WriteCheckpoint stores the manifest and its parts in dir. If it fails, an earlier checkpoint there is unchanged.
 func WriteCheckpoint(ctx context.Context, dir string, m *Manifest) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
@@ -36,7 +36,8 @@ func WriteCheckpoint(ctx context.Context, dir string, m *Manifest) error {
 	}()
 	err := atomicfile.Write(filepath.Join(dir, CheckpointFile), from, 0o600)
 	from.CloseWithError(err)
-	if <-packed; err != nil {
+	<-packed
+	if err != nil {
 		return err
 	}
 	return stored.Sync(dir)
@@ -54,7 +55,8 @@ func pack(ctx context.Context, to io.Writer, m *Manifest) error {
 		}
 		stop := context.AfterFunc(ctx, func() { _ = f.Close() })
 		err = errors.Join(sparse.Pack(buffered, f), f.Close())
-		if stop(); err != nil {
+		stop()
+		if err != nil {
 			return err
 		}
 	}
@@ -78,7 +80,7 @@ func OpenCheckpoint(dir string) (*Saved, error) {
 		}
 		return errors.Join(sparse.Unpack(part, from), part.Chmod(modeOf(p)), part.Close())
 	}}
-	line, _ := from.ReadSlice('\n') // A part of one is not JSON.
+	line, _ := from.ReadSlice('\n') // A truncated line fails to parse.
 	if err := s.read(line); err != nil {
 		s.Close()
 		return nil, fmt.Errorf("the checkpoint cannot be read: %w", err)

@@ -1,5 +1,5 @@
-// Package snapshot stores running workloads for another sandbox to go on with: as named templates, as checkpoints,
-// and as the memory of a suspended sandbox that must outlast its shim.
+// Package snapshot stores running workloads so that another sandbox can restore them: as named templates, as checkpoints, and as
+// the memory of a suspended sandbox that must outlast its shim.
 package snapshot
 
 import (
@@ -20,13 +20,13 @@ import (
 
 const formatVersion = 1
 
-// SharesFile is the part that has the file server's state. Only a checkpoint has it.
+// SharesFile is the part that holds the file server's state. Only a checkpoint contains it.
 const SharesFile = "shares"
 
 // Manifest describes a saved workload.
 type Manifest struct {
 	Version int `json:"version"`
-	// Protocol is the wire.Version of the agent in it.
+	// Protocol is the wire.Version of the saved guest's agent.
 	Protocol int       `json:"agent_protocol"`
 	Created  time.Time `json:"created"`
 	// Source names the container that was saved, and Container is its ID in the guest.
@@ -40,27 +40,27 @@ type Manifest struct {
 
 	// Image is the digest of a block root's image.
 	Image string `json:"image,omitempty"`
-	// Own has the slots of the layers that lie over that image, from the top.
+	// Own lists the disk slots of the container's layers above the image, topmost first.
 	Own      []int `json:"own_layers,omitempty"`
 	Terminal bool  `json:"terminal"`
 	// Resources are the limits in the guest, as in an OCI spec.
 	Resources json.RawMessage `json:"resources"`
-	// Binds are the container's paths of what it has mounted from outside, parents first.
+	// Binds are the container's mount points for shares and volumes, parents first.
 	Binds   []string         `json:"binds"`
 	Lineage enforcer.Lineage `json:"lineage"`
 
 	Parts []Part `json:"parts"`
 }
 
-// Part is one of the files.
+// Part is one file of a saved workload.
 type Part struct {
 	Name string `json:"name"`
 	Size int64  `json:"size"`
-	// path is where it is while it is being saved.
+	// path is the source file. It is set only while the workload is being saved.
 	path string
 }
 
-// CPU is what a guest has found out about the processor.
+// CPU describes the processor that the guest detected at boot.
 type CPU struct {
 	Model    string   `json:"model"`
 	Features []string `json:"features"`
@@ -77,8 +77,8 @@ func thisCPU() CPU {
 	return CPU{strings.Join(model, ", "), strings.Fields(info["flags"] + " " + info["Features"])}
 }
 
-// Describe completes a manifest, for a snapshot that a driver has made on this node. The files must stay as they are until
-// they have been stored.
+// Describe fills in the manifest for a snapshot that a driver has taken on this node. The files must not change until they are
+// stored.
 func (m *Manifest) Describe(driver driver.Info, snapshot string, disks driver.Disks) error {
 	m.Version, m.Protocol, m.Created = formatVersion, wire.Version, time.Now().UTC()
 	m.VMM, m.Emulated, m.CPU = driver.Name, driver.Emulated, thisCPU()
@@ -94,7 +94,7 @@ func (m *Manifest) Describe(driver driver.Info, snapshot string, disks driver.Di
 	return err
 }
 
-// Add makes a file a part.
+// Add records the file at path as a part.
 func (m *Manifest) Add(name, path string) error {
 	info, err := os.Stat(path)
 	if err == nil {
@@ -103,7 +103,7 @@ func (m *Manifest) Add(name, path string) error {
 	return err
 }
 
-// slot is that of a part that is a disk.
+// slot returns the part's disk slot, if the part is a disk.
 func (p Part) slot() (slot int, isDisk bool) {
 	for slot := range wire.Slots {
 		if p.Name == wire.SlotName(slot) {
@@ -113,8 +113,8 @@ func (p Part) slot() (slot int, isDisk bool) {
 	return 0, false
 }
 
-// changes reports whether a guest writes to the part, which therefore cannot be shared.
-func (p Part) changes() bool {
+// writable reports whether a guest writes to the part, which therefore cannot be shared.
+func (p Part) writable() bool {
 	slot, isDisk := p.slot()
 	return isDisk && wire.IsWritableSlot(slot)
 }
@@ -126,7 +126,7 @@ func (m *Manifest) read(content []byte) error {
 	return m.check()
 }
 
-// check refuses what no release has written.
+// check refuses a manifest whose parts cannot make a VM.
 func (m *Manifest) check() error {
 	sizes, writable := map[string]int64{}, 0
 	for _, p := range m.Parts {
@@ -135,7 +135,8 @@ func (m *Manifest) check() error {
 		if repeated || !isDisk && !slices.Contains([]string{driver.StateFile, driver.MemoryFile, driver.ProgramFile, SharesFile}, p.Name) {
 			return fmt.Errorf("it is damaged: it has a part %q", p.Name)
 		}
-		if sizes[p.Name] = p.Size; p.changes() {
+		sizes[p.Name] = p.Size
+		if p.writable() {
 			writable++
 		}
 	}
@@ -145,7 +146,7 @@ func (m *Manifest) check() error {
 	return nil
 }
 
-// RunsUnder says why this node cannot go on with the workload, if it cannot.
+// RunsUnder returns an error if this node and driver cannot restore the workload.
 func (m *Manifest) RunsUnder(driver driver.Info) error {
 	describe := func(name string, emulated bool) string {
 		if emulated {

@@ -26,14 +26,14 @@ const (
 	overrideFile            = "policy"
 )
 
-// ErrInUse is the refusal to suspend a sandbox while a caller waits for it.
+// ErrInUse refuses to suspend a sandbox while a request is using it.
 var ErrInUse = control.ErrInUse.WithMessage("a command, a run of code, a transfer or a request to a port is under way: wait for it or end it, and then suspend")
 
-// Persistent is the directory in which a sandbox of the API keeps what must outlast its shim and a reboot. The API makes
-// and removes it. The shim of a container that has one stores the memory there at each suspend, and resumes from that.
+// Persistent is the directory in which an API sandbox keeps the state that must outlast its shim and a reboot. The API creates
+// and removes it. If it exists, the shim stores the VM's memory there at each suspend, and resumes from there.
 //
-// Memory that is resumed over a newer disk corrupts the filesystem. So it is withdrawn, durably, before any VM gets the
-// disk. It also has the disk's size and time, which catches a writer that knows nothing of this directory.
+// Resuming memory over a newer disk corrupts the filesystem. So the memory is withdrawn, durably, before any VM gets the disk.
+// The disk's size and modification time are stored too, which detects a writer that ignores this directory.
 type Persistent struct{ Dir string }
 
 // PersistentRoot contains the directories of all such sandboxes, each named ID@NAMESPACE.
@@ -48,7 +48,7 @@ func (p Persistent) path(names ...string) string {
 	return filepath.Join(append([]string{p.Dir}, names...)...)
 }
 
-// exists counts a path that cannot be examined, so that a failing disk causes an error and not a start without memory.
+// exists is also true for a path that cannot be examined, so that a failing disk causes an error and not a start without memory.
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return !errors.Is(err, fs.ErrNotExist)
@@ -61,7 +61,7 @@ func (p Persistent) Exists() bool { return exists(p.Dir) }
 func (p Persistent) HasMemory() bool { return exists(p.path(memoryDir)) }
 
 // PolicyOverride is the name that `agentvm policy set` was last given, or empty. A guest can end its own VM, so the operator's
-// choice must apply to the next one too.
+// choice must apply to the next VM too.
 func (p Persistent) PolicyOverride() (string, error) {
 	name, err := os.ReadFile(p.path(overrideFile))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -70,7 +70,7 @@ func (p Persistent) PolicyOverride() (string, error) {
 	return string(name), err
 }
 
-// KeepPolicyOverride does nothing for an empty name, or a container that has no such directory.
+// KeepPolicyOverride stores the name for PolicyOverride. It does nothing if the name is empty or the directory does not exist.
 func (p Persistent) KeepPolicyOverride(name string) error {
 	if name == "" || !p.Exists() {
 		return nil
@@ -112,7 +112,7 @@ func (stamp diskStamp) matches(disk string) bool {
 // StoreMemory makes a suspended VM durable. The writable disk stays where it is. scratch is a free name on the state
 // directory's filesystem.
 func (p Persistent) StoreMemory(ctx context.Context, scratch string, m *Manifest, disk string) error {
-	defer os.RemoveAll(scratch) //nolint:errcheck // It goes with the sandbox.
+	defer os.RemoveAll(scratch) //nolint:errcheck // Leftovers are removed with the sandbox.
 	if err := errors.Join(stored.Sync(disk), stored.Sync(filepath.Dir(disk))); err != nil {
 		return err
 	}
@@ -143,10 +143,10 @@ func (p Persistent) OpenMemory(disk string) (*Saved, error) {
 	return openDir(p.path(memoryDir), title, false)
 }
 
-// Withdrawal is memory that no start will find. The methods of a nil one do nothing.
+// Withdrawal is saved memory that has been moved aside, so that no start resumes it. Its methods do nothing on nil.
 type Withdrawal struct{ from Persistent }
 
-// WithdrawMemory comes before a VM gets the disk. It returns nil if there is no memory.
+// WithdrawMemory must be called before a VM gets the disk. It returns nil if there is no saved memory.
 func (p Persistent) WithdrawMemory() (*Withdrawal, error) {
 	if !p.HasMemory() {
 		return nil, nil
@@ -164,7 +164,7 @@ func (p Persistent) WithdrawMemory() (*Withdrawal, error) {
 	return w, nil
 }
 
-// Undo follows a failed start, once its VMM has exited. It puts the memory back, unless the disk has been written to.
+// Undo puts the memory back after a failed start, unless the disk has been written to. The VMM must have exited.
 func (w *Withdrawal) Undo() error {
 	if w == nil {
 		return nil
@@ -187,14 +187,14 @@ func (w *Withdrawal) Commit() error {
 	return os.RemoveAll(w.from.path(withdrawnDir))
 }
 
-// Use keeps requests to suspend from succeeding until done is called. It waits for a suspend that is under way.
+// Use makes requests to suspend fail until done is called. It first waits for a suspend that is under way.
 func (p Persistent) Use() (done func(), err error) { return filelock.Existing(p.Dir, filelock.Shared) }
 
-// ExcludeUse holds off Use until done is called. It fails with ErrInUse if the present users outlast its patience.
-func (p Persistent) ExcludeUse(patience time.Duration) (done func(), err error) {
+// ExcludeUse blocks Use until done is called. It fails with ErrInUse if the sandbox is still in use after timeout.
+func (p Persistent) ExcludeUse(timeout time.Duration) (done func(), err error) {
 	const pause = 10 * time.Millisecond
-	for ; ; patience -= pause {
-		if done, err := p.Use(); err == nil { // This waits out another suspend, which is no use.
+	for ; ; timeout -= pause {
+		if done, err := p.Use(); err == nil { // Wait for another suspend, which must not count as a use.
 			done()
 		}
 		switch done, err := filelock.Existing(p.Dir, filelock.IfFree); {
@@ -202,7 +202,7 @@ func (p Persistent) ExcludeUse(patience time.Duration) (done func(), err error) 
 			return func() {}, nil
 		case !errors.Is(err, unix.EWOULDBLOCK):
 			return done, err
-		case patience <= 0:
+		case timeout <= 0:
 			return nil, ErrInUse
 		}
 		time.Sleep(pause)

@@ -11,8 +11,8 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Saved is a template or checkpoint that is open. It stays whole if its name is removed or given to another meanwhile, or
-// else Place fails.
+// Saved is an open template or checkpoint. If its name is removed or replaced meanwhile, Place either uses the original parts or
+// fails.
 type Saved struct {
 	Manifest
 	Purpose wire.Purpose
@@ -24,15 +24,15 @@ type Saved struct {
 	fetch func(ctx context.Context, p Part, to string) error
 }
 
-// Place puts the parts in a new directory, which is then a snapshot to restore, apart from the writable disk. That goes
-// to the path disk, as a copy of its own.
+// Place puts the parts in the new directory dir, from which a driver can restore. The writable disk is copied to the path disk
+// instead.
 func (s *Saved) Place(ctx context.Context, dir, disk string) (disks driver.Disks, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return disks, err
 	}
 	for _, p := range s.Parts {
 		to := filepath.Join(dir, p.Name)
-		if p.changes() {
+		if p.writable() {
 			to = disk
 		}
 		if err := s.fetch(ctx, p, to); err != nil {
@@ -48,20 +48,20 @@ func (s *Saved) Place(ctx context.Context, dir, disk string) (disks driver.Disks
 	return disks, nil
 }
 
-// DiskSize is that of the writable disk, or 0.
+// DiskSize returns the size of the writable disk, or 0 if there is none.
 func (s *Saved) DiskSize() int64 {
-	if i := slices.IndexFunc(s.Parts, Part.changes); i >= 0 {
+	if i := slices.IndexFunc(s.Parts, Part.writable); i >= 0 {
 		return s.Parts[i].Size
 	}
 	return 0
 }
 
-// Close can be repeated.
+// Close releases the source file. It can be repeated.
 func (s *Saved) Close() { _ = s.source.Close() }
 
-// modeOf lets a VMM read a part through a link or a mount. The directories that hold parts are root's alone.
+// modeOf lets a VMM read a part through a link or a mount. The directories that hold parts are accessible only to root.
 func modeOf(p Part) os.FileMode {
-	if p.changes() {
+	if p.writable() {
 		return 0o600
 	}
 	return 0o444

@@ -18,18 +18,18 @@ import (
 
 const manifestFile = "manifest.json"
 
-// Templates are the workloads that users have saved by name. A clone has hard links to what it shares with one, so the
-// filesystem counts the references.
+// Templates are the workloads that users have saved by name. A clone hard-links the parts that it shares with its template, so
+// the filesystem counts the references.
 type Templates struct{ Dir string }
 
-// TemplatesOf returns the node's.
+// TemplatesOf returns the node's templates.
 func TemplatesOf(node settings.Node) Templates {
 	return Templates{filepath.Join(node.StateDir, "saved")}
 }
 
-// share links to a part that nothing changes, and copies any other.
-func share(ctx context.Context, p Part, to, from string) error {
-	if info, err := os.Stat(from); err == nil && !p.changes() && info.Mode()&0o022 == 0 && os.Link(from, to) == nil {
+// linkOrCopy hard-links a read-only part if it can, and otherwise copies the part.
+func linkOrCopy(ctx context.Context, p Part, to, from string) error {
+	if info, err := os.Stat(from); err == nil && !p.writable() && info.Mode()&0o022 == 0 && os.Link(from, to) == nil {
 		return nil
 	}
 	return sparse.CopyFile(ctx, to, from, modeOf(p))
@@ -51,10 +51,10 @@ func gather(ctx context.Context, scratch string, m *Manifest, withDisk bool) (er
 		return err
 	}
 	for _, p := range m.Parts {
-		if p.changes() && !withDisk {
+		if p.writable() && !withDisk {
 			continue
 		}
-		if err := share(ctx, p, filepath.Join(scratch, p.Name), p.path); err != nil {
+		if err := linkOrCopy(ctx, p, filepath.Join(scratch, p.Name), p.path); err != nil {
 			return err
 		}
 	}
@@ -73,7 +73,7 @@ func (t Templates) CheckFree(ref stored.Ref) error {
 	return nil
 }
 
-// Publish gives what Gather has made its name, once it is all on the disk.
+// Publish syncs the directory that Gather has filled, and gives it the template's name.
 func (t Templates) Publish(scratch string, ref stored.Ref, replace bool) error {
 	_ = stored.Collect(t.Dir) // It is tried again at the next save.
 	err := stored.Publish(scratch, ref.Dir(t.Dir), replace)
@@ -114,10 +114,10 @@ func openDir(path, title string, withDisk bool) (*Saved, error) {
 	inDir := func(name string) string { return fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), name) }
 	s := &Saved{Purpose: wire.Purpose_TEMPLATE, Title: title, source: dir}
 	s.fetch = func(ctx context.Context, p Part, to string) error {
-		if p.changes() && !withDisk {
+		if p.writable() && !withDisk {
 			return nil
 		}
-		return share(ctx, p, to, inDir(p.Name))
+		return linkOrCopy(ctx, p, to, inDir(p.Name))
 	}
 	content, err := os.ReadFile(inDir(manifestFile))
 	if err == nil {
@@ -143,12 +143,13 @@ type Template struct {
 	Created   time.Time `json:"created"`
 }
 
-// List returns the templates. One that cannot be read is an error beside the others.
+// List returns the readable templates, together with an error for each unreadable template.
 func (t Templates) List() (all []Template, err error) {
 	refs, err := stored.List(t.Dir)
 	for _, ref := range refs {
 		s, openErr := t.Open(ref)
-		if err = errors.Join(err, openErr); openErr != nil {
+		if openErr != nil {
+			err = errors.Join(err, openErr)
 			continue
 		}
 		s.Close()
@@ -164,7 +165,7 @@ func (t Templates) List() (all []Template, err error) {
 	return all, err
 }
 
-// Remove deletes a template, even a damaged one. Its clones go on.
+// Remove deletes a template, even if it is damaged. Its clones keep running.
 func (t Templates) Remove(ref stored.Ref) error {
 	if err := ref.Check(); err != nil {
 		return err

@@ -15,15 +15,15 @@ import (
 // maxStall is how long an exit waits for a client that has stopped reading the end of the output.
 const maxStall = 30 * time.Second
 
-// output copies a stream to the client, and knows how far it has got. Its methods accept a nil receiver.
+// output copies a stream to the client, and counts the bytes copied. The methods that IO calls on any output accept nil.
 type output struct {
 	to *os.File
-	// hold is a reader of our own on a FIFO, which keeps the output for a client that attaches later.
+	// hold is this process's reader on a FIFO. It keeps the output buffered for a client that attaches later.
 	hold *os.File
-	// writing is held through each write, and holding through each use of hold.
-	writing, holding sync.Mutex
+	// writeMu is held during each write, and holdMu guards hold.
+	writeMu, holdMu sync.Mutex
 
-	mu           sync.Mutex
+	mu           sync.Mutex // guards the fields below
 	changed      sync.Cond
 	copying      bool
 	copied       uint64
@@ -71,16 +71,16 @@ func (o *output) start(from io.Reader) {
 	}()
 }
 
-// Write drops what the client can no longer take, such as a logger that has died, so that the process goes on.
+// Write discards what the client can no longer accept, as when a logger has died, so that the process does not block.
 func (o *output) Write(p []byte) (int, error) {
-	o.writing.Lock()
+	o.writeMu.Lock()
 	_, _ = o.to.Write(p)
-	o.writing.Unlock()
+	o.writeMu.Unlock()
 	o.update(func() { o.copied += uint64(len(p)) })
 	return len(p), nil
 }
 
-// await returns when the client has count bytes, or will get no more, or ctx ends.
+// await waits until the client has received count bytes, or the stream has ended, or ctx ends.
 func (o *output) await(ctx context.Context, count uint64) {
 	if o == nil {
 		return
@@ -97,7 +97,8 @@ func (o *output) await(ctx context.Context, count uint64) {
 // drain waits while a client is reading what is left in a FIFO. containerd's client closes its end as soon as it
 // hears of the exit, and would lose the rest. The kernel has no event for a pipe that becomes empty.
 func (o *output) drain(ctx context.Context) {
-	if isFIFO := o.closeHold(); !isFIFO {
+	wasFIFO := o.closeHold()
+	if !wasFIFO {
 		return
 	}
 	before, moved := 0, time.Now()
@@ -113,10 +114,10 @@ func (o *output) drain(ctx context.Context) {
 	}
 }
 
-// closeHold closes our own reader, and reports whether there ever was one.
+// closeHold closes this process's reader, and reports whether the output is a FIFO.
 func (o *output) closeHold() bool {
-	o.holding.Lock()
-	defer o.holding.Unlock()
+	o.holdMu.Lock()
+	defer o.holdMu.Unlock()
 	_ = o.hold.Close() // It may be nil, or closed already.
 	return o.hold != nil
 }
@@ -127,15 +128,15 @@ func isBroken(fd uintptr) bool {
 	return n > 0
 }
 
-// hasReader reports whether a client has the FIFO open. Our own reader is closed for the test, so no write may happen
-// meanwhile. If a write is blocked, the client is not reading and does not count.
+// hasReader reports whether a client has the FIFO open. It closes hold during the check, so it must exclude writes. A blocked
+// write means that the client is not reading, which counts as no reader.
 func (o *output) hasReader() (has bool) {
-	if o == nil || !o.writing.TryLock() {
+	if o == nil || !o.writeMu.TryLock() {
 		return false
 	}
-	defer o.writing.Unlock()
-	o.holding.Lock()
-	defer o.holding.Unlock()
+	defer o.writeMu.Unlock()
+	o.holdMu.Lock()
+	defer o.holdMu.Unlock()
 	if raw, err := o.to.SyscallConn(); err == nil && o.hold.Close() == nil {
 		_ = raw.Control(func(fd uintptr) {
 			has = !isBroken(fd)

@@ -1,4 +1,4 @@
-// Package stdio copies a process's streams between the guest and files on the host, and knows how much the reader has been given.
+// Package stdio copies a process's streams between the guest and files on the host, and tracks how much output was delivered.
 package stdio
 
 import (
@@ -28,7 +28,7 @@ type IO struct {
 	stdin *os.File
 	// stdinHold keeps a FIFO from reaching EOF until CloseStdin, so that a client can leave and attach again.
 	stdinHold *os.File
-	outputs   [2]*output // nil where there is none
+	outputs   [2]*output // stdout and stderr, each nil if absent
 
 	mu      sync.Mutex
 	streams []*stream.Stream // guarded by mu
@@ -53,7 +53,7 @@ func (s *IO) OpenStdin(path string) (err error) {
 	return err
 }
 
-// OpenOutputs appends the outputs to files or FIFOs. An empty path means none.
+// OpenOutputs opens files or FIFOs to append the outputs to. An empty path means no such output.
 func (s *IO) OpenOutputs(stdout, stderr string, create bool) (err error) {
 	if s.Terminal {
 		stderr = "" // Clients name a second FIFO that they have not created.
@@ -110,14 +110,14 @@ func (s *IO) CloseStdin() {
 	_ = s.stdinHold.Close() // There may be none, or it may be closed already.
 }
 
-// Deliver waits until the client has been given all that the process wrote before it exited, or ctx ends.
+// Deliver waits until the client has received all that the process wrote before it exited, or ctx ends.
 func (s *IO) Deliver(ctx context.Context, exit *wire.Exit) {
 	s.outputs[0].await(ctx, exit.GetStdoutBytes())
 	s.outputs[1].await(ctx, exit.GetStderrBytes())
 }
 
-// End stops the streams of a process that has ended, and closes each output after what has arrived for it. A message
-// goes last on the output that users see errors on.
+// End stops the streams of a process that has ended, and closes each output once the bytes that arrived are written. A non-empty
+// message is appended to stderr, or to the terminal.
 func (s *IO) End(ctx context.Context, message string) {
 	errorOutput := s.outputs[1]
 	if s.Terminal {

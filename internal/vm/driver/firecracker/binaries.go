@@ -16,7 +16,6 @@ import (
 
 // archivedBinary is where the Firecracker binary with a given hash is kept. A release reads only the snapshots that it made, so a
 // snapshot needs that binary after an upgrade.
-
 func archivedBinary(programs, hash string) string {
 	return filepath.Join(programs, hash, "firecracker")
 }
