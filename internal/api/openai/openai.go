@@ -6,7 +6,6 @@ import (
 	_ "embed" // for the OpenAPI document
 	"math"
 	"net/http"
-	"strconv"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
 	"github.com/agentvm/agentvm/internal/api/config"
@@ -18,12 +17,8 @@ import (
 //go:embed openapi.yaml
 var OpenAPI []byte
 
-const (
-	// Base is the prefix of every route.
-	Base = "/v1"
-	// restartedHeader starts with sandboxPrefix, so the port proxy drops any copy that a server in the sandbox sends.
-	restartedHeader = sandboxPrefix + "Restarted-At"
-)
+// Base is the prefix of every route.
+const Base = "/v1"
 
 // Dialect holds the state that the routes keep between requests.
 type Dialect struct {
@@ -97,33 +92,6 @@ func serve(handle func(call) (any, error)) Handler {
 		return err
 	}
 }
-
-// noticeWriter adds restartedHeader to a response just before its headers are sent.
-type noticeWriter struct {
-	http.ResponseWriter
-	notice *backend.Notice
-}
-
-func (w noticeWriter) addHeader() {
-	if at := w.notice.Restarted(); !at.IsZero() {
-		w.Header().Set(restartedHeader, strconv.FormatInt(at.Unix(), 10))
-	}
-}
-
-func (w noticeWriter) WriteHeader(status int) {
-	w.addHeader()
-	w.ResponseWriter.WriteHeader(status)
-}
-
-func (w noticeWriter) Write(p []byte) (int, error) {
-	w.addHeader()
-	return w.ResponseWriter.Write(p)
-}
-
-func (w noticeWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
-
-// restarted reports whether the sandbox has rebooted, and so has lost its earlier processes.
-func (c call) restarted() bool { return !c.notice.Restarted().IsZero() }
 
 func getOpenAPI(c call) (any, error) {
 	c.w.Header().Set("Content-Type", "application/yaml")

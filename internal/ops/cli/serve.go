@@ -12,7 +12,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/agentvm/agentvm/cni-plugin/subnet"
 	"github.com/agentvm/agentvm/internal/api"
 	"github.com/agentvm/agentvm/internal/api/backend/containerd"
 	"github.com/agentvm/agentvm/internal/api/config"
@@ -68,15 +67,6 @@ func mcpCommand(nodeSettings *string) *cobra.Command {
 			}
 			return mcp.ServeStream(cmd.Context(), cmd.InOrStdin(), cmd.OutOrStdout(), gate.Account(*owner), *sandbox)
 		})
-	}
-	return cmd
-}
-
-func sandboxHookCommand() *cobra.Command {
-	cmd := newCommand(subnet.HookCommand+" WIRING", "Set up or tear down the network of a sandbox of the API or the Go package, as its OCI hook")
-	cmd.Hidden = true
-	cmd.RunE = func(_ *cobra.Command, args []string) error {
-		return subnet.Hook(cmd.Context(), args[0], cmd.InOrStdin())
 	}
 	return cmd
 }
