@@ -42,6 +42,17 @@ func TestTokenIsKeptOnlyAsAHash(t *testing.T) {
 	}
 }
 
+func TestFailedTokenListPrintsNothing(t *testing.T) {
+	dir := t.TempDir()
+	put(t, dir+"/damaged.json", "{")
+	flag := apiSettings(t, "token_dir = '"+dir+"'")
+	for _, format := range []string{"--json=false", "--json"} {
+		if stdout, stderr, status := run("token", "ls", format, flag); stdout != "" || status != 1 || !strings.Contains(stderr, "damaged.json") {
+			t.Errorf("%s: status %d, stdout %q, stderr %q", format, status, stdout, stderr)
+		}
+	}
+}
+
 func TestServersRefuseToStartWithBadSettings(t *testing.T) {
 	_, config := scratchNode(t)
 	absent := "node.containerd = '" + t.TempDir() + "/absent.sock'\n"

@@ -25,7 +25,16 @@ func tokenCommand() *cobra.Command {
 		}
 		return err
 	})
-	ls := listCommand(load, tokens.Store.List, "List the tokens' names", example{"Show who can use the API", "sudo agentvm token ls"},
+	// The store is read while loading, so that a failure prints no empty list.
+	loadAll := func() ([]tokens.Info, error) {
+		store, err := load()
+		if err != nil {
+			return nil, err
+		}
+		return store.List()
+	}
+	all := func(infos []tokens.Info) ([]tokens.Info, error) { return infos, nil }
+	ls := listCommand(loadAll, all, "List the tokens' names", example{"Show who can use the API", "sudo agentvm token ls"},
 		"NAME\tCREATED", func(info tokens.Info) []any { return []any{info.Name, info.Created} })
 	rm := newCommand("rm TOKEN_NAME", "Revoke a token; its sandboxes stay until they expire",
 		example{"Revoke the token of the client alice", "sudo agentvm token rm alice"})

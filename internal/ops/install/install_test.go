@@ -197,6 +197,26 @@ func TestUpgradeKeepsAReleaseWhileItRuns(t *testing.T) {
 	}
 }
 
+func TestUpgradeRemovesLinksToFilesThatTheReleaseLacks(t *testing.T) {
+	const dropped, replaced = "/lib/agentvm/dropped", "/lib/agentvm/replaced"
+	n := newNode(t, nil)
+	n.put(n.Source+dropped, "first")
+	n.put(n.Source+replaced, "first")
+	n.install()
+	for _, path := range []string{n.Source + dropped, n.Source + replaced, n.Root + "/usr/local" + replaced} {
+		n.check(os.Remove(path))
+	}
+	n.write("/usr/local"+replaced, "the operator's")
+
+	n.contains(n.install(), "remove /usr/local"+dropped)
+	if _, err := os.Lstat(n.Root + "/usr/local" + dropped); !os.IsNotExist(err) {
+		t.Errorf("the link is still there: %v", err)
+	}
+	n.contains(n.read("/usr/local"+replaced), "the operator's")
+	n.contains(n.read("/usr/local/lib/agentvm/agentvm-gateway"), "first")
+	n.contains(n.install(), "no file needs a change")
+}
+
 func TestRepairsADamagedRelease(t *testing.T) {
 	n := newNode(t, nil)
 	n.install()

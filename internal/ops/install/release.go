@@ -118,7 +118,30 @@ func (p *plan) placeRelease(source string, firecracker []releaseFile, cniDir str
 	for _, path := range slices.Sorted(maps.Keys(links)) {
 		p.link(path, filepath.Join(p.resolveParent(current), links[path]), "link "+path)
 	}
+	p.unlinkMissing(files)
 	return id, nil
+}
+
+// unlinkMissing plans to remove the links that earlier installs made to files that this release lacks. They stay in the receipt,
+// so that an uninstall still finds them if this install is killed. No sandbox needs them: a program finds its files from its real
+// path, and the API writes a sandbox's spec again before each start.
+func (p *plan) unlinkMissing(files []releaseFile) {
+	current := p.resolveParent(filepath.Join(p.Prefix, currentLink))
+	for _, path := range slices.Sorted(maps.Keys(p.receipt.Links)) {
+		target := filepath.Join(filepath.Dir(p.resolveParent(path)), p.receipt.Links[path])
+		name, inRelease := strings.CutPrefix(target, current+"/")
+		provided := slices.ContainsFunc(files, func(f releaseFile) bool { return f.name == name }) ||
+			p.DryRun && slices.Contains(firecrackerPrograms, filepath.Base(name)) // A dry run does not download Firecracker.
+		if inRelease && !provided && p.isOurLink(path) {
+			p.planRemoval(path)
+		}
+	}
+}
+
+// isOurLink reports whether a link in the receipt is unchanged since an install made it.
+func (p *plan) isOurLink(path string) bool {
+	target, _ := os.Readlink(p.resolveParent(path))
+	return target == p.receipt.Links[path]
 }
 
 // link plans a relative symlink, which resolves correctly both inside Root and from outside it.

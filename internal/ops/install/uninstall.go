@@ -43,7 +43,7 @@ func Uninstall(ctx context.Context, options Options, force bool) error {
 		return fmt.Errorf("%w\nnothing was changed", err)
 	}
 	for _, path := range slices.Sorted(maps.Keys(p.receipt.Links)) {
-		if target, _ := os.Readlink(p.resolveParent(path)); target == p.receipt.Links[path] {
+		if p.isOurLink(path) {
 			p.planRemoval(path)
 		}
 	}

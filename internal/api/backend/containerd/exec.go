@@ -206,8 +206,13 @@ func (s *service) execsOf(sandbox string) (ids []string) {
 	return ids
 }
 
-// collectExecs ends the execs whose client on the host has died. Each exec's lock keeps overlapping calls apart.
+// collectExecs ends the execs whose client on the host has died. It runs once at a time for each sandbox, because a slow
+// guest would otherwise gain another collector with every sweep.
 func (s *service) collectExecs(ctx context.Context, sandbox string) {
+	if _, underWay := s.collecting.LoadOrStore(sandbox, true); underWay {
+		return
+	}
+	defer s.collecting.Delete(sandbox)
 	for _, id := range s.execsOf(sandbox) {
 		if unlock, err := filelock.Try(s.execDir(sandbox, id) + lockSuffix); err == nil {
 			s.endExec(ctx, sandbox, id, false, syscall.SIGTERM)

@@ -97,3 +97,19 @@ func TestConcurrentExecsKeepToTheLimit(t *testing.T) {
 	all.Wait()
 	fixtures.Equal(t, "the execs", reserved.Load(), int64(maxExecs))
 }
+
+func TestASandboxHasOneCollectorAtATime(t *testing.T) {
+	s, id := onEmptyNode(t), sandboxID.new()
+	s.collectExecs(t.Context(), id)
+	if _, underWay := s.collecting.LoadOrStore(id, true); underWay {
+		t.Fatal("a finished collector still blocks the next")
+	}
+	dir := s.execDir(id, execID.new())
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		t.Fatal(err)
+	}
+	s.collectExecs(t.Context(), id)
+	if _, err := os.Stat(dir + lockSuffix); !os.IsNotExist(err) {
+		t.Errorf("a second collector has locked the exec: %v", err)
+	}
+}

@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"sync"
 	"syscall"
 	"time"
 
@@ -61,6 +62,8 @@ type service struct {
 	node   settings.Node
 	subnet subnet.Subnet
 	client *client.Client
+	// collecting contains the ID of each sandbox whose leftover execs are being ended.
+	collecting sync.Map
 }
 
 // Open connects to containerd.

@@ -115,6 +115,7 @@ func callShim[In, Out any](ctx context.Context, s *service, id string, method rp
 	case errors.Is(err, control.ErrInUse):
 		return errInUse
 	case errors.Is(err, control.ErrGuestRefused):
+		s.Log.Warn("a sandbox's guest refused to be saved", "sandbox", id, "error", err)
 		return sandboxError("%v", err)
 	default:
 		return s.explainRefusal(ctx, id, err)
