@@ -2,6 +2,7 @@
 package settings
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -101,18 +102,14 @@ func LibFile(name string) string {
 
 // Load reads the file at path, or at DefaultPath if path is empty.
 func Load(path string) (Node, error) {
-	optional := path == ""
-	if optional {
-		path = DefaultPath
-	}
-	content, err := os.ReadFile(path)
-	if optional && errors.Is(err, fs.ErrNotExist) {
+	content, err := os.ReadFile(cmp.Or(path, DefaultPath))
+	if path == "" && errors.Is(err, fs.ErrNotExist) {
 		return Default(), nil
 	}
 	if err != nil {
 		return Node{}, fmt.Errorf("read the settings: %w", err)
 	}
-	return Parse(path, content)
+	return Parse(cmp.Or(path, DefaultPath), content)
 }
 
 // Parse reads settings from TOML. Errors call it name.

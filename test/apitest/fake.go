@@ -93,12 +93,12 @@ func (f *Fake) Create(_ context.Context, spec backend.Spec) (backend.Sandbox, er
 }
 
 // Fork copies only the spec.
-func (f *Fake) Fork(_ context.Context, ref backend.Ref, fork backend.ForkSpec) (backend.Sandbox, error) {
+func (f *Fake) Fork(_ context.Context, ref backend.Ref, name string) (backend.Sandbox, error) {
 	box, err := f.with(ref, backend.Running, nil)
 	if err != nil {
 		return box, err
 	}
-	box.Name, box.Parent = cmp.Or(fork.Name, box.Name), box.ID
+	box.Name, box.Parent = cmp.Or(name, box.Name), box.ID
 	return f.add(box)
 }
 

@@ -104,7 +104,7 @@ func forkDuringACommand(box backend.Ref) error {
 	}
 	return coreError(service.RunCommand(context.Background(), box, coreScript("echo started; sleep 100000"), func(backend.Chunk) error {
 		fmt.Println("forking")
-		return coreError(service.Fork(context.Background(), box, backend.ForkSpec{}))
+		return coreError(service.Fork(context.Background(), box, ""))
 	}))
 }
 

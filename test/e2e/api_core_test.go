@@ -58,7 +58,7 @@ func (r coreRig) newBox(spec backend.Spec) backend.Ref {
 
 func (r coreRig) forkBox(parent backend.Ref) backend.Ref {
 	r.Helper()
-	s, err := r.Fork(r.ctx, parent, backend.ForkSpec{})
+	s, err := r.Fork(r.ctx, parent, "")
 	r.check(err)
 	r.equal("a fork's parent", s.Parent, parent.ID)
 	return backend.Ref{Owner: s.Owner, ID: s.ID}

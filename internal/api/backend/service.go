@@ -72,8 +72,8 @@ type Service interface {
 	// Use marks the sandbox as in use by a request that the Service does not see, such as one on a pooled connection.
 	Use(ctx context.Context, ref Ref) (done func(), err error)
 	// Fork creates a sandbox with a copy of another's files, processes, settings and secrets. The parent's terminals and
-	// connections are closed in the copy.
-	Fork(ctx context.Context, ref Ref, fork ForkSpec) (Sandbox, error)
+	// connections are closed in the copy. An empty name means the parent's name.
+	Fork(ctx context.Context, ref Ref, name string) (Sandbox, error)
 
 	// WriteFile replaces a file atomically, and creates its directories. If reading content fails, nothing is written and the
 	// error wraps the reader's. For all file methods, a path is below DataDir, and may be relative to it.

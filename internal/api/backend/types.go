@@ -53,12 +53,6 @@ type Secret struct {
 	Value string
 }
 
-// ForkSpec is how a fork differs from its parent.
-type ForkSpec struct {
-	// Name defaults to the parent's name.
-	Name string
-}
-
 // Status is a sandbox's state.
 type Status string
 

@@ -49,7 +49,7 @@ func (a *Account) Fork(ctx context.Context, id, name string) (backend.Sandbox, e
 		return backend.Sandbox{}, err
 	}
 	return a.add(ctx, backend.Sandbox{Spec: parent.Spec, Parent: id}, func(ctx context.Context) (backend.Sandbox, error) {
-		return a.Gate.service.Fork(ctx, a.ref(id), backend.ForkSpec{Name: name})
+		return a.Gate.service.Fork(ctx, a.ref(id), name)
 	})
 }
 

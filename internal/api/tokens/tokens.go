@@ -7,7 +7,6 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"crypto/subtle"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -65,10 +64,7 @@ type record struct {
 
 func (s Store) path(name string) string { return filepath.Join(string(s), name+".json") }
 
-func digest(token string) string {
-	sum := sha256.Sum256([]byte(token))
-	return hex.EncodeToString(sum[:])
-}
+func digest(token string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(token))) }
 
 // Create returns a new token. With replace, it takes over the name and sandboxes of an existing token, which stops working.
 func (s Store) Create(name string, replace bool) (string, error) {

@@ -71,14 +71,14 @@ func (s *service) imageOfTemplate(name string) (string, error) {
 	return image, nil
 }
 
-func (s *service) Fork(ctx context.Context, ref backend.Ref, fork backend.ForkSpec) (backend.Sandbox, error) {
-	return withVM(ctx, s, ref, func(parent *box) (backend.Sandbox, error) { return s.fork(ctx, parent, fork) })
+func (s *service) Fork(ctx context.Context, ref backend.Ref, name string) (backend.Sandbox, error) {
+	return withVM(ctx, s, ref, func(parent *box) (backend.Sandbox, error) { return s.fork(ctx, parent, name) })
 }
 
-func (s *service) fork(ctx context.Context, parent *box, fork backend.ForkSpec) (backend.Sandbox, error) {
+func (s *service) fork(ctx context.Context, parent *box, name string) (backend.Sandbox, error) {
 	defer s.keepActive(ctx, parent)()
 	child := box{Sandbox: backend.Sandbox{ID: sandboxID.new(), Spec: parent.Spec, Parent: parent.ID}, env: parent.env, user: parent.user, origin: parent.origin}
-	child.Name = cmp.Or(fork.Name, parent.Name)
+	child.Name = cmp.Or(name, parent.Name)
 	if left, _ := parent.lifetimeLeft(); parent.MaxLifetime > 0 { // Otherwise a chain of forks could live for ever.
 		child.MaxLifetime = max(left, time.Second).Round(time.Second)
 	}

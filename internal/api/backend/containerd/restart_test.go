@@ -12,8 +12,10 @@ import (
 	"time"
 
 	"github.com/agentvm/agentvm/internal/api/backend"
+	"github.com/agentvm/agentvm/internal/sandbox/control"
 	"github.com/agentvm/agentvm/internal/sandbox/inventory"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/rpc"
 	"github.com/agentvm/agentvm/test/fixtures"
 )
 
@@ -111,5 +113,28 @@ func TestASandboxHasOneCollectorAtATime(t *testing.T) {
 	s.collectExecs(t.Context(), id)
 	if _, err := os.Stat(dir + lockSuffix); !os.IsNotExist(err) {
 		t.Errorf("a second collector has locked the exec: %v", err)
+	}
+}
+
+func TestAGuestsRefusalIsLogged(t *testing.T) {
+	s, id := onEmptyNode(t), sandboxID.new()
+	var log strings.Builder
+	s.Log = slog.New(slog.NewTextHandler(&log, nil))
+	path := filepath.Join(s.node.RunDir, "sandboxes", id[:12]+"-0123456789ab.json")
+	record := inventory.Record{Version: 1, ID: id, Namespace: s.Namespace, Status: "running", ShimPID: os.Getpid(), Users: 1}
+	fixtures.Must(t, inventory.WriteJSON(path, record))
+	handlers := rpc.Handlers{}
+	control.SaveTemplate.Handle(handlers, func(control.Template) (rpc.Nothing, error) {
+		return rpc.Nothing{}, control.ErrGuestRefused.WithMessage("a shared file is open")
+	})
+	listener, err := control.Listen(inventory.ControlSocket(path), handlers)
+	fixtures.Must(t, err)
+	t.Cleanup(func() { _ = listener.Close() })
+
+	if err := callShim(t.Context(), s, id, control.SaveTemplate, control.Template{}); !errors.Is(err, backend.ErrSandbox) {
+		t.Errorf("the caller got %v", err)
+	}
+	if !strings.Contains(log.String(), id) || !strings.Contains(log.String(), "a shared file is open") {
+		t.Errorf("the log is %q", &log)
 	}
 }
