@@ -10,56 +10,57 @@ import (
 	"github.com/moby/sys/user"
 )
 
-// account is the image's user. Without a credential, it is whoever the steward runs as.
-type account struct{ credential *syscall.Credential }
+// Account is a user in the sandbox. A nil Credential means the user that the toolbox runs as.
+type Account struct{ Credential *syscall.Credential }
 
-// lookUp reads USER[:GROUP], by name or number, and sets the variable HOME unless the image has.
-func lookUp(spec string) (account, error) {
+// LookUp resolves USER[:GROUP], given by name or number, and sets HOME unless the image sets it.
+func LookUp(spec string) (Account, error) {
 	if spec == "" {
-		return account{}, nil
+		return Account{}, nil
 	}
 	found, err := user.GetExecUserPath(spec, &user.ExecUser{Home: "/"}, "/etc/passwd", "/etc/group")
 	if err != nil {
-		return account{}, fmt.Errorf("the image's user: %w", err)
+		return Account{}, fmt.Errorf("the image's user: %w", err)
 	}
 	credential := &syscall.Credential{Uid: uint32(found.Uid), Gid: uint32(found.Gid)}
 	for _, group := range found.Sgids {
 		credential.Groups = append(credential.Groups, uint32(group))
 	}
-	// The OCI runtime has filled in root's.
+	// The OCI runtime has set HOME for root.
 	if home := os.Getenv("HOME"); home == "/root" || home == "/" || home == "" {
 		err = os.Setenv("HOME", found.Home)
 	}
-	return account{credential}, err
+	return Account{credential}, err
 }
 
-// makeDir gives the directory to the user, unless the image has given it to somebody.
-func (a account) makeDir(dir string) error {
+// MakeDir creates a directory if it is missing, and gives it to the user unless a user other than root owns it.
+func (a Account) MakeDir(dir string) error {
 	info, err := os.Stat(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = os.MkdirAll(dir, 0o755)
 	}
-	if err != nil || a.credential == nil || info != nil && info.Sys().(*syscall.Stat_t).Uid != 0 {
+	if err != nil || a.Credential == nil || info != nil && info.Sys().(*syscall.Stat_t).Uid != 0 {
 		return err
 	}
-	return os.Chown(dir, int(a.credential.Uid), int(a.credential.Gid))
+	return os.Chown(dir, int(a.Credential.Uid), int(a.Credential.Gid))
 }
 
-func (a account) own(f *os.File) error {
-	if a.credential == nil {
+// Own gives a file to the user.
+func (a Account) Own(f *os.File) error {
+	if a.Credential == nil {
 		return nil
 	}
-	return f.Chown(int(a.credential.Uid), -1)
+	return f.Chown(int(a.Credential.Uid), -1)
 }
 
-// become is for good.
-func (a account) become() error {
-	if a.credential == nil {
+// Become switches this process to the user, irreversibly.
+func (a Account) Become() error {
+	if a.Credential == nil {
 		return nil
 	}
 	var groups []int
-	for _, group := range a.credential.Groups {
+	for _, group := range a.Credential.Groups {
 		groups = append(groups, int(group))
 	}
-	return errors.Join(syscall.Setgroups(groups), syscall.Setgid(int(a.credential.Gid)), syscall.Setuid(int(a.credential.Uid)))
+	return errors.Join(syscall.Setgroups(groups), syscall.Setgid(int(a.Credential.Gid)), syscall.Setuid(int(a.Credential.Uid)))
 }

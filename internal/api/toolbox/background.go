@@ -15,8 +15,8 @@ import (
 	"time"
 )
 
-// A background command has a supervisor, which answers on a socket, and a file. That is empty until the supervisor
-// leaves the last Reply in it and exits.
+// A background command has a supervisor process, which answers on a socket, and a result file. The file is empty until the
+// supervisor writes the final Reply to it and exits.
 const (
 	maxRunning  = 64
 	maxFinished = 128
@@ -47,7 +47,7 @@ func (c *call) start() (reply Reply, err error) {
 	return reply, readMessage(answer, &reply)
 }
 
-// makeRoom forgets the oldest of the finished commands.
+// makeRoom enforces maxRunning, and deletes the oldest results beyond maxFinished.
 func (c *call) makeRoom() error {
 	if err := os.MkdirAll(c.commandsDir(), 0o755); err != nil {
 		return err
@@ -71,12 +71,12 @@ func (c *call) makeRoom() error {
 	}
 	slices.SortFunc(finished, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
 	for _, info := range finished[:max(0, len(finished)-maxFinished)] {
-		_ = os.Remove(filepath.Join(c.commandsDir(), info.Name())) // Another start may have.
+		_ = os.Remove(filepath.Join(c.commandsDir(), info.Name())) // Another request may have removed it.
 	}
 	return nil
 }
 
-// supervise stays until all that the command has started has ended.
+// supervise starts a background command, and answers for it until all its processes have exited.
 func (c *call) supervise() (Reply, error) {
 	listener, err := net.Listen("unix", c.socket(c.ID))
 	if err != nil {
@@ -89,10 +89,10 @@ func (c *call) supervise() (Reply, error) {
 	if err != nil {
 		return Reply{}, errors.Join(err, os.Remove(c.resultFile()))
 	}
-	c.then = func() error {
+	c.afterReply = func() error {
 		go func() {
 			<-j.gone
-			// If the disk is full, the result goes on being served from memory.
+			// If the disk is full, the result is still served from memory.
 			if result, err := json.Marshal(j.state()); err == nil && os.WriteFile(c.resultFile(), result, 0o644) == nil {
 				c.syncDisk()
 				_ = listener.Close()
@@ -123,11 +123,11 @@ func (j *job) answer(conn net.Conn) {
 	if op == OpKill {
 		j.kill(Killed)
 	}
-	_ = WriteMessage(conn, j.state()) // Whoever asked may have gone.
+	_ = WriteMessage(conn, j.state()) // The client may have gone.
 }
 
-// ask fetches or kills a background command.
-func (c *call) ask() (reply Reply, err error) {
+// askSupervisor fetches or kills a background command.
+func (c *call) askSupervisor() (reply Reply, err error) {
 	if conn, err := net.Dial("unix", c.socket(c.ID)); err == nil {
 		defer conn.Close() //nolint:errcheck // Nothing is buffered.
 		if WriteMessage(conn, c.Op) == nil && readMessage(conn, &reply) == nil {

@@ -1,4 +1,4 @@
-"""Keeps a Jupyter kernel inside a sandbox, and runs code on it for the steward.
+"""Keeps a Jupyter kernel inside a sandbox, and runs code on it for the toolbox.
 
 It inherits a listening socket. Each connection has one request and one reply, in JSON; kernel.go has their fields.
 """

@@ -2,6 +2,7 @@ package toolbox
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"os"
 	"os/exec"
@@ -15,21 +16,20 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// job is a command, and all that it starts. A steward has one at most, and is the subreaper of its processes, so none
-// gets away by leaving its parent, group or session.
+// job is a command and all its descendants. A toolbox process runs one job at most, and is its subreaper, so no process
+// escapes by leaving its parent, process group or session.
 type job struct {
 	outputs [2]*output
-	// exited is closed when the command has, and gone when all its descendants have.
+	// exited is closed when the command has exited, and gone when all its descendants have too.
 	exited, gone chan struct{}
 
-	mu       sync.Mutex
-	outcome  string
-	exitCode int
-	// verdict is the outcome that a kill has set aside for the exit.
-	verdict string
+	mu         sync.Mutex
+	outcome    string // guarded by mu
+	exitCode   int    // guarded by mu
+	killReason string // guarded by mu; it becomes the outcome when the command exits
 }
 
-// findProgram takes on the command's variables and directory, so that the search is the command's own.
+// findProgram applies the command's environment and directory first, so that the search uses the command's PATH.
 func (c *call) findProgram() (string, error) {
 	for name, value := range c.Env {
 		if err := os.Setenv(name, value); err != nil {
@@ -53,7 +53,7 @@ func (c *call) findProgram() (string, error) {
 	return program, nil
 }
 
-// startJob sends the output to stream, if there is one, and otherwise keeps its end.
+// startJob sends the output to stream, if there is one, and otherwise keeps the last MaxOutput bytes.
 func (c *call) startJob(stream func(kind byte, data []byte)) (*job, error) {
 	program, err := c.findProgram()
 	if err != nil {
@@ -70,14 +70,14 @@ func (c *call) startJob(stream func(kind byte, data []byte)) (*job, error) {
 		if fd == 0 {
 			ours[fd], theirs[fd] = theirs[fd], ours[fd]
 		}
-		defer theirs[fd].Close() //nolint:errcheck // The command has its own.
+		defer theirs[fd].Close() //nolint:errcheck // The command has a copy.
 		// A program may open /dev/stdout again.
-		if err := c.account.own(theirs[fd]); err != nil {
+		if err := c.account.Own(theirs[fd]); err != nil {
 			return nil, err
 		}
 	}
 	process, err := os.StartProcess(program, c.Argv, &os.ProcAttr{
-		Files: theirs[:], Sys: &syscall.SysProcAttr{Setsid: true, Credential: c.account.credential},
+		Files: theirs[:], Sys: &syscall.SysProcAttr{Setsid: true, Credential: c.account.Credential},
 	})
 	if err != nil {
 		return nil, fail(Invalid, "%v", err)
@@ -109,33 +109,38 @@ func (j *job) reap(command int) {
 			continue
 		}
 		j.mu.Lock()
-		if j.outcome, j.exitCode = Completed, status.ExitStatus(); status.Signaled() {
-			j.exitCode = 128 + int(status.Signal())
-		}
-		if j.verdict != "" {
-			j.outcome = j.verdict
-		}
+		j.outcome, j.exitCode = cmp.Or(j.killReason, Completed), ExitCode(status)
 		j.mu.Unlock()
 		close(j.exited)
 	}
 }
 
-// kill returns when no process is left. It sweeps again and again, since one may fork during a sweep.
-func (j *job) kill(verdict string) {
-	j.mu.Lock()
-	if j.verdict == "" {
-		j.verdict = verdict
+// ExitCode returns what a shell reports for a status.
+func ExitCode(status syscall.WaitStatus) int {
+	if status.Signaled() {
+		return 128 + int(status.Signal())
 	}
+	return status.ExitStatus()
+}
+
+func (j *job) kill(reason string) {
+	j.mu.Lock()
+	j.killReason = cmp.Or(j.killReason, reason)
 	j.mu.Unlock()
+	KillDescendants(j.gone)
+}
+
+// KillDescendants kills the descendants of this process until gone is closed. It repeats, since they may fork meanwhile.
+func KillDescendants(gone <-chan struct{}) {
 	for {
 		children := childrenByParent()
-		for doomed := children[os.Getpid()]; len(doomed) > 0; doomed = doomed[1:] {
-			_ = syscall.Kill(doomed[0], syscall.SIGKILL) // It may have exited since.
-			doomed = append(doomed, children[doomed[0]]...)
-			delete(children, doomed[0])
+		for queue := children[os.Getpid()]; len(queue) > 0; queue = queue[1:] {
+			_ = syscall.Kill(queue[0], syscall.SIGKILL) // It may have exited since.
+			queue = append(queue, children[queue[0]]...)
+			delete(children, queue[0])
 		}
 		select {
-		case <-j.gone:
+		case <-gone:
 			return
 		case <-time.After(20 * time.Millisecond):
 		}
@@ -159,7 +164,7 @@ func childrenByParent() map[int][]int {
 	return children
 }
 
-// state has all that the command wrote, once it says that the command has ended.
+// state returns the job's outcome and output. If the outcome is not Running, the command's output is complete.
 func (j *job) state() (r Reply) {
 	j.mu.Lock()
 	r.Outcome, r.ExitCode = j.outcome, j.exitCode
@@ -169,13 +174,13 @@ func (j *job) state() (r Reply) {
 	}
 	for i, text := range []*[]byte{&r.Stdout, &r.Stderr} {
 		var cut bool
-		*text, cut = j.outputs[i].soFar()
+		*text, cut = j.outputs[i].collect()
 		r.Truncated = r.Truncated || cut
 	}
 	return r
 }
 
-// run is a command in the foreground. What that leaves running when it exits by itself goes on, as in a shell.
+// run runs a command in the foreground. As in a shell, its background processes keep running after a normal exit.
 func (c *call) run() (Reply, error) {
 	var stream func(byte, []byte)
 	var writing sync.Mutex
@@ -186,7 +191,7 @@ func (c *call) run() (Reply, error) {
 			_ = WriteFrame(os.Stdout, kind, data) // The host ends a command whose output it does not want.
 		}
 	}
-	// A fork lets the command finish. With Ignore, the command would inherit that.
+	// The SIGHUP after a fork must not end the command. Unlike signal.Ignore, Notify is not inherited.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
 	terminated := make(chan os.Signal, 1)
 	signal.Notify(terminated, syscall.SIGTERM)
@@ -200,5 +205,5 @@ func (c *call) run() (Reply, error) {
 		j.kill(Killed)
 	}
 	reply := j.state()
-	return reply, errors.Join(j.outputs[0].leave(), j.outputs[1].leave())
+	return reply, errors.Join(j.outputs[0].detach(), j.outputs[1].detach())
 }

@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// uploadAttribute has the stamp that a file had when it was written. Its number is the format's version.
+	// uploadAttribute holds the size, time and name that a file had when it was uploaded. Its number is the format's version.
 	uploadAttribute = "user.agentvm.upload.1"
 	partPrefix      = ".agentvm-upload-"
 )
@@ -31,9 +31,9 @@ func (c *call) describe(name string, info fs.FileInfo) File {
 	return File{Path: []byte(name), Size: info.Size(), Modified: info.ModTime(), Uploaded: err == nil && string(got[:n]) == want}
 }
 
-// inData runs do as the user, on a root that no link leads out of.
+// inData runs do as the user, confined to DataDir, and turns its error into a Failure.
 func (c *call) inData(do func(root *os.Root, name string) (Reply, error)) (Reply, error) {
-	if err := c.account.become(); err != nil {
+	if err := c.account.Become(); err != nil {
 		return Reply{}, err
 	}
 	root, err := os.OpenRoot(c.DataDir)
@@ -47,10 +47,11 @@ func (c *call) inData(do func(root *os.Root, name string) (Reply, error)) (Reply
 	}
 	whole := path.Join(c.DataDir, string(c.Path))
 	errno, _ := errors.AsType[syscall.Errno](err)
+	_, escapeErr := root.Lstat("..") // Package os does not export the error for a path that leaves a root.
 	switch {
 	case errno == syscall.ENOENT, errno == syscall.ENOTDIR && c.Op != OpWrite:
 		return reply, fail(NotFound, "%q", whole)
-	case strings.Contains(err.Error(), "path escapes"): // Package os has no name for this error.
+	case errors.Is(err, errors.Unwrap(escapeErr)):
 		return reply, fail(Invalid, "%q has a link that is absolute, or leads out of %s", whole, c.DataDir)
 	case errno == syscall.ENOTDIR, errno == syscall.EEXIST, errno == syscall.EISDIR, errno == syscall.ELOOP,
 		errno == syscall.ENAMETOOLONG, errno == syscall.EACCES:
@@ -92,7 +93,7 @@ func (c *call) read() (Reply, error) {
 			return Reply{}, err
 		}
 		info, err := f.Stat()
-		c.then = func() error {
+		c.afterReply = func() error {
 			_, err := io.CopyN(os.Stdout, f, info.Size())
 			return err
 		}
@@ -130,7 +131,7 @@ func (c *call) write() (Reply, error) {
 	})
 }
 
-// receive fills f from the standard input, and stamps it.
+// receive fills f from the standard input, and marks it as uploaded.
 func receive(f *os.File, name string) error {
 	for {
 		_, data, err := ReadFrame(os.Stdin, maxMessage)
@@ -163,7 +164,7 @@ func (c *call) list() (Reply, error) {
 	})
 }
 
-// walk adds the files below dir that are wanted, and follows no link. What cannot be read, or has just gone, is left out.
+// walk adds the wanted files below dir to a reply. It follows no link, and skips entries that cannot be read.
 func (c *call) walk(dir string, to *Reply, wanted func(name string, info fs.FileInfo) bool) (full bool) {
 	entries, _ := os.ReadDir(path.Join(c.DataDir, dir))
 	var below []string
@@ -183,7 +184,7 @@ func (c *call) walk(dir string, to *Reply, wanted func(name string, info fs.File
 			to.Files = append(to.Files, c.describe(name, info))
 		}
 	}
-	// These come last, so that a large tree does not crowd out the files beside it.
+	// Subdirectories come last, so that a large tree does not crowd out the files beside it.
 	for _, name := range below {
 		if c.walk(name, to, wanted) {
 			return true

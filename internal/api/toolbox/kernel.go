@@ -22,7 +22,7 @@ var bridgeSource []byte
 
 const bridgeSocket = "bridge"
 
-// bridgeRequest is one line to bridge.py. Its answer is a bridgeReply.
+// bridgeRequest is sent to bridge.py as one line of JSON. The answer is a bridgeReply.
 type bridgeRequest struct {
 	Op                                  Op
 	Code, Origin                        string
@@ -33,21 +33,21 @@ type bridgeRequest struct {
 
 type bridgeReply struct {
 	Reply
-	// Began is when the code did, by the clock that stamps files.
+	// Began is when the code started, by the clock that sets file times.
 	Began int64
 }
 
 func (c *call) kernelDir() string { return filepath.Join(c.StateDir, "kernel") }
 
-// startBridge makes the socket itself, so that connections wait there while Python starts.
+// startBridge creates the listening socket before the process, so that connections queue while Python starts.
 func (c *call) startBridge() error {
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: c.socket(bridgeSocket)})
 	if errors.Is(err, syscall.EADDRINUSE) {
-		return nil // Another steward was first.
+		return nil // Another request has started the bridge.
 	} else if err != nil {
 		return err
 	}
-	defer listener.Close() //nolint:errcheck // The bridge has its own.
+	defer listener.Close() //nolint:errcheck // The bridge has a copy.
 	python, err := exec.LookPath("python3")
 	if err != nil {
 		if python, err = exec.LookPath("python"); err != nil {
@@ -83,7 +83,7 @@ func (c *call) askBridge(conn net.Conn) (reply bridgeReply, err error) {
 }
 
 func (c *call) runCode() (Reply, error) {
-	if err := c.account.become(); err != nil {
+	if err := c.account.Become(); err != nil {
 		return Reply{}, err
 	}
 	conn, err := net.Dial("unix", c.socket(bridgeSocket))
@@ -91,7 +91,7 @@ func (c *call) runCode() (Reply, error) {
 		if err := c.startBridge(); err != nil {
 			return Reply{}, err
 		}
-		// Another steward may have bound the socket, and be about to listen.
+		// Another request may have bound the socket, and be about to listen.
 		for tries := 0; tries < 50 && err != nil; tries++ {
 			if conn, err = net.Dial("unix", c.socket(bridgeSocket)); err != nil {
 				time.Sleep(20 * time.Millisecond)
@@ -114,16 +114,16 @@ func (c *call) runCode() (Reply, error) {
 	return answer.Reply, nil
 }
 
-// bridgeLost tells a bridge that has been killed, and takes its kernel with it, from one that could not start.
+// bridgeLost explains a bridge that does not answer: either it was killed along with its kernel, or it could not start.
 func (c *call) bridgeLost() (Reply, error) {
-	// The bridge keeps this file for as long as there are variables whose loss has not been told.
+	// This file exists while the kernel has variables, and until the client has been told that they are lost.
 	if os.Remove(filepath.Join(c.kernelDir(), "used")) == nil {
 		return Reply{Outcome: Failed, Restarted: true, Exception: &Exception{Name: "KernelDied", Value: "the kernel was killed"}}, nil
 	}
-	said := tail.New()
+	stderr := tail.New()
 	log, _ := os.ReadFile(filepath.Join(c.kernelDir(), "log")) // There may be none.
-	_, _ = said.Write(log[max(0, len(log)-800):])
-	return Reply{}, fmt.Errorf("the Python kernel did not start: %s", said)
+	_, _ = stderr.Write(log[max(0, len(log)-800):])
+	return Reply{}, fmt.Errorf("the Python kernel did not start: %s", stderr)
 }
 
 func (c *call) interrupt() (Reply, error) {

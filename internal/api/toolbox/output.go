@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// output reads one of a command's pipes. Its end cannot be waited for, since the command may have left it to a child.
+// output reads one of a command's pipes. Nothing waits for EOF, since a background process may keep the pipe open.
 type output struct {
 	pipe   *os.File
 	raw    syscall.RawConn
@@ -17,7 +17,7 @@ type output struct {
 	limit  int
 	stream func(kind byte, data []byte)
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the fields below
 	buffer [32 << 10]byte
 	kept   []byte
 	total  int
@@ -30,7 +30,7 @@ func startOutput(pipe *os.File, kind byte, limit int, stream func(byte, []byte))
 	go o.raw.Read(func(fd uintptr) bool { //nolint:errcheck // It ends with the pipe.
 		for {
 			o.mu.Lock()
-			n, ended := o.take(fd), o.ended
+			n, ended := o.readOnce(fd), o.ended
 			o.mu.Unlock()
 			if n <= 0 {
 				return ended
@@ -40,8 +40,8 @@ func startOutput(pipe *os.File, kind byte, limit int, stream func(byte, []byte))
 	return o
 }
 
-// take reads once, without waiting. The caller holds o.mu.
-func (o *output) take(fd uintptr) int {
+// readOnce does not block. The caller holds o.mu.
+func (o *output) readOnce(fd uintptr) int {
 	if o.ended {
 		return 0
 	}
@@ -52,31 +52,33 @@ func (o *output) take(fd uintptr) int {
 	case o.stream != nil:
 		o.stream(o.kind, o.buffer[:n])
 	default:
-		if o.kept, o.total = append(o.kept, o.buffer[:n]...), o.total+n; len(o.kept) > 2*o.limit {
+		o.kept, o.total = append(o.kept, o.buffer[:n]...), o.total+n
+		if len(o.kept) > 2*o.limit {
 			o.kept = append(o.kept[:0], o.kept[len(o.kept)-o.limit:]...)
 		}
 	}
 	return n
 }
 
-// soFar takes what is in the pipe now, and returns the end of all that has come.
-func (o *output) soFar() (text []byte, cut bool) {
+// collect reads what is in the pipe now, and returns the last limit bytes of the output.
+func (o *output) collect() (text []byte, cut bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	_ = o.raw.Control(func(fd uintptr) {
-		// The last read finds the pipe's end, if that has come.
+		// The last read detects EOF, if the pipe has been closed.
 		for left, _ := unix.IoctlGetInt(int(fd), unix.TIOCINQ); left >= 0; {
-			n := o.take(fd)
-			if left -= n; n <= 0 {
+			n := o.readOnce(fd)
+			if n <= 0 {
 				return
 			}
+			left -= n
 		}
 	})
 	return slices.Clone(o.kept[max(0, len(o.kept)-o.limit):]), o.total > o.limit
 }
 
-// leave stops reading. A pipe that is still in use gets a reader that stays, or its writers would die of SIGPIPE.
-func (o *output) leave() error {
+// detach stops reading. If the pipe is still open, a new process drains it, so that its writers do not die of SIGPIPE.
+func (o *output) detach() error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.ended {

@@ -7,7 +7,7 @@ import (
 	"os"
 )
 
-// dial tries each of the sandbox's addresses, of which loopback comes first.
+// dial connects to a port on each of the sandbox's addresses in turn, starting with loopback.
 func (c *call) dial() (Reply, error) {
 	addresses, err := net.InterfaceAddrs()
 	if err != nil {
@@ -22,9 +22,9 @@ func (c *call) dial() (Reply, error) {
 		if err != nil {
 			continue
 		}
-		c.then = func() error {
+		c.afterReply = func() error {
 			go func() {
-				_, _ = io.Copy(conn, os.Stdin) // The other direction tells of a failure.
+				_, _ = io.Copy(conn, os.Stdin) // The other direction reports a failure.
 				_ = conn.CloseWrite()
 			}()
 			_, err := io.Copy(os.Stdout, conn)

@@ -8,20 +8,20 @@ import (
 	"time"
 )
 
-// Version is the protocol's. A template keeps the steward that it was saved with, so the host may be newer.
+// Version is the protocol's version. A template keeps the toolbox that it was saved with, so the host may be newer.
 const Version = 1
 
-// Op is what one exec does.
+// Op is the operation of a Request.
 type Op string
 
-// Each has one Reply. What comes before or after it is noted.
+// Each operation has one Reply. The comments describe any other data.
 const (
-	// OpReady waits until the first process is ready to be run from.
+	// OpReady waits until the toolbox can be executed from First.
 	OpReady Op = "ready"
-	// OpForked hangs up the execs that a fork, or a VM under a new shim, has inherited, and nobody listens to.
+	// OpForked sends SIGHUP to the execs in a restored VM, whose clients are gone.
 	OpForked Op = "forked"
 
-	// OpWrite takes Data frames, and then an empty one.
+	// OpWrite takes Data frames, and ends at an empty frame.
 	OpWrite Op = "write"
 	// OpRead follows its reply with the file's bytes, unframed.
 	OpRead   Op = "read"
@@ -37,20 +37,20 @@ const (
 	OpStart Op = "start"
 	OpGet   Op = "get"
 	OpKill  Op = "kill"
-	// opSupervise is what OpStart asks of the process that it leaves behind.
+	// opSupervise is the request that OpStart sends to the supervisor of a background command.
 	opSupervise Op = "supervise"
 
 	// OpDial follows its reply with the connection's bytes in both directions, unframed.
 	OpDial Op = "dial"
 )
 
-// Request is the first frame on the steward's standard input.
+// Request is the first frame on the toolbox's standard input.
 type Request struct {
 	Version int
 	Op      Op
-	// User is the image's. The steward starts as root, because only the guest can look that up.
+	// User is the image's user. The toolbox starts as root and switches to it, because only the guest can resolve the name.
 	User string
-	// DataDir has the user's files, and StateDir the steward's.
+	// DataDir holds the user's files, and StateDir the toolbox's files.
 	DataDir, StateDir string
 	// MaxOutput bounds each text in the reply, and MaxFiles its files.
 	MaxOutput, MaxFiles int
@@ -61,7 +61,7 @@ type Request struct {
 	Path []byte `json:",omitempty"`
 
 	Code string `json:",omitempty"`
-	// Origin is the same only for a sandbox and its forks. A kernel that finds a new one seeds its generators anew.
+	// Origin identifies a sandbox together with its forks. When it changes, the Python kernel reseeds its random generators.
 	Origin string `json:",omitempty"`
 
 	ID     string            `json:",omitempty"`
@@ -74,7 +74,7 @@ type Request struct {
 	Port int `json:",omitempty"`
 }
 
-// Reply is a failure, or else has the fields that its operation calls for.
+// Reply contains either a Failure or the fields that apply to its operation.
 type Reply struct {
 	Failure *Failure `json:",omitempty"`
 
@@ -91,7 +91,7 @@ type Reply struct {
 	Restarted bool       `json:",omitempty"`
 }
 
-// The outcomes. bridge.py has its own copy of those of code.
+// The outcomes. bridge.py repeats the values that apply to code.
 const (
 	Running     = "running"
 	Completed   = "completed"
@@ -107,16 +107,16 @@ const (
 	MaxImageBytes = 8 << 20 // In base64 and with the text, that fits a message of an MCP client.
 )
 
-// File is a regular one.
+// File describes a regular file.
 type File struct {
 	Path     []byte
 	Size     int64
 	Modified time.Time
-	// Uploaded says that it is as OpWrite left it.
+	// Uploaded means that the file has not changed since OpWrite.
 	Uploaded bool
 }
 
-// Exception is Python's.
+// Exception describes a Python exception.
 type Exception struct {
 	Name, Value string
 	Traceback   []string
@@ -152,7 +152,7 @@ const (
 	Stderr  = 'E'
 )
 
-// WriteFrame makes one call to w.
+// WriteFrame sends a frame in a single write.
 func WriteFrame(w io.Writer, kind byte, content []byte) error {
 	frame := binary.BigEndian.AppendUint32(append(make([]byte, 0, 5+len(content)), kind), uint32(len(content)))
 	_, err := w.Write(append(frame, content...))
@@ -169,7 +169,7 @@ func ReadFrame(r io.Reader, limit int) (kind byte, content []byte, err error) {
 	if kind != Message && kind != Data && kind != Stderr || size > int64(limit) {
 		return 0, nil, fmt.Errorf("a frame starts with %q", header)
 	}
-	// Memory is taken as the content comes, and not on the header's word.
+	// The buffer grows as data arrives, so a false length allocates nothing.
 	if content, err = io.ReadAll(io.LimitReader(r, size)); err == nil && int64(len(content)) < size {
 		err = io.ErrUnexpectedEOF
 	}
@@ -185,7 +185,7 @@ func WriteMessage(w io.Writer, message any) error {
 	return WriteFrame(w, Message, content)
 }
 
-// maxMessage is for what the steward reads, from the host or from another steward.
+// maxMessage bounds the frames that the toolbox reads, from the host or from another toolbox process.
 const maxMessage = 1 << 30
 
 func readMessage(r io.Reader, message any) error {

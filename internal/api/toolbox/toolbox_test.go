@@ -17,7 +17,7 @@ import (
 	"time"
 )
 
-// The test program is its own steward.
+// The test program is its own toolbox.
 func TestMain(m *testing.M) {
 	if os.Args[0] == processName {
 		os.Exit(Main(os.Args[1:]))
@@ -32,7 +32,7 @@ type rig struct {
 
 func newRig(t *testing.T) rig {
 	// These names are short enough for a socket's address.
-	dir, err := os.MkdirTemp("", "steward")
+	dir, err := os.MkdirTemp("", "toolbox")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -65,7 +65,7 @@ func (r rig) eventually(what string, met func() bool) {
 	}
 }
 
-// running is a steward that has its request.
+// running is a toolbox that has its request.
 type running struct {
 	*exec.Cmd
 	in  io.WriteCloser

@@ -1,6 +1,6 @@
-// Package toolbox is the program that works inside a sandbox for package sandboxes, and the protocol between them.
-// It is the sandbox's first process, and each operation is one more exec of it. It guards nothing: the host takes
-// all that it says as hostile.
+// Package toolbox is the program that works inside a sandbox for the host, and the protocol that the API speaks with it.
+// It is the sandbox's init process, and each operation is a new exec of the same program, so operations work in any image.
+// It enforces nothing: the host treats all its replies as hostile.
 package toolbox
 
 import (
@@ -18,13 +18,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The steward's modes, which are its first argument.
+// The modes. The program's first argument selects one.
 const (
-	// Init is the sandbox's first process.
+	// Init runs as the sandbox's init process.
 	Init = "init"
 	// Serve answers one Request.
 	Serve = "serve"
-	// Terminal becomes the program in the Request that is its second argument.
+	// Terminal replaces itself with the command in a Request, which is its second argument.
 	Terminal = "terminal"
 
 	modeReap  = "reap"
@@ -34,16 +34,16 @@ const (
 // self still works when the program's file is a memfd.
 const self = "/proc/self/exe"
 
-// Main returns the exit status.
+// Main runs the mode that args select, and returns the exit status.
 func Main(args []string) int {
-	err := errors.New("only `agentvm serve` runs this, inside a sandbox")
+	err := errors.New("only agentvm runs this, inside a sandbox")
 	switch args = append(args, "", ""); args[0] {
 	case Init:
 		err = moveToMemory()
 	case modeReap:
 		err = reap()
 	case modeDrain:
-		err = drain()
+		_, err = io.Copy(io.Discard, os.Stdin)
 	case Serve:
 		err = serve()
 	case Terminal:
@@ -56,19 +56,19 @@ func Main(args []string) int {
 	return 0
 }
 
-// call is one request, on its way to a reply.
+// call is a request that is being served.
 type call struct {
 	Request
-	account account
-	// then follows the reply.
-	then func() error
+	account Account
+	// afterReply, if it is set, runs once the reply has been sent.
+	afterReply func() error
 }
 
 var operations = map[Op]func(*call) (Reply, error){
 	OpReady: (*call).ready, OpForked: (*call).forked,
 	OpWrite: (*call).write, OpRead: (*call).read, OpStat: (*call).stat, OpList: (*call).list, OpDelete: (*call).remove,
 	OpCode: (*call).runCode, OpInterrupt: (*call).interrupt,
-	OpRun: (*call).run, OpStart: (*call).start, opSupervise: (*call).supervise, OpGet: (*call).ask, OpKill: (*call).ask,
+	OpRun: (*call).run, OpStart: (*call).start, opSupervise: (*call).supervise, OpGet: (*call).askSupervisor, OpKill: (*call).askSupervisor,
 	OpDial: (*call).dial,
 }
 
@@ -79,8 +79,9 @@ func serve() error {
 	}
 	var reply Reply
 	err := c.prepare()
-	if operation := operations[c.Op]; err == nil && operation == nil {
-		err = fmt.Errorf("its steward does not know the operation %q: save its template again", c.Op)
+	operation := operations[c.Op]
+	if err == nil && operation == nil {
+		err = fmt.Errorf("its toolbox does not know the operation %q: save its template again", c.Op)
 	} else if err == nil {
 		reply, err = operation(&c)
 		if slices.Contains([]Op{OpForked, OpWrite, OpDelete, OpCode, OpRun, OpStart}, c.Op) {
@@ -88,26 +89,26 @@ func serve() error {
 		}
 	}
 	if err != nil {
-		reply, c.then = Reply{Failure: &Failure{Message: err.Error()}}, nil
+		reply, c.afterReply = Reply{Failure: &Failure{Message: err.Error()}}, nil
 		errors.As(err, &reply.Failure)
 	}
-	if err = WriteMessage(os.Stdout, reply); c.then != nil {
-		return errors.Join(err, c.then())
+	err = WriteMessage(os.Stdout, reply)
+	if c.afterReply != nil {
+		return errors.Join(err, c.afterReply())
 	}
 	return err
 }
 
-// prepare makes the directories each time, since the user may have removed them.
+// prepare creates the directories for each request, since the user may have removed them.
 func (c *call) prepare() (err error) {
 	if c.Version != Version {
-		return fmt.Errorf("its steward speaks version %d, and the server %d: save its template again", Version, c.Version)
+		return fmt.Errorf("its toolbox speaks version %d, and the server %d: save its template again", Version, c.Version)
 	}
-	// Whatever is started from here is killed for memory before the first process is, which would end the sandbox.
-	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("500"), 0)
-	if c.account, err = lookUp(c.User); err != nil {
+	RaiseOOMScore()
+	if c.account, err = LookUp(c.User); err != nil {
 		return err
 	}
-	return errors.Join(c.account.makeDir(c.DataDir), c.account.makeDir(c.StateDir))
+	return errors.Join(c.account.MakeDir(c.DataDir), c.account.MakeDir(c.StateDir))
 }
 
 // syncDisk lets what a request has written survive the death of the VM. If other processes keep the disk busy, it gives up
@@ -117,7 +118,7 @@ func (c *call) syncDisk() {
 	go func() {
 		defer close(synced)
 		if dir, err := os.Open(c.DataDir); err == nil {
-			_, _ = unix.Syncfs(int(dir.Fd())), dir.Close() // A program that cares has called fsync, and been told.
+			_, _ = unix.Syncfs(int(dir.Fd())), dir.Close() // A program that needs to know about errors calls fsync.
 		}
 	}()
 	select {
@@ -126,29 +127,23 @@ func (c *call) syncDisk() {
 	}
 }
 
-// socket is an abstract address, so binding it is a lock, and nothing stale is left.
+// socket returns an abstract address. Binding it acts as a lock, and a dead process leaves no stale file.
 func (c *call) socket(name string) string { return "@" + c.StateDir + "/" + name }
 
-// onSignal runs cleanUp and exits if one of the signals comes.
+// onSignal runs cleanUp and exits when one of the signals arrives.
 func onSignal(cleanUp func(), signals ...os.Signal) {
-	came := make(chan os.Signal, 1)
-	signal.Notify(came, signals...)
+	received := make(chan os.Signal, 1)
+	signal.Notify(received, signals...)
 	go func() {
-		sig := <-came
+		sig := <-received
 		cleanUp()
 		os.Exit(128 + int(sig.(syscall.Signal)))
 	}()
 }
 
-// detached returns a steward that outlives this one.
+// detached returns the command for a toolbox process that outlives this process.
 func detached(mode string) *exec.Cmd {
 	return &exec.Cmd{Path: self, Args: []string{processName, mode}, Dir: "/", SysProcAttr: &syscall.SysProcAttr{Setsid: true}}
-}
-
-// drain reads its standard input to the end.
-func drain() error {
-	_, err := io.Copy(io.Discard, os.Stdin)
-	return err
 }
 
 func terminal(request string) error {
@@ -169,7 +164,7 @@ func terminal(request string) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(c.account.own(os.Stdin), c.account.become()); err != nil {
+	if err := errors.Join(c.account.Own(os.Stdin), c.account.Become()); err != nil {
 		return err
 	}
 	return fmt.Errorf("%s: %w", c.Argv[0], syscall.Exec(program, c.Argv, os.Environ()))

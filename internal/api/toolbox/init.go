@@ -14,12 +14,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// First is the program of the first process, which nothing in the sandbox can remove or change.
-	First = "/proc/1/exe"
-)
+// First is the path of the init process's program, which nothing in the sandbox can remove or change.
+const First = "/proc/1/exe"
 
-// moveToMemory runs the steward again from a copy. A sandbox cannot be saved while it uses a file of the host's.
+// moveToMemory executes a copy of the program in memory, because a sandbox cannot be saved while it uses a file on the host.
 func moveToMemory() error {
 	fd, err := unix.MemfdCreate(processName, unix.MFD_CLOEXEC)
 	if err != nil {
@@ -45,24 +43,33 @@ func reap() error {
 	return nil
 }
 
-// ready lasts until the host gives up.
+// RaiseOOMScore makes the kernel kill this process and its children for memory before the init process, whose exit would end
+// the sandbox.
+func RaiseOOMScore() { _ = os.WriteFile("/proc/self/oom_score_adj", []byte("500"), 0) }
+
+// AwaitInit returns once the init process runs from memory. The host enforces the timeout.
+func AwaitInit() {
+	for {
+		if program, _ := os.Readlink(First); strings.HasPrefix(program, "/memfd:"+processName) {
+			return
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
 func (c *call) ready() (Reply, error) {
 	// The last VM may have died during an upload.
 	parts, _ := filepath.Glob(filepath.Join(c.DataDir, partPrefix+"*")) // The pattern is valid.
 	for _, part := range parts {
 		_ = os.Remove(part) // It only takes space.
 	}
-	for {
-		if program, _ := os.Readlink(First); strings.HasPrefix(program, "/memfd:"+processName) {
-			return Reply{}, nil
-		}
-		time.Sleep(5 * time.Millisecond)
-	}
+	AwaitInit()
+	return Reply{}, nil
 }
 
 func (c *call) forked() (Reply, error) {
 	if os.Getppid() != 0 {
-		return Reply{}, errors.New("this is no exec in a sandbox")
+		return Reply{}, errors.New("this is not an exec in a sandbox")
 	}
 	// An exec's parent is outside the PID namespace.
 	for _, pid := range childrenByParent()[0] {
