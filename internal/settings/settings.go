@@ -8,8 +8,11 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
+	"sync"
 	"time"
 )
 
@@ -90,15 +93,24 @@ func Default() Node {
 	}
 }
 
-// LibFile returns the path of a file that is installed with the running program: PREFIX/bin holds the program,
-// and PREFIX/lib/agentvm the file.
-func LibFile(name string) string {
-	self, err := os.Executable()
-	if err != nil {
-		self = "/usr/local/bin/agentvm"
+// LibFile returns the path of a file in the release's lib/agentvm directory.
+func LibFile(name string) string { return filepath.Join(binDir(), "../lib/agentvm", name) }
+
+// binDir is the release's bin directory. Our own programs run from there. Any other program, such as one that imports
+// pkg/agentvm, uses the release of the agentvm command.
+var binDir = sync.OnceValue(func() string {
+	self, _ := os.Executable() // Without it, the search applies.
+	if name := filepath.Base(self); name == "agentvm" || strings.HasPrefix(name, "containerd-shim-") {
+		return filepath.Dir(self)
 	}
-	return filepath.Join(filepath.Dir(self), "../lib/agentvm", name)
-}
+	onPath, _ := exec.LookPath("agentvm") // The default prefixes follow.
+	for _, command := range []string{onPath, "/usr/local/bin/agentvm", "/usr/bin/agentvm"} {
+		if target, err := filepath.EvalSymlinks(command); err == nil && filepath.IsAbs(target) {
+			return filepath.Dir(target)
+		}
+	}
+	return "/usr/local/bin"
+})
 
 // Load reads the file at path, or at DefaultPath if path is empty.
 func Load(path string) (Node, error) {
