@@ -1,10 +1,10 @@
-// Command agentvm-toolbox runs inside each sandbox of `agentvm serve`, whatever its image has.
+// Command agentvm-toolbox runs inside each sandbox of the API and of the Go package. It needs nothing from the image.
 package main
 
 import (
 	"os"
 
-	"github.com/agentvm/agentvm/internal/api/toolbox"
+	"github.com/agentvm/agentvm/pkg/agentvm/support/guest"
 )
 
-func main() { os.Exit(toolbox.Main(os.Args[1:])) }
+func main() { os.Exit(guest.Main(os.Args[1:])) }

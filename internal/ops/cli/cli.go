@@ -54,7 +54,7 @@ func rootCommand(stdout io.Writer) *cobra.Command {
 		lsCommand(load), suspendCommand(load), resumeCommand(load), templateCommand(load), volumeCommand(load),
 		policyCommand(load), secretCommand(load), auditCommand(load), captureCommand(load), usageCommand(load), metricsCommand(load),
 		installCommand(config), uninstallCommand(config), nodeCommand(config), doctorCommand(load), gcCommand(load),
-		serveCommand(config), mcpCommand(config), tokenCommand(), sandboxHookCommand(),
+		serveCommand(config), mcpCommand(config), tokenCommand(), sandboxHookCommand(), sandboxWatchCommand(),
 	)
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 	completeFlags(root)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/agentvm/agentvm/internal/ops/gc"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/pkg/agentvm/support/owner"
 )
 
 func gcCommand(load nodeLoader) *cobra.Command {
@@ -24,6 +25,13 @@ func gcCommand(load nodeLoader) *cobra.Command {
 		}
 		return errors.Join(printLeftovers(cmd.OutOrStdout(), found, *dryRun), err)
 	})
+	return cmd
+}
+
+func sandboxWatchCommand() *cobra.Command {
+	cmd := newCommand(owner.WatchCommand+" DIRECTORY VERSION", "Wait for a program that uses the Go package to exit, and remove its sandboxes")
+	cmd.Hidden = true
+	cmd.RunE = func(_ *cobra.Command, args []string) error { return owner.Watch(args[0], args[1], cmd.OutOrStdout()) }
 	return cmd
 }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/stored"
 	"github.com/agentvm/agentvm/internal/usage"
+	"github.com/agentvm/agentvm/pkg/agentvm/support/owner"
 	"github.com/agentvm/agentvm/rootfs/disk"
 	"github.com/agentvm/agentvm/rootfs/image"
 )
@@ -29,6 +30,8 @@ const (
 	Usage = "usage"
 	// Sandbox is the jail and the record of a sandbox whose shim has died.
 	Sandbox = "sandbox"
+	// Owner is the directory of a dead program that used the Go package, with its sandboxes and their disks.
+	Owner = "owner"
 	// Shim is a shim process whose container no longer exists.
 	Shim = "shim"
 	// Link is the host end of a veth pair that an orphaned shim has kept alive.
@@ -67,10 +70,14 @@ func (c *collector) run() ([]Leftover, error) {
 	shimsErr := c.orphanedShims()
 	unfinished, err := usage.Unfinished(c.node)
 	err = errors.Join(err, shimsErr,
+		owner.Abandoned(c.node.StateDir, func(dir string) error {
+			return c.collect(Leftover{Owner, dir, unsharedBytes(dir)}, func() error { return owner.Remove(dir) })
+		}),
 		inventory.Abandoned(c.node, c.sandbox),
 		image.CacheOf(c.node).Leftovers(c.remover(Image)),
 		stored.Leftovers(disk.VolumesOf(c.node).Dir, c.remover(Partial)),
 		stored.Leftovers(snapshot.TemplatesOf(c.node).Dir, c.remover(Partial)),
+		stored.Leftovers(owner.ImagesDir(c.node.StateDir), c.remover(Partial)),
 		c.partialFiles(),
 	)
 	// Usage records are moved last, because writing them needs the disk space that the other steps free.
