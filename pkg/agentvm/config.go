@@ -91,7 +91,7 @@ func (c Config) checked() (_ Config, err error) {
 		return c, errors.New("a sandbox needs an image")
 	case c.Dir != "" && !path.IsAbs(c.Dir):
 		return c, fmt.Errorf("the working directory %q is not an absolute path", c.Dir)
-	case c.CPUs != 0 && !(c.CPUs >= 0.01 && c.CPUs <= settings.MaxVCPUs):
+	case c.CPUs != 0 && (c.CPUs < 0.01 || c.CPUs > settings.MaxVCPUs || math.IsNaN(c.CPUs)):
 		return c, fmt.Errorf("CPUs is %g, but must be from 0.01 to %d", c.CPUs, settings.MaxVCPUs)
 	case c.Memory != 0 && c.Memory < minMemory:
 		return c, fmt.Errorf("a sandbox needs at least %d MiB of memory, and Memory is in bytes", minMemory>>20)
