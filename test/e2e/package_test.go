@@ -29,7 +29,8 @@ type packageRig struct {
 
 func (r *rig) exportImage(name string) string {
 	archive := r.TempDir() + "/image.tar"
-	r.must("ctr", "images", "export", archive, name)
+	// Without --local, ctr sometimes exits successfully before it has written the end of the archive.
+	r.must("ctr", "images", "export", "--local", archive, name)
 	return archive
 }
 
