@@ -24,6 +24,7 @@ var parts = map[string]func() error{
 	"host":    timeHost,
 	"idle":    measureIdle,
 	"kernel":  compareKernels,
+	"build":   compareBuilds,
 	"return":  measureFreedMemory,
 	"burst":   timeBurst,
 	"growth":  timeGrowth,
