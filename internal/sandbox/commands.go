@@ -15,7 +15,7 @@ func (s *Sandbox) listenForCommands() (err error) {
 	h, none := rpc.Handlers{}, rpc.Nothing{}
 	control.Suspend.Handle(h, func(until time.Time) (rpc.Nothing, error) { return none, s.Suspend(until) })
 	control.Detain.Handle(h, func(rpc.Nothing) (rpc.Nothing, error) { return none, s.Detain() })
-	control.Resume.Handle(h, func(rpc.Nothing) (rpc.Nothing, error) { return none, s.Resume() })
+	control.Resume.Handle(h, func(rpc.Nothing) (rpc.Nothing, error) { return none, s.Wake() })
 	control.SaveTemplate.Handle(h, func(to control.Template) (rpc.Nothing, error) { return none, s.SaveTemplate(to) })
 	control.SetPolicy.Handle(h, s.SetPolicy)
 	control.RoundTrips.Handle(h, func(rpc.Nothing) (int, error) { return s.RoundTrips() })

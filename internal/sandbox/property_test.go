@@ -87,7 +87,7 @@ var operations = []operation{
 			m.asleep = m.asleep || allowed
 			return allowed
 		}},
-	{"wake", 2, func(_ context.Context, c *container, _ string) error { return c.Sandbox().Resume() },
+	{"wake", 2, func(_ context.Context, c *container, _ string) error { return c.Sandbox().Wake() },
 		func(m *model) bool { return m.to(m.status, running, paused) }},
 	{"save a template", 2, func(_ context.Context, c *container, _ string) error { return c.Sandbox().SaveTemplate(template("t")) },
 		func(m *model) bool { return m.is(running, paused) }},

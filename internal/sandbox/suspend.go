@@ -46,8 +46,8 @@ func (s *Sandbox) Detain() error {
 	return s.explain(s.machine.Detain(s.checkMayDetain))
 }
 
-// Resume wakes the sandbox, and clears the time that Suspend has set.
-func (s *Sandbox) Resume() error {
+// Wake undoes Suspend or Detain, and clears the time that Suspend has set.
+func (s *Sandbox) Wake() error {
 	if err := s.requireStarted("resume"); err != nil {
 		return err
 	}

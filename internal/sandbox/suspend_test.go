@@ -33,7 +33,7 @@ func TestWhatWakesASuspendedSandbox(t *testing.T) {
 	c := r.run(nil, fakevm.Sleep)
 	for _, wake := range []func(){
 		func() { r.wait(c.exec("a", fakevm.Print, "", "0")) },
-		func() { r.check(c.Sandbox().Resume()) },
+		func() { r.check(c.Sandbox().Wake()) },
 		func() { r.check(c.signal(syscall.SIGCONT)) },
 		func() { r.check(c.Sandbox().Suspend(time.Now().Add(10 * time.Millisecond))) },
 		r.vm.SendPacket,
@@ -62,7 +62,7 @@ func TestFailedSuspendOrWakeLosesNothing(t *testing.T) {
 	}
 	r.failAt("restore")
 	c.suspend()
-	r.refused(c.Sandbox().Resume(), "wake the VM")
+	r.refused(c.Sandbox().Wake(), "wake the VM")
 	r.equal("the record", c.record().Status, "suspended")
 	r.failAt("")
 	r.equal("the status of an exec", r.wait(c.exec("a", fakevm.Print, "", "3")), 3)
@@ -95,7 +95,7 @@ func TestDetainHoldsAgainstTheGuestTrafficAndSaves(t *testing.T) {
 		time.Sleep(50 * time.Millisecond)
 		r.awaitVMM(vmm)
 		r.equal("the record", c.record().Status, "suspended")
-		r.check(c.Sandbox().Resume())
+		r.check(c.Sandbox().Wake())
 		r.equal("the VMM and the record", []any{r.vm.VMMState(), c.record().Status}, "[running running]")
 	}
 }
@@ -192,7 +192,7 @@ func TestStoredMemoryOutlastsTheSandboxButNotAWake(t *testing.T) {
 	r.check(os.MkdirAll(persistent.Dir, 0o700))
 	c := r.run(block, fakevm.Sleep)
 	c.suspend()
-	r.check(c.Sandbox().Resume())
+	r.check(c.Sandbox().Wake())
 	r.equal("whether a woken sandbox has stored memory", persistent.HasMemory(), false)
 
 	c.suspend()

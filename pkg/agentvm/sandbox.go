@@ -193,7 +193,7 @@ func (s *Sandbox) Suspend(ctx context.Context) error {
 
 // Resume wakes a suspended sandbox. It does nothing to a sandbox that is awake.
 func (s *Sandbox) Resume(ctx context.Context) error {
-	return s.control(ctx, (*sandbox.Sandbox).Resume)
+	return s.control(ctx, (*sandbox.Sandbox).Wake)
 }
 
 // SetPolicy replaces the sandbox's policy, as `agentvm policy set` does, and cuts the connections that are now denied.

@@ -52,7 +52,7 @@ func installCommand(config *string) *cobra.Command {
 	requestFlags(cmd, &r)
 	cidrs := flags.StringSlice("cluster-cidrs", nil, "the address ranges of the cluster's pods and Services (default: detected)")
 	more := flags.String("settings", "", "a `FILE` of settings to add to the node's")
-	noDoctor := flags.Bool("no-doctor", false, "do not check the node or prepare its boot template")
+	noDoctor := flags.Bool("no-doctor", false, "do not check the node or fill its boot cache")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		self, err := os.Executable()
 		if err != nil {
@@ -81,7 +81,7 @@ func installCommand(config *string) *cobra.Command {
 		if err != nil || *noDoctor || o.DryRun || o.Root != "" {
 			return err
 		}
-		// A boot template is tied to the guest files that it was made from, so the installed command must be the one to make it.
+		// An entry of the boot cache is tied to the guest files that it was made from, so the installed command must be the one to make it.
 		doctor := exec.Command(command, "doctor", "--config="+*config)
 		doctor.Stdout, doctor.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 		if err := doctor.Run(); err != nil {

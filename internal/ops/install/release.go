@@ -91,7 +91,7 @@ func (p *plan) placeRelease(source string, firecracker []releaseFile, cniDir str
 	for _, f := range files {
 		links[filepath.Join(p.Prefix, f.name)] = f.name
 		path := p.resolveParent(filepath.Join(dir, f.name))
-		// Identical files are not rewritten, because a new modification time would invalidate the boot templates.
+		// Identical files are not rewritten, because a new modification time would invalidate the boot cache.
 		if placed, err := os.ReadFile(path); err != nil || !bytes.Equal(placed, f.content) {
 			p.add(description, func() error { return p.write(path, f.content, f.mode) })
 			description = ""

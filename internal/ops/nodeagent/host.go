@@ -41,7 +41,7 @@ func (m *Machine) Uninstall(ctx context.Context) error {
 // Settings implements Host.
 func (m *Machine) Settings() (settings.Node, error) { return settings.Load(m.Options.Config) }
 
-// Doctor implements Host. It runs the installed command, which also prepares the boot template that containers will use.
+// Doctor implements Host. It runs the installed command, which also fills the boot cache that containers will use.
 func (m *Machine) Doctor(ctx context.Context) (failures error) {
 	cmd := exec.CommandContext(ctx, m.command, "doctor", "--json", "--config="+m.Options.Config)
 	// SIGTERM lets doctor clean up its test VM.

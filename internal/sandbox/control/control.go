@@ -18,7 +18,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/stored"
 )
 
-// The commands. Each calls the method of the same name on sandbox.Sandbox.
+// The commands. The methods of sandbox.Sandbox describe them.
 const (
 	// Suspend takes the time to wake at, or zero for none.
 	Suspend      rpc.Method[time.Time, rpc.Nothing]   = "Suspend"

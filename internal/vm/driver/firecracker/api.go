@@ -51,7 +51,7 @@ func (t transport) RoundTrip(request *http.Request) (response *http.Response, er
 		if err := request.Write(conn); err != nil {
 			return err
 		}
-		response, err = readResponse(conn)
+		response, err = readResponse(conn) //nolint:bodyclose // The SDK closes it.
 		return err
 	}); err != nil {
 		return nil, fmt.Errorf("%s %s to Firecracker: %w", request.Method, request.URL.Path, err)
@@ -103,7 +103,8 @@ type memoryBackend struct {
 // loadSnapshot replaces the SDK's LoadSnapshot, whose body can name the memory and the page tracking only by deprecated fields.
 func (v *vm) loadSnapshot(ctx context.Context, params loadParams) error {
 	_, err := transport{v}.Submit(&runtime.ClientOperation{
-		Context: ctx, Method: http.MethodPut, PathPattern: "/snapshot/load", Reader: &operations.LoadSnapshotReader{},
+		Context: ctx, //nolint:staticcheck // The SDK's own operations pass their context in this field.
+		Method:  http.MethodPut, PathPattern: "/snapshot/load", Reader: &operations.LoadSnapshotReader{},
 		Params: runtime.ClientRequestWriterFunc(func(request runtime.ClientRequest, _ strfmt.Registry) error {
 			return errors.Join(request.SetTimeout(0), request.SetBodyParam(params))
 		}),
