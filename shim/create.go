@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime/debug"
 	"strings"
 
 	eventtypes "github.com/containerd/containerd/api/events"
@@ -45,7 +46,8 @@ func (s *Service) Create(ctx context.Context, r *task.CreateTaskRequest) (*task.
 func (s *Service) create(ctx context.Context, r *task.CreateTaskRequest) (_ *sandbox.Container, err error) {
 	config := sandbox.Config{
 		Namespace: s.namespace, Platform: s.platform, ID: r.ID, Bundle: r.Bundle, Checkpoint: r.Checkpoint, Terminal: r.Terminal,
-		Notify: func(e sandbox.Event) { s.events.Publish(taskEvent(r, e)) },
+		Notify:       func(e sandbox.Event) { s.events.Publish(taskEvent(r, e)) },
+		AfterSuspend: debug.FreeOSMemory, // The shim is then most of what the sandbox costs.
 	}
 	for _, m := range r.Rootfs {
 		config.Mounts = append(config.Mounts, rootfs.Mount{Type: m.Type, Source: m.Source, Target: m.Target, Options: m.Options})

@@ -50,6 +50,10 @@ type Config struct {
 	OpenIO   OpenIO
 	// Notify, unless it is nil, is called with each event. It runs under locks, so it must neither block nor call this package.
 	Notify func(Event)
+	// AfterSuspend, unless it is nil, is called in a new goroutine after each suspend. Join ignores it.
+	AfterSuspend func()
+	// Deadline, unless it is zero, replaces the end of the container's max-lifetime.
+	Deadline time.Time
 }
 
 // Create makes a sandbox and its primary container, whose init process then waits for Start. If it fails, or ctx ends first,

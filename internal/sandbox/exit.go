@@ -33,6 +33,7 @@ func (p *Process) follow() {
 		exit = &wire.Exit{Status: statusKilled}
 	}
 	if err != nil {
+		p.interrupted = true
 		p.endWithVM(err)
 	}
 	c.noteOOM(exit.OomKills)
@@ -78,7 +79,7 @@ func (p *Process) deliverOutput(exit *wire.Exit) error {
 		case <-ctx.Done():
 		}
 	}()
-	p.io.Deliver(ctx, exit)
+	p.interrupted = !p.io.Deliver(ctx, exit)
 	if cause := context.Cause(ctx); cause == vm.ErrLost {
 		return cause
 	}
@@ -138,7 +139,7 @@ func (c *Container) awaitExecs() {
 
 func (p *Process) setExited(status uint32) Exit {
 	exit := Exit{status, time.Now().UTC()}
-	p.setState(State{Stopped, exit})
+	p.setState(State{Stopped, exit, p.interrupted})
 	return exit
 }
 

@@ -129,6 +129,7 @@ func TestExitIsReportedAfterTheOutput(t *testing.T) {
 	r.equal("the status while the client has not read", c.Init().State().Status, sandbox.Running)
 	r.equal("the length of the output", len(c.output.text()), len(text))
 	r.equal("the status", r.wait(c.Init()), 7)
+	r.equal("whether it was interrupted", c.Init().State().Interrupted, false)
 }
 
 func TestKillOutlastsAClientThatDoesNotRead(t *testing.T) {
@@ -137,6 +138,22 @@ func TestKillOutlastsAClientThatDoesNotRead(t *testing.T) {
 	c := r.run(nil, fakevm.Print, strings.Repeat("x", 300<<10), "7")
 	r.check(c.signal(syscall.SIGKILL))
 	r.equal("the status", r.wait(c.Init()), 7)
+	r.equal("whether it was interrupted", c.Init().State().Interrupted, true)
+}
+
+func TestADeadlineReplacesTheLifetime(t *testing.T) {
+	r := newRig(t)
+	c := r.plan("box", annotations{settings.MaxLifetimeAnnotation: "1h"}, fakevm.Sleep)
+	c.config.Deadline = time.Now()
+	r.equal("the status", r.wait(c.create().start().Init()), 128+int(syscall.SIGTERM))
+}
+
+func TestTheCallerIsToldOfASuspend(t *testing.T) {
+	r, told := newRig(t), make(chan bool, 1)
+	c := r.plan("box", nil, fakevm.Sleep)
+	c.config.AfterSuspend = func() { told <- true }
+	c.create().start().suspend()
+	r.eventually("AfterSuspend has been called", func() bool { return len(told) == 1 })
 }
 
 func TestLossOfTheVMEndsEveryProcessWithTheReason(t *testing.T) {

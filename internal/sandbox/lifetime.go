@@ -30,6 +30,9 @@ func (c *Container) limitLifetime() {
 		return
 	}
 	limit := time.Duration(c.requested.MaxLifetime)
+	if !c.config.Deadline.IsZero() {
+		limit = max(time.Until(c.config.Deadline), 1)
+	}
 	if deadline := c.sandbox.podDeadline; deadline != nil {
 		if left := max(time.Until(deadline()), 1); limit == 0 || left < limit {
 			limit = left

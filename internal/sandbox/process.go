@@ -37,6 +37,8 @@ const (
 type State struct {
 	Status Status
 	Exit   Exit
+	// Interrupted is true if the process ended with its VM, or if some of its output was not delivered.
+	Interrupted bool
 }
 
 // OpenIO opens the client's end of a process's streams. The process closes the result.
@@ -55,6 +57,7 @@ type Process struct {
 	dropOutput context.CancelFunc
 	// dead is closed when the guest has reported the exit, and exited when the client has been told.
 	dead, exited chan struct{}
+	interrupted  bool // used only by follow
 
 	// starting is held while an exec starts, and by whatever must not happen in the middle of that. It guards spec.
 	starting sync.Mutex
@@ -215,6 +218,9 @@ func (p *Process) endUnstarted() {
 	p.setExited(statusNotStarted)
 	close(p.exited)
 }
+
+// Dead is closed when a started process has ended, even if its output is still being delivered.
+func (p *Process) Dead() <-chan struct{} { return p.dead }
 
 // Wait returns once the process has exited and its output has been delivered.
 func (p *Process) Wait(ctx context.Context) (State, error) {

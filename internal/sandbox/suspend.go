@@ -3,7 +3,6 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"runtime/debug"
 	"slices"
 	"sync"
 	"time"
@@ -114,7 +113,9 @@ func (o observer) Suspending() error { return o.s.network.Hold(o.s.machine.WakeS
 func (o observer) Suspended() {
 	o.s.storeMemory()
 	o.setSuspended(true)
-	go debug.FreeOSMemory() // This process is now most of what the sandbox costs.
+	if after := o.s.primary.config.AfterSuspend; after != nil {
+		go after()
+	}
 }
 
 func (o observer) Waking() (done func(started bool), err error) { return o.s.withdrawMemory() }

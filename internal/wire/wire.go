@@ -8,7 +8,7 @@ import (
 	"strconv"
 )
 
-//go:generate sh -c "protoc --plugin=protoc-gen-go=$(go tool -n protoc-gen-go) --plugin=protoc-gen-go-ttrpc=$(go tool -n protoc-gen-go-ttrpc) --go_out=paths=source_relative:. --go-ttrpc_out=paths=source_relative:. agent.proto"
+//go:generate sh -c "protoc --plugin=protoc-gen-go=$(go tool -n protoc-gen-go) --plugin=protoc-gen-go-ttrpc=$(go tool -n protoc-gen-go-ttrpc) -Iagentvm/v1=. --go_out=module=github.com/agentvm/agentvm:../.. --go-ttrpc_out=module=github.com/agentvm/agentvm:../.. agentvm/v1/agent.proto"
 
 const (
 	// Version is stored with each snapshot of a workload, because the snapshot contains the agent that it booted with. A release

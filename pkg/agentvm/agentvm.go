@@ -45,7 +45,8 @@ var (
 	ErrClosed = errors.New("the sandbox or its runtime is closed")
 	// ErrStopped means that a sandbox has ended without Close, for example at its MaxLifetime. It must still be closed.
 	ErrStopped = errors.New("the sandbox has stopped")
-	// ErrTooLarge means that a sandbox sent more than Options.MaxOutput or Options.MaxCopy allows.
+	// ErrTooLarge means that a sandbox sent more than Options.MaxOutput or Options.MaxCopy allows, or that an image is
+	// larger than Options.MaxImage allows.
 	ErrTooLarge = tartree.ErrTooLarge
 )
 
@@ -62,6 +63,9 @@ type Options struct {
 	// MaxCopy is the most bytes that one Sandbox.CopyOut writes. Each file, directory and link counts 4 KiB more than its
 	// content. The default is 1 GiB.
 	MaxCopy int64
+	// MaxImage is the most bytes that one pull or load downloads, and also the most that it unpacks. Each file, directory and
+	// link counts 4 KiB more than its content. The default is 64 GiB.
+	MaxImage int64
 }
 
 // Runtime starts sandboxes and keeps their images. A program needs only one.
@@ -91,8 +95,8 @@ func Open(options Options) (_ *Runtime, err error) {
 	if os.Geteuid() != 0 {
 		return nil, ErrNotRoot
 	}
-	if options.MaxOutput < 0 || options.MaxCopy < 0 {
-		return nil, errors.New("MaxOutput and MaxCopy cannot be negative")
+	if options.MaxOutput < 0 || options.MaxCopy < 0 || options.MaxImage < 0 {
+		return nil, errors.New("MaxOutput, MaxCopy and MaxImage cannot be negative")
 	}
 	options.MaxOutput, options.MaxCopy = cmp.Or(options.MaxOutput, 64<<20), cmp.Or(options.MaxCopy, 1<<30)
 	r := &Runtime{options: options, sandboxes: map[*Sandbox]bool{}}
@@ -107,7 +111,7 @@ func Open(options Options) (_ *Runtime, err error) {
 			return nil, fmt.Errorf("%w: run `agentvm install`, and put agentvm on PATH (%w)", ErrNotInstalled, err)
 		}
 	}
-	r.images = store.Store{Dir: owner.ImagesDir(r.node.StateDir)}
+	r.images = store.Store{Dir: owner.ImagesDir(r.node.StateDir), Limit: options.MaxImage}
 	if r.dir, r.unlock, err = owner.Claim(r.node.StateDir); err != nil {
 		return nil, err
 	}
@@ -115,6 +119,7 @@ func Open(options Options) (_ *Runtime, err error) {
 		defer r.unlock()
 		return nil, errors.Join(err, owner.Remove(r.dir))
 	}
+	_ = r.images.Collect() // A program that has died may have been the last user of a layer. The next Collect tries again.
 	r.life, r.end = context.WithCancelCause(context.Background())
 	r.closed = sync.OnceValue(r.close)
 	return r, nil

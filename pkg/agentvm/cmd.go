@@ -25,7 +25,11 @@ const (
 	killInterval = 100 * time.Millisecond
 )
 
-var errNotStarted = errors.New("the command has not been started")
+var (
+	errNotStarted = errors.New("the command has not been started")
+	errNotKilled  = errors.New("the sandbox has not killed the command, which may run until the sandbox is closed")
+	errOutputLost = errors.New("some of the command's output was lost")
+)
 
 // Cmd is a command in a sandbox, and is used like an [os/exec.Cmd]. It runs only once.
 type Cmd struct {
@@ -36,7 +40,8 @@ type Cmd struct {
 	// Dir and User replace the sandbox's working directory and user. A relative Dir starts at the sandbox's.
 	Dir, User string
 
-	// Stdin is the command's input. If it is nil, the input is empty. Wait does not wait for a Read that is blocked.
+	// Stdin is the command's input. If it is nil, the input is empty. No Read starts once the command has ended, but Wait does
+	// not wait for a Read that is in progress, whose data is dropped.
 	Stdin io.Reader
 	// Stdout and Stderr receive the output. If one is nil, that output is discarded. They may be the same writer. If a Read or a
 	// Write fails, the command is killed.
@@ -69,7 +74,7 @@ type ExitError struct {
 func (e *ExitError) Error() string { return fmt.Sprint("exit status ", e.Code) }
 
 // Command returns a Cmd that runs a program with arguments. If ctx ends before the command does, the command is killed, together
-// with every process that it has started.
+// with every process that it has started. The guest does the killing, so only Close is enforced against a hostile guest.
 func (s *Sandbox) Command(ctx context.Context, program string, args ...string) *Cmd {
 	return &Cmd{Args: append([]string{program}, args...), ctx: ctx, sandbox: s}
 }
@@ -135,7 +140,7 @@ func (c *Cmd) Start() error {
 		streams.abort()
 		return c.sandbox.explain(orCause(ctx, err))
 	}
-	streams.copyInput(c.Stdin)
+	streams.copyInput(ctx, c.Stdin, process.Dead())
 	c.process, c.done = process, make(chan struct{})
 	go func() {
 		defer close(c.done)
@@ -164,50 +169,70 @@ func (c *Cmd) ociProcess() *specs.Process {
 
 // await returns the command's result once its output has been copied.
 func (c *Cmd) await(ctx context.Context, streams *streams) error {
-	background := context.WithoutCancel(ctx)
 	state, err := c.process.Wait(ctx)
 	if err != nil {
-		c.kill(background)
-		streams.abort()
+		return c.abandon(context.Cause(ctx), streams)
 	}
-	_ = c.process.Delete(background) // A process that the guest would not kill goes with the sandbox.
+	_ = c.process.Delete(context.WithoutCancel(ctx)) // It goes with the sandbox at the latest.
 	streams.wait()
-	switch {
-	case err != nil:
-		return orCause(ctx, err)
-	case streams.failure() != nil:
-		return streams.failure()
-	case state.Exit.Status == 0:
-		return nil
-	case state.Exit.Status == 128+uint32(syscall.SIGKILL):
-		if err := c.sandbox.checkAfterKill(background); err != nil {
+	if err := streams.failure(); err != nil {
+		return err
+	}
+	if c.mode != guest.Probe && (state.Interrupted || state.Exit.Status == 128+uint32(syscall.SIGKILL)) {
+		if err := c.sandbox.checkAfterKill(context.WithoutCancel(ctx), state.Interrupted); err != nil {
 			return err
 		}
 	}
-	return &ExitError{Code: int(state.Exit.Status)}
+	switch {
+	case state.Exit.Status != 0:
+		return &ExitError{Code: int(state.Exit.Status)}
+	case state.Interrupted:
+		return errOutputLost
+	}
+	return nil
 }
 
-// kill returns when the command has ended, or when the guest has had killTimeout to end it.
-func (c *Cmd) kill(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, c.sandbox.runtime.node.Deadline(killTimeout))
+// abandon kills a command that has been cancelled, and returns the error for Wait.
+func (c *Cmd) abandon(cause error, streams *streams) error {
+	defer streams.abort()
+	if err := c.kill(); err != nil {
+		return errors.Join(cause, err) // The process goes with the sandbox.
+	}
+	ctx, cancel := c.killContext()
 	defer cancel()
-	sig := syscall.SIGKILL
+	_, _ = c.process.Wait(ctx) // It times out only if Stdout or Stderr is slow.
+	_ = c.process.Delete(ctx)  // It goes with the sandbox at the latest.
+	return cause
+}
+
+func (c *Cmd) killContext() (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(c.ctx), c.sandbox.runtime.node.Deadline(killTimeout))
+}
+
+// kill returns when the command has ended, and fails if the guest has not ended it within killTimeout.
+func (c *Cmd) kill() error {
+	ctx, cancel := c.killContext()
+	defer cancel()
+	signals := []syscall.Signal{syscall.SIGKILL}
 	if c.mode == "" && c.Terminal == nil {
-		sig = guest.KillSignal
+		signals = []syscall.Signal{guest.KillSignal, syscall.SIGCONT} // The command may have stopped its supervisor.
 	}
 	for ctx.Err() == nil {
-		_ = c.process.Signal(ctx, sig, false) // It may have exited.
-		pause, stop := context.WithTimeout(ctx, killInterval)
-		_, err := c.process.Wait(pause)
-		stop()
-		if err == nil {
-			return
+		for _, sig := range signals {
+			_ = c.process.Signal(ctx, sig, false) // It may have exited.
+		}
+		select {
+		case <-c.process.Dead():
+			return nil
+		case <-time.After(killInterval):
 		}
 	}
+	return errNotKilled
 }
 
 // Wait waits until the command has exited and its output has been copied. It returns an [*ExitError] if the status is not 0, the
-// context's error if the command was cancelled, and [ErrClosed] or [ErrStopped] if the sandbox has ended.
+// context's error if the command was cancelled, and [ErrClosed] or [ErrStopped] if the sandbox has ended before the
+// output was complete. If a cancelled command could not be killed, the error says that too.
 //
 // Processes that the command leaves in the background keep running. They should redirect their output, which is closed.
 func (c *Cmd) Wait() error {
@@ -218,7 +243,8 @@ func (c *Cmd) Wait() error {
 	return c.err
 }
 
-// Signal sends a signal to the started command. SIGKILL also reaches the processes that the command has started.
+// Signal sends a signal to the started command. SIGKILL also reaches the processes that the command has started, and
+// fails if the command does not end. SIGSTOP needs a Terminal.
 func (c *Cmd) Signal(sig syscall.Signal) error {
 	if c.process == nil {
 		return errNotStarted
@@ -229,8 +255,11 @@ func (c *Cmd) Signal(sig syscall.Signal) error {
 	default:
 	}
 	if sig == syscall.SIGKILL {
-		c.kill(c.ctx)
-		return nil
+		return c.kill()
+	}
+	if sig == syscall.SIGSTOP && c.Terminal == nil {
+		// It would stop the process that passes signals on, and leave the command running.
+		return fmt.Errorf("SIGSTOP for a command without a terminal: %w", errors.ErrUnsupported)
 	}
 	return c.sandbox.explain(c.process.Signal(c.ctx, sig, false))
 }

@@ -7,9 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -48,8 +46,8 @@ type Config struct {
 	// Policy names a built-in policy or a file in /etc/agentvm/policies. The default is "public", which allows the internet and
 	// denies the host and private networks.
 	Policy string
-	// Allow narrows the policy to these destinations, such as "example.com" or "*.example.com:8443". If it is empty, the policy
-	// applies in full.
+	// Allow narrows the policy to these destinations, such as "example.com" or "*.example.com:8443". If it is nil, the policy
+	// applies in full. An empty list that is not nil allows nothing.
 	Allow []string
 	// NoNetwork leaves the sandbox with only a loopback interface.
 	NoNetwork bool
@@ -79,12 +77,13 @@ type Config struct {
 
 // Mount shares a file or directory of the host with a sandbox. Each side sees the other's changes as they happen.
 type Mount struct {
-	// Source is the path on the host, and Target is the absolute path in the sandbox.
+	// Source is the path on the host, and Target is the absolute path in the sandbox. Start opens Source once, and follows
+	// symbolic links, so Source must not lead through a directory that another sandbox can write to, or could earlier.
 	Source, Target string
 	ReadOnly       bool
 }
 
-// checked returns a copy that shares no memory with c, and whose host paths are absolute.
+// checked returns a copy that shares no memory with c.
 func (c Config) checked() (_ Config, err error) {
 	switch {
 	case c.Image == "":
@@ -107,15 +106,9 @@ func (c Config) checked() (_ Config, err error) {
 		return c, err
 	}
 	c.Allow, c.Env, c.Mounts, c.Labels = slices.Clone(c.Allow), slices.Clone(c.Env), slices.Clone(c.Mounts), maps.Clone(c.Labels)
-	for i, m := range c.Mounts {
+	for _, m := range c.Mounts {
 		if !path.IsAbs(m.Target) || path.Clean(m.Target) == "/" {
 			return c, fmt.Errorf("the mount target %q is not an absolute path below /", m.Target)
-		}
-		if _, err := os.Stat(m.Source); err != nil {
-			return c, fmt.Errorf("the source of the mount at %s: %w", m.Target, err)
-		}
-		if c.Mounts[i].Source, err = filepath.Abs(m.Source); err != nil {
-			return c, err
 		}
 	}
 	return c, nil
@@ -149,7 +142,7 @@ func (c Config) annotations() map[string]string {
 	if c.NoNetwork && c.Policy == "" {
 		all[policy.PolicyAnnotation] = policy.None
 	}
-	if len(c.Allow) > 0 {
+	if c.Allow != nil {
 		all[policy.AllowAnnotation] = strings.Join(c.Allow, ",")
 	}
 	if c.Disk > 0 {
@@ -195,7 +188,7 @@ func (s *Sandbox) ociSpec(ctx context.Context, isFork bool) (*specs.Spec, error)
 		spec.Hooks = wiring.Hooks(agentvmCommand(), s.runtime.node.Deadline(callTimeout))
 	}
 	// A mount must follow the mounts that contain it.
-	for _, m := range slices.SortedStableFunc(slices.Values(c.Mounts), func(a, b Mount) int {
+	for _, m := range slices.SortedStableFunc(slices.Values(s.sources.mounts(c.Mounts)), func(a, b Mount) int {
 		return cmp.Compare(path.Clean(a.Target), path.Clean(b.Target))
 	}) {
 		spec.Mounts = append(spec.Mounts, m.oci())

@@ -38,9 +38,11 @@ type Sandbox struct {
 	config    Config
 	image     store.Image
 	lease     *store.Lease
+	sources   sources
 	container *sandbox.Container
-	started   time.Time
-	forks     atomic.Int64
+	// deadline is the end of MaxLifetime, or zero. Forks inherit it.
+	deadline time.Time
+	forks    atomic.Int64
 
 	closing atomic.Bool
 	closed  func() error
@@ -63,7 +65,10 @@ func (r *Runtime) Start(ctx context.Context, config Config) (*Sandbox, error) {
 	}
 	config.Env, config.User, config.Dir = mergeEnv(image.Env, config.Env), cmp.Or(config.User, image.User), path.Join("/", cmp.Or(config.Dir, image.Dir))
 	s := r.newSandbox(config, image, lease)
-	return s.register(ctx, s.boot(ctx))
+	if s.sources, err = openSources(config.Mounts); err == nil {
+		err = s.boot(ctx)
+	}
+	return s.register(ctx, err)
 }
 
 func (r *Runtime) newSandbox(config Config, image store.Image, lease *store.Lease) *Sandbox {
@@ -121,19 +126,37 @@ func (s *Sandbox) start(ctx context.Context, isFork bool) error {
 	if err := os.WriteFile(filepath.Join(s.bundle, "config.json"), content, 0o600); err != nil {
 		return err
 	}
+	layers, err := linkLayers(filepath.Join(s.bundle, "layers"), s.runtime.images.LowerDirs(s.image))
+	if err != nil {
+		return err
+	}
 	root := rootfs.Mount{Type: "overlay", Source: "overlay", Options: []string{
-		"index=off", "lowerdir=" + strings.Join(s.runtime.images.LowerDirs(s.image), ":"),
+		"index=off", "lowerdir=" + strings.Join(layers, ":"),
 		"upperdir=" + filepath.Join(s.bundle, "upper"), "workdir=" + filepath.Join(s.bundle, "work"),
 	}}
 	s.container, err = sandbox.Create(ctx, sandbox.Config{
 		Node: s.runtime.node, ID: s.id, Namespace: namespace, Bundle: s.bundle, Spec: spec, Mounts: []rootfs.Mount{root},
-		OpenIO: func(context.Context) (*stdio.IO, error) { return &stdio.IO{}, nil },
+		Deadline: s.deadline,
+		OpenIO:   func(context.Context) (*stdio.IO, error) { return &stdio.IO{}, nil },
 	})
 	if err != nil {
 		return err
 	}
-	s.started = time.Now()
+	if lifetime := cmp.Or(s.config.MaxLifetime, time.Duration(s.runtime.node.MaxLifetime)); lifetime > 0 && !isFork {
+		s.deadline = time.Now().Add(lifetime)
+	}
 	return s.container.Init().Start(ctx)
+}
+
+// linkLayers gives each layer a numbered link in dir. A mount's options must fit in one page, and the mount leaves out the
+// directory that all layers have in common.
+func linkLayers(dir string, layers []string) (links []string, err error) {
+	err = os.Mkdir(dir, 0o700)
+	for i, layer := range layers {
+		links = append(links, filepath.Join(dir, fmt.Sprint(i)))
+		err = cmp.Or(err, os.Symlink(layer, links[i]))
+	}
+	return links, err
 }
 
 // ID identifies the sandbox to the agentvm command.
@@ -150,12 +173,18 @@ func (s *Sandbox) check() error {
 	return nil
 }
 
-// checkAfterKill is check for a command that died of SIGKILL. When a sandbox ends, its commands are reported first, so this
-// allows a moment for the report of the init process.
-func (s *Sandbox) checkAfterKill(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, s.runtime.node.Deadline(250*time.Millisecond))
+// checkAfterKill is check for a command that was killed or interrupted. When a sandbox ends, its commands are reported before its
+// init process. No process can start by then, so the sandbox is alive if a new process runs.
+func (s *Sandbox) checkAfterKill(ctx context.Context, interrupted bool) error {
+	ctx, cancel := context.WithTimeout(ctx, s.runtime.node.Deadline(killTimeout))
 	defer cancel()
-	_, _ = s.container.Init().Wait(ctx) // The state has the answer.
+	if s.toolboxCommand(ctx, guest.Probe, "/").Run() == nil {
+		return nil
+	}
+	_, _ = s.container.Init().Wait(ctx) // It times out if the probe has failed for another reason, such as a lack of memory.
+	if interrupted {
+		return cmp.Or(s.check(), ErrStopped)
+	}
 	return s.check()
 }
 
@@ -224,6 +253,7 @@ func (s *Sandbox) Fork(ctx context.Context) (*Sandbox, error) {
 		return nil, s.explain(err)
 	}
 	child := s.runtime.newSandbox(config, s.image, lease)
+	child.deadline = s.deadline
 	return child.register(ctx, child.cloneFrom(ctx, s))
 }
 
@@ -231,6 +261,9 @@ func (s *Sandbox) forkConfig() (Config, error) {
 	config := s.config
 	if err := s.check(); err != nil {
 		return config, err
+	}
+	if !s.deadline.IsZero() && time.Now().After(s.deadline) {
+		return config, ErrStopped
 	}
 	// The record has the policy that SetPolicy or an operator has chosen.
 	records, err := inventory.Find(s.runtime.node, namespace, s.id)
@@ -240,14 +273,14 @@ func (s *Sandbox) forkConfig() (Config, error) {
 	if config.Name != "" {
 		config.Name = fmt.Sprint(config.Name, "-", s.forks.Add(1))
 	}
-	if lifetime := cmp.Or(config.MaxLifetime, time.Duration(s.runtime.node.MaxLifetime)); lifetime > 0 {
-		config.MaxLifetime = max(lifetime-time.Since(s.started), time.Second).Round(time.Second)
-	}
 	return config, nil
 }
 
 // cloneFrom writes the bundle before it saves the template, so that the clean-up after a crash finds the template.
-func (s *Sandbox) cloneFrom(ctx context.Context, parent *Sandbox) error {
+func (s *Sandbox) cloneFrom(ctx context.Context, parent *Sandbox) (err error) {
+	if s.sources, err = parent.sources.clone(); err != nil {
+		return parent.explain(err)
+	}
 	if err := cmp.Or(context.Cause(ctx), s.writeBundle()); err != nil {
 		return err
 	}
@@ -274,6 +307,7 @@ func (s *Sandbox) close() (err error) {
 		err = s.container.Delete(ctx)
 	}
 	err = errors.Join(err, owner.RemoveBundle(s.bundle))
+	s.sources.close()
 	s.lease.Release()
 	_ = s.runtime.images.Collect() // The image may have been removed. The next Collect tries again.
 

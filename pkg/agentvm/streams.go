@@ -81,14 +81,21 @@ func (s *streams) copyOutput(to io.Writer, from *os.File) {
 	}
 }
 
-// copyInput starts to send the command's input.
-func (s *streams) copyInput(from io.Reader) {
+// copyInput starts to send the command's input, until ctx ends or dead is closed.
+func (s *streams) copyInput(ctx context.Context, from io.Reader, dead <-chan struct{}) {
 	if from == nil {
 		return
 	}
 	go func() {
 		buffer := make([]byte, 32<<10)
 		for {
+			select {
+			case <-dead:
+				return
+			case <-ctx.Done():
+				return
+			default:
+			}
 			n, readErr := from.Read(buffer)
 			if _, err := s.input.Write(buffer[:n]); err != nil {
 				return // A command need not read all of its input.

@@ -95,6 +95,21 @@ func (r packageRig) begin(cmd *sdk.Cmd) *buffer {
 	return output
 }
 
+// exitUnread runs a command that exits with status 0 while its output is still pending. The result reads the output, and waits.
+func (r packageRig) exitUnread(s *sdk.Sandbox) (wait func() error) {
+	r.Helper()
+	output, w := io.Pipe()
+	r.Cleanup(func() { _ = output.Close() })
+	cmd := s.Command(r.ctx, "sh", "-c", "head -c 160000 /dev/zero; touch /dev/shm/written")
+	cmd.Stdout = w
+	r.check(cmd.Start())
+	r.sh(s, "timeout 20 sh -c 'until [ -e /dev/shm/written ]; do sleep 0.1; done'; sleep 0.5")
+	return func() error {
+		go io.Copy(io.Discard, output) //nolint:errcheck // The clean-up ends it.
+		return cmd.Wait()
+	}
+}
+
 func TestPackageCommands(t *testing.T) {
 	r := onPackage(t)
 	s := r.boot(sdk.Config{NoNetwork: true, User: "1000:1001", Dir: "/made/up", Env: []string{"A=sandbox", "B=sandbox"}})
@@ -120,11 +135,14 @@ func TestPackageCommands(t *testing.T) {
 	r.equal("the status after a signal", r.exitCode(cmd.Wait()), 7)
 
 	ctx, cancel := context.WithCancel(r.ctx)
-	cmd = s.Command(ctx, "sh", "-c", "(setsid sleep 1000 &); echo ready; sleep 1000 | cat")
+	cmd = s.Command(ctx, "sh", "-c", "(setsid sleep 1000 &); kill -STOP $PPID; echo ready; sleep 1000 | cat")
+	cmd.User = "0"
 	r.begin(cmd)
+	r.is("SIGSTOP", cmd.Signal(syscall.SIGSTOP), errors.ErrUnsupported)
 	cancel()
 	r.is("a cancelled command", cmd.Wait(), context.Canceled)
 	r.equal("what it has left", r.sh(s, "pidof sleep || true"), "")
+	r.equal("the status of a killed command", r.exitCode(s.Command(r.ctx, "sh", "-c", "kill -9 $$").Run()), 137)
 
 	keys, keyboard := io.Pipe()
 	defer keyboard.Close() //nolint:errcheck // It never fails.
@@ -138,7 +156,9 @@ func TestPackageCommands(t *testing.T) {
 
 	cmd = s.Command(r.ctx, "sh", "-c", "echo ready; sleep 1000")
 	r.begin(cmd)
+	unread := r.exitUnread(s)
 	r.check(errors.Join(s.Close(), s.Close()))
+	r.is("a command whose output Close has cut short", unread(), sdk.ErrClosed)
 	r.is("a command during Close", cmd.Wait(), sdk.ErrClosed)
 	r.is("a command after Close", s.Command(r.ctx, "true").Run(), sdk.ErrClosed)
 	_, err = s.Fork(r.ctx)
@@ -167,6 +187,14 @@ func TestPackageCopiesAndMounts(t *testing.T) {
 	r.is("a copy of a missing file", s.CopyOut(r.ctx, "missing", out+"/missing"), fs.ErrNotExist)
 	r.equal("the number of files on the host", countEntries(out), 2)
 	r.contains("a copy to a read-only mount", fmt.Sprint(s.CopyIn(r.ctx, project, "/project/inner")), "read-only")
+
+	// A fork gets the directory that its parent has, even if the guest has put a link at the source's path.
+	r.write(shared+"/cache/kept", "")
+	s = r.boot(sdk.Config{NoNetwork: true, Mounts: []sdk.Mount{{Source: shared, Target: "/work"}, {Source: shared + "/cache", Target: "/cache"}}})
+	r.sh(s, "mv /work/cache /work/moved; ln -s "+project+" /work/cache")
+	fork, err := s.Fork(r.ctx)
+	r.check(err)
+	r.equal("the fork's mount", r.sh(fork, "ls /cache"), "kept")
 }
 
 func TestPackagePolicySuspendAndFork(t *testing.T) {
@@ -231,6 +259,7 @@ func TestPackageDefaultsKeepOutTheNodeAndNeighbours(t *testing.T) {
 	r.contains("the denials", r.denials(client.ID()), world.Private, world.Node)
 	r.equal("the internet", r.sh(client, "wget -qO- http://any.test/"), "hello")
 	r.contains("what arrived", w.Arrivals(), "GET http://any.test/")
+	r.equal("the internet with an empty Allow", fetch(r.boot(sdk.Config{Allow: []string{}}), "any.test"), "failed")
 }
 
 func TestPackageRefusesBadInputAndReportsAStop(t *testing.T) {
@@ -252,8 +281,10 @@ func TestPackageRefusesBadInputAndReportsAStop(t *testing.T) {
 	s := r.boot(sdk.Config{NoNetwork: true})
 	cmd := s.Command(r.ctx, "sh", "-c", "echo ready; sleep 1000")
 	r.begin(cmd)
+	unread := r.exitUnread(s)
 	r.sigkill(r.sandbox(s.ID()).VMMPID)
 	r.is("a command whose VM dies", cmd.Wait(), sdk.ErrStopped)
+	r.is("a command whose output is lost with its VM", unread(), sdk.ErrStopped)
 	r.is("a suspend after that", s.Suspend(r.ctx), sdk.ErrStopped)
 
 	// Close cancels a start, and leaves nothing of it.
@@ -267,6 +298,42 @@ func TestPackageRefusesBadInputAndReportsAStop(t *testing.T) {
 	r.is("a start during Close", <-started, sdk.ErrClosed)
 	_, err := r.Images()
 	r.is("a listing after Close", err, sdk.ErrClosed)
+}
+
+func TestPackageForksEndAtTheFirstDeadline(t *testing.T) {
+	r := onPackage(t)
+	const lifetime = 25 * time.Second
+	s := r.boot(sdk.Config{NoNetwork: true, MaxLifetime: lifetime})
+	deadline := time.Now().Add(lifetime)
+	for range 2 {
+		fork, err := s.Fork(r.ctx)
+		r.check(errors.Join(err, s.Close()))
+		s = fork
+	}
+	r.is("a command at the end of the lifetime", s.Command(r.ctx, "sleep", "1000").Run(), sdk.ErrStopped)
+	if late := time.Since(deadline); late > limit(500*time.Millisecond) {
+		r.Errorf("the second fork has ended %s after the deadline", late)
+	}
+}
+
+func TestPackageStartsAnImageWithManyLayers(t *testing.T) {
+	r := onPackage(t)
+	dir := r.TempDir()
+	r.must("sh", "-ec", `cd $0; mkdir files
+		for i in $(seq 125); do
+			echo $i >files/$i; echo $i >files/top; tar cf $i.tar files/$i files/top
+			layers="$layers,\"$i.tar\"" ids="$ids,\"sha256:$(sha256sum <$i.tar | cut -c-64)\""
+		done
+		echo '{"os": "linux", "architecture": "'$1'", "rootfs": {"diff_ids": ['${ids#,}']}}' >config
+		echo '[{"Config": "config", "RepoTags": ["deep:1"], "Layers": ['${layers#,}']}]' >manifest.json
+		tar cf image *.tar config manifest.json`, dir, goruntime.GOARCH)
+	_, err := r.Load(r.ctx, strings.NewReader(read(dir+"/image")))
+	r.check(err)
+	s, err := r.Start(r.ctx, sdk.Config{Image: "deep:1", NoNetwork: true})
+	r.check(err)
+	r.check(errors.Join(s.CopyOut(r.ctx, "/files", dir+"/out"), r.RemoveImage("deep:1")))
+	r.equal("the number of files", countEntries(dir+"/out"), 126)
+	r.equal("the file that every layer replaces", read(dir+"/out/top"), "125\n")
 }
 
 func TestLongPackageIdlesAndExpires(t *testing.T) {

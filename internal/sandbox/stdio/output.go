@@ -81,17 +81,19 @@ func (o *output) Write(p []byte) (int, error) {
 }
 
 // await waits until the client has received count bytes, or the stream has ended, or ctx ends.
-func (o *output) await(ctx context.Context, count uint64) {
+func (o *output) await(ctx context.Context, count uint64) (complete bool) {
 	if o == nil {
-		return
+		return true
 	}
 	defer context.AfterFunc(ctx, func() { o.update(func() {}) })()
 	o.mu.Lock()
 	for o.copying && o.copied < count && ctx.Err() == nil {
 		o.changed.Wait()
 	}
+	complete = o.copied >= count
 	o.mu.Unlock()
 	o.drain(ctx)
+	return complete
 }
 
 // drain waits while a client is reading what is left in a FIFO. containerd's client closes its end as soon as it

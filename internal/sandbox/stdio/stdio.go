@@ -111,9 +111,9 @@ func (s *IO) CloseStdin() {
 }
 
 // Deliver waits until the client has received all that the process wrote before it exited, or ctx ends.
-func (s *IO) Deliver(ctx context.Context, exit *wire.Exit) {
-	s.outputs[0].await(ctx, exit.GetStdoutBytes())
-	s.outputs[1].await(ctx, exit.GetStderrBytes())
+func (s *IO) Deliver(ctx context.Context, exit *wire.Exit) (complete bool) {
+	complete = s.outputs[0].await(ctx, exit.GetStdoutBytes())
+	return s.outputs[1].await(ctx, exit.GetStderrBytes()) && complete
 }
 
 // End stops the streams of a process that has ended, and closes each output once the bytes that arrived are written. A non-empty

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 
 	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/plugins/content/local"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
@@ -20,6 +21,8 @@ type blobDir struct {
 	// Store is nil. Fetching and importing use only the methods below.
 	content.Store
 	dir string
+	// downloaded is charged for each blob. headers, unless it is nil, is credited with the content of each blob.
+	downloaded, headers *budget
 }
 
 func (b blobDir) path(d digest.Digest) string { return filepath.Join(b.dir, d.String()) }
@@ -27,6 +30,12 @@ func (b blobDir) path(d digest.Digest) string { return filepath.Join(b.dir, d.St
 func (b blobDir) ReaderAt(_ context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
 	if err := desc.Digest.Validate(); err != nil {
 		return nil, err
+	}
+	// The importer reads the documents of a Docker archive from here, each into memory.
+	if images.IsConfigType(desc.MediaType) || images.IsManifestType(desc.MediaType) {
+		if err := checkDocument(desc); err != nil {
+			return nil, err
+		}
 	}
 	return local.OpenReader(b.path(desc.Digest))
 }
@@ -51,6 +60,9 @@ func (b blobDir) Writer(_ context.Context, options ...content.WriterOpt) (conten
 		}
 		algorithm = expected.Algorithm()
 	}
+	if err := b.downloaded.spend(entryCost); err != nil {
+		return nil, err
+	}
 	f, err := os.CreateTemp(b.dir, "partial-")
 	if err != nil {
 		return nil, err
@@ -67,6 +79,12 @@ type blobWriter struct {
 }
 
 func (w *blobWriter) Write(p []byte) (int, error) {
+	if err := w.blobs.downloaded.spend(int64(len(p))); err != nil {
+		return 0, err
+	}
+	if w.blobs.headers != nil {
+		w.blobs.headers.used.Add(-int64(len(p)))
+	}
 	n, err := w.file.Write(p)
 	_, _ = w.digester.Hash().Write(p[:n]) // It never fails.
 	w.written += int64(n)

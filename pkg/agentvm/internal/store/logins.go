@@ -13,11 +13,13 @@ import (
 	"os/user"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"syscall"
 
 	helpers "github.com/docker/docker-credential-helpers/client"
 	helperprotocol "github.com/docker/docker-credential-helpers/credentials"
+	"golang.org/x/sys/unix"
 	"oras.land/oras-go/v2/registry/remote/credentials"
 )
 
@@ -51,7 +53,7 @@ func readLogin(ctx context.Context, server string) (name, secret string, err err
 		return "", "", err
 	}
 	path := filepath.Join(cmp.Or(os.Getenv("DOCKER_CONFIG"), filepath.Join(account.home, ".docker")), "config.json")
-	content, err := os.ReadFile(path)
+	content, err := account.readFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return "", "", nil
 	} else if err != nil {
@@ -67,11 +69,12 @@ func readLogin(ctx context.Context, server string) (name, secret string, err err
 	if helper := cmp.Or(config.CredHelpers[server], config.CredsStore); helper != "" {
 		return account.askHelper(ctx, "docker-credential-"+helper, server)
 	}
-	file, err := credentials.NewFileStore(path)
+	file, err := credentials.NewMemoryStoreFromDockerConfig(content)
 	if err != nil {
 		return "", "", err
 	}
-	login, err := file.Get(ctx, server)
+	host, _, _ := strings.Cut(strings.TrimPrefix(server, "https://"), "/") // Docker Hub's server is a URL.
+	login, err := file.Get(ctx, host)
 	if login.RefreshToken != "" {
 		return "", login.RefreshToken, err
 	}
@@ -100,11 +103,55 @@ func invokingUser() (account, error) {
 	return account{found.HomeDir, &syscall.Credential{Uid: uint32(uid), Gid: uint32(gid)}}, errors.Join(uidErr, gidErr)
 }
 
+// readFile reads only a regular file that the user owns. The user chooses where the path leads, and this process is root.
+func (a account) readFile(path string) ([]byte, error) {
+	// O_PATH neither blocks on a FIFO nor opens a device.
+	found, err := os.OpenFile(path, unix.O_PATH, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer found.Close() //nolint:errcheck // It is only a path.
+	info, err := found.Stat()
+	if err != nil {
+		return nil, err
+	}
+	uid := uint32(os.Geteuid())
+	if a.credential != nil {
+		uid = a.credential.Uid
+	}
+	if !info.Mode().IsRegular() || info.Sys().(*syscall.Stat_t).Uid != uid {
+		return nil, fmt.Errorf("%s is not a regular file that the user %d owns", path, uid)
+	}
+	f, err := os.OpenFile(fmt.Sprint("/proc/self/fd/", found.Fd()), os.O_RDONLY|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close() //nolint:errcheck // It is only read.
+	// The file is read only up to its size, which is zero for the files of /proc that belong to the user.
+	return io.ReadAll(io.LimitReader(meteredReader{f, &budget{what: path, limit: maxDocument}}, info.Size()))
+}
+
+// helperEnv keeps root's secrets from a helper that runs as another user.
+func (a account) helperEnv() []string {
+	env := []string{"HOME=" + a.home}
+	if a.credential == nil {
+		return append(os.Environ(), env...)
+	}
+	for _, name := range []string{
+		"PATH", "LANG", "LC_ALL", "TERM", "DOCKER_CONFIG", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS", "GNUPGHOME", "PASSWORD_STORE_DIR",
+	} {
+		if value, ok := os.LookupEnv(name); ok {
+			env = append(env, name+"="+value)
+		}
+	}
+	return env
+}
+
 // askHelper runs a credential helper as the user, who chose the program and owns the keys that it reads.
 func (a account) askHelper(ctx context.Context, program, server string) (name, secret string, err error) {
 	login, err := helpers.Get(func(args ...string) helpers.Program {
 		cmd := exec.CommandContext(ctx, program, args...)
-		cmd.Env, cmd.SysProcAttr = append(os.Environ(), "HOME="+a.home), &syscall.SysProcAttr{Credential: a.credential}
+		cmd.Env, cmd.SysProcAttr = a.helperEnv(), &syscall.SysProcAttr{Credential: a.credential}
 		return helperCommand{cmd}
 	}, server)
 	switch {

@@ -12,7 +12,6 @@ import (
 	"github.com/containerd/containerd/v2/core/images/archive"
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
-	"github.com/containerd/containerd/v2/core/remotes/docker/config"
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/containerd/errdefs"
 	"github.com/containerd/platforms"
@@ -84,12 +83,7 @@ func (s Store) lockPull(ctx context.Context, name string) (unlock func(), err er
 func (s Store) pull(ctx context.Context, name string) (image Image, err error) {
 	logins := &logins{}
 	err = s.transfer(ctx, func(ctx context.Context, t *transfer) error {
-		resolver := docker.NewResolver(docker.ResolverOptions{Hosts: config.ConfigureHosts(ctx, config.HostOptions{
-			Credentials: func(host string) (string, string, error) {
-				user, secret := logins.find(ctx, host)
-				return user, secret, nil
-			},
-		})})
+		resolver := docker.NewResolver(docker.ResolverOptions{Hosts: registryHosts(ctx, logins)})
 		resolved, target, err := resolver.Resolve(ctx, name)
 		if errdefs.IsNotFound(err) {
 			return ErrNotFound
@@ -125,7 +119,8 @@ func (s Store) Load(ctx context.Context, r io.Reader) (loaded []Image, err error
 			return err
 		}
 		defer plain.Close() //nolint:errcheck // It is only read.
-		top, err := archive.ImportIndex(ctx, t.blobs, plain)
+		t.blobs.headers = &budget{what: "an archive's headers", limit: maxHeaders}
+		top, err := archive.ImportIndex(ctx, t.blobs, meteredReader{plain, t.blobs.headers})
 		if err != nil {
 			return err
 		}

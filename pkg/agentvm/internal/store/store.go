@@ -35,7 +35,11 @@ const formatVersion = 1
 var ErrNotFound = errors.New("no such image")
 
 // Store is a directory of images.
-type Store struct{ Dir string }
+type Store struct {
+	Dir string
+	// Limit bounds the bytes that one transfer downloads, and also the bytes that it unpacks. Zero means 64 GiB.
+	Limit int64
+}
 
 // Image is the record of one image.
 type Image struct {

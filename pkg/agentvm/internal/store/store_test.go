@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/user"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -28,7 +29,7 @@ func newStore(t *testing.T) Store {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can unpack a layer")
 	}
-	return Store{t.TempDir() + "/oci"}
+	return Store{Dir: t.TempDir() + "/oci"}
 }
 
 func read(path string) string {
@@ -163,9 +164,12 @@ func TestDockerCredentials(t *testing.T) {
 	must(t, os.Chmod(bin, 0o755), os.Chmod(filepath.Dir(bin), 0o755))
 	t.Setenv("PATH", bin+":"+os.Getenv("PATH"))
 	script := fmt.Sprintf(`#!/bin/sh
-[ "$1 $(cat) $(id -u) $HOME" = "get %s %s %s" ] && echo '{"Username": "alice", "Secret": "secret"}'`, r.host, nobody.Uid, nobody.HomeDir)
+[ "$1 $(cat) $(id -u) $HOME$ROOT_SECRET" = "get %s %s %s" ] && echo '{"Username": "alice", "Secret": "secret"}'`, r.host, nobody.Uid, nobody.HomeDir)
 	must(t, os.WriteFile(bin+"/docker-credential-mock", []byte(script), 0o755), os.Chmod(bin+"/docker-credential-mock", 0o755))
 	t.Setenv("SUDO_UID", nobody.Uid)
+	t.Setenv("ROOT_SECRET", "secret")
+	uid, err := strconv.Atoi(nobody.Uid)
+	must(t, err)
 
 	inFile := func(login string) string {
 		return fmt.Sprintf(`{"auths": {%q: {"auth": %q}}}`, r.host, base64.StdEncoding.EncodeToString([]byte(login)))
@@ -179,7 +183,7 @@ func TestDockerCredentials(t *testing.T) {
 		{`{"credsStore": "missing"}`, "private", "docker-credential-missing"},
 		{`{"credsStore": "missing"}`, "public", ""},
 	} {
-		must(t, os.WriteFile(os.Getenv("DOCKER_CONFIG")+"/config.json", []byte(c.config), 0o600))
+		must(t, os.WriteFile(os.Getenv("DOCKER_CONFIG")+"/config.json", []byte(c.config), 0o600), os.Chown(os.Getenv("DOCKER_CONFIG")+"/config.json", uid, -1))
 		_, err := s.Pull(t.Context(), r.host+"/"+c.repository)
 		if (err == nil) != (c.failure == "") || err != nil && !strings.Contains(err.Error(), c.failure) {
 			t.Errorf("%s with %s: the error is %v, want %q", c.repository, c.config, err, c.failure)
@@ -223,11 +227,11 @@ func TestStoredImage(t *testing.T) {
 		Layers: []digest.Digest{digest.FromString("layer")}, Env: []string{"A=b"}, User: "app", Dir: "/work",
 	}
 	fixtures.Keep(t, "oci-image", func(t *testing.T, dir string) {
-		s := Store{dir}
+		s := Store{Dir: dir}
 		must(t, s.put(want))
 		fixtures.Write(t, s.LowerDirs(want)[0]+"/file", []byte("content"))
 	}, func(t *testing.T, dir string) {
-		s := Store{dir}
+		s := Store{Dir: dir}
 		image, lease, err := s.lookUp(want.Name)
 		must(t, err)
 		defer lease.Release()

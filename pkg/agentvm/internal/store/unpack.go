@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,6 +18,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/containerd/log"
 	"github.com/containerd/platforms"
+	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -25,6 +27,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/sys/stored"
+	"github.com/agentvm/agentvm/pkg/agentvm/internal/tartree"
 )
 
 const (
@@ -43,6 +46,8 @@ type transfer struct {
 	// fetch adds a blob to blobs, and verifies its digest.
 	fetch func(context.Context, ocispec.Descriptor) error
 	lease Lease
+	// decompressed counts the layers' tar streams, and unpacked counts the files that they create.
+	decompressed, unpacked *budget
 }
 
 // transfer calls do with a new transfer.
@@ -55,22 +60,33 @@ func (s Store) transfer(ctx context.Context, do func(context.Context, *transfer)
 		return err
 	}
 	defer done()
-	t := &transfer{Store: s, scratch: scratch, blobs: blobDir{dir: scratch}, fetch: func(context.Context, ocispec.Descriptor) error { return nil }}
-	defer t.lease.Release()
+	limit := cmp.Or(s.Limit, defaultLimit)
+	t := &transfer{
+		Store: s, scratch: scratch, fetch: func(context.Context, ocispec.Descriptor) error { return nil },
+		blobs:        blobDir{dir: scratch, downloaded: &budget{what: "an image's download", limit: limit}},
+		decompressed: &budget{what: "an image's layers", limit: limit}, unpacked: &budget{what: "an image's files", limit: limit},
+	}
+	defer func() {
+		t.lease.Release()
+		_ = s.Collect() // The image may have replaced another, or be incomplete. The next Collect tries again.
+	}()
 	// containerd's libraries would log to the standard error of the caller's program.
 	silent := logrus.New()
 	silent.SetOutput(io.Discard)
-	if err := do(log.WithLogger(ctx, logrus.NewEntry(silent)), t); err != nil {
-		return err
+	return do(log.WithLogger(ctx, logrus.NewEntry(silent)), t)
+}
+
+func checkDocument(desc ocispec.Descriptor) error {
+	if desc.Size > maxDocument {
+		return fmt.Errorf("%w: its %s has %d bytes", tartree.ErrTooLarge, desc.MediaType, desc.Size)
 	}
-	_ = s.Collect() // The image may have replaced another. The next Collect tries again.
 	return nil
 }
 
 // ReaderAt implements content.Provider for an image's JSON documents, and fetches each when it is first read.
 func (t *transfer) ReaderAt(ctx context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
-	if desc.Size > maxDocument {
-		return nil, fmt.Errorf("its %s has %d bytes, which is too large", desc.MediaType, desc.Size)
+	if err := checkDocument(desc); err != nil {
+		return nil, err
 	}
 	if err := t.fetch(ctx, desc); err != nil {
 		return nil, err
@@ -92,6 +108,13 @@ func (t *transfer) readJSON(ctx context.Context, desc ocispec.Descriptor, into a
 
 // add stores the variant of an image that suits this machine.
 func (t *transfer) add(ctx context.Context, name string, target ocispec.Descriptor) (Image, error) {
+	named, err := reference.Parse(name)
+	if err != nil {
+		return Image{}, err
+	}
+	if pinned, ok := named.(reference.Digested); ok && pinned.Digest() != target.Digest {
+		return Image{}, fmt.Errorf("the digest in the name is not the image's, which is %s", target.Digest)
+	}
 	platform := platforms.Default()
 	manifest, err := images.Manifest(ctx, t, target, platform)
 	if err != nil {
@@ -185,8 +208,10 @@ func (t *transfer) apply(ctx context.Context, root string, parents []string, blo
 	}
 	defer plain.Close() //nolint:errcheck // It is only read.
 	verifier := diffID.Verifier()
-	stream := io.TeeReader(plain, verifier)
-	if _, err := archive.Apply(ctx, root, stream, archive.WithConvertWhiteout(archive.OverlayConvertWhiteout), archive.WithParents(parents)); err != nil {
+	stream := io.TeeReader(meteredReader{plain, t.decompressed}, verifier)
+	_, err = archive.Apply(ctx, root, stream,
+		archive.WithConvertWhiteout(archive.OverlayConvertWhiteout), archive.WithParents(parents), archive.WithFilter(t.unpacked.entryFilter()))
+	if err != nil {
 		return err
 	}
 	if _, err := io.Copy(io.Discard, stream); err != nil { // The digest covers the padding after the last file.

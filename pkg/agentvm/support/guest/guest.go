@@ -21,6 +21,8 @@ import (
 const (
 	// Prepare waits for the init process, and creates the directory PATH if it is missing.
 	Prepare = "prepare"
+	// Probe does nothing. Its success shows that the sandbox can still start a process.
+	Probe = "probe"
 	// Exec runs a command in the directory PATH, and passes signals on to it.
 	Exec = "exec"
 	// ExecInTerminal replaces itself with the command, which so controls the terminal.
@@ -50,6 +52,9 @@ var modes = map[string]func(request) error{Prepare: prepare, Exec: supervise, Ex
 
 // Main returns the exit status. It leaves the modes that are not its own to the API's toolbox.
 func Main(args []string) int {
+	if len(args) > 0 && args[0] == Probe {
+		return 0
+	}
 	if len(args) < 3 || modes[args[0]] == nil {
 		return toolbox.Main(args)
 	}
