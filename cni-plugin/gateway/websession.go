@@ -171,7 +171,7 @@ func (ws *webSession) closeUpstreams() {
 // followHalfClose returns the context in which to send an HTTP/1 request to its server. net/http cancels a request
 // when its client closes the sending side, although that client may be waiting for the response. So the half-close is
 // passed to the server, and the request is cancelled only if the guest has gone. The caller calls stop after the response.
-func (ws *webSession) followHalfClose(r *http.Request) (ctx context.Context, stop func()) {
+func (ws *webSession) followHalfClose(r *http.Request) (_ context.Context, stop func()) {
 	if ws.guestFinished.Load() {
 		ws.transport.CloseIdleConnections() // A connection that was half-closed for the last request cannot be reused.
 	}

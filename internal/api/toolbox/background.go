@@ -87,7 +87,7 @@ func (c *call) supervise() (Reply, error) {
 	}
 	j, err := c.startJob(nil)
 	if err != nil {
-		return Reply{}, errors.Join(err, os.Remove(c.resultFile()))
+		return Reply{}, errors.Join(err, os.Remove(c.resultFile()), listener.Close())
 	}
 	c.afterReply = func() error {
 		go func() {

@@ -115,7 +115,7 @@ func TestWhereARegistryMayLead(t *testing.T) {
 		"http://localhost:5000/": {false, true}, "https://LOCALHOST/": {false, true}, "http://127.0.0.2/": {false, true}, "https://[::1]:5000/": {false, true},
 	} {
 		for i, local := range []bool{false, true} {
-			_, err := guardedTransport{acceptAll{}, local}.RoundTrip(httptest.NewRequest(http.MethodGet, url, nil))
+			_, err := guardedTransport{acceptAll{}, local}.RoundTrip(httptest.NewRequest(http.MethodGet, url, nil)) //nolint:bodyclose // It has no body.
 			fixtures.Equal(t, fmt.Sprint("success of ", url, " with a local registry: ", local), err == nil, want[i])
 		}
 	}
