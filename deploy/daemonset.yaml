@@ -16,7 +16,7 @@ spec:
       priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
-      # It works in the node's own mount namespace, which it finds through the node's first process.
+      # It works in the node's own mount namespace, which it finds through the node's init process.
       hostPID: true
       hostNetwork: true
       containers:
