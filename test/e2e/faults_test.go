@@ -34,7 +34,8 @@ func TestDeathOfAHostProcessEndsTheTaskWithTheReason(t *testing.T) {
 	}
 }
 
-func TestKillEndsAGuestThatDoesNotAnswer(t *testing.T) {
+func TestLongKillEndsAGuestThatDoesNotAnswer(t *testing.T) {
+	takesMinutes(t)
 	r := onAgentvm(t)
 	c := r.start()
 	r.check(syscall.Kill(r.sandbox(c.ID()).VMMPID, syscall.SIGSTOP))

@@ -300,7 +300,8 @@ func TestPackageRefusesBadInputAndReportsAStop(t *testing.T) {
 	r.is("a listing after Close", err, sdk.ErrClosed)
 }
 
-func TestPackageForksEndAtTheFirstDeadline(t *testing.T) {
+func TestLongPackageForksEndAtTheFirstDeadline(t *testing.T) {
+	takesMinutes(t)
 	r := onPackage(t)
 	const lifetime = 25 * time.Second
 	s := r.boot(sdk.Config{NoNetwork: true, MaxLifetime: lifetime})

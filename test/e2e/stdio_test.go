@@ -83,7 +83,8 @@ func TestOutputWaitsForAReaderThatStartsLate(t *testing.T) {
 	r.equal("the bytes", len(r.try(args...).stdout), len(numbers(count)))
 }
 
-func TestExitIsPublishedAfterTheLastByte(t *testing.T) {
+func TestLongExitIsPublishedAfterTheLastByte(t *testing.T) {
+	takesMinutes(t)
 	r := onAgentvm(t)
 	count := scaled(1_000_000)
 	log := filepath.Join(r.TempDir(), "new/dir/log")
@@ -97,7 +98,8 @@ func TestExitIsPublishedAfterTheLastByte(t *testing.T) {
 	r.equal("the bytes of the exec", len(read(log+"2")), len(numbers(count)))
 }
 
-func TestKillDoesNotWaitForAClientThatHasStoppedReading(t *testing.T) {
+func TestLongKillDoesNotWaitForAClientThatHasStoppedReading(t *testing.T) {
+	takesMinutes(t)
 	likeRunc(t, func(r *rig) {
 		reader, writer := io.Pipe()
 		defer func() { _ = reader.Close() }()

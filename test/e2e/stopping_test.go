@@ -21,7 +21,8 @@ func slowToSave(signal string, seconds int) string {
 
 func TestStoppingContainerIsNotSuspendedWhenIdle(t *testing.T) { onAgentvm(t).stopSlowly("TERM", "1s") }
 
-func TestStoppingContainerIsNotSuspendedOnRequest(t *testing.T) {
+func TestLongStoppingContainerIsNotSuspendedOnRequest(t *testing.T) {
+	takesMinutes(t)
 	onAgentvm(t).stopSlowly("TERM", "off")
 }
 

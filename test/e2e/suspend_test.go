@@ -198,7 +198,8 @@ func (r *rig) detainTheOnlySandbox() {
 	r.check(err)
 }
 
-func TestDetainedSandboxStaysSoThroughASave(t *testing.T) {
+func TestLongDetainedSandboxStaysSoThroughASave(t *testing.T) {
+	takesMinutes(t)
 	r := onAgentvm(t)
 	c, stdin, _ := r.startInteractive(withBlockRoot)
 	r.detainTheOnlySandbox()
@@ -326,7 +327,8 @@ func idleAmongBusy(t *testing.T, idleLimit, work time.Duration) {
 	r.equal("what the client got", r.in(waiting, "cat /tmp/got"), "answered")
 }
 
-func TestMaxLifetime(t *testing.T) {
+func TestLongMaxLifetime(t *testing.T) {
+	takesMinutes(t)
 	r := onAgentvm(t)
 	began := time.Now()
 	deaf := r.start(annotate("max-lifetime", "1s"))
