@@ -122,12 +122,14 @@ func (t *Translation) BindReadOnly(source, target string) {
 	})
 }
 
-// hostOnlyOption matches SELinux labels, and propagation, which cannot cross from one kernel to another.
-func hostOnlyOption(option string) bool {
-	return strings.Contains(option, "context=") || slices.Contains([]string{"shared", "rshared", "slave", "rslave"}, option)
-}
+// hostOnlyOption matches SELinux labels.
+func hostOnlyOption(option string) bool { return strings.Contains(option, "context=") }
 
 func (t *Translation) bind(bundle string, m specs.Mount) (specs.Mount, error) {
+	if err := t.checkPropagation(m); err != nil {
+		return m, err
+	}
+	m.Options = slices.DeleteFunc(m.Options, propagates)
 	source := inBundle(bundle, m.Source)
 	var st unix.Stat_t
 	if err := unix.Stat(source, &st); err != nil {

@@ -25,7 +25,7 @@ func TestGuestSpecNamesNothingOnTheHost(t *testing.T) {
 	spec.Linux.Namespaces[0].Path = "/run/netns/host-name"
 	spec.Hooks = &specs.Hooks{CreateRuntime: []specs.Hook{{Path: "/host/hook"}}}
 	spec.Mounts = []specs.Mount{
-		{Destination: "/a", Source: bundle, Options: []string{"rbind", "rw", "ro", "rshared"}},
+		{Destination: "/a", Source: bundle, Options: []string{"rbind", "rw", "ro", "rslave"}},
 		{Destination: "/b", Source: ".", Type: "bind"},
 		{Destination: "/c", Source: "/dev/null", Type: "bind"},
 	}

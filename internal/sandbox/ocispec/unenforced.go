@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/containerd/log"
 	"github.com/opencontainers/runtime-spec/specs-go"
 )
 
@@ -31,6 +32,30 @@ func checkResources(r *specs.LinuxResources) error {
 		return errors.New("a network class or priority is not supported: a VM's packets come from no socket of the host")
 	case r.Memory != nil && r.Memory.DisableOOMKiller != nil && *r.Memory.DisableOOMKiller:
 		return errors.New("the out-of-memory killer cannot be disabled: the guest has cgroup v2, which has no such setting")
+	}
+	return nil
+}
+
+// propagates matches the options that ask for mounts to propagate, which they cannot do from one kernel to another.
+func propagates(option string) bool {
+	return slices.Contains([]string{"shared", "rshared", "slave", "rslave"}, option)
+}
+
+// checkPropagation refuses a bind mount with shared propagation. Slave propagation only gets a warning, because Docker adds rslave
+// unasked to a bind mount that overlaps its data directory. As under runc, the last propagation option decides.
+func (t *Translation) checkPropagation(m specs.Mount) error {
+	for _, option := range slices.Backward(m.Options) {
+		switch option {
+		case "shared", "rshared":
+			return fmt.Errorf("the mount at %s cannot have %s propagation (Bidirectional in Kubernetes): "+
+				"a VM has its own kernel, so its mounts never reach the host: remove the option", m.Destination, option)
+		case "slave", "rslave":
+			log.L.Warnf("the mount at %s in the container %s has %s propagation (HostToContainer in Kubernetes), which is not "+
+				"applied: the container will not see what the host mounts or unmounts there later", m.Destination, t.id, option)
+			return nil
+		case "private", "rprivate", "unbindable", "runbindable":
+			return nil
+		}
 	}
 	return nil
 }
