@@ -75,6 +75,7 @@ type Enforcer struct {
 	choice         policy.Choice
 	override       string
 	stack          policy.Stack
+	answeredUnder  policy.Stack // the stack under which the known names were resolved
 	chosen         string
 	roots          []byte
 	addresses      []netip.Addr
@@ -256,7 +257,7 @@ func (e *Enforcer) Guard(own []netip.Prefix) error {
 // enforce updates the nftables rules, the capture and the gateway. It must run on a thread in the sandbox's namespace.
 func (e *Enforcer) enforce() error {
 	err := errors.Join(rules.Install(e.stack.Limits().BytesPerSecond), e.setCapture(e.stack.Capture()), e.configureGateway())
-	e.forgetPodsAnswers()
+	e.forgetStaleAnswers()
 	return err
 }
 

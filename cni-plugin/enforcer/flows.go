@@ -4,6 +4,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"sync"
 	"time"
 
@@ -178,12 +179,12 @@ func (fs *flows) cut(judge func(flow, []string) audit.Record) error {
 	})
 }
 
-// forgetNames makes the next cut judge each open flow by its address alone.
-func (fs *flows) forgetNames() {
+// forgetNames makes the next cut judge each open flow without the names that match.
+func (fs *flows) forgetNames(match func(f flow, name string) bool) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	for _, o := range fs.open {
-		o.names = nil
+	for f, o := range fs.open {
+		o.names = slices.DeleteFunc(o.names, func(name string) bool { return match(f, name) })
 	}
 }
 

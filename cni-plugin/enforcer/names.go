@@ -39,9 +39,23 @@ func (n *names) learn(name string, addrs []netip.Addr) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for _, addr := range addrs {
-		others := n.without(name, addr)
-		n.byAddr.young[addr] = append([]lookup{{name, time.Now()}}, others[:min(len(others), namesPerAddress-1)]...)
+		n.put(name, addr)
 	}
+}
+
+// renew restarts a name's lifetime, unless a change of policy has made the enforcer forget the name meanwhile.
+func (n *names) renew(name string, addr netip.Addr) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	known, _ := n.byAddr.get(addr)
+	if slices.ContainsFunc(known, func(l lookup) bool { return l.name == name }) {
+		n.put(name, addr)
+	}
+}
+
+func (n *names) put(name string, addr netip.Addr) {
+	others := n.without(name, addr)
+	n.byAddr.young[addr] = append([]lookup{{name, time.Now()}}, others[:min(len(others), namesPerAddress-1)]...)
 }
 
 func (n *names) forget(name string, addr netip.Addr) {
@@ -57,10 +71,15 @@ func (n *names) without(name string, addr netip.Addr) []lookup {
 	return slices.DeleteFunc(slices.Clone(known), func(l lookup) bool { return l.name == name })
 }
 
-func (n *names) clear() {
+// forgetAll forgets the names that match, at every address.
+func (n *names) forgetAll(match func(name string) bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	n.byAddr = recent[netip.Addr, []lookup]{}
+	for _, generation := range []map[netip.Addr][]lookup{n.byAddr.young, n.byAddr.old} {
+		for addr, known := range generation {
+			generation[addr] = slices.DeleteFunc(slices.Clone(known), func(l lookup) bool { return match(l.name) })
+		}
+	}
 }
 
 // of lists an address's names, latest first. The expired names are older than nameLifetime.
@@ -123,7 +142,7 @@ func (e *Enforcer) recheck(g *gateway, names []string, addr netip.Addr) {
 		switch {
 		case err != nil: // The connection is refused, and the next attempt asks again.
 		case stillResolves.(bool):
-			e.names.learn(name, []netip.Addr{addr})
+			e.names.renew(name, addr)
 			return
 		default:
 			e.names.forget(name, addr)

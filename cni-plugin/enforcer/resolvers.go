@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/agentvm/agentvm/internal/host/kubelet"
+	"github.com/agentvm/agentvm/internal/policy"
 )
 
 const resolvConfCopy = "resolv.conf"
@@ -76,14 +77,18 @@ func (e *Enforcer) chooseResolvers() (note string) {
 	return fmt.Sprintf("the gateway asks %s, and not the pod's resolvers %s: the cluster_dns setting lists those that are trusted", known, unknown)
 }
 
-// forgetPodsAnswers keeps the answers of a pod's resolver from opening anything under a later, stricter policy. Call it after the
-// gateway has stopped using that resolver.
-func (e *Enforcer) forgetPodsAnswers() {
-	if r := &e.resolvers; r.podAnswersKept && !r.usingPods {
-		r.podAnswersKept = false
-		e.names.clear()
-		e.flows.forgetNames()
-	}
+// forgetStaleAnswers forgets the answers that the gateway would no longer give, so that they open nothing under the new policy:
+// those of a pod's resolver that is no longer used, and those for a name whose rewrite has changed. Call it after the gateway
+// has the new policy.
+func (e *Enforcer) forgetStaleAnswers() {
+	fromPod, before := e.resolvers.podAnswersKept && !e.resolvers.usingPods, e.answeredUnder
+	e.resolvers.podAnswersKept, e.answeredUnder = e.resolvers.usingPods, e.stack
+	isStale := func(name string) bool { return fromPod || before.Rewrite(name) != e.stack.Rewrite(name) }
+	e.names.forgetAll(isStale)
+	e.flows.forgetNames(func(f flow, name string) bool {
+		// A stale name can no longer allow an open connection, but can still deny it.
+		return isStale(name) && !e.stack.Decide(policy.Target{Name: name, Addr: f.to.Addr(), Port: f.to.Port()}).Final
+	})
 }
 
 func hostResolvers() (addrs []netip.Addr) {

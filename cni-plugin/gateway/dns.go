@@ -116,7 +116,7 @@ func writeFramed(w io.Writer, message []byte) error {
 
 // answer returns the reply to a query, or nil. It builds a new query from the name and type, so that no other byte of the guest's
 // query can carry data out. If overloaded is set, it refuses the query.
-func (g *gateway) answer(packet []byte, network string, overloaded bool) []byte {
+func (g *gateway) answer(packet []byte, network string, overloaded bool) (result []byte) {
 	var query dnsmessage.Message
 	err := query.Unpack(packet)
 	if len(packet) < headerSize || query.Response {
@@ -154,6 +154,12 @@ func (g *gateway) answer(packet []byte, network string, overloaded bool) []byte 
 	record.Target, record.Verdict, record.Rule = name, decision.Verdict(), decision.Rule
 	// The report comes before the reply, because it is what lets the guest connect to the answers.
 	defer func() {
+		g.reporting.RLock()
+		defer g.reporting.RUnlock()
+		if !g.config.Load().trusts(name, c.sourceOf(name)) {
+			record.Answers, result = nil, reply(dnsmessage.RCodeServerFailure)
+			record.Detail += ", the policy changed during the lookup"
+		}
 		g.noteAnswers(record.Answers)
 		g.report(record)
 	}()

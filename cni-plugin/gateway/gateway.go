@@ -52,6 +52,10 @@ type gateway struct {
 	answered map[netip.Addr]bool // recent answers for allowed names
 	finished bool
 
+	// reporting is held for reading while a lookup is reported, and for writing while config is replaced. The enforcer forgets
+	// stale answers when Configure returns, so no answer from an older config may reach it later.
+	reporting sync.RWMutex
+
 	closing sync.WaitGroup // counts the entries of open
 }
 
@@ -59,6 +63,21 @@ type config struct {
 	protocol.Config
 	roots *x509.CertPool
 	cache *cache
+}
+
+// addressSource is how a config finds the addresses of a name.
+type addressSource struct {
+	host         string // the name after any rewrite
+	podsResolver bool   // whether a resolver that a pod chose may answer
+}
+
+func (c *config) sourceOf(name string) addressSource {
+	return addressSource{c.Stack.Rewrite(name), c.PodsResolvers}
+}
+
+// trusts reports whether an address that an earlier config found for a name still stands for that name.
+func (c *config) trusts(name string, source addressSource) bool {
+	return source.host == c.Stack.Rewrite(name) && (c.PodsResolvers || !source.podsResolver)
 }
 
 func newGateway(systemRoots *x509.CertPool) *gateway {
@@ -131,7 +150,9 @@ func (g *gateway) configure(c protocol.Config) {
 	if old := g.config.Load(); old != nil && slices.Equal(old.Stack.Place.Resolvers, c.Stack.Place.Resolvers) && slices.Equal(old.Addresses, c.Addresses) {
 		next.cache = old.cache
 	}
+	g.reporting.Lock()
 	g.config.Store(next)
+	g.reporting.Unlock()
 	g.cutDenied()
 }
 

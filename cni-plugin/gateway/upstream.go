@@ -36,8 +36,7 @@ type upstream struct {
 	session *session
 	target  policy.Target
 	opened  audit.Record
-	// byPodsResolver is set if a resolver that a pod chose may have given the address.
-	byPodsResolver bool
+	source  addressSource
 
 	sent, received atomic.Uint64
 	closed         sync.Once
@@ -65,7 +64,8 @@ func (s *session) dial(ctx context.Context, name string) (*upstream, error) {
 		conn, err = s.connect(dialCtx, "tcp", netip.AddrPortFrom(addr, s.destination.Port()).String())
 		cancel()
 		if err == nil {
-			return s.register(&upstream{tcpConn: conn.(tcpConn), session: s, target: s.target(name, addr), byPodsResolver: c.PodsResolvers})
+			up := &upstream{tcpConn: conn.(tcpConn), session: s, target: s.target(name, addr), source: c.sourceOf(name)}
+			return s.register(up)
 		}
 		s.reportDetail(name, addr, decision, err.Error())
 	}
@@ -143,7 +143,7 @@ func (s *session) register(up *upstream) (*upstream, error) {
 // judge decides about the connection under c, which may be newer than the configuration that chose its address.
 func (u *upstream) judge(c *config) policy.Decision {
 	decision := c.Stack.Decide(u.target)
-	if decision.Allow && u.byPodsResolver && !c.PodsResolvers {
+	if decision.Allow && !c.trusts(u.target.Name, u.source) {
 		return c.Stack.Decide(policy.Target{Addr: u.target.Addr, Port: u.target.Port})
 	}
 	return decision

@@ -25,8 +25,8 @@ func TestConnectionThatComesAfterTheFinishIsDeniedForThat(t *testing.T) {
 
 func TestAddressFromAPodsResolverDoesNotOutlastTheLaxPolicy(t *testing.T) {
 	c := newFakeGateway(x509.NewCertPool(), policy.Place{}).config.Load()
-	up := &upstream{target: policy.Target{Name: "ok.test", Addr: serverAddress, Port: 443}}
+	up := &upstream{target: policy.Target{Name: "ok.test", Addr: serverAddress, Port: 443}, source: c.sourceOf("ok.test")}
 	expect(t, "the verdict on a trusted resolver's address", up.judge(c).Allow, true)
-	up.byPodsResolver = true
+	up.source.podsResolver = true
 	expect(t, "the verdict on the address from the pod's", up.judge(c).Allow, false)
 }
