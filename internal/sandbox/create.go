@@ -26,6 +26,7 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs"
 	"github.com/agentvm/agentvm/rootfs/podvolumes"
+	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 // hookGrace is how long, on hardware, a hook may keep running after its create has been cancelled.
@@ -278,7 +279,7 @@ func (s *Sandbox) startVM(ctx context.Context, options vm.Options) error {
 }
 
 func (s *Sandbox) connectFiles(ctx context.Context) error {
-	if err := s.machine.ConnectFiles(ctx, func(conn *net.UnixConn) error { return s.files.Attach(conn) }); err != nil {
+	if err := s.machine.ConnectFiles(ctx, func(conn *net.UnixConn) error { return s.files.Attach(share.Files, conn) }); err != nil {
 		return cmp.Or(s.killedFor(), fmt.Errorf("connect the file server: %w", err))
 	}
 	return nil

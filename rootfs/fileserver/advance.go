@@ -49,7 +49,7 @@ func (fs *filesystem) revoke(n *node) {
 
 // mayAdvance reports whether the server would see every change to n. It may miss a change made through another hard link.
 func (fs *filesystem) mayAdvance(n *node, st *unix.Statx_t) bool {
-	return n.writing == 0 && (n.isDir() || st.Nlink == 1) && fs.attrTimeout(n, st) == longTimeout
+	return fs.immutable || n.writing == 0 && (n.isDir() || st.Nlink == 1) && fs.attrTimeout(n, st) == longTimeout
 }
 
 func bytesOf[T any](value *T) []byte {
@@ -72,7 +72,7 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	case fuselink.Init:
 		fs.mu.Lock()
 		var top fuse.AttrOut
-		fillShareListAttr(&top)
+		fs.fillShareListAttr(&top)
 		fs.post(fuselink.Attributes, fuse.FUSE_ROOT_ID, bytesOf(&top))
 		fs.unlock()
 	case fuselink.Lookup:

@@ -78,7 +78,7 @@ var reportedAttributes = [...]uint64{
 // attr converts attributes for the guest, and fills in the spare fields if the guest's kernel has fuselink.Extensions.
 func (fs *filesystem) attr(n *node, st *unix.Statx_t) fuse.Attr {
 	attr := fuse.Attr{
-		Ino: fs.numbers.of(inodeOf(st)), Size: st.Size, Blocks: st.Blocks,
+		Ino: fs.numberOf(n, st), Size: st.Size, Blocks: st.Blocks,
 		Atime: uint64(st.Atime.Sec), Atimensec: st.Atime.Nsec,
 		Mtime: uint64(st.Mtime.Sec), Mtimensec: st.Mtime.Nsec,
 		Ctime: uint64(st.Ctime.Sec), Ctimensec: st.Ctime.Nsec,
@@ -121,22 +121,22 @@ func (fs *filesystem) fillAttr(n *node, st *unix.Statx_t, out *fuse.AttrOut) {
 }
 
 // fillShareListAttr describes the directory that lists the shares.
-func fillShareListAttr(out *fuse.AttrOut) {
+func (fs *filesystem) fillShareListAttr(out *fuse.AttrOut) {
 	out.Attr = fuse.Attr{Ino: fuse.FUSE_ROOT_ID, Mode: unix.S_IFDIR | 0o111, Nlink: 2}
-	out.SetTimeout(longTimeout)
+	out.SetTimeout(fs.longestTimeout())
 }
 
 // fillEntry describes n in the reply to a lookup, and counts the reference that the reply gives the guest.
 func (fs *filesystem) fillEntry(n *node, st *unix.Statx_t, nameTimeout time.Duration, out *fuse.EntryOut) {
 	n.lookups++
-	out.NodeId, out.Attr = n.id, fs.attr(n, st)
+	out.NodeId, out.Generation, out.Attr = n.id, uint64(fs.generation), fs.attr(n, st)
 	out.SetEntryTimeout(nameTimeout)
 	out.SetAttrTimeout(fs.attrTimeout(n, st))
 }
 
 func (fs *filesystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	if in.NodeId == fuse.FUSE_ROOT_ID {
-		fillShareListAttr(out)
+		fs.fillShareListAttr(out)
 		return fuse.OK
 	}
 	return fs.withFD(in.NodeId, func(n *node, fd int) error {

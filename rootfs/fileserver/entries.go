@@ -28,7 +28,7 @@ func (fs *filesystem) lookupShare(name string, out *fuse.EntryOut) error {
 	}
 	st, err := fs.stat(n, n.fd)
 	if err == nil {
-		fs.fillEntry(n, st, longTimeout, out)
+		fs.fillEntry(n, st, fs.longestTimeout(), out)
 	}
 	return err
 }

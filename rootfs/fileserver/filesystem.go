@@ -35,6 +35,8 @@ type filesystem struct {
 	fdDir    string // the directory in which this process sees its descriptors
 	limits   limits
 	noteWork func() // called for each request, event and control message
+	// immutable is set if the shares are images.
+	immutable bool
 
 	// The fields below are guarded by mu.
 	mu                    sync.Mutex
@@ -57,6 +59,8 @@ type filesystem struct {
 	expired               []expiredName // see noteExpired
 	sendNotices           func([]byte)  // may block until the guest reads
 	outbox                []byte        // messages queued by post
+	generation            uint32        // the generation of every node; see newImageFilesystem
+	pinned                int           // see imageNode.pinned
 
 	exports       []*servedShare // in mount order
 	policy        *guard         // nil while nothing is protected
@@ -79,9 +83,17 @@ type servedShare struct {
 	since   time.Time
 	overlap *guard // guards the parts of this share that are also mounted read-only, or nil
 	covers  covers
+	// unmatchedLinks lists, by file size, an image's restored hard-linked nodes whose inode on the host is not known yet.
+	unmatchedLinks map[uint64][]uint64
 }
 
 func newFilesystem(fdDir string, l limits) *filesystem {
+	fs := newUnwatchedFilesystem(fdDir, l)
+	fs.watcher = newWatcher()
+	return fs
+}
+
+func newUnwatchedFilesystem(fdDir string, l limits) *filesystem {
 	fs := &filesystem{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
 		fdDir:         fdDir,
@@ -91,7 +103,6 @@ func newFilesystem(fdDir string, l limits) *filesystem {
 		byKey:         map[nodeKey]*node{},
 		lastID:        fuse.FUSE_ROOT_ID,
 		numbers:       inodeNumbers{devices: map[uint64]uint64{}},
-		watcher:       newWatcher(),
 		draftReleases: map[inode]draftRelease{},
 		sendNotices:   func([]byte) {},
 		noteWork:      func() {},
@@ -159,6 +170,7 @@ func (fs *filesystem) withdraw(name string) {
 	for _, n := range fs.byID {
 		if n.key.share == top.key.share {
 			n.lookups = 0
+			fs.unpin(n)
 			fs.freeIfUnused(n)
 		}
 	}

@@ -41,7 +41,7 @@ func (fs *filesystem) load(from *os.File) (initRequest, invalidations []byte, er
 	if fs.initRequest != nil || fs.numbers.restored != nil {
 		return nil, nil, errors.New("the server has had a guest already")
 	}
-	r, err := newStateReader(from)
+	r, err := newStateReader(from, sharesFormat)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -57,7 +57,7 @@ func (fs *filesystem) load(from *os.File) (initRequest, invalidations []byte, er
 	}
 	for _, e := range l.unmatched {
 		fs.lastID++
-		if err := l.serve(e, fs.lastID, e.Name); err != nil {
+		if err := fs.serveAs(e, fs.lastID, e.Name); err != nil {
 			return nil, nil, err
 		}
 	}
@@ -68,11 +68,17 @@ func (fs *filesystem) load(from *os.File) (initRequest, invalidations []byte, er
 	return initRequest, invalidations, nil
 }
 
+// readHeader reads what startState wrote.
+func (fs *filesystem) readHeader(r *stateReader) (initRequest []byte) {
+	initRequest = r.bytes(fuselink.MaxMessage)
+	r.require(len(initRequest) >= fuselink.RequestHeader && fuselink.Request(initRequest).Opcode() == fuselink.Init, "it has no INIT")
+	r.require(copy(fs.seed[:], r.bytes(uint64(len(fs.seed)))) == len(fs.seed), "its seed is short")
+	fs.lastID = max(r.upTo(math.MaxInt64), fuse.FUSE_ROOT_ID)
+	return initRequest
+}
+
 func (l *loader) header() (initRequest []byte) {
-	initRequest = l.bytes(fuselink.MaxMessage)
-	l.require(len(initRequest) >= fuselink.RequestHeader && fuselink.Request(initRequest).Opcode() == fuselink.Init, "it has no INIT")
-	l.require(copy(l.fs.seed[:], l.bytes(uint64(len(l.fs.seed)))) == len(l.fs.seed), "its seed is short")
-	l.fs.lastID = max(l.upTo(math.MaxInt64), fuse.FUSE_ROOT_ID)
+	initRequest = l.fs.readHeader(l.stateReader)
 	l.fs.numbers = inodeNumbers{devices: map[uint64]uint64{}, firstIndex: l.upTo(math.MaxUint64 >> deviceShift), restored: map[inode]uint64{}}
 	return initRequest
 }
@@ -150,15 +156,16 @@ func (l *loader) share() error {
 	l.unmatched = slices.Delete(l.unmatched, i, i+1)
 	saved.share, saved.placed = e, true
 	l.inherit(e.top, saved)
-	return l.serve(e, saved.id, name)
+	return l.fs.serveAs(e, saved.id, name)
 }
 
-func (l *loader) serve(e *servedShare, id uint64, name string) error {
-	if l.fs.shares[name] != nil {
+// serveAs gives a share the node ID and the name by which a restored guest knows it.
+func (fs *filesystem) serveAs(e *servedShare, id uint64, name string) error {
+	if fs.shares[name] != nil {
 		return fmt.Errorf("the mount at %q has the name %q, which the guest knows for another", e.Target, name)
 	}
 	e.top.id, e.guestName = id, name
-	l.fs.byID[id], l.fs.shares[name] = e.top, e.top
+	fs.byID[id], fs.shares[name] = e.top, e.top
 	return nil
 }
 

@@ -33,6 +33,7 @@ type node struct {
 	pendingAppend []byte // the buffered pieces of an unfinished append
 	guestWatches  bool   // the guest has an inotify watch on the node
 
+	image       imageNode
 	advance     advanceState
 	coveredPath string // the path in the share, if the node is a mount point
 }
@@ -87,6 +88,9 @@ func (n *node) isDir() bool { return n.dir != nil }
 
 // is reports whether st describes n.
 func (n *node) is(st *unix.Statx_t) bool {
+	if n.key.share.Image { // A name in an image never leads to another file, but overlayfs may renumber the file.
+		return st.Mode&unix.S_IFMT == n.key.kind
+	}
 	key := n.key.share.keyOf(st)
 	key.alias = n.key.alias
 	return key == n.key
@@ -113,6 +117,9 @@ func (fs *filesystem) addNode(id uint64, key nodeKey) *node {
 
 // nodeAt returns the node for a name that was just looked up, and creates the node if it is new.
 func (fs *filesystem) nodeAt(dir *node, name string, st *unix.Statx_t) (*node, error) {
+	if fs.immutable {
+		return fs.imageNodeAt(dir, name, st)
+	}
 	if n := dir.dir.entries[name]; n != nil && n.is(st) && fs.byKey[n.key] == n {
 		return n, nil
 	}
@@ -183,6 +190,10 @@ func (fs *filesystem) Forget(id, lookups uint64) {
 // freeIfUnused frees a node if the guest has no reference to it.
 func (fs *filesystem) freeIfUnused(n *node) {
 	if n.lookups > 0 || n.fdReason == forShare {
+		return
+	}
+	if fs.immutable {
+		fs.releaseImageNode(n)
 		return
 	}
 	for len(n.links) > 0 {

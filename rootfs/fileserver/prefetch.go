@@ -152,7 +152,7 @@ func (fs *filesystem) advanceOnOpen(request fuselink.Request) (wanted []*node) {
 // advanceNames sends a directory if that costs no more than budget. It uses at most half of the nodes and watches.
 func (fs *filesystem) advanceNames(dir *node, budget int) {
 	p := &dir.dir.prefetch
-	if p.finished || p.cost > budget || fs.nameTimeout(dir) != longTimeout {
+	if p.finished || p.cost > budget || fs.nameTimeout(dir) < longTimeout {
 		return
 	}
 	dirFD, err := fs.descriptor(dir)
@@ -187,6 +187,7 @@ func (fs *filesystem) advanceNames(dir *node, budget int) {
 	for _, e := range entries {
 		var out fuse.EntryOut
 		message = binary.NativeEndian.AppendUint64(message, fs.lookupForRelay(dir, dirFD, e.Name, &out))
+		e.Ino = fs.entryNumber(dir, dirFD, e)
 		message = appendDirent(append(message, bytesOf(&out)...), e)
 	}
 	p.held = true
@@ -211,16 +212,20 @@ func ignoresCase(dirFD int, entries []fuse.DirEntry) bool {
 	return false
 }
 
-// lookupForRelay looks up a name, and returns how many references the relay gets: none if the guest knows the node.
+// lookupForRelay looks up a name, and returns how many references the relay gets: none if the guest knows the node. In an image,
+// each name of a hard-linked file gets a reference, because no change will have to revoke them.
 func (fs *filesystem) lookupForRelay(dir *node, dirFD int, name string, out *fuse.EntryOut) (references uint64) {
-	if !validName(name) || dir.dir.entries[name] != nil {
+	if known := dir.dir.entries[name]; !validName(name) || known != nil && known.lookups > 0 && !known.image.linked {
 		return 0
 	}
 	n, err := fs.lookup(dir, dirFD, name, out)
 	if err != nil {
 		return 0
 	}
-	if n.lookups > 1 || n.fdReason == forShare || !n.isDir() && out.Nlink != 1 || out.AttrTimeout() != longTimeout {
+	if n.lookups > 1 && n.image.linked {
+		return 1
+	}
+	if n.lookups > 1 || n.fdReason == forShare || !n.isDir() && out.Nlink != 1 && !fs.immutable || out.AttrTimeout() < longTimeout {
 		n.lookups--
 		fs.freeIfUnused(n)
 		*out = fuse.EntryOut{}

@@ -59,6 +59,7 @@ func (fs *filesystem) readDir(in *fuse.ReadIn, add func(dir *node, dirFD int, e 
 			fs.keepListing(l)
 		}
 		for _, e := range l.entries[next:] {
+			e.Ino = fs.entryNumber(dir, dirFD, e)
 			if !add(dir, dirFD, e) {
 				break
 			}

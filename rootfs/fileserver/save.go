@@ -27,28 +27,39 @@ type saver struct {
 	unnamedBytes  int64
 }
 
+// startState empties a file, and writes the part of the header that both formats have. The caller holds the lock.
+func (fs *filesystem) startState(to *os.File, format stateFormat) (*stateWriter, error) {
+	if fs.initRequest == nil {
+		return nil, errors.New("no guest has connected")
+	}
+	if _, err := to.Seek(0, io.SeekStart); err != nil {
+		return nil, err
+	}
+	if err := to.Truncate(0); err != nil {
+		return nil, err
+	}
+	w := newStateWriter(to, format)
+	w.bytes(fs.initRequest)
+	w.bytes(fs.seed[:])
+	w.numbers(fs.lastID)
+	return w, nil
+}
+
 func (fs *filesystem) save(to *os.File) error {
 	fs.mu.Lock()
 	defer fs.unlock()
-	if fs.initRequest == nil {
-		return errors.New("no guest has connected")
-	}
-	if _, err := to.Seek(0, io.SeekStart); err != nil {
+	w, err := fs.startState(to, sharesFormat)
+	if err != nil {
 		return err
 	}
-	if err := to.Truncate(0); err != nil {
-		return err
-	}
-	s := &saver{stateWriter: newStateWriter(to), fs: fs, written: map[*node]bool{}, hadDescriptor: map[*node]bool{}}
+	s := &saver{stateWriter: w, fs: fs, written: map[*node]bool{}, hadDescriptor: map[*node]bool{}}
 	for _, n := range fs.byID {
 		fs.numbers.of(n.inode()) // Each device needs its index before the header counts them.
 		if n.fd >= 0 {
 			s.hadDescriptor[n] = true
 		}
 	}
-	s.bytes(fs.initRequest)
-	s.bytes(fs.seed[:])
-	s.numbers(fs.lastID, fs.numbers.nextIndex())
+	s.numbers(fs.numbers.nextIndex())
 	for _, e := range fs.exports {
 		s.share(e)
 		s.tree(e.top)

@@ -57,7 +57,13 @@ func (fs *filesystem) connect(guest io.ReadWriter, counter *tally.Counter) *conn
 func (c *connection) restore(from *os.File) error {
 	c.fs.mu.Lock()
 	defer c.fs.unlock()
-	initRequest, invalidations, err := c.fs.load(from)
+	var initRequest, invalidations []byte
+	var err error
+	if c.fs.immutable {
+		initRequest, err = c.fs.loadImages(from)
+	} else {
+		initRequest, invalidations, err = c.fs.load(from)
+	}
 	if err != nil {
 		return err
 	}
@@ -146,8 +152,11 @@ func (c *connection) answer(request, buf []byte) {
 	}
 }
 
-// extensions handles the requests that the FUSE library does not know. A handler returns the numbers of its reply.
-var extensions = map[fuselink.Opcode]func(fs *filesystem, id uint64, body []byte) ([]uint64, fuse.Status){
+// requestHandler carries out a request without the FUSE library, and returns the numbers of its reply.
+type requestHandler func(fs *filesystem, id uint64, body []byte) ([]uint64, fuse.Status)
+
+// extensions handles the requests that the FUSE library does not know.
+var extensions = map[fuselink.Opcode]requestHandler{
 	fuselink.Hold:       (*filesystem).holdOpen,
 	fuselink.CountHolds: (*filesystem).countHolds,
 	fuselink.Append:     (*filesystem).appendWhole,
@@ -162,6 +171,9 @@ func (c *connection) handle(request fuselink.Request, buf []byte) (int, fuse.Sta
 		defer c.fs.readEvents()
 	}
 	handler := extensions[request.Opcode()]
+	if c.fs.immutable {
+		handler = imageHandler(request.Opcode())
+	}
 	if handler == nil {
 		return c.protocol.HandleRequest([][]byte{request}, [][]byte{buf})
 	}

@@ -37,6 +37,14 @@ const (
 	recordUnchanged // node, and the size, mtime and path of a file that the guest was writing under a lock
 )
 
+// stateFormat is how a kind of saved state starts.
+type stateFormat struct {
+	magic   string
+	version uint64
+}
+
+var sharesFormat = stateFormat{stateMagic, stateVersion}
+
 func damaged(why string) error { return errors.New("the saved state is damaged: " + why) }
 
 // stateWriter encodes a saved state. finish returns the first write error.
@@ -46,11 +54,11 @@ type stateWriter struct {
 	sum hash.Hash32
 }
 
-func newStateWriter(to io.Writer) *stateWriter {
+func newStateWriter(to io.Writer, format stateFormat) *stateWriter {
 	w := &stateWriter{to: to, sum: crc32.NewIEEE()}
 	w.out = bufio.NewWriterSize(io.MultiWriter(to, w.sum), 64<<10)
-	_, _ = w.out.WriteString(stateMagic)
-	w.numbers(stateVersion)
+	_, _ = w.out.WriteString(format.magic)
+	w.numbers(format.version)
 	return w
 }
 
@@ -83,18 +91,18 @@ type stateReader struct {
 }
 
 // newStateReader checks the version and checksum. The checksum catches only accidents, so the contents stay untrusted.
-func newStateReader(from *os.File) (*stateReader, error) {
+func newStateReader(from *os.File, format stateFormat) (*stateReader, error) {
 	info, err := from.Stat()
 	if err != nil {
 		return nil, err
 	}
 	size := max(info.Size()-crc32.Size, 0)
 	r := &stateReader{in: bufio.NewReaderSize(io.NewSectionReader(from, 0, size), 64<<10)}
-	if magic := r.exactly(uint64(len(stateMagic))); string(magic) != stateMagic {
+	if magic := r.exactly(uint64(len(format.magic))); string(magic) != format.magic {
 		return nil, errors.Join(errors.New("this is not a file server's saved state"), r.err)
 	}
-	if version := r.number(); version != stateVersion {
-		return nil, fmt.Errorf("the saved state has version %d, and this release reads %d", version, stateVersion)
+	if version := r.number(); version != format.version {
+		return nil, fmt.Errorf("the saved state has version %d, and this release reads %d", version, format.version)
 	}
 	sum := crc32.NewIEEE()
 	if _, err := io.Copy(sum, io.NewSectionReader(from, 0, size)); err != nil {

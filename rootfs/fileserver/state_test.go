@@ -15,7 +15,7 @@ import (
 // forged is a state with the share as node 2, directories 3 and 4, a file 5, and then more numbers and strings.
 func forged(more ...any) []byte {
 	var state bytes.Buffer
-	w := newStateWriter(&state)
+	w := newStateWriter(&state, sharesFormat)
 	for _, field := range append([]any{
 		string(hello), strings.Repeat("s", 16), 9, 1,
 		recordNode, 2, 2, unix.S_IFDIR, 1, 2, recordShare, 2, "old", "/w", 0,

@@ -19,12 +19,18 @@ const (
 // runtimeTuner sizes Go's runtime to the load. An idle server uses one CPU, and has no spare memory and no timer. Its garbage
 // collector is off, because it would otherwise run every two minutes.
 type runtimeTuner struct {
-	release func() // drops buffers
-
 	mu         sync.Mutex // guards the fields below
+	releases   []func()   // each drops some buffers
 	awake      bool
 	work, seen int
 	collected  uint64 // the total bytes allocated as of the last collection
+}
+
+// whenIdle registers a function to call each time the server becomes idle.
+func (t *runtimeTuner) whenIdle(release func()) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.releases = append(t.releases, release)
 }
 
 // noteWork is called for each request, event and control message.
@@ -53,7 +59,9 @@ func (t *runtimeTuner) checkIdle() {
 		return
 	}
 	t.awake = false
-	t.release()
+	for _, release := range t.releases {
+		release()
+	}
 	runtime.GOMAXPROCS(1)
 	debug.SetGCPercent(-1)
 	// A collection takes time in proportion to the heap, so a large heap waits for more garbage.

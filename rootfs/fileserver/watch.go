@@ -1,6 +1,7 @@
 package fileserver
 
 import (
+	"math"
 	"os"
 	"slices"
 	"time"
@@ -13,6 +14,8 @@ const (
 	longTimeout = 24 * time.Hour
 	// shortTimeout is for everything else.
 	shortTimeout = time.Second
+	// forever is for an image. It is some 290 years.
+	forever = math.MaxInt64 / time.Second * time.Second
 
 	// maxAbsent bounds the missing names that are remembered so that their creation can be reported.
 	maxAbsent = 32 << 10
@@ -100,9 +103,19 @@ func (fs *filesystem) unwatch(n *node) {
 	n.watch = unwatchable
 }
 
+func (fs *filesystem) longestTimeout() time.Duration {
+	if fs.immutable {
+		return forever
+	}
+	return longTimeout
+}
+
 // nameTimeout is how long the guest may cache a name in dir. It is short just after a change on the host, because a reply on its
 // way to the guest can overtake the notice that invalidates it.
 func (fs *filesystem) nameTimeout(dir *node) time.Duration {
+	if fs.immutable {
+		return forever
+	}
 	if dir.watch <= 0 || time.Since(fs.watcher.overflowed) < time.Minute || dir.isDir() && time.Since(dir.dir.changed) < shortTimeout {
 		return shortTimeout
 	}
@@ -111,7 +124,7 @@ func (fs *filesystem) nameTimeout(dir *node) time.Duration {
 
 func (fs *filesystem) attrTimeout(n *node, st *unix.Statx_t) time.Duration {
 	switch {
-	case n.isDir() || n.fdReason == forShare:
+	case n.isDir() || n.fdReason == forShare || fs.immutable:
 		return fs.nameTimeout(n)
 	// A file's events come through its directory, so a change through a hard link elsewhere goes unseen.
 	case len(n.links) == 0 || st.Nlink > 1 && !n.key.share.Root:
@@ -122,6 +135,9 @@ func (fs *filesystem) attrTimeout(n *node, st *unix.Statx_t) time.Duration {
 
 // noteAbsent records that a name is missing, and returns how long the guest may cache that.
 func (fs *filesystem) noteAbsent(dir *node, name string) time.Duration {
+	if fs.immutable {
+		return forever
+	}
 	fs.dropEntry(dir, name)
 	if fs.watcher.absent >= maxAbsent || len(name) > unix.NAME_MAX {
 		return shortTimeout

@@ -14,9 +14,23 @@ const ControlFD = 3
 // maxMessage bounds a message in either direction.
 const maxMessage = 128 << 10
 
+// Channel is one of the streams between a file server and its guest.
+type Channel int
+
+const (
+	// Files carries the FUSE requests for every share that is not an Image.
+	Files Channel = iota
+	// Images carries the FUSE requests for the shares that are an Image. They are a separate filesystem in the guest.
+	Images
+	// Layers carries the changes that the guest writes back to the host.
+	Layers
+)
+
 // Message is a command from the shim to the file server. The server exits if any command but Save or Load fails. A message with
-// no field set comes with the descriptor of a connection to the guest.
+// no field but Channel set comes with the descriptor of a connection to the guest.
 type Message struct {
+	// Channel is what a connection, a Save or a Load is for.
+	Channel Channel `json:"channel,omitempty"`
 	// Share comes with the descriptor of a mount to serve.
 	Share *Share `json:"share,omitempty"`
 	// RealSource is the share's source with symbolic links resolved.

@@ -27,6 +27,7 @@ type rig struct {
 	host, guest string
 	denials     chan share.Denial
 	binary      string
+	channel     share.Channel
 	device      int
 	stream      atomic.Pointer[stream.Stream]
 
@@ -41,8 +42,11 @@ func (r *rig) check(err error) {
 	}
 }
 
-func newRig(t *testing.T) *rig {
-	r := &rig{T: t, host: t.TempDir(), guest: t.TempDir(), denials: make(chan share.Denial)}
+func newRig(t *testing.T) *rig { return newRigOn(t, share.Files) }
+
+// newRigOn mounts the filesystem that is served on a channel.
+func newRigOn(t *testing.T, ch share.Channel) *rig {
+	r := &rig{T: t, channel: ch, host: t.TempDir(), guest: t.TempDir(), denials: make(chan share.Denial)}
 	device, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err == nil {
 		t.Cleanup(func() { _ = unix.Close(device) })
@@ -84,7 +88,7 @@ func (r *rig) attach() io.Closer {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	r.check(err)
 	far, near := os.NewFile(uintptr(fds[0]), "far"), os.NewFile(uintptr(fds[1]), "near")
-	r.check(r.Attach(far))
+	r.check(r.Attach(r.channel, far))
 	r.check(far.Close())
 	r.stream.Load().Attach(near)
 	return near

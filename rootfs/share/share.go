@@ -24,6 +24,12 @@ import (
 type Share struct {
 	Export
 	Source string
+	// Tree, if it is set, is a detached mount to serve in place of a copy of the mount at Source. Add changes the mount's
+	// attributes, and the caller closes the file afterwards. Only an Image may leave Source empty.
+	Tree *os.File `json:"-"`
+	// Image marks files that never change while they are shared. They are served read-only on the Images channel, as a Root.
+	// Neither Covers nor Rules apply to them.
+	Image bool
 	// Target is the path at which the container mounts the share.
 	Target string
 	// Container is the ID of the container that mounts the share.
@@ -160,7 +166,7 @@ func (s *Server) Add(share Share) error {
 		Attr_set:    unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC,
 		Propagation: unix.MS_PRIVATE,
 	}
-	if share.ReadOnly {
+	if share.ReadOnly || share.Image {
 		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
 	}
 	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
@@ -169,10 +175,7 @@ func (s *Server) Add(share Share) error {
 	if err := s.mapOwners(fd, share.Owners); err != nil {
 		return fmt.Errorf("map the owners of %s, which its filesystem must support: %w", share.Source, err)
 	}
-	source, err := filepath.EvalSymlinks(share.Source)
-	if err == nil {
-		source, err = filepath.Abs(source)
-	}
+	source, err := share.realSource()
 	if err != nil {
 		return fmt.Errorf("share %s: %w", share.Source, err)
 	}
@@ -181,7 +184,27 @@ func (s *Server) Add(share Share) error {
 	return s.send(Message{Share: &share, RealSource: source}, unix.UnixRights(fd))
 }
 
+// realSource returns the host path by which the rules recognize the share's files.
+func (s Share) realSource() (string, error) {
+	if s.Image {
+		return "", nil
+	}
+	if s.Source == "" {
+		return "", errors.New("it has no source")
+	}
+	source, err := filepath.EvalSymlinks(s.Source)
+	if err != nil {
+		return "", err
+	}
+	return filepath.Abs(source)
+}
+
+// clone returns a new descriptor of a detached mount.
 func (s Share) clone() (int, error) {
+	if s.Tree != nil {
+		defer runtime.KeepAlive(s.Tree)
+		return unix.FcntlInt(s.Tree.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	}
 	source, err := unix.OpenTree(unix.AT_FDCWD, s.Source, unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
 		return -1, err
@@ -233,6 +256,20 @@ func (s *Server) Load(from *os.File) error {
 	return s.askWithFile("restore", Message{Load: true}, from)
 }
 
+// SaveImages is like Save, for the shares on the Images channel. It needs a file of its own.
+func (s *Server) SaveImages(to *os.File) error {
+	return s.askWithFile("save the images of", Message{Save: true, Channel: Images}, to)
+}
+
+// LoadImages restores the state that SaveImages wrote. Call it after the images have been added and settled, and before the Images
+// channel is attached. If it fails, the server can only be closed.
+//
+// Each saved image is matched to the first remaining image with the same Target, which must have the same files. The guest keeps
+// its whole cache, and keeps using the saved name, while Remove takes the new name.
+func (s *Server) LoadImages(from *os.File) error {
+	return s.askWithFile("restore the images of", Message{Load: true, Channel: Images}, from)
+}
+
 func (s *Server) askWithFile(action string, m Message, file *os.File) error {
 	defer runtime.KeepAlive(file)
 	s.mu.Lock()
@@ -259,14 +296,14 @@ func (s *Server) ask(m Message, rights []byte) error {
 	return nil
 }
 
-// Attach gives the server a connection to the guest's wire.FilesChannel. The caller closes its own copy. A later call replaces
+// Attach gives the server a connection to the guest. The caller closes its own copy. A later call for the same channel replaces
 // the connection, and continues the same stream.
-func (s *Server) Attach(conn syscall.Conn) error {
+func (s *Server) Attach(ch Channel, conn syscall.Conn) error {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return err
 	}
-	closed := raw.Control(func(fd uintptr) { err = s.send(Message{}, unix.UnixRights(int(fd))) })
+	closed := raw.Control(func(fd uintptr) { err = s.send(Message{Channel: ch}, unix.UnixRights(int(fd))) })
 	return errors.Join(closed, err)
 }
 

@@ -243,7 +243,7 @@ func (f *fileServer) Remove(string) error       { return nil }
 func (f *fileServer) Enforce(share.Rules) error { return nil }
 func (f *fileServer) Settle() error             { return nil }
 func (f *fileServer) Protecting() bool          { return false }
-func (f *fileServer) Attach(syscall.Conn) error { return f.p.step("connect files") }
+func (f *fileServer) Attach(share.Channel, syscall.Conn) error { return f.p.step("connect files") }
 func (f *fileServer) Save(*os.File) error       { return nil }
 func (f *fileServer) Load(*os.File) error       { return nil }
 func (f *fileServer) Done() <-chan struct{}     { return f.done }

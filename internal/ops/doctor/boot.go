@@ -15,6 +15,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 // boot starts a sandbox of the default size as the shim would, which also leaves its template ready.
@@ -41,7 +42,7 @@ func greet(ctx context.Context, node settings.Node, s *resources.Set) (Result, e
 	if err != nil {
 		return Result{}, err
 	}
-	attach := func(conn *net.UnixConn) error { return files.Attach(conn) }
+	attach := func(conn *net.UnixConn) error { return files.Attach(share.Files, conn) }
 	if err := errors.Join(machine.ConnectFiles(ctx, attach), s.SetLimits(resources.Limits{})); err != nil {
 		return Result{}, err
 	}

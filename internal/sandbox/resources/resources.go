@@ -71,7 +71,7 @@ type FileServer interface {
 	Enforce(share.Rules) error
 	Settle() error
 	Protecting() bool
-	Attach(syscall.Conn) error
+	Attach(share.Channel, syscall.Conn) error
 	Save(to *os.File) error
 	Load(from *os.File) error
 	// Err is valid once Done is closed.
