@@ -4,6 +4,8 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"math"
+	"path"
+	"slices"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -182,11 +184,8 @@ func (fs *filesystem) matchLinks(e *servedShare, size uint64) error {
 		if n == nil {
 			continue
 		}
-		var st *unix.Statx_t
-		dirFD, err := fs.descriptor(n.links[0].dir)
-		if err == nil {
-			st, err = statAt(dirFD, n.links[0].name)
-		}
+		// The directories get no descriptors, because none can be evicted until the request ends.
+		st, err := e.statBelow(n.pathInImage())
 		if err != nil && !isGone(err) {
 			return err
 		}
@@ -197,6 +196,15 @@ func (fs *filesystem) matchLinks(e *servedShare, size uint64) error {
 	}
 	delete(e.unmatchedLinks, size)
 	return nil
+}
+
+func (n *node) pathInImage() string {
+	var names []string
+	for ; len(n.links) > 0; n = n.links[0].dir {
+		names = append(names, n.links[0].name)
+	}
+	slices.Reverse(names)
+	return path.Join(names...)
 }
 
 // releaseImageNode frees what a node holds for the guest, which has no reference to it. It then removes the node and the

@@ -14,13 +14,17 @@ import (
 
 // forged is a state with the share as node 2, directories 3 and 4, a file 5, and then more numbers and strings.
 func forged(more ...any) []byte {
-	var state bytes.Buffer
-	w := newStateWriter(&state, sharesFormat)
-	for _, field := range append([]any{
+	return forge(sharesFormat, append([]any{
 		string(hello), strings.Repeat("s", 16), 9, 1,
 		recordNode, 2, 2, unix.S_IFDIR, 1, 2, recordShare, 2, "old", "/w", 0,
 		recordNode, 3, 2, unix.S_IFDIR, 1, 3, recordNode, 4, 2, unix.S_IFDIR, 1, 4, recordNode, 5, 2, unix.S_IFREG, 1, 5,
-	}, more...) {
+	}, more...))
+}
+
+func forge(format stateFormat, fields []any) []byte {
+	var state bytes.Buffer
+	w := newStateWriter(&state, format)
+	for _, field := range fields {
 		if text, ok := field.(string); ok {
 			w.text(text)
 		} else {

@@ -2,12 +2,16 @@ package share_test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/agentvm/agentvm/internal/wire/fuselink"
+	"github.com/agentvm/agentvm/internal/wire/stream"
+	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -107,4 +111,25 @@ func TestOnlyAnImageMayLackASource(t *testing.T) {
 	r.check(errors.Join(r.Add(s), s.Tree.Close(), r.Settle()))
 	r.sh(r.guest, "touch w/new")
 	r.sh(r.host, "test -e new")
+}
+
+// connect attaches a channel, and returns the guest's end of its stream.
+func (r *rig) connect(ch share.Channel) *stream.Stream {
+	guest := stream.New()
+	guest.Attach(r.attachChannel(ch))
+	return guest
+}
+
+func TestRequestsOfBothFilesystemsAreCountedTogether(t *testing.T) {
+	r := newRigOn(t, share.Images)
+	r.connect(share.Layers)
+	r.connect(share.Layers)
+	files := r.connect(share.Files)
+	_, err := files.Write(fuselink.NewRequest(fuselink.Init, 1, 0, append([]byte{7, 0, 0, 0, 41}, make([]byte, 59)...)))
+	r.check(err)
+	_, err = fuselink.ReadMessage(files, make([]byte, fuselink.MaxMessage), fuselink.ReplyHeader)
+	r.check(err)
+	r.catchUp()
+	r.sh(fmt.Sprintf("/proc/%d/fd", r.PID()), fmt.Sprintf(
+		"od -An -tu8 -j%d -N8 $(find . -lname '*%s*') | grep -w 2", 8*fuselink.Init, tally.FileName))
 }

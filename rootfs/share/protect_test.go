@@ -85,12 +85,17 @@ func (r *rig) start() {
 
 // attach returns the guest's end of a new connection.
 func (r *rig) attach() io.Closer {
+	near := r.attachChannel(r.channel)
+	r.stream.Load().Attach(near)
+	return near
+}
+
+func (r *rig) attachChannel(ch share.Channel) *os.File {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	r.check(err)
 	far, near := os.NewFile(uintptr(fds[0]), "far"), os.NewFile(uintptr(fds[1]), "near")
-	r.check(r.Attach(r.channel, far))
+	r.check(r.Attach(ch, far))
 	r.check(far.Close())
-	r.stream.Load().Attach(near)
 	return near
 }
 
