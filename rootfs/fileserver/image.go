@@ -15,9 +15,9 @@ import (
 
 // This file has what is different about the filesystem that serves images, which are the lower layers of the guest's overlays.
 //
-// An image never changes, so a path identifies a file. The host's inode numbers do not: they differ from one mount of the image to
-// the next, and overlayfs may renumber a directory at any time. They serve only to recognize hard links. Each node has exactly one
-// name, and a directory's node lasts as long as the nodes in it, so every node can always be opened again.
+// An image never changes, so a path identifies a file. The host's inode numbers do not: they differ from one mount of the image
+// to the next, and overlayfs may renumber a directory at any time. They serve only to recognize hard links. Each node has exactly
+// one name, and a directory's node lasts as long as the nodes in it, so every node can always be opened again.
 
 // imageNumberBits leaves the upper bits of an inode number to the xino feature of the guest's overlay.
 const imageNumberBits = 48

@@ -33,7 +33,8 @@ func newImage(t testing.TB, l limits) *guest {
 func (g *guest) addImage(name, dir string) uint64 {
 	fd, err := unix.Open(dir, unix.O_PATH, 0)
 	g.check(err)
-	g.check(g.fs.exportImage(pendingShare{Share: share.Share{Export: share.Export{Name: name}, Target: "/", Image: true}, fd: fd}))
+	image := share.Share{Export: share.Export{Name: name}, Target: "/", Image: true}
+	g.check(g.fs.exportImage(pendingShare{Share: image, fd: fd}))
 	g.Cleanup(func() { g.fs.withdraw(name) })
 	return g.lookup(fuse.FUSE_ROOT_ID, name).NodeId
 }
@@ -103,7 +104,8 @@ func TestImageIsCachedForeverAndNotWatched(t *testing.T) {
 	g := newImage(t, roomy)
 	g.putLinked("data", "dir/file", "twin")
 	for _, out := range []fuse.EntryOut{
-		g.lookup(fuse.FUSE_ROOT_ID, "image"), g.lookup(g.root, "dir"), g.lookup(g.root, "dir", "file"), g.lookup(g.root, "absent"),
+		g.lookup(fuse.FUSE_ROOT_ID, "image"), g.lookup(g.root, "dir"),
+		g.lookup(g.root, "dir", "file"), g.lookup(g.root, "absent"),
 	} {
 		if out.EntryTimeout() != forever || out.NodeId != 0 && out.AttrTimeout() != forever {
 			t.Errorf("this expires: %v", &out)
@@ -156,7 +158,8 @@ func TestImagesNumbersAreSmallStableAndThoseOfItsListings(t *testing.T) {
 			t.Errorf("%s has the number %x", e.Name, e.Ino)
 		}
 	}
-	if len(listed) != 8 || len(distinct) != 7 || listed["."].Ino != g.lookup(g.root, "dir").Ino || listed[".."].Ino != g.attributes(g.root).Ino {
+	self, parent := g.lookup(g.root, "dir").Ino, g.attributes(g.root).Ino
+	if len(listed) != 8 || len(distinct) != 7 || listed["."].Ino != self || listed[".."].Ino != parent {
 		t.Errorf("got %v", listed)
 	}
 	for range 2 {

@@ -212,8 +212,8 @@ func ignoresCase(dirFD int, entries []fuse.DirEntry) bool {
 	return false
 }
 
-// lookupForRelay looks up a name, and returns how many references the relay gets: none if the guest knows the node. In an image,
-// each name of a hard-linked file gets a reference, because no change will have to revoke them.
+// lookupForRelay looks up a name, and returns how many references the relay gets: none if the guest knows the node. In an
+// image, each name of a hard-linked file gets a reference, because no change will have to revoke them.
 func (fs *filesystem) lookupForRelay(dir *node, dirFD int, name string, out *fuse.EntryOut) (references uint64) {
 	if known := dir.dir.entries[name]; !validName(name) || known != nil && known.lookups > 0 && !known.image.linked {
 		return 0
@@ -225,7 +225,8 @@ func (fs *filesystem) lookupForRelay(dir *node, dirFD int, name string, out *fus
 	if n.lookups > 1 && n.image.linked {
 		return 1
 	}
-	if n.lookups > 1 || n.fdReason == forShare || !n.isDir() && out.Nlink != 1 && !fs.immutable || out.AttrTimeout() < longTimeout {
+	mayChangeUnseen := !n.isDir() && out.Nlink != 1 && !fs.immutable
+	if n.lookups > 1 || n.fdReason == forShare || mayChangeUnseen || out.AttrTimeout() < longTimeout {
 		n.lookups--
 		fs.freeIfUnused(n)
 		*out = fuse.EntryOut{}

@@ -261,8 +261,8 @@ func (s *Server) SaveImages(to *os.File) error {
 	return s.askWithFile("save the images of", Message{Save: true, Channel: Images}, to)
 }
 
-// LoadImages restores the state that SaveImages wrote. Call it after the images have been added and settled, and before the Images
-// channel is attached. If it fails, the server can only be closed.
+// LoadImages restores the state that SaveImages wrote. Call it after the images have been added and settled, and before the
+// Images channel is attached. If it fails, the server can only be closed.
 //
 // Each saved image is matched to the first remaining image with the same Target, which must have the same files. The guest keeps
 // its whole cache, and keeps using the saved name, while Remove takes the new name.
