@@ -103,6 +103,10 @@ func (g *guard) discover(e *servedShare, rest string) {
 		g.repositories[dir] = true
 		clear(g.infos) // The cached results may predate the repository.
 		g.protectRepository(dir)
+		// The repository may have sealed the whole share, whose top this request has already passed.
+		if rule := g.sealed[e.top.inode()]; rule != "" {
+			g.seal(dir, rule)
+		}
 	}
 }
 
@@ -198,7 +202,7 @@ func (g *guard) protectHooks(r gitLocation) {
 		}
 		for _, base := range bases {
 			// Husky's hooks, in a directory named "_", run the scripts beside it.
-			if at := g.seal(expandHome(base, s.value), share.Git); path.Base(at.path) == "_" {
+			if at := g.seal(g.expandHome(base, s.value), share.Git); path.Base(at.path) == "_" {
 				g.seal(at.parent(), share.Git)
 			}
 		}
@@ -213,9 +217,11 @@ func (g *guard) readConfig(file scopedPath, depth int) (all []setting) {
 			continue
 		}
 		g.budget--
-		if depth > 0 && g.budget > 0 {
+		if g.budget <= 0 {
+			g.sealBindMounts(file.path + " has an include beyond the search limit")
+		} else if depth > 0 {
 			dir, _ := path.Split(file.path)
-			all = append(all, g.readConfig(expandHome(file.withPath(dir), s.value), depth-1)...)
+			all = append(all, g.readConfig(g.expandHome(file.withPath(dir), s.value), depth-1)...)
 		}
 	}
 	return all
@@ -236,11 +242,26 @@ func homeOf(name string) string {
 	return ""
 }
 
-func expandHome(base scopedPath, name string) scopedPath {
+// expandHome resolves a path from a config. The confined server has no user database, so ~user could lead anywhere.
+func (g *guard) expandHome(base scopedPath, name string) scopedPath {
 	if rest, ok := strings.CutPrefix(name, "~/"); ok {
 		return base.withPath(path.Join("/", homeOf(base.path))).join(rest)
 	}
+	if strings.HasPrefix(name, "~") {
+		g.sealBindMounts("cannot resolve " + name + " from " + base.path)
+	}
 	return base.join(name)
+}
+
+// sealBindMounts protects every bind mount whole, because a config may name code in any of them and the guard cannot tell where.
+// The reason becomes part of the rule in the audit log.
+func (g *guard) sealBindMounts(reason string) {
+	const maxReason = 512
+	for _, e := range g.fs.exports {
+		if top := e.hostPath("."); !e.Root && !e.ReadOnly && g.sealed[e.top.inode()] == "" {
+			g.seal(top, share.Git+": "+reason[:min(len(reason), maxReason)])
+		}
+	}
 }
 
 // readProtected protects a file and returns its contents. A later change to the file makes the guard stale.
@@ -257,6 +278,9 @@ func (g *guard) readProtected(file scopedPath) (text string) {
 		st, err := statFD(pathFD)
 		if err != nil || !isRegular(st) {
 			return err
+		}
+		if st.Size > maxGitFile {
+			g.sealBindMounts(at.path + " is over 4 MiB")
 		}
 		return g.fs.withOpenFile(pathFD, unix.O_RDONLY, func(fd int) error {
 			buf := make([]byte, min(st.Size, maxGitFile))

@@ -3,6 +3,7 @@ package fileserver
 import (
 	"os"
 	"slices"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -78,6 +79,44 @@ func TestGitPresetCoversWhatTheSettingsName(t *testing.T) {
 	g.put("repo/shared", "[core]\nhooksPath = tools\n")
 	g.reserved("repo/tools/pre-commit")
 	g.free("beside")
+}
+
+func TestGitPresetFailsClosedOnAConfigThatItCannotFollow(t *testing.T) {
+	const hooks = "\n[core]\nhooksPath = tools\n"
+	for name, c := range map[string]struct{ config, reason string }{
+		"a large config":    {strings.Repeat("#", maxGitFile) + hooks, "config is over 4 MiB"},
+		"a user's hooks":    {"[core]\nhooksPath = ~alice/repo/tools\n", "cannot resolve ~alice/repo/tools"},
+		"a user's include":  {"[include]\npath = ~alice/repo/shared\n", "cannot resolve ~alice/repo/shared"},
+		"too many includes": {"[include]\n" + strings.Repeat("path = missing\n", maxExplored), "beyond the search limit"},
+	} {
+		for when, before := range map[string]bool{"made before": true, "made by the host later": false} {
+			t.Run(name+", "+when, func(t *testing.T) {
+				g := newGuest(t, roomy)
+				other := g.through(share.Share{Source: t.TempDir(), Target: "/other"})
+				g.protect("git")
+				g.repository("repo/.git", c.config)
+				g.put("repo/tools/pre-commit", "kept")
+				if before {
+					g.protect("git")
+				}
+				g.fs.denials = make(chan share.Denial, 1)
+				g.want("create a hook", g.create("repo/tools/pre-push"), unix.EPERM)
+				if len(g.fs.denials) == 0 {
+					t.Fatal("no denial is reported")
+				}
+				if d := <-g.fs.denials; !strings.Contains(d.Rule, c.reason) {
+					t.Errorf("the rule is %q, want %q", d.Rule, c.reason)
+				}
+				g.protected("repo/tools/pre-commit")
+				other.want("create in another bind mount", other.create("file"), unix.EPERM)
+
+				g.put("repo/.git/config", strings.Repeat("#", maxGitFile-len(hooks))+hooks)
+				g.free("repo")
+				other.free(".")
+				g.protected("repo/tools/pre-commit")
+			})
+		}
+	}
 }
 
 func TestGuestCannotPlantARepository(t *testing.T) {
