@@ -4,7 +4,7 @@
 # guest_kernel ARCH holds vmlinux.
 guest_kernel() {
 	local dir=$checkout/guest/kernel inputs
-	inputs=$(cat "$dir/build" "$dir/report-now.c" "$dir/kaslr.S" "$dir"/shares/*; grep -h ^CONFIG_ "$dir/common.config" "$dir/${1/amd64/x86_64}.config" | LC_ALL=C sort)
+	inputs=$(cat "$dir/build" "$dir/report-now.c" "$dir/kaslr.S" "$dir"/{shares,changes}/*; grep -h ^CONFIG_ "$dir/common.config" "$dir/${1/amd64/x86_64}.config" | LC_ALL=C sort)
 	cached "kernel-$1" "$inputs" build_kernel "$1"
 }
 
