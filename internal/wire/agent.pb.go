@@ -344,7 +344,9 @@ type Disk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Slot  uint32                 `protobuf:"varint,1,opt,name=slot,proto3" json:"slot,omitempty"`
 	// The size to wait for, because the guest sees a new disk a little later than the VMM does.
-	Size          int64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	Size int64 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	// Absent for a disk that has a size of its own.
+	Room          *Room `protobuf:"bytes,3,opt,name=room,proto3" json:"room,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -393,22 +395,174 @@ func (x *Disk) GetSize() int64 {
 	return 0
 }
 
+func (x *Disk) GetRoom() *Room {
+	if x != nil {
+		return x.Room
+	}
+	return nil
+}
+
+// Room tells the guest how far a disk can grow on the host, in bytes.
+type Room struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What the disk's file takes up already, and what is free on its filesystem.
+	Allocated     int64 `protobuf:"varint,1,opt,name=allocated,proto3" json:"allocated,omitempty"`
+	Free          int64 `protobuf:"varint,2,opt,name=free,proto3" json:"free,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Room) Reset() {
+	*x = Room{}
+	mi := &file_agentvm_v1_agent_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Room) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Room) ProtoMessage() {}
+
+func (x *Room) ProtoReflect() protoreflect.Message {
+	mi := &file_agentvm_v1_agent_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Room.ProtoReflect.Descriptor instead.
+func (*Room) Descriptor() ([]byte, []int) {
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Room) GetAllocated() int64 {
+	if x != nil {
+		return x.Allocated
+	}
+	return 0
+}
+
+func (x *Room) GetFree() int64 {
+	if x != nil {
+		return x.Free
+	}
+	return 0
+}
+
+// Tree is a directory on a disk that is kept in step with a directory of the host's: see package treesync.
+type Tree struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The file server's name for the tree.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// A volume's path in the guest, which is created if it is missing. It is empty for the container's root.
+	Path string `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	// Without write_back, the guest only takes what the host has at the start.
+	WriteBack bool `protobuf:"varint,3,opt,name=write_back,json=writeBack,proto3" json:"write_back,omitempty"`
+	// The two copies may differ, so the guest starts by listing its copy.
+	Compare bool `protobuf:"varint,4,opt,name=compare,proto3" json:"compare,omitempty"`
+	// The tree belongs to a pod, and outlasts the container.
+	Lasting       bool `protobuf:"varint,5,opt,name=lasting,proto3" json:"lasting,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tree) Reset() {
+	*x = Tree{}
+	mi := &file_agentvm_v1_agent_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tree) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tree) ProtoMessage() {}
+
+func (x *Tree) ProtoReflect() protoreflect.Message {
+	mi := &file_agentvm_v1_agent_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tree.ProtoReflect.Descriptor instead.
+func (*Tree) Descriptor() ([]byte, []int) {
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Tree) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Tree) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
+func (x *Tree) GetWriteBack() bool {
+	if x != nil {
+		return x.WriteBack
+	}
+	return false
+}
+
+func (x *Tree) GetCompare() bool {
+	if x != nil {
+		return x.Compare
+	}
+	return false
+}
+
+func (x *Tree) GetLasting() bool {
+	if x != nil {
+		return x.Lasting
+	}
+	return false
+}
+
 // Disks are what the guest mounts for a container. A disk that is already mounted for another container is left alone.
 type Disks struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A block root: the writable disk, and then the layers from the top.
+	// A root: the writable disk, and then a block root's layers from the top. An adopted container has only the first.
 	Root    []*Disk `protobuf:"bytes,1,rep,name=root,proto3" json:"root,omitempty"`
 	Volumes []*Disk `protobuf:"bytes,2,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	// The owner of a volume that has never been used.
-	Uid           uint32 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
-	Gid           uint32 `protobuf:"varint,4,opt,name=gid,proto3" json:"gid,omitempty"`
+	Uid uint32 `protobuf:"varint,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid uint32 `protobuf:"varint,4,opt,name=gid,proto3" json:"gid,omitempty"`
+	// A native root's entry in ImagesDir.
+	Image string `protobuf:"bytes,5,opt,name=image,proto3" json:"image,omitempty"`
+	// The mode and owner of the top directory of a new root.
+	Top   *File   `protobuf:"bytes,6,opt,name=top,proto3" json:"top,omitempty"`
+	Trees []*Tree `protobuf:"bytes,7,rep,name=trees,proto3" json:"trees,omitempty"`
+	// Output and the exits of execs wait for the write-back. The exit of a container always does.
+	Barriers bool `protobuf:"varint,8,opt,name=barriers,proto3" json:"barriers,omitempty"`
+	// The host can do without the root's disk after a complete write-back, unless something has been synced to the disk.
+	Disposable    bool `protobuf:"varint,9,opt,name=disposable,proto3" json:"disposable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Disks) Reset() {
 	*x = Disks{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[6]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -420,7 +574,7 @@ func (x *Disks) String() string {
 func (*Disks) ProtoMessage() {}
 
 func (x *Disks) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[6]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -433,7 +587,7 @@ func (x *Disks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Disks.ProtoReflect.Descriptor instead.
 func (*Disks) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{6}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Disks) GetRoot() []*Disk {
@@ -464,6 +618,41 @@ func (x *Disks) GetGid() uint32 {
 	return 0
 }
 
+func (x *Disks) GetImage() string {
+	if x != nil {
+		return x.Image
+	}
+	return ""
+}
+
+func (x *Disks) GetTop() *File {
+	if x != nil {
+		return x.Top
+	}
+	return nil
+}
+
+func (x *Disks) GetTrees() []*Tree {
+	if x != nil {
+		return x.Trees
+	}
+	return nil
+}
+
+func (x *Disks) GetBarriers() bool {
+	if x != nil {
+		return x.Barriers
+	}
+	return false
+}
+
+func (x *Disks) GetDisposable() bool {
+	if x != nil {
+		return x.Disposable
+	}
+	return false
+}
+
 type AdoptRequest struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container string                 `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
@@ -486,7 +675,7 @@ type AdoptRequest struct {
 
 func (x *AdoptRequest) Reset() {
 	*x = AdoptRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[7]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +687,7 @@ func (x *AdoptRequest) String() string {
 func (*AdoptRequest) ProtoMessage() {}
 
 func (x *AdoptRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[7]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +700,7 @@ func (x *AdoptRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AdoptRequest.ProtoReflect.Descriptor instead.
 func (*AdoptRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{7}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AdoptRequest) GetContainer() string {
@@ -604,7 +793,7 @@ type Bind struct {
 
 func (x *Bind) Reset() {
 	*x = Bind{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[8]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -616,7 +805,7 @@ func (x *Bind) String() string {
 func (*Bind) ProtoMessage() {}
 
 func (x *Bind) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[8]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -629,7 +818,7 @@ func (x *Bind) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bind.ProtoReflect.Descriptor instead.
 func (*Bind) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{8}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Bind) GetSource() string {
@@ -664,7 +853,7 @@ type ProcessRef struct {
 
 func (x *ProcessRef) Reset() {
 	*x = ProcessRef{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[9]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -676,7 +865,7 @@ func (x *ProcessRef) String() string {
 func (*ProcessRef) ProtoMessage() {}
 
 func (x *ProcessRef) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[9]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -689,7 +878,7 @@ func (x *ProcessRef) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProcessRef.ProtoReflect.Descriptor instead.
 func (*ProcessRef) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{9}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ProcessRef) GetContainer() string {
@@ -720,7 +909,7 @@ type Stdio struct {
 
 func (x *Stdio) Reset() {
 	*x = Stdio{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[10]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +921,7 @@ func (x *Stdio) String() string {
 func (*Stdio) ProtoMessage() {}
 
 func (x *Stdio) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[10]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,7 +934,7 @@ func (x *Stdio) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stdio.ProtoReflect.Descriptor instead.
 func (*Stdio) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{10}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Stdio) GetStdin() uint32 {
@@ -796,7 +985,7 @@ type CreateRequest struct {
 
 func (x *CreateRequest) Reset() {
 	*x = CreateRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[11]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -808,7 +997,7 @@ func (x *CreateRequest) String() string {
 func (*CreateRequest) ProtoMessage() {}
 
 func (x *CreateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[11]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -821,7 +1010,7 @@ func (x *CreateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateRequest.ProtoReflect.Descriptor instead.
 func (*CreateRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{11}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CreateRequest) GetContainer() string {
@@ -894,7 +1083,7 @@ type Subpath struct {
 
 func (x *Subpath) Reset() {
 	*x = Subpath{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[12]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1095,7 @@ func (x *Subpath) String() string {
 func (*Subpath) ProtoMessage() {}
 
 func (x *Subpath) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[12]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1108,7 @@ func (x *Subpath) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subpath.ProtoReflect.Descriptor instead.
 func (*Subpath) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{12}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Subpath) GetVolume() string {
@@ -956,7 +1145,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[13]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -968,7 +1157,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[13]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -981,7 +1170,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{13}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StartRequest) GetContainer() string {
@@ -1015,7 +1204,7 @@ type ConfigureRequest struct {
 
 func (x *ConfigureRequest) Reset() {
 	*x = ConfigureRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[14]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1027,7 +1216,7 @@ func (x *ConfigureRequest) String() string {
 func (*ConfigureRequest) ProtoMessage() {}
 
 func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[14]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1040,7 +1229,7 @@ func (x *ConfigureRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ConfigureRequest.ProtoReflect.Descriptor instead.
 func (*ConfigureRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{14}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ConfigureRequest) GetNetwork() *Network {
@@ -1060,7 +1249,7 @@ type ForwardRequest struct {
 
 func (x *ForwardRequest) Reset() {
 	*x = ForwardRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[15]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1072,7 +1261,7 @@ func (x *ForwardRequest) String() string {
 func (*ForwardRequest) ProtoMessage() {}
 
 func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[15]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1085,7 +1274,7 @@ func (x *ForwardRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ForwardRequest.ProtoReflect.Descriptor instead.
 func (*ForwardRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{15}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ForwardRequest) GetChannel() uint32 {
@@ -1116,7 +1305,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[16]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1128,7 +1317,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[16]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1141,7 +1330,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{16}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Volume) GetName() string {
@@ -1179,7 +1368,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[17]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1191,7 +1380,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[17]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1204,7 +1393,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{17}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *File) GetPath() string {
@@ -1256,7 +1445,7 @@ type MirrorRequest struct {
 
 func (x *MirrorRequest) Reset() {
 	*x = MirrorRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[18]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1268,7 +1457,7 @@ func (x *MirrorRequest) String() string {
 func (*MirrorRequest) ProtoMessage() {}
 
 func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[18]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1281,7 +1470,7 @@ func (x *MirrorRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MirrorRequest.ProtoReflect.Descriptor instead.
 func (*MirrorRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{18}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *MirrorRequest) GetVolume() string {
@@ -1324,7 +1513,7 @@ type ExecRequest struct {
 
 func (x *ExecRequest) Reset() {
 	*x = ExecRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[19]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1336,7 +1525,7 @@ func (x *ExecRequest) String() string {
 func (*ExecRequest) ProtoMessage() {}
 
 func (x *ExecRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[19]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1349,7 +1538,7 @@ func (x *ExecRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExecRequest.ProtoReflect.Descriptor instead.
 func (*ExecRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{19}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ExecRequest) GetProcess() *ProcessRef {
@@ -1378,16 +1567,20 @@ type Exit struct {
 	// The exit code, or 128 plus the signal.
 	Status uint32 `protobuf:"varint,1,opt,name=status,proto3" json:"status,omitempty"`
 	// How much had been written to each stream at the exit. The host delivers that much before it reports the exit.
-	StdoutBytes   uint64 `protobuf:"varint,2,opt,name=stdout_bytes,json=stdoutBytes,proto3" json:"stdout_bytes,omitempty"`
-	StderrBytes   uint64 `protobuf:"varint,3,opt,name=stderr_bytes,json=stderrBytes,proto3" json:"stderr_bytes,omitempty"`
-	OomKills      uint64 `protobuf:"varint,4,opt,name=oom_kills,json=oomKills,proto3" json:"oom_kills,omitempty"`
+	StdoutBytes uint64 `protobuf:"varint,2,opt,name=stdout_bytes,json=stdoutBytes,proto3" json:"stdout_bytes,omitempty"`
+	StderrBytes uint64 `protobuf:"varint,3,opt,name=stderr_bytes,json=stderrBytes,proto3" json:"stderr_bytes,omitempty"`
+	OomKills    uint64 `protobuf:"varint,4,opt,name=oom_kills,json=oomKills,proto3" json:"oom_kills,omitempty"`
+	// For the primary container's init process: the host's copy of every tree is complete.
+	WrittenBack bool `protobuf:"varint,5,opt,name=written_back,json=writtenBack,proto3" json:"written_back,omitempty"`
+	// The guest has not synced a disposable disk, which the host must delete.
+	DiskAbandoned bool `protobuf:"varint,6,opt,name=disk_abandoned,json=diskAbandoned,proto3" json:"disk_abandoned,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[20]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1399,7 +1592,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[20]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1412,7 +1605,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{20}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Exit) GetStatus() uint32 {
@@ -1443,6 +1636,20 @@ func (x *Exit) GetOomKills() uint64 {
 	return 0
 }
 
+func (x *Exit) GetWrittenBack() bool {
+	if x != nil {
+		return x.WrittenBack
+	}
+	return false
+}
+
+func (x *Exit) GetDiskAbandoned() bool {
+	if x != nil {
+		return x.DiskAbandoned
+	}
+	return false
+}
+
 type SignalRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Process *ProcessRef            `protobuf:"bytes,1,opt,name=process,proto3" json:"process,omitempty"`
@@ -1455,7 +1662,7 @@ type SignalRequest struct {
 
 func (x *SignalRequest) Reset() {
 	*x = SignalRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[21]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1467,7 +1674,7 @@ func (x *SignalRequest) String() string {
 func (*SignalRequest) ProtoMessage() {}
 
 func (x *SignalRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[21]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1480,7 +1687,7 @@ func (x *SignalRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SignalRequest.ProtoReflect.Descriptor instead.
 func (*SignalRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{21}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SignalRequest) GetProcess() *ProcessRef {
@@ -1515,7 +1722,7 @@ type ResizeRequest struct {
 
 func (x *ResizeRequest) Reset() {
 	*x = ResizeRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[22]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +1734,7 @@ func (x *ResizeRequest) String() string {
 func (*ResizeRequest) ProtoMessage() {}
 
 func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[22]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,7 +1747,7 @@ func (x *ResizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeRequest.ProtoReflect.Descriptor instead.
 func (*ResizeRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{22}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ResizeRequest) GetProcess() *ProcessRef {
@@ -1574,7 +1781,7 @@ type FreezeRequest struct {
 
 func (x *FreezeRequest) Reset() {
 	*x = FreezeRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[23]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1586,7 +1793,7 @@ func (x *FreezeRequest) String() string {
 func (*FreezeRequest) ProtoMessage() {}
 
 func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[23]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1599,7 +1806,7 @@ func (x *FreezeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FreezeRequest.ProtoReflect.Descriptor instead.
 func (*FreezeRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{23}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *FreezeRequest) GetContainer() string {
@@ -1629,7 +1836,7 @@ type UpdateRequest struct {
 
 func (x *UpdateRequest) Reset() {
 	*x = UpdateRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[24]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1641,7 +1848,7 @@ func (x *UpdateRequest) String() string {
 func (*UpdateRequest) ProtoMessage() {}
 
 func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[24]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1654,7 +1861,7 @@ func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
 func (*UpdateRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{24}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *UpdateRequest) GetContainer() string {
@@ -1688,7 +1895,7 @@ type StatsResponse struct {
 
 func (x *StatsResponse) Reset() {
 	*x = StatsResponse{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[25]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1700,7 +1907,7 @@ func (x *StatsResponse) String() string {
 func (*StatsResponse) ProtoMessage() {}
 
 func (x *StatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[25]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1713,7 +1920,7 @@ func (x *StatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StatsResponse.ProtoReflect.Descriptor instead.
 func (*StatsResponse) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{25}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *StatsResponse) GetFiles() map[string]string {
@@ -1733,7 +1940,7 @@ type OOMCount struct {
 
 func (x *OOMCount) Reset() {
 	*x = OOMCount{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[26]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1745,7 +1952,7 @@ func (x *OOMCount) String() string {
 func (*OOMCount) ProtoMessage() {}
 
 func (x *OOMCount) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[26]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1758,7 +1965,7 @@ func (x *OOMCount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OOMCount.ProtoReflect.Descriptor instead.
 func (*OOMCount) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{26}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *OOMCount) GetContainer() string {
@@ -1790,7 +1997,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[27]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +2009,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[27]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +2022,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{27}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Network) GetName() string {
@@ -1868,7 +2075,7 @@ type Route struct {
 
 func (x *Route) Reset() {
 	*x = Route{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[28]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1880,7 +2087,7 @@ func (x *Route) String() string {
 func (*Route) ProtoMessage() {}
 
 func (x *Route) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[28]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1893,7 +2100,7 @@ func (x *Route) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Route.ProtoReflect.Descriptor instead.
 func (*Route) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{28}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Route) GetDestination() string {
@@ -1924,6 +2131,51 @@ func (x *Route) GetMetric() uint32 {
 	return 0
 }
 
+type SyncRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Also sends the files that are open for writing.
+	All           bool `protobuf:"varint,1,opt,name=all,proto3" json:"all,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SyncRequest) Reset() {
+	*x = SyncRequest{}
+	mi := &file_agentvm_v1_agent_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SyncRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SyncRequest) ProtoMessage() {}
+
+func (x *SyncRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_agentvm_v1_agent_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SyncRequest.ProtoReflect.Descriptor instead.
+func (*SyncRequest) Descriptor() ([]byte, []int) {
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *SyncRequest) GetAll() bool {
+	if x != nil {
+		return x.All
+	}
+	return false
+}
+
 type SyncClockRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Absent when the host has no reading yet.
@@ -1936,7 +2188,7 @@ type SyncClockRequest struct {
 
 func (x *SyncClockRequest) Reset() {
 	*x = SyncClockRequest{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[29]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1948,7 +2200,7 @@ func (x *SyncClockRequest) String() string {
 func (*SyncClockRequest) ProtoMessage() {}
 
 func (x *SyncClockRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[29]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1961,7 +2213,7 @@ func (x *SyncClockRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SyncClockRequest.ProtoReflect.Descriptor instead.
 func (*SyncClockRequest) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{29}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *SyncClockRequest) GetSample() *ClockSample {
@@ -1990,7 +2242,7 @@ type ClockSample struct {
 
 func (x *ClockSample) Reset() {
 	*x = ClockSample{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[30]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2002,7 +2254,7 @@ func (x *ClockSample) String() string {
 func (*ClockSample) ProtoMessage() {}
 
 func (x *ClockSample) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[30]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2015,7 +2267,7 @@ func (x *ClockSample) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockSample.ProtoReflect.Descriptor instead.
 func (*ClockSample) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{30}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ClockSample) GetMonotonicNanos() int64 {
@@ -2051,7 +2303,7 @@ type ClockReading struct {
 
 func (x *ClockReading) Reset() {
 	*x = ClockReading{}
-	mi := &file_agentvm_v1_agent_proto_msgTypes[31]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2063,7 +2315,7 @@ func (x *ClockReading) String() string {
 func (*ClockReading) ProtoMessage() {}
 
 func (x *ClockReading) ProtoReflect() protoreflect.Message {
-	mi := &file_agentvm_v1_agent_proto_msgTypes[31]
+	mi := &file_agentvm_v1_agent_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2076,7 +2328,7 @@ func (x *ClockReading) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClockReading.ProtoReflect.Descriptor instead.
 func (*ClockReading) Descriptor() ([]byte, []int) {
-	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{31}
+	return file_agentvm_v1_agent_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ClockReading) GetMonotonicNanos() int64 {
@@ -2114,15 +2366,33 @@ const file_agentvm_v1_agent_proto_rawDesc = "" +
 	"\aprogram\x18\x02 \x01(\fR\aprogram\"]\n" +
 	"\x0eQuiesceRequest\x12-\n" +
 	"\apurpose\x18\x01 \x01(\x0e2\x13.agentvm.v1.PurposeR\apurpose\x12\x1c\n" +
-	"\tcontainer\x18\x02 \x01(\tR\tcontainer\".\n" +
+	"\tcontainer\x18\x02 \x01(\tR\tcontainer\"T\n" +
 	"\x04Disk\x12\x12\n" +
 	"\x04slot\x18\x01 \x01(\rR\x04slot\x12\x12\n" +
-	"\x04size\x18\x02 \x01(\x03R\x04size\"}\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\x12$\n" +
+	"\x04room\x18\x03 \x01(\v2\x10.agentvm.v1.RoomR\x04room\"8\n" +
+	"\x04Room\x12\x1c\n" +
+	"\tallocated\x18\x01 \x01(\x03R\tallocated\x12\x12\n" +
+	"\x04free\x18\x02 \x01(\x03R\x04free\"\x81\x01\n" +
+	"\x04Tree\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\x12\x1d\n" +
+	"\n" +
+	"write_back\x18\x03 \x01(\bR\twriteBack\x12\x18\n" +
+	"\acompare\x18\x04 \x01(\bR\acompare\x12\x18\n" +
+	"\alasting\x18\x05 \x01(\bR\alasting\"\x9b\x02\n" +
 	"\x05Disks\x12$\n" +
 	"\x04root\x18\x01 \x03(\v2\x10.agentvm.v1.DiskR\x04root\x12*\n" +
 	"\avolumes\x18\x02 \x03(\v2\x10.agentvm.v1.DiskR\avolumes\x12\x10\n" +
 	"\x03uid\x18\x03 \x01(\rR\x03uid\x12\x10\n" +
-	"\x03gid\x18\x04 \x01(\rR\x03gid\"\x90\x03\n" +
+	"\x03gid\x18\x04 \x01(\rR\x03gid\x12\x14\n" +
+	"\x05image\x18\x05 \x01(\tR\x05image\x12\"\n" +
+	"\x03top\x18\x06 \x01(\v2\x10.agentvm.v1.FileR\x03top\x12&\n" +
+	"\x05trees\x18\a \x03(\v2\x10.agentvm.v1.TreeR\x05trees\x12\x1a\n" +
+	"\bbarriers\x18\b \x01(\bR\bbarriers\x12\x1e\n" +
+	"\n" +
+	"disposable\x18\t \x01(\bR\n" +
+	"disposable\"\x90\x03\n" +
 	"\fAdoptRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\x12'\n" +
 	"\x05stdio\x18\x02 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\x12\x18\n" +
@@ -2194,12 +2464,14 @@ const file_agentvm_v1_agent_proto_rawDesc = "" +
 	"\vExecRequest\x120\n" +
 	"\aprocess\x18\x01 \x01(\v2\x16.agentvm.v1.ProcessRefR\aprocess\x12\x12\n" +
 	"\x04spec\x18\x02 \x01(\fR\x04spec\x12'\n" +
-	"\x05stdio\x18\x03 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\"\x81\x01\n" +
+	"\x05stdio\x18\x03 \x01(\v2\x11.agentvm.v1.StdioR\x05stdio\"\xcb\x01\n" +
 	"\x04Exit\x12\x16\n" +
 	"\x06status\x18\x01 \x01(\rR\x06status\x12!\n" +
 	"\fstdout_bytes\x18\x02 \x01(\x04R\vstdoutBytes\x12!\n" +
 	"\fstderr_bytes\x18\x03 \x01(\x04R\vstderrBytes\x12\x1b\n" +
-	"\toom_kills\x18\x04 \x01(\x04R\boomKills\"k\n" +
+	"\toom_kills\x18\x04 \x01(\x04R\boomKills\x12!\n" +
+	"\fwritten_back\x18\x05 \x01(\bR\vwrittenBack\x12%\n" +
+	"\x0edisk_abandoned\x18\x06 \x01(\bR\rdiskAbandoned\"k\n" +
 	"\rSignalRequest\x120\n" +
 	"\aprocess\x18\x01 \x01(\v2\x16.agentvm.v1.ProcessRefR\aprocess\x12\x16\n" +
 	"\x06signal\x18\x02 \x01(\rR\x06signal\x12\x10\n" +
@@ -2235,7 +2507,9 @@ const file_agentvm_v1_agent_proto_rawDesc = "" +
 	"\vdestination\x18\x01 \x01(\tR\vdestination\x12\x18\n" +
 	"\agateway\x18\x02 \x01(\tR\agateway\x12\x16\n" +
 	"\x06source\x18\x03 \x01(\tR\x06source\x12\x16\n" +
-	"\x06metric\x18\x04 \x01(\rR\x06metric\"W\n" +
+	"\x06metric\x18\x04 \x01(\rR\x06metric\"\x1f\n" +
+	"\vSyncRequest\x12\x10\n" +
+	"\x03all\x18\x01 \x01(\bR\x03all\"W\n" +
 	"\x10SyncClockRequest\x12/\n" +
 	"\x06sample\x18\x01 \x01(\v2\x17.agentvm.v1.ClockSampleR\x06sample\x12\x12\n" +
 	"\x04step\x18\x02 \x01(\bR\x04step\"j\n" +
@@ -2273,7 +2547,10 @@ const file_agentvm_v1_agent_proto_rawDesc = "" +
 	"\aForward\x12\x1a.agentvm.v1.ForwardRequest\x1a\x16.google.protobuf.Empty\x128\n" +
 	"\n" +
 	"MakeVolume\x12\x12.agentvm.v1.Volume\x1a\x16.google.protobuf.Empty\x12;\n" +
-	"\x06Mirror\x12\x19.agentvm.v1.MirrorRequest\x1a\x16.google.protobuf.Empty2L\n" +
+	"\x06Mirror\x12\x19.agentvm.v1.MirrorRequest\x1a\x16.google.protobuf.Empty2u\n" +
+	"\x05Trees\x127\n" +
+	"\x04Sync\x12\x17.agentvm.v1.SyncRequest\x1a\x16.google.protobuf.Empty\x123\n" +
+	"\aSetRoom\x12\x10.agentvm.v1.Disk\x1a\x16.google.protobuf.Empty2L\n" +
 	"\x05Clock\x12C\n" +
 	"\tSyncClock\x12\x1c.agentvm.v1.SyncClockRequest\x1a\x18.agentvm.v1.ClockReadingB*Z(github.com/agentvm/agentvm/internal/wireb\x06proto3"
 
@@ -2290,7 +2567,7 @@ func file_agentvm_v1_agent_proto_rawDescGZIP() []byte {
 }
 
 var file_agentvm_v1_agent_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_agentvm_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_agentvm_v1_agent_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_agentvm_v1_agent_proto_goTypes = []any{
 	(Purpose)(0),             // 0: agentvm.v1.Purpose
 	(*PingResponse)(nil),     // 1: agentvm.v1.PingResponse
@@ -2299,109 +2576,119 @@ var file_agentvm_v1_agent_proto_goTypes = []any{
 	(*Filter)(nil),           // 4: agentvm.v1.Filter
 	(*QuiesceRequest)(nil),   // 5: agentvm.v1.QuiesceRequest
 	(*Disk)(nil),             // 6: agentvm.v1.Disk
-	(*Disks)(nil),            // 7: agentvm.v1.Disks
-	(*AdoptRequest)(nil),     // 8: agentvm.v1.AdoptRequest
-	(*Bind)(nil),             // 9: agentvm.v1.Bind
-	(*ProcessRef)(nil),       // 10: agentvm.v1.ProcessRef
-	(*Stdio)(nil),            // 11: agentvm.v1.Stdio
-	(*CreateRequest)(nil),    // 12: agentvm.v1.CreateRequest
-	(*Subpath)(nil),          // 13: agentvm.v1.Subpath
-	(*StartRequest)(nil),     // 14: agentvm.v1.StartRequest
-	(*ConfigureRequest)(nil), // 15: agentvm.v1.ConfigureRequest
-	(*ForwardRequest)(nil),   // 16: agentvm.v1.ForwardRequest
-	(*Volume)(nil),           // 17: agentvm.v1.Volume
-	(*File)(nil),             // 18: agentvm.v1.File
-	(*MirrorRequest)(nil),    // 19: agentvm.v1.MirrorRequest
-	(*ExecRequest)(nil),      // 20: agentvm.v1.ExecRequest
-	(*Exit)(nil),             // 21: agentvm.v1.Exit
-	(*SignalRequest)(nil),    // 22: agentvm.v1.SignalRequest
-	(*ResizeRequest)(nil),    // 23: agentvm.v1.ResizeRequest
-	(*FreezeRequest)(nil),    // 24: agentvm.v1.FreezeRequest
-	(*UpdateRequest)(nil),    // 25: agentvm.v1.UpdateRequest
-	(*StatsResponse)(nil),    // 26: agentvm.v1.StatsResponse
-	(*OOMCount)(nil),         // 27: agentvm.v1.OOMCount
-	(*Network)(nil),          // 28: agentvm.v1.Network
-	(*Route)(nil),            // 29: agentvm.v1.Route
-	(*SyncClockRequest)(nil), // 30: agentvm.v1.SyncClockRequest
-	(*ClockSample)(nil),      // 31: agentvm.v1.ClockSample
-	(*ClockReading)(nil),     // 32: agentvm.v1.ClockReading
-	nil,                      // 33: agentvm.v1.StatsResponse.FilesEntry
-	(*emptypb.Empty)(nil),    // 34: google.protobuf.Empty
+	(*Room)(nil),             // 7: agentvm.v1.Room
+	(*Tree)(nil),             // 8: agentvm.v1.Tree
+	(*Disks)(nil),            // 9: agentvm.v1.Disks
+	(*AdoptRequest)(nil),     // 10: agentvm.v1.AdoptRequest
+	(*Bind)(nil),             // 11: agentvm.v1.Bind
+	(*ProcessRef)(nil),       // 12: agentvm.v1.ProcessRef
+	(*Stdio)(nil),            // 13: agentvm.v1.Stdio
+	(*CreateRequest)(nil),    // 14: agentvm.v1.CreateRequest
+	(*Subpath)(nil),          // 15: agentvm.v1.Subpath
+	(*StartRequest)(nil),     // 16: agentvm.v1.StartRequest
+	(*ConfigureRequest)(nil), // 17: agentvm.v1.ConfigureRequest
+	(*ForwardRequest)(nil),   // 18: agentvm.v1.ForwardRequest
+	(*Volume)(nil),           // 19: agentvm.v1.Volume
+	(*File)(nil),             // 20: agentvm.v1.File
+	(*MirrorRequest)(nil),    // 21: agentvm.v1.MirrorRequest
+	(*ExecRequest)(nil),      // 22: agentvm.v1.ExecRequest
+	(*Exit)(nil),             // 23: agentvm.v1.Exit
+	(*SignalRequest)(nil),    // 24: agentvm.v1.SignalRequest
+	(*ResizeRequest)(nil),    // 25: agentvm.v1.ResizeRequest
+	(*FreezeRequest)(nil),    // 26: agentvm.v1.FreezeRequest
+	(*UpdateRequest)(nil),    // 27: agentvm.v1.UpdateRequest
+	(*StatsResponse)(nil),    // 28: agentvm.v1.StatsResponse
+	(*OOMCount)(nil),         // 29: agentvm.v1.OOMCount
+	(*Network)(nil),          // 30: agentvm.v1.Network
+	(*Route)(nil),            // 31: agentvm.v1.Route
+	(*SyncRequest)(nil),      // 32: agentvm.v1.SyncRequest
+	(*SyncClockRequest)(nil), // 33: agentvm.v1.SyncClockRequest
+	(*ClockSample)(nil),      // 34: agentvm.v1.ClockSample
+	(*ClockReading)(nil),     // 35: agentvm.v1.ClockReading
+	nil,                      // 36: agentvm.v1.StatsResponse.FilesEntry
+	(*emptypb.Empty)(nil),    // 37: google.protobuf.Empty
 }
 var file_agentvm_v1_agent_proto_depIdxs = []int32{
 	0,  // 0: agentvm.v1.InitRequest.purpose:type_name -> agentvm.v1.Purpose
 	4,  // 1: agentvm.v1.InitRequest.filter:type_name -> agentvm.v1.Filter
 	0,  // 2: agentvm.v1.QuiesceRequest.purpose:type_name -> agentvm.v1.Purpose
-	6,  // 3: agentvm.v1.Disks.root:type_name -> agentvm.v1.Disk
-	6,  // 4: agentvm.v1.Disks.volumes:type_name -> agentvm.v1.Disk
-	11, // 5: agentvm.v1.AdoptRequest.stdio:type_name -> agentvm.v1.Stdio
-	13, // 6: agentvm.v1.AdoptRequest.subpaths:type_name -> agentvm.v1.Subpath
-	7,  // 7: agentvm.v1.AdoptRequest.disks:type_name -> agentvm.v1.Disks
-	9,  // 8: agentvm.v1.AdoptRequest.binds:type_name -> agentvm.v1.Bind
-	9,  // 9: agentvm.v1.AdoptRequest.covers:type_name -> agentvm.v1.Bind
-	11, // 10: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
-	13, // 11: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
-	7,  // 12: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
-	28, // 13: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
-	28, // 14: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
-	18, // 15: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
-	18, // 16: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
-	10, // 17: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
-	11, // 18: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
-	10, // 19: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
-	10, // 20: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
-	33, // 21: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
-	29, // 22: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
-	31, // 23: agentvm.v1.SyncClockRequest.sample:type_name -> agentvm.v1.ClockSample
-	34, // 24: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
-	34, // 25: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
-	3,  // 26: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
-	2,  // 27: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
-	5,  // 28: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
-	12, // 29: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
-	8,  // 30: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
-	14, // 31: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
-	20, // 32: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
-	10, // 33: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
-	22, // 34: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
-	23, // 35: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
-	10, // 36: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
-	24, // 37: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
-	25, // 38: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
-	10, // 39: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
-	27, // 40: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
-	15, // 41: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
-	16, // 42: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
-	17, // 43: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
-	19, // 44: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
-	30, // 45: agentvm.v1.Clock.SyncClock:input_type -> agentvm.v1.SyncClockRequest
-	1,  // 46: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
-	34, // 47: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
-	4,  // 48: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
-	34, // 49: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
-	34, // 50: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
-	34, // 51: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
-	27, // 52: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
-	34, // 53: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
-	34, // 54: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
-	21, // 55: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
-	34, // 56: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
-	34, // 57: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
-	34, // 58: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
-	34, // 59: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
-	34, // 60: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
-	26, // 61: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
-	27, // 62: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
-	34, // 63: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
-	34, // 64: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
-	34, // 65: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
-	34, // 66: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
-	32, // 67: agentvm.v1.Clock.SyncClock:output_type -> agentvm.v1.ClockReading
-	46, // [46:68] is the sub-list for method output_type
-	24, // [24:46] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	7,  // 3: agentvm.v1.Disk.room:type_name -> agentvm.v1.Room
+	6,  // 4: agentvm.v1.Disks.root:type_name -> agentvm.v1.Disk
+	6,  // 5: agentvm.v1.Disks.volumes:type_name -> agentvm.v1.Disk
+	20, // 6: agentvm.v1.Disks.top:type_name -> agentvm.v1.File
+	8,  // 7: agentvm.v1.Disks.trees:type_name -> agentvm.v1.Tree
+	13, // 8: agentvm.v1.AdoptRequest.stdio:type_name -> agentvm.v1.Stdio
+	15, // 9: agentvm.v1.AdoptRequest.subpaths:type_name -> agentvm.v1.Subpath
+	9,  // 10: agentvm.v1.AdoptRequest.disks:type_name -> agentvm.v1.Disks
+	11, // 11: agentvm.v1.AdoptRequest.binds:type_name -> agentvm.v1.Bind
+	11, // 12: agentvm.v1.AdoptRequest.covers:type_name -> agentvm.v1.Bind
+	13, // 13: agentvm.v1.CreateRequest.stdio:type_name -> agentvm.v1.Stdio
+	15, // 14: agentvm.v1.CreateRequest.subpaths:type_name -> agentvm.v1.Subpath
+	9,  // 15: agentvm.v1.CreateRequest.disks:type_name -> agentvm.v1.Disks
+	30, // 16: agentvm.v1.StartRequest.network:type_name -> agentvm.v1.Network
+	30, // 17: agentvm.v1.ConfigureRequest.network:type_name -> agentvm.v1.Network
+	20, // 18: agentvm.v1.Volume.top:type_name -> agentvm.v1.File
+	20, // 19: agentvm.v1.MirrorRequest.files:type_name -> agentvm.v1.File
+	12, // 20: agentvm.v1.ExecRequest.process:type_name -> agentvm.v1.ProcessRef
+	13, // 21: agentvm.v1.ExecRequest.stdio:type_name -> agentvm.v1.Stdio
+	12, // 22: agentvm.v1.SignalRequest.process:type_name -> agentvm.v1.ProcessRef
+	12, // 23: agentvm.v1.ResizeRequest.process:type_name -> agentvm.v1.ProcessRef
+	36, // 24: agentvm.v1.StatsResponse.files:type_name -> agentvm.v1.StatsResponse.FilesEntry
+	31, // 25: agentvm.v1.Network.routes:type_name -> agentvm.v1.Route
+	34, // 26: agentvm.v1.SyncClockRequest.sample:type_name -> agentvm.v1.ClockSample
+	37, // 27: agentvm.v1.Agent.Ping:input_type -> google.protobuf.Empty
+	37, // 28: agentvm.v1.Agent.Rehearse:input_type -> google.protobuf.Empty
+	3,  // 29: agentvm.v1.Agent.Compile:input_type -> agentvm.v1.Profile
+	2,  // 30: agentvm.v1.Agent.Init:input_type -> agentvm.v1.InitRequest
+	5,  // 31: agentvm.v1.Agent.Quiesce:input_type -> agentvm.v1.QuiesceRequest
+	14, // 32: agentvm.v1.Agent.Create:input_type -> agentvm.v1.CreateRequest
+	10, // 33: agentvm.v1.Agent.Adopt:input_type -> agentvm.v1.AdoptRequest
+	16, // 34: agentvm.v1.Agent.Start:input_type -> agentvm.v1.StartRequest
+	22, // 35: agentvm.v1.Agent.Exec:input_type -> agentvm.v1.ExecRequest
+	12, // 36: agentvm.v1.Agent.Wait:input_type -> agentvm.v1.ProcessRef
+	24, // 37: agentvm.v1.Agent.Signal:input_type -> agentvm.v1.SignalRequest
+	25, // 38: agentvm.v1.Agent.Resize:input_type -> agentvm.v1.ResizeRequest
+	12, // 39: agentvm.v1.Agent.Delete:input_type -> agentvm.v1.ProcessRef
+	26, // 40: agentvm.v1.Agent.Freeze:input_type -> agentvm.v1.FreezeRequest
+	27, // 41: agentvm.v1.Agent.Update:input_type -> agentvm.v1.UpdateRequest
+	12, // 42: agentvm.v1.Agent.Stats:input_type -> agentvm.v1.ProcessRef
+	29, // 43: agentvm.v1.Agent.WaitOOM:input_type -> agentvm.v1.OOMCount
+	17, // 44: agentvm.v1.Agent.Configure:input_type -> agentvm.v1.ConfigureRequest
+	18, // 45: agentvm.v1.Agent.Forward:input_type -> agentvm.v1.ForwardRequest
+	19, // 46: agentvm.v1.Agent.MakeVolume:input_type -> agentvm.v1.Volume
+	21, // 47: agentvm.v1.Agent.Mirror:input_type -> agentvm.v1.MirrorRequest
+	32, // 48: agentvm.v1.Trees.Sync:input_type -> agentvm.v1.SyncRequest
+	6,  // 49: agentvm.v1.Trees.SetRoom:input_type -> agentvm.v1.Disk
+	33, // 50: agentvm.v1.Clock.SyncClock:input_type -> agentvm.v1.SyncClockRequest
+	1,  // 51: agentvm.v1.Agent.Ping:output_type -> agentvm.v1.PingResponse
+	37, // 52: agentvm.v1.Agent.Rehearse:output_type -> google.protobuf.Empty
+	4,  // 53: agentvm.v1.Agent.Compile:output_type -> agentvm.v1.Filter
+	37, // 54: agentvm.v1.Agent.Init:output_type -> google.protobuf.Empty
+	37, // 55: agentvm.v1.Agent.Quiesce:output_type -> google.protobuf.Empty
+	37, // 56: agentvm.v1.Agent.Create:output_type -> google.protobuf.Empty
+	29, // 57: agentvm.v1.Agent.Adopt:output_type -> agentvm.v1.OOMCount
+	37, // 58: agentvm.v1.Agent.Start:output_type -> google.protobuf.Empty
+	37, // 59: agentvm.v1.Agent.Exec:output_type -> google.protobuf.Empty
+	23, // 60: agentvm.v1.Agent.Wait:output_type -> agentvm.v1.Exit
+	37, // 61: agentvm.v1.Agent.Signal:output_type -> google.protobuf.Empty
+	37, // 62: agentvm.v1.Agent.Resize:output_type -> google.protobuf.Empty
+	37, // 63: agentvm.v1.Agent.Delete:output_type -> google.protobuf.Empty
+	37, // 64: agentvm.v1.Agent.Freeze:output_type -> google.protobuf.Empty
+	37, // 65: agentvm.v1.Agent.Update:output_type -> google.protobuf.Empty
+	28, // 66: agentvm.v1.Agent.Stats:output_type -> agentvm.v1.StatsResponse
+	29, // 67: agentvm.v1.Agent.WaitOOM:output_type -> agentvm.v1.OOMCount
+	37, // 68: agentvm.v1.Agent.Configure:output_type -> google.protobuf.Empty
+	37, // 69: agentvm.v1.Agent.Forward:output_type -> google.protobuf.Empty
+	37, // 70: agentvm.v1.Agent.MakeVolume:output_type -> google.protobuf.Empty
+	37, // 71: agentvm.v1.Agent.Mirror:output_type -> google.protobuf.Empty
+	37, // 72: agentvm.v1.Trees.Sync:output_type -> google.protobuf.Empty
+	37, // 73: agentvm.v1.Trees.SetRoom:output_type -> google.protobuf.Empty
+	35, // 74: agentvm.v1.Clock.SyncClock:output_type -> agentvm.v1.ClockReading
+	51, // [51:75] is the sub-list for method output_type
+	27, // [27:51] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_agentvm_v1_agent_proto_init() }
@@ -2415,9 +2702,9 @@ func file_agentvm_v1_agent_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_agentvm_v1_agent_proto_rawDesc), len(file_agentvm_v1_agent_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   33,
+			NumMessages:   36,
 			NumExtensions: 0,
-			NumServices:   2,
+			NumServices:   3,
 		},
 		GoTypes:           file_agentvm_v1_agent_proto_goTypes,
 		DependencyIndexes: file_agentvm_v1_agent_proto_depIdxs,

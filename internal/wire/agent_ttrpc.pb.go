@@ -364,6 +364,58 @@ func (c *agentClient) Mirror(ctx context.Context, req *MirrorRequest) (*emptypb.
 	return &resp, nil
 }
 
+type TreesService interface {
+	Sync(context.Context, *SyncRequest) (*emptypb.Empty, error)
+	SetRoom(context.Context, *Disk) (*emptypb.Empty, error)
+}
+
+func RegisterTreesService(srv *ttrpc.Server, svc TreesService) {
+	srv.RegisterService("agentvm.v1.Trees", &ttrpc.ServiceDesc{
+		Methods: map[string]ttrpc.Method{
+			"Sync": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req SyncRequest
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.Sync(ctx, &req)
+			},
+			"SetRoom": func(ctx context.Context, unmarshal func(interface{}) error) (interface{}, error) {
+				var req Disk
+				if err := unmarshal(&req); err != nil {
+					return nil, err
+				}
+				return svc.SetRoom(ctx, &req)
+			},
+		},
+	})
+}
+
+type treesClient struct {
+	client *ttrpc.Client
+}
+
+func NewTreesClient(client *ttrpc.Client) TreesService {
+	return &treesClient{
+		client: client,
+	}
+}
+
+func (c *treesClient) Sync(ctx context.Context, req *SyncRequest) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Trees", "Sync", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
+func (c *treesClient) SetRoom(ctx context.Context, req *Disk) (*emptypb.Empty, error) {
+	var resp emptypb.Empty
+	if err := c.client.Call(ctx, "agentvm.v1.Trees", "SetRoom", req, &resp); err != nil {
+		return nil, err
+	}
+	return &resp, nil
+}
+
 type ClockService interface {
 	SyncClock(context.Context, *SyncClockRequest) (*ClockReading, error)
 }

@@ -24,6 +24,9 @@ const (
 	// SharesDir is where the guest mounts the file server. Each share is an entry in it.
 	SharesDir = "/run/shares"
 
+	// ImagesDir is where the guest mounts the images of native roots. Each image is an entry in it.
+	ImagesDir = "/run/images"
+
 	// VolumesDir contains the volumes that are stored in the guest's memory.
 	VolumesDir = "/run/volumes"
 
@@ -31,7 +34,9 @@ const (
 	DisksDir = "/run/disks"
 	// VolumeData is the directory on a block volume that containers see, so that they do not see lost+found.
 	VolumeData = "data"
-	// RootsDir contains the mount point of each block root, named by its container's ID.
+	// TreesOnDisk is the directory on a writable disk that contains the volumes that are written back.
+	TreesOnDisk = "volumes"
+	// RootsDir contains the mount point of each native or block root, named by its container's ID.
 	RootsDir = "/run/roots"
 
 	// GenerationFile exists in a clone and in a restored container, and holds a different value in each.
@@ -55,6 +60,12 @@ const (
 // Slots is how many disks a VM can have: all the devices that Firecracker has left.
 const Slots = 14
 
+// A VM that comes with a root disk has only RootSlots slots, which start at RootSlot. The first holds that disk.
+const (
+	RootSlot  = Slots / 2
+	RootSlots = 2
+)
+
 // MaxDirty bounds the dirty pages of a guest with disks, because the guest's exit waits until they are written.
 const MaxDirty = 128 << 20
 
@@ -73,6 +84,10 @@ const (
 	ControlChannel uint32 = iota
 	// FilesChannel is the stream of FUSE messages.
 	FilesChannel
+	// ImagesChannel is the stream of FUSE messages for ImagesDir.
+	ImagesChannel
+	// TreesChannel carries the write-back.
+	TreesChannel
 	// FirstStdioChannel is the lowest number that the host may give to a process's stream.
 	FirstStdioChannel uint32 = 16
 )

@@ -68,16 +68,16 @@ func Run(uid int, guestMemory int64) error {
 // guest's requests for some milliseconds.
 type control struct{ socket *os.File }
 
-func (c control) receive() (m share.Message, fd int, err error) {
+func (c control) receive() (m share.Message, fds []int, err error) {
 	raw, err := c.socket.SyscallConn()
 	if err != nil {
-		return m, -1, err
+		return m, nil, err
 	}
 	waitErr := raw.Read(func(socket uintptr) bool {
-		m, fd, err = share.Receive(int(socket))
+		m, fds, err = share.Receive(int(socket))
 		return err != unix.EAGAIN
 	})
-	return m, fd, cmp.Or(waitErr, err)
+	return m, fds, cmp.Or(waitErr, err)
 }
 
 func (c control) send(r share.Report) error { return json.NewEncoder(c.socket).Encode(r) }

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/wire/stream"
+	"github.com/agentvm/agentvm/rootfs/fileserver/layer"
 	"github.com/agentvm/agentvm/rootfs/fileserver/tally"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
@@ -25,6 +26,7 @@ type server struct {
 	// Only serveControl uses the fields below. The images and the layers cost nothing until the shim first mentions them.
 	files   *connection
 	images  *connection
+	layers  *layer.Server
 	streams map[share.Channel]*stream.Stream
 	pending []pendingShare
 }
@@ -70,7 +72,7 @@ func (s *server) imageConnection() *connection {
 // serveControl handles the shim's messages until the shim exits.
 func (s *server) serveControl() error {
 	for {
-		m, fd, err := s.shim.receive()
+		m, fds, err := s.shim.receive()
 		s.tuner.noteWork()
 		switch {
 		case errors.Is(err, io.EOF), errors.Is(err, unix.ECONNRESET): // ECONNRESET means that the shim left a report unread.
@@ -85,20 +87,26 @@ func (s *server) serveControl() error {
 		case m.Remove != "":
 			s.remove(m.Remove)
 			err = s.shim.send(share.Report{})
+		case m.Layer != nil:
+			if err := s.layerServer().Add(*m.Layer, fds); err != nil {
+				return err
+			}
+		case m.Status:
+			err = s.shim.send(share.Report{Layers: s.layerServer().Status()})
 		case m.Save && m.Channel == share.Images:
-			err = s.shim.send(useFile(fd, s.imageConnection().fs.saveImages))
+			err = s.shim.send(useFile(fds[0], s.imageConnection().fs.saveImages))
 		case m.Load && m.Channel == share.Images:
-			err = s.shim.send(useFile(fd, s.imageConnection().restore))
+			err = s.shim.send(useFile(fds[0], s.imageConnection().restore))
 		case m.Save:
-			err = s.shim.send(useFile(fd, s.files.fs.save))
+			err = s.shim.send(useFile(fds[0], s.files.fs.save))
 		case m.Load:
-			err = s.shim.send(useFile(fd, s.files.restore))
+			err = s.shim.send(useFile(fds[0], s.files.restore))
 		case m.Share == nil:
-			if err := s.attach(m.Channel, os.NewFile(uintptr(fd), "guest")); err != nil {
+			if err := s.attach(m.Channel, os.NewFile(uintptr(fds[0]), "guest")); err != nil {
 				return err
 			}
 		default:
-			s.pending = append(s.pending, pendingShare{*m.Share, m.RealSource, fd})
+			s.pending = append(s.pending, pendingShare{*m.Share, m.RealSource, fds[0]})
 		}
 		if err != nil {
 			return fmt.Errorf("answer the shim: %w", err)
@@ -129,6 +137,9 @@ func (s *server) remove(name string) {
 	if s.images != nil {
 		s.images.fs.withdraw(name)
 	}
+	if s.layers != nil {
+		s.layers.Remove(name)
+	}
 }
 
 // attach continues a channel's stream on a new connection.
@@ -138,7 +149,7 @@ func (s *server) attach(ch share.Channel, conn *os.File) error {
 	case ch == share.Images:
 		s.imageConnection()
 	case ch == share.Layers:
-		s.startLayers(s.newStream(ch))
+		s.layerServer()
 	default:
 		return fmt.Errorf("the shim has attached the unknown channel %d", ch)
 	}
@@ -146,8 +157,12 @@ func (s *server) attach(ch share.Channel, conn *os.File) error {
 	return nil
 }
 
-// startLayers is called once, when the shim first attaches share.Layers, and must not block. The stream outlives its connections.
-// This server accepts no write-back, and tells the guest so by closing the stream.
-func (s *server) startLayers(guest *stream.Stream) {
-	_ = guest.Close() // It never fails.
+// layerServer returns the server of the layers, which it starts at the first call.
+func (s *server) layerServer() *layer.Server {
+	if s.layers == nil {
+		guest := s.newStream(share.Layers)
+		s.layers = layer.New(guest, layer.Options{Descriptors: "/", SetMode: withMode, NoteWork: s.tuner.noteWork})
+		go func() { s.failed <- fmt.Errorf("take the guest's changes: %w", s.layers.Serve(guest)) }()
+	}
+	return s.layers
 }

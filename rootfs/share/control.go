@@ -37,18 +37,23 @@ type Message struct {
 	RealSource string `json:"realSource,omitempty"`
 	// Rules replaces the rules, and starts serving the shares that were sent before it.
 	Rules *Rules `json:"rules,omitempty"`
-	// Remove names a share to stop serving.
+	// Layer comes with the descriptors of its source, and of its upper directory and its record if it has those.
+	Layer *Layer `json:"layer,omitempty"`
+	// Status asks for the LayerStatus.
+	Status bool `json:"status,omitempty"`
+	// Remove names a share or a layer to stop serving.
 	Remove string `json:"remove,omitempty"`
 	// Save comes with a file to write the server's state to, and Load with a file to read the state from.
 	Save bool `json:"save,omitempty"`
 	Load bool `json:"load,omitempty"`
 }
 
-// Report is a message from the file server to the shim. Without a Denial, it answers a Rules, Remove, Save or Load message.
+// Report is a message from the file server to the shim. Without a Denial, it answers a Rules, Remove, Save, Load or Status.
 type Report struct {
 	Denial *Denial `json:"denial,omitempty"`
 	// Failure says why a Save or a Load failed.
-	Failure string `json:"failure,omitempty"`
+	Failure string      `json:"failure,omitempty"`
+	Layers  LayerStatus `json:"layers,omitzero"`
 }
 
 // Export is how the file server presents a mount.
@@ -78,9 +83,9 @@ func (s *Server) send(m Message, rights []byte) error {
 	return err
 }
 
-// Receive waits for a message and its descriptor, if it has one. It returns io.EOF once the shim has exited.
-func Receive(socket int) (m Message, fd int, err error) {
-	body, oob := []byte{0}, make([]byte, unix.CmsgSpace(4))
+// Receive waits for a message and its descriptors, if it has any. It returns io.EOF once the shim has exited.
+func Receive(socket int) (m Message, fds []int, err error) {
+	body, oob := []byte{0}, make([]byte, unix.CmsgSpace(3*4))
 	var n, oobn int
 	for err = unix.EINTR; err == unix.EINTR; {
 		// Peek at the size first, so that no buffer is held while waiting.
@@ -90,21 +95,18 @@ func Receive(socket int) (m Message, fd int, err error) {
 		}
 	}
 	if err != nil {
-		return m, -1, err
+		return m, nil, err
 	}
 	if n == 0 {
-		return m, -1, io.EOF
+		return m, nil, io.EOF
 	}
-	if err := json.Unmarshal(body[:n], &m); err != nil || m.Rules != nil || m.Remove != "" {
-		return m, -1, err // Rules and Remove come without a descriptor.
+	if err := json.Unmarshal(body[:n], &m); err != nil || m.Rules != nil || m.Remove != "" || m.Status {
+		return m, nil, err // These come without a descriptor.
 	}
 	rights, err := unix.ParseSocketControlMessage(oob[:oobn])
 	if err != nil || len(rights) != 1 {
-		return m, -1, errors.Join(errors.New("a control message came without a descriptor"), err)
+		return m, nil, errors.Join(errors.New("a control message came without a descriptor"), err)
 	}
-	fds, err := unix.ParseUnixRights(&rights[0])
-	if err != nil {
-		return m, -1, err
-	}
-	return m, fds[0], nil
+	fds, err = unix.ParseUnixRights(&rights[0])
+	return m, fds, err
 }

@@ -33,6 +33,11 @@ type Rules struct {
 	Hide []string
 }
 
+// NamesPaths reports whether any rule is for an absolute path, and so can apply outside the bind mounts of the host's folders.
+func (r Rules) NamesPaths() bool {
+	return slices.ContainsFunc(slices.Concat(r.Protect, r.Hide), path.IsAbs)
+}
+
 // Cover is a path in a share that the container mounts something else over.
 type Cover struct {
 	// Path is relative to the top of the share, and is "." if the whole share is covered.

@@ -162,14 +162,7 @@ func (s *Server) Add(share Share) error {
 		return fmt.Errorf("share %s: %w", share.Source, err)
 	}
 	defer unix.Close(fd) //nolint:errcheck // The server has its own copy.
-	attr := unix.MountAttr{
-		Attr_set:    unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC,
-		Propagation: unix.MS_PRIVATE,
-	}
-	if share.ReadOnly || share.Image {
-		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
-	}
-	if err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
+	if err := restrict(fd, share.ReadOnly || share.Image); err != nil {
 		return fmt.Errorf("restrict the share of %s (the host needs Linux 5.12 or later): %w", share.Source, err)
 	}
 	if err := s.mapOwners(fd, share.Owners); err != nil {
@@ -182,6 +175,15 @@ func (s *Server) Add(share Share) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.send(Message{Share: &share, RealSource: source}, unix.UnixRights(fd))
+}
+
+// restrict makes a detached mount private, and keeps the server from running or opening anything special in it.
+func restrict(mount int, readOnly bool) error {
+	attr := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC, Propagation: unix.MS_PRIVATE}
+	if readOnly {
+		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
+	}
+	return unix.MountSetattr(mount, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr)
 }
 
 // realSource returns the host path by which the rules recognize the share's files.
@@ -282,18 +284,23 @@ func (s *Server) askWithFile(action string, m Message, file *os.File) error {
 
 // ask sends a message and waits for its answer. The caller holds mu.
 func (s *Server) ask(m Message, rights []byte) error {
+	answer, err := s.exchange(m, rights)
+	if answer.Failure != "" {
+		return errors.New(answer.Failure)
+	}
+	return err
+}
+
+func (s *Server) exchange(m Message, rights []byte) (Report, error) {
 	if err := s.send(m, rights); err != nil {
-		return err
+		return Report{}, err
 	}
 	answer, answered := <-s.answers
 	if !answered {
 		<-s.done
-		return s.Err()
+		return answer, s.Err()
 	}
-	if answer.Failure != "" {
-		return errors.New(answer.Failure)
-	}
-	return nil
+	return answer, nil
 }
 
 // Attach gives the server a connection to the guest. The caller closes its own copy. A later call for the same channel replaces
