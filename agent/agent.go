@@ -35,12 +35,23 @@ func Run() error {
 	if err != nil {
 		return fmt.Errorf("mount the shares: %w", err)
 	}
+	images, err := fuserelay.MountReadOnly(wire.ImagesDir, link.stream(wire.ImagesChannel))
+	if err != nil {
+		return fmt.Errorf("mount the images: %w", err)
+	}
 	server, err := ttrpc.NewServer()
 	if err != nil {
 		return err
 	}
-	s := &service{link: link, netns: netns, disks: disks.Find(), crun: &crun{reaper: startReaper()}, containers: map[string]*container{}}
+	s := &service{
+		link: link, netns: netns, images: images, disks: disks.Find(), crun: &crun{reaper: startReaper()},
+		containers: map[string]*container{}, ownedTrees: map[string][]string{},
+	}
 	s.shares.Store(shares)
+	if err := s.startWriteBack(); err != nil {
+		return err
+	}
+	wire.RegisterTreesService(server, s)
 	wire.RegisterAgentService(server, s)
 	wire.RegisterClockService(server, &s.clock)
 

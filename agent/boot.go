@@ -50,7 +50,9 @@ func boot() error {
 			return fmt.Errorf("mount %s: %w", m.dir, err)
 		}
 	}
-	for _, dir := range []string{wire.SharesDir, wire.VolumesDir, wire.DisksDir, wire.RootsDir, wire.BundlesDir, cgroupRoot + wire.CgroupParent} {
+	for _, dir := range []string{
+		wire.SharesDir, wire.ImagesDir, wire.VolumesDir, wire.DisksDir, wire.RootsDir, wire.BundlesDir, cgroupRoot + wire.CgroupParent,
+	} {
 		if err := os.Mkdir(dir, 0o755); err != nil {
 			return err
 		}

@@ -1,11 +1,14 @@
 package agent
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"os"
 	"sync/atomic"
 	"syscall"
 
+	"github.com/agentvm/agentvm/agent/writeback"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -14,8 +17,9 @@ type container struct {
 	cgroup    cgroup
 	processes map[string]*process // by exec ID, which is empty for the init process; guarded by service.mu
 
-	primary atomic.Bool // the VM was made for this container, and all other containers end with it
-	adopted atomic.Bool // the container was restored from a snapshot, and stays frozen until Start
+	primary  atomic.Bool // the VM was made for this container, and all other containers end with it
+	adopted  atomic.Bool // the container was restored from a snapshot, and stays frozen until Start
+	barriers atomic.Bool // output and the exits of execs wait for the write-back
 
 	lifetime context.Context // ends when the container is deleted
 	end      context.CancelFunc
@@ -28,8 +32,9 @@ type process struct {
 	done  chan struct{}
 }
 
-// launch creates a process by calling spawn, and waits for its exit in the background. onExit runs before the host is told.
-func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*stdio) (*child, error), onExit func()) (*process, error) {
+// launch creates a process by calling spawn, and waits for its exit in the background. onExit runs before the host is told, and
+// fails if the write-back does.
+func (s *service) launch(c *container, spec *wire.Stdio, spawn func(*stdio) (*child, error), onExit func(*wire.Exit) error) (*process, error) {
 	stdio, err := newStdio(s.link, spec, s.crun.tempPath())
 	if err != nil {
 		return nil, err
@@ -39,7 +44,7 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 		stdio.close()
 		return nil, err
 	}
-	if err := stdio.connect(); err != nil {
+	if err := stdio.connect(barrier{s, c}); err != nil {
 		_ = s.crun.reaper.signal(child, syscall.SIGKILL)
 		stdio.close()
 		return nil, err
@@ -48,26 +53,44 @@ func (s *service) launch(ref *wire.ProcessRef, spec *wire.Stdio, spawn func(*std
 	p := &process{child: child, stdio: stdio, done: make(chan struct{})}
 	go func() {
 		<-child.exited
-		onExit()
-		p.exit = &wire.Exit{
-			Status:      child.status,
-			StdoutBytes: stdio.outputs[1].flush(),
-			StderrBytes: stdio.outputs[2].flush(),
-			OomKills:    cgroupOf(ref.GetContainer()).oomKills(),
+		exit, message := &wire.Exit{Status: child.status}, ""
+		if err := onExit(exit); err != nil {
+			exit.Status = cmp.Or(exit.Status, statusNotWrittenBack)
+			message = fmt.Sprintf("agentvm: some of the container's files have not reached the host: %s\n", err)
 		}
+		exit.StdoutBytes, exit.StderrBytes = stdio.flush(message)
+		exit.OomKills, p.exit = c.cgroup.oomKills(), exit
 		close(p.done)
 	}()
 	return p, nil
 }
 
-// afterInitExit kills a container's remaining processes, which the kernel does not do in a shared PID namespace.
-func (s *service) afterInitExit(id string, c *container) {
+// afterInitExit kills a container's remaining processes, which the kernel does not do in a shared PID namespace, and then
+// completes the write-back.
+func (s *service) afterInitExit(id string, c *container, exit *wire.Exit) error {
 	_ = os.Remove(namespacesOf(id)) // The link contains the PID, which may be reused.
 	if !c.primary.Load() {
 		_ = c.cgroup.signal(syscall.SIGKILL) // The cgroup may have been deleted.
-		return
+		return s.trees.Load().Sync(writeback.All, false)
 	}
 	_ = allContainers.signal(syscall.SIGKILL) // Stopping the VM would kill them too.
 	s.shares.Load().Drain()                   // The host stops the VM as soon as it hears of this exit.
-	s.disks.Sync()
+	// The disks go first, because the host may not wait for a long write-back, and the next start can complete it from them.
+	abandon := s.disks.CanAbandon()
+	if !abandon {
+		s.disks.Sync()
+	}
+	err := s.trees.Load().Sync(writeback.All, false)
+	if abandon && err != nil {
+		s.disks.Sync()
+	}
+	exit.WrittenBack, exit.DiskAbandoned = err == nil, abandon && err == nil
+	return err
+}
+
+func (s *service) afterExecExit(c *container) error {
+	if !c.barriers.Load() {
+		return nil
+	}
+	return s.trees.Load().Sync(writeback.All, false)
 }

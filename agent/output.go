@@ -19,25 +19,31 @@ const (
 type output struct {
 	from *os.File
 	to   *endpoint
+	held heldOutput // in front of to
 	// terminal makes the output end when the process exits, as under runc. Clients wait for that end.
 	terminal bool
 
 	reportOnce sync.Once
 	flushed    chan uint64
+	// lastWords holds the message that flush adds.
+	lastWords chan string
 }
 
-func startOutput(from *os.File, to *endpoint, terminal bool) *output {
-	o := &output{from: from, to: to, terminal: terminal, flushed: make(chan uint64, 1)}
+func startOutput(from *os.File, to *endpoint, terminal bool, b barrier) *output {
+	o := &output{from: from, to: to, terminal: terminal, flushed: make(chan uint64, 1), lastWords: make(chan string, 1)}
+	o.held.to, o.held.barrier, o.held.changed.L = to, b, &o.held.mu
 	go o.copy()
 	return o
 }
 
-// flush queues everything written so far and returns the total, without waiting for the host to read it. Call it only once.
-func (o *output) flush() uint64 {
+// flush queues everything written so far and then a message, and returns the total, without waiting for the host to read it. Call it
+// only once.
+func (o *output) flush(message string) uint64 {
 	if o == nil {
 		return 0
 	}
-	o.to.extendWindow(maxBacklog + 2*outputBuffer)
+	o.lastWords <- message
+	o.to.extendWindow(maxBacklog + 2*maxHeld + 4*outputBuffer + len(message))
 	_ = o.from.SetReadDeadline(time.Unix(1, 0)) // This fails only after copy has ended, which also reports the total.
 	return <-o.flushed
 }
@@ -47,10 +53,11 @@ func (o *output) copy() {
 	report := func() { o.reportOnce.Do(func() { o.flushed <- o.to.count() }) }
 	defer report()
 	defer o.to.closeWrite()
+	defer o.held.drain()
 
 	buf := make([]byte, outputBuffer)
 	send := func(n int) bool {
-		n, err := o.to.Write(buf[:n])
+		n, err := o.held.Write(buf[:n])
 		total += uint64(n)
 		return err == nil
 	}
@@ -69,6 +76,10 @@ func (o *output) copy() {
 				break
 			}
 		}
+		if message := <-o.lastWords; message != "" {
+			_, _ = o.held.Write([]byte(message)) // The next write fails too.
+		}
+		o.held.drain()
 		report()
 		if o.terminal {
 			return

@@ -17,6 +17,7 @@ import (
 	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/netconf"
 	"github.com/agentvm/agentvm/agent/volumes"
+	"github.com/agentvm/agentvm/agent/writeback"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -28,11 +29,16 @@ type service struct {
 	netns  *netconf.Netns
 	crun   *crun
 	shares atomic.Pointer[fuserelay.Relay]
-	disks  *disks.Set
-	clock  clock.Service
+	images *fuserelay.Relay
+	// usesImages is true once the host has connected the images' channel.
+	usesImages atomic.Bool
+	disks      *disks.Set
+	trees      atomic.Pointer[writeback.Set]
+	clock      clock.Service
 
 	// changing serializes Create and Delete, because the host may give up on a Create and send a Delete. It is taken before mu.
 	changing   sync.Mutex
+	ownedTrees map[string][]string // by container; guarded by changing
 	mu         sync.Mutex
 	containers map[string]*container // guarded by mu
 }
@@ -74,12 +80,12 @@ func (s *service) Create(_ context.Context, r *wire.CreateRequest) (*empty, erro
 	}
 	c := &container{cgroup: cgroupOf(id)}
 	c.primary.Store(r.GetFounder())
-	initProcess, err := s.launch(&wire.ProcessRef{Container: id}, r.GetStdio(), func(stdio *stdio) (*child, error) {
-		if err := s.disks.Mount(id, r.GetDisks()); err != nil {
+	initProcess, err := s.launch(c, r.GetStdio(), func(stdio *stdio) (*child, error) {
+		if err := s.mountDisks(id, c, r.GetDisks()); err != nil {
 			return nil, err
 		}
 		return s.crun.create(r, stdio)
-	}, func() { s.afterInitExit(id, c) })
+	}, func(exit *wire.Exit) error { return s.afterInitExit(id, c, exit) })
 	if err != nil {
 		if !r.GetFounder() {
 			_ = s.crun.delete(id) // The guest keeps running, so clean up. There may be nothing to delete.
@@ -143,9 +149,9 @@ func (s *service) Exec(_ context.Context, r *wire.ExecRequest) (*empty, error) {
 	if err != nil {
 		return nil, err
 	}
-	p, err := s.launch(ref, r.GetStdio(), func(stdio *stdio) (*child, error) {
+	p, err := s.launch(c, r.GetStdio(), func(stdio *stdio) (*child, error) {
 		return s.crun.exec(ref.GetContainer(), r.GetSpec(), stdio)
-	}, func() {})
+	}, func(*wire.Exit) error { return s.afterExecExit(c) })
 	if err != nil {
 		return nil, err
 	}
@@ -208,7 +214,7 @@ func (s *service) deleteContainer(id string) error {
 	defer s.changing.Unlock()
 	c, _, err := s.find(id, "")
 	if err != nil {
-		return s.disks.Unmount(id)
+		return s.unmountDisks(id)
 	}
 	s.mu.Lock()
 	delete(s.containers, id)
@@ -217,7 +223,7 @@ func (s *service) deleteContainer(id string) error {
 	}
 	s.mu.Unlock()
 	c.end()
-	return errors.Join(s.crun.delete(id), s.disks.Unmount(id))
+	return errors.Join(s.crun.delete(id), s.unmountDisks(id))
 }
 
 func (s *service) Freeze(ctx context.Context, r *wire.FreezeRequest) (*empty, error) {

@@ -11,6 +11,7 @@ import (
 	"github.com/agentvm/agentvm/agent/fuserelay"
 	"github.com/agentvm/agentvm/agent/inside"
 	"github.com/agentvm/agentvm/agent/volumes"
+	"github.com/agentvm/agentvm/agent/writeback"
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
@@ -28,10 +29,13 @@ func (s *service) Quiesce(ctx context.Context, r *wire.QuiesceRequest) (*empty, 
 	}
 	if r.GetPurpose() == wire.Purpose_TEMPLATE {
 		for _, pid := range cgroupOf(r.GetContainer()).processes() {
-			if err := inside.CheckNotUsing(pid, s.shares.Load().Device); err != nil {
+			// A file is on a disk's own device only if it is in a volume. A root's files are on their overlay's device.
+			if err := inside.CheckNotUsing(pid, append(s.disks.Devices(), s.shares.Load().Device)); err != nil {
 				return nil, err
 			}
 		}
+	} else if err := s.trees.Load().Sync(writeback.All, false); err != nil {
+		return nil, fmt.Errorf("write the container's files back: %w", err)
 	}
 	// Make the workload's writes durable, in case the guest never resumes.
 	unix.Sync()
@@ -42,6 +46,9 @@ func (s *service) Quiesce(ctx context.Context, r *wire.QuiesceRequest) (*empty, 
 		}
 	}
 	s.shares.Load().Drain()
+	if s.usesImages.Load() { // Otherwise the mount's first request waits for ever.
+		s.images.Drain()
+	}
 	return &empty{}, nil
 }
 
@@ -63,6 +70,7 @@ func (s *service) resume(purpose wire.Purpose) error {
 			return err
 		}
 	}
+	_ = s.trees.Load().Sync(writeback.Background, true) // The host keeps what the guest cannot take, and tries again.
 	return allContainers.freeze(context.Background(), false)
 }
 
@@ -81,12 +89,21 @@ func (s *service) leaveHost(purpose wire.Purpose) (err error) {
 	for _, previous := range s.link.reset() {
 		defer previous.Close() //nolint:errcheck // It never fails.
 	}
+	s.trees.Load().Close()
+	s.changing.Lock()
+	clear(s.ownedTrees)
+	s.changing.Unlock()
+	err = errors.Join(err, s.startWriteBack())
+	s.images.SwitchServer(s.link.stream(wire.ImagesChannel))
 	files := s.link.stream(wire.FilesChannel)
 	if purpose == wire.Purpose_CHECKPOINT {
 		s.shares.Load().SwitchServer(files)
 		return err
 	}
-	if err := errors.Join(err, s.shares.Load().Unmount(), volumes.RemoveAll(), allContainers.write("memory.max", "max")); err != nil {
+	if err := errors.Join(err, s.shares.Load().Unmount(), volumes.RemoveAll(), s.disks.ForgetVolumes()); err != nil {
+		return err
+	}
+	if err := allContainers.write("memory.max", "max"); err != nil {
 		return err
 	}
 	shares, err := fuserelay.Mount(wire.SharesDir, files)
@@ -97,11 +114,13 @@ func (s *service) leaveHost(purpose wire.Purpose) (err error) {
 }
 
 func (s *service) Adopt(_ context.Context, r *wire.AdoptRequest) (*wire.OOMCount, error) {
+	s.changing.Lock()
+	defer s.changing.Unlock()
 	c, initProcess, err := s.find(r.GetContainer(), "")
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(s.shares.Load().CatchUp(), limitPod(r.GetPodMemory()), s.disks.Mount(r.GetContainer(), r.GetDisks())); err != nil {
+	if err := errors.Join(s.shares.Load().CatchUp(), limitPod(r.GetPodMemory()), s.mountDisks(r.GetContainer(), c, r.GetDisks())); err != nil {
 		return nil, err
 	}
 	if err := withSubpaths(r.GetSubpaths(), func() error { return inside.Renew(initProcess.child.pid, r) }); err != nil {

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -51,8 +52,8 @@ func newStdio(link *link, spec *wire.Stdio, socketPath string) (*stdio, error) {
 }
 
 // connect starts copying, once crun has created the process.
-func (s *stdio) connect() error {
-	closeAll(s.child[:]...)
+func (s *stdio) connect(b barrier) error {
+	closeAll(s.child[:2]...) // Standard error stays open until flush, which may add a message.
 	if s.console != nil {
 		terminal, err := receiveTerminal(s.console)
 		if err != nil {
@@ -76,10 +77,19 @@ func (s *stdio) connect() error {
 		case fd == 0:
 			go s.feed(file, s.endpoints[fd])
 		default:
-			s.outputs[fd] = startOutput(file, s.endpoints[fd], file == s.terminal)
+			s.outputs[fd] = startOutput(file, s.endpoints[fd], file == s.terminal, b)
 		}
 	}
 	return nil
+}
+
+// flush is called once the process has exited. It adds a message to the process's errors, and returns the size of each output.
+func (s *stdio) flush(message string) (stdout, stderr uint64) {
+	defer closeAll(s.child[2])
+	if s.terminal != nil {
+		return s.outputs[1].flush(strings.ReplaceAll(message, "\n", "\r\n")), 0
+	}
+	return s.outputs[1].flush(""), s.outputs[2].flush(message)
 }
 
 func channelsOf(spec *wire.Stdio) [3]uint32 {

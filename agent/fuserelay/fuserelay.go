@@ -73,14 +73,21 @@ func poll(done func() bool) {
 }
 
 // Mount mounts the filesystem without waiting for a server. The kernel's first request waits in the stream.
-func Mount(dir string, stream io.ReadWriter) (*Relay, error) {
+func Mount(dir string, stream io.ReadWriter) (*Relay, error) { return mount(dir, stream, 0) }
+
+// MountReadOnly is like Mount. It also keeps the kernel from asking for a file's access time after each read.
+func MountReadOnly(dir string, stream io.ReadWriter) (*Relay, error) {
+	return mount(dir, stream, unix.MS_RDONLY)
+}
+
+func mount(dir string, stream io.ReadWriter, flags uintptr) (*Relay, error) {
 	fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("open /dev/fuse: %w", err)
 	}
 	options := fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions,max_read=%d", fd, fuselink.MaxIO)
 	var top unix.Statx_t
-	if err = unix.Mount("agentvm", dir, "fuse", 0, options); err == nil {
+	if err = unix.Mount("agentvm", dir, "fuse", flags, options); err == nil {
 		err = unix.Statx(unix.AT_FDCWD, dir, unix.AT_STATX_DONT_SYNC, 0, &top)
 	}
 	if err != nil {

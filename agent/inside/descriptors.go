@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"unsafe"
@@ -17,23 +18,27 @@ func descriptorsOf(pid int) []string {
 	return paths
 }
 
-// CheckNotUsing fails if a process has a file on device open or mapped, or uses it as its root or working directory.
-func CheckNotUsing(pid int, device uint64) error {
+// CheckNotUsing fails if a process has a file on any of the devices open or mapped, or uses it as its root or working directory.
+func CheckNotUsing(pid int, devices []uint64) error {
 	using := func(path string) error {
 		name, _ := os.ReadFile(procOf(pid) + "/comm")
 		return fmt.Errorf("%s is using %s, which is a file of the host's: a clone could not have it", strings.TrimSpace(string(name)), path)
 	}
 	for _, link := range append(descriptorsOf(pid), procOf(pid)+"/cwd", procOf(pid)+"/root") {
 		var st unix.Statx_t
-		if unix.Statx(unix.AT_FDCWD, link, unix.AT_STATX_DONT_SYNC, 0, &st) == nil && unix.Mkdev(st.Dev_major, st.Dev_minor) == device {
+		if unix.Statx(unix.AT_FDCWD, link, unix.AT_STATX_DONT_SYNC, 0, &st) == nil &&
+			slices.Contains(devices, unix.Mkdev(st.Dev_major, st.Dev_minor)) {
 			path, _ := os.Readlink(link)
 			return using(path)
 		}
 	}
 	maps, _ := os.ReadFile(procOf(pid) + "/maps") // A zombie has no mappings.
-	spelled := fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device))
+	var spelled []string
+	for _, device := range devices {
+		spelled = append(spelled, fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device)))
+	}
 	for line := range strings.Lines(string(maps)) {
-		if fields := strings.Fields(line); len(fields) > 5 && fields[3] == spelled {
+		if fields := strings.Fields(line); len(fields) > 5 && slices.Contains(spelled, fields[3]) {
 			return using(strings.Join(fields[5:], " "))
 		}
 	}

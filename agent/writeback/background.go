@@ -1,0 +1,86 @@
+package writeback
+
+import (
+	"encoding/binary"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// readInterval is how often a busy disk's events are read. The kernel merges them meanwhile.
+	readInterval = 250 * time.Millisecond
+	// A round starts once the disk has been calm for calmPeriod, or a change has waited for maxDelay. Waiting spares the workload
+	// the CPU, and the host the files that are soon removed.
+	calmPeriod = time.Second
+	maxDelay   = 10 * time.Second
+	// minBackOff is the least time for which a file that stays open waits, and after which a failed tree is tried again.
+	minBackOff = 5 * time.Second
+)
+
+// backOff keeps work that is repeated, and that took cost last time, to a tenth of the time.
+func backOff(cost time.Duration) time.Duration { return max(minBackOff, 10*cost) }
+
+// interrupt makes the background look at the trees again.
+func (s *Set) interrupt() {
+	_, _ = unix.Write(s.wake, binary.NativeEndian.AppendUint64(nil, 1)) // It fails only if a wake is pending.
+}
+
+// workInBackground runs the rounds that no barrier asks for. While nothing changes, it has no timer.
+func (s *Set) workInBackground() {
+	for {
+		due, closed := s.nextDue()
+		if closed {
+			return
+		}
+		timeout := -1
+		if !due.IsZero() {
+			timeout = int(max(time.Until(due).Milliseconds()+1, 0))
+		}
+		// The descriptor stays out of Go's poller, which would wake the agent for every single event.
+		fds := []unix.PollFd{{Fd: int32(s.events), Events: unix.POLLIN}, {Fd: int32(s.wake), Events: unix.POLLIN}}
+		_, _ = unix.Poll(fds, timeout)
+		_, _ = unix.Read(s.wake, make([]byte, 8))
+		if fds[0].Revents == 0 && fds[1].Revents != 0 && !s.hostChanged.Load() {
+			continue
+		}
+		s.awaitCalm()
+		_ = s.sync(Background, s.hostChanged.Swap(false)) // The next barrier reports a failure.
+	}
+}
+
+// nextDue returns when the next round is needed although nothing more changes, or the zero time.
+func (s *Set) nextDue() (due time.Time, closed bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	consider := func(t time.Time) {
+		if due.IsZero() || t.Before(due) {
+			due = t
+		}
+	}
+	for _, t := range s.trees {
+		if t.failure != nil {
+			consider(t.retryAt.Add(time.Millisecond))
+			continue
+		}
+		if len(t.dirty) > 0 {
+			consider(time.Now())
+		}
+		for f := range t.waiting {
+			consider(f.due())
+		}
+	}
+	return due, s.closed
+}
+
+func (s *Set) awaitCalm() {
+	began := time.Now()
+	for last := began; time.Since(last) < calmPeriod && time.Since(began) < maxDelay && !s.hostChanged.Load(); {
+		time.Sleep(readInterval)
+		s.mu.Lock()
+		if s.readEvents(0) > 0 {
+			last = time.Now()
+		}
+		s.mu.Unlock()
+	}
+}

@@ -1,0 +1,45 @@
+package writeback
+
+import (
+	"math/bits"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/agentvm/agentvm/internal/wire/treesync"
+)
+
+// takeChangesRequest is EXT4_IOC_TAKE_CHANGES of guest/kernel/changes/changes.h, and changeRecord is its argument.
+const takeChangesRequest = 'f'<<8 | 200
+
+type changeRecord struct {
+	shift  uint64
+	chunks [32768 / 64]uint64
+}
+
+// isOpenForWriting also has the kernel report the next store to any of the file's mappings.
+func isOpenForWriting(fd int) bool {
+	open, err := unix.IoctlRetInt(fd, takeChangesRequest)
+	return err == nil && open == 1
+}
+
+// takeChanges returns the parts of a file that have changed since the last call. The kernel forgets them when it evicts the inode.
+func takeChanges(fd int) (parts []treesync.Range, known bool) {
+	record := new(changeRecord)
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), takeChangesRequest, uintptr(unsafe.Pointer(record)))
+	if errno != 0 || record.shift == 0 {
+		return nil, false
+	}
+	for i, word := range record.chunks[:] {
+		for ; word != 0; word &= word - 1 {
+			start := int64(64*i+bits.TrailingZeros64(word)) << record.shift
+			end := start + 1<<record.shift
+			if last := len(parts) - 1; last >= 0 && parts[last].End == start {
+				parts[last].End = end
+			} else {
+				parts = append(parts, treesync.Range{Start: start, End: end})
+			}
+		}
+	}
+	return parts, true
+}
