@@ -1,4 +1,4 @@
-// Package rootfs gives a container its root filesystem: shared from the host, or on disks. The packages below it hold the other
+// Package rootfs gives a container its root filesystem: native, block or shared. The packages below it hold the other
 // ways in which files reach a VM.
 package rootfs
 
@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 
 	"github.com/containerd/containerd/v2/core/mount"
@@ -14,10 +15,16 @@ import (
 	"github.com/agentvm/agentvm/internal/wire"
 )
 
-// Root is one container's root filesystem. A new container calls Prepare and Attach. A container that adopts a saved one calls
-// Restore instead, and Keep once it has started.
+// Root is one container's root filesystem. A new container calls Prepare and Attach, unless its VM comes with an empty
+// disk. A container that adopts a saved one calls Inherit and Restore instead. Either of the last two calls Keep as it starts.
 type Root interface {
 	Layout() Layout
+	// Inherit gives the root the kind of a saved one.
+	Inherit(Saved)
+	// MountImage returns a detached mount for Layout.Image. scratch is any directory.
+	MountImage(scratch string) (*os.File, error)
+	// Top returns the mode and owner of the root directory, or nil if the guest mounts the host's root.
+	Top() (*wire.File, error)
 	// Prepare creates what the guest will mount, in at most that many read-only slots. dir is removed with the sandbox.
 	Prepare(ctx context.Context, dir string, slots int) error
 	// Attach gives the VM what Prepare has created, and returns the disks that the guest is to mount.
@@ -34,18 +41,32 @@ type Root interface {
 
 // Layout is what the rest of a sandbox must know of a root.
 type Layout struct {
+	// Title names a root on a disk in messages.
+	Title string
 	// GuestPath is where the guest assembles the root itself. It is empty if the guest mounts the host's root.
 	GuestPath string
-	// Disk is the path of the writable disk, if there is one. The file need not exist yet.
-	Disk string
+	// Disk is the path of the writable disk, if there is one. The file need not exist yet, and then gets DiskSize bytes.
+	Disk     string
+	DiskSize int64
+	// HadDisk is true if the disk existed when the root was planned, and ExtraLayers if a template has left layers beside it.
+	HadDisk, ExtraLayers bool
+	// Image is the name of a native root's image in the file server.
+	Image string
+	// Upper is the host's writable layer, if the guest must copy it to its disk. WritesBack is true if clients read that layer.
+	Upper      string
+	WritesBack bool
+	// Optional is true if the container can have a shared root in place of this one. Fallback says why it has got that.
+	Optional bool
+	Fallback error
 	// Slots is true if the VM needs disk slots.
 	Slots bool
 }
 
 // Saved is what a snapshot records of a root.
 type Saved struct {
-	// Image is the digest of the image on the root's disks, or empty if it has no disks.
-	Image string
+	// Image is the digest of the image, or empty for a shared root.
+	Image  string
+	Native bool
 	// OwnSlots hold the layers that lie over that image, topmost first.
 	OwnSlots []int
 }
@@ -62,32 +83,57 @@ type Request struct {
 	// ID names the container, Path is its root on the host, and Mounts will be mounted there.
 	ID, Path string
 	Mounts   []Mount
-	// Kind is settings.SharedRoot or settings.BlockRoot. If it is only the node's default, a container keeps a disk that it has.
+	// Kind is one of the kinds in package settings. If it is only the node's default, a container keeps a disk that it has.
 	Kind        string
 	KindDefault bool
 	// Checkpoint, unless it is nil, decides the kind.
 	Checkpoint *Saved
-	DiskSize   int64
+	// DiskSize is zero for a disk that grows as far as the host allows.
+	DiskSize int64
+	// Obstacle, unless it is nil, says why the container cannot have a disk.
+	Obstacle error
+	// Clone is true for a container that names a template. Unread is true if no client reads the host's layer.
+	Clone, Unread bool
 	// Docker is true for a container whose root Docker has mounted. InPod is true under Kubernetes, and Pause for a pause container.
 	Docker, InPod, Pause bool
 }
 
+// mayShare is true if only the node's default asks for a disk.
+func (r Request) mayShare() bool {
+	return r.KindDefault && r.Kind != settings.BlockRoot && r.DiskSize == 0 && !r.Clone && r.Checkpoint == nil
+}
+
 // Plan chooses a container's root, and takes nothing yet.
-func Plan(r Request) (Root, error) {
-	block := r.Kind == settings.BlockRoot || r.KindDefault && !r.InPod && hasDisk(r)
+func Plan(r Request) (root Root, err error) {
+	wantsDisk := r.Kind != settings.SharedRoot || r.KindDefault && !r.InPod && hasDisk(r)
 	if r.Checkpoint != nil {
-		block = r.Checkpoint.Image != ""
+		wantsDisk = r.Checkpoint.Image != ""
 	}
-	if !block || r.Pause {
-		return shared{slotsForPod: block}, nil
+	if !wantsDisk || r.Pause {
+		return shared{slotsForPod: wantsDisk && r.Obstacle == nil}, nil
 	}
-	return planBlock(r)
+	if err = r.Obstacle; err == nil {
+		root, err = planOnDisk(r)
+	}
+	if err != nil && r.mayShare() && (r.InPod || !hasDisk(r)) {
+		return shared{fallback: err}, nil
+	}
+	return root, err
 }
 
 // shared is a root that the guest reaches through the file server, like any bind mount.
-type shared struct{ slotsForPod bool }
+type shared struct {
+	slotsForPod bool
+	fallback    error
+}
 
-func (s shared) Layout() Layout                                 { return Layout{Slots: s.slotsForPod} }
+// Shared returns a shared root.
+func Shared() Root { return shared{} }
+
+func (s shared) Layout() Layout                                 { return Layout{Slots: s.slotsForPod, Fallback: s.fallback} }
+func (shared) Inherit(Saved)                                    {}
+func (shared) MountImage(string) (*os.File, error)              { return nil, errors.ErrUnsupported }
+func (shared) Top() (*wire.File, error)                         { return nil, nil }
 func (shared) Prepare(context.Context, string, int) error       { return nil }
 func (shared) Attach(context.Context, VM) ([]*wire.Disk, error) { return nil, nil }
 func (shared) Keep(context.Context, string, []string) error     { return nil }
@@ -95,14 +141,14 @@ func (shared) Release(context.Context, VM) error                { return nil }
 
 func (shared) Save(_ context.Context, purpose wire.Purpose) (Saved, error) {
 	if purpose == wire.Purpose_TEMPLATE {
-		return Saved{}, fmt.Errorf("a template needs a block root: run the container with the annotation %s=block", settings.RootfsAnnotation)
+		return Saved{}, errors.New("a template needs a native or a block root, and the container has a shared root")
 	}
 	return Saved{}, nil
 }
 
 func (shared) Restore(_ context.Context, saved Saved) error {
 	if saved.Image != "" {
-		return Mismatch{errors.New("it needs a block root")}
+		return Mismatch{errors.New("it needs a native or a block root")}
 	}
 	return nil
 }

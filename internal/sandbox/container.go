@@ -34,6 +34,8 @@ type Container struct {
 
 	// Create or Join sets these.
 	root       rootfs.Root
+	rootDisk   *wire.Disk // nil for a shared root
+	trees      trees
 	anchor     resources.Anchor
 	init       *Process
 	inGuest    bool     // whether the guest may know of the container
@@ -89,6 +91,10 @@ func (c *Container) start(ctx context.Context) error {
 	if err := c.init.require("start", Created); err != nil {
 		return err
 	}
+	c.sandbox.sendHostChanges(ctx)
+	if err := errors.Join(c.keepNewDisk(ctx), c.trees.record.MarkRunning()); err != nil {
+		return err
+	}
 	if err := c.sandbox.explain(c.startInGuest(ctx)); err != nil {
 		return err
 	}
@@ -139,6 +145,9 @@ func (c *Container) Pause(ctx context.Context) error {
 			return s.explain(err)
 		}
 		log.G(ctx).WithError(err).Warn("the guest did not freeze the container, so only the host holds it")
+	} else if err := s.writeBack(ctx); err != nil {
+		_, thawErr := c.agent().Freeze(ctx, &wire.FreezeRequest{Container: c.guestID})
+		return s.explain(errors.Join(err, thawErr))
 	}
 	// Every call lets the VM run until it is answered, so the statistics of this moment serve for the whole pause.
 	_, _ = c.Stats(ctx)
@@ -157,6 +166,7 @@ func (c *Container) Resume(ctx context.Context) error {
 	if err := c.init.require("resume", Paused); err != nil {
 		return err
 	}
+	c.sandbox.sendHostChanges(ctx)
 	if _, err := c.agent().Freeze(context.WithoutCancel(ctx), &wire.FreezeRequest{Container: c.guestID}); err != nil {
 		return c.sandbox.explain(err)
 	}
@@ -277,12 +287,14 @@ func (c *Container) release(ctx context.Context) error {
 				p.io.Close()
 			}
 		}
+		c.trees.close()
 		bundleErr = releaseBundle(ctx, c.config.Bundle, c.hooks)
 	}
 	if s := c.sandbox; c.isPrimary() {
 		s.stop(ctx)
 		s.membership.Lock()
-		err = errors.Join(s.host.Close(releaseOwn), s.origin.close())
+		err = errors.Join(s.host.Close(releaseOwn), s.origin.close(), s.removeNewDisk())
+		s.emptyDirs.record.Close()
 		s.membership.Unlock()
 	} else {
 		err = c.leave(ctx)

@@ -5,9 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"net"
-	"slices"
 	"time"
 
 	"github.com/containerd/log"
@@ -25,6 +22,7 @@ import (
 	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs"
+	"github.com/agentvm/agentvm/rootfs/disk"
 	"github.com/agentvm/agentvm/rootfs/podvolumes"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
@@ -53,6 +51,8 @@ type Config struct {
 	Notify func(Event)
 	// AfterSuspend, unless it is nil, is called in a new goroutine after each suspend. Join ignores it.
 	AfterSuspend func()
+	// Unread is true if nobody will read the root's layer on the host, so that nothing need be written back to it.
+	Unread bool
 	// Deadline, unless it is zero, replaces the end of the container's max-lifetime.
 	Deadline time.Time
 }
@@ -136,29 +136,6 @@ func (s *Sandbox) planPrimary() (*ocispec.Translation, error) {
 	return t, c.writeCleanupFile()
 }
 
-// planRoot chooses the container's root, and checks it and the block volumes against the spec.
-func (c *Container) planRoot(t *ocispec.Translation) (err error) {
-	s, spec := c.sandbox, c.config.Spec
-	request := rootfs.Request{
-		Node: s.node, ID: c.ID(), Path: t.Shares[0].Source, Mounts: c.config.Mounts, DiskSize: int64(c.requested.DiskSize),
-		Kind: c.requested.Rootfs, KindDefault: spec.Annotations[settings.RootfsAnnotation] == "", InPod: s.isPod, Pause: c.isPause(),
-		Docker: slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return ocispec.IsDockers(m.Source, c.ID()) }),
-	}
-	if c.config.Checkpoint != "" {
-		request.Checkpoint = new(s.origin.root())
-	}
-	if c.root, err = s.platform.PlanRoot(request); err != nil {
-		return err
-	}
-	layout := c.root.Layout()
-	t.PlaceRoot(layout.GuestPath)
-	// The guest would have to show the files on a disk under other owners.
-	if len(t.Guest.Linux.UIDMappings) > 0 && (layout.Disk != "" || len(c.requested.Volumes) > 0) {
-		return errors.New("a container with a user namespace cannot have a block root or a block volume")
-	}
-	return t.CheckVolumes(c.requested.Volumes)
-}
-
 func (s *Sandbox) planHost(t *ocispec.Translation) (err error) {
 	c, spec := s.primary, s.primary.config.Spec
 	c.limits = ocispec.Limits(spec.Linux.Resources, resources.Limits{})
@@ -169,8 +146,12 @@ func (s *Sandbox) planHost(t *ocispec.Translation) (err error) {
 		Node: s.node, ID: c.ID(), Key: c.Bundle(), Cgroup: spec.Linux.CgroupsPath, Netns: t.Netns, Limits: c.limits,
 		OnDenial: s.recordDenial, Slots: c.root.Layout().Slots || len(c.requested.Volumes) > 0,
 	}
+	// A new native root of the default size takes the disk that the boot cache has mounted already.
+	layout := c.root.Layout()
 	if s.origin != nil {
 		options.Shape = s.origin.Shape
+	} else if layout.Image != "" && !layout.HadDisk && c.requested.DiskSize == 0 && len(c.requested.Volumes) == 0 {
+		options.Slots, options.RootDisk, s.newDisk = false, layout.DiskSize, layout.Disk+".new"
 	}
 	if spec.Process.OOMScoreAdj != nil {
 		options.OOMScoreAdj = *spec.Process.OOMScoreAdj
@@ -195,6 +176,9 @@ func (s *Sandbox) build(ctx context.Context, t *ocispec.Translation) (err error)
 	if s.files, err = s.host.Open(); err != nil {
 		return err
 	}
+	if err := c.openRecord(); err != nil {
+		return err
+	}
 	s.plan = s.host.Plan()
 	task := inventory.Task{ID: c.ID(), Namespace: s.identity.Namespace, Bundle: c.Bundle(), Spec: c.hooks.Spec(), Users: s.plan.Users}
 	if err := s.plan.Footprint.WriteTask(task); err != nil {
@@ -206,7 +190,9 @@ func (s *Sandbox) build(ctx context.Context, t *ocispec.Translation) (err error)
 	vmCtx, cancelVM := context.WithCancel(ctx)
 	defer cancelVM()
 	var forVM, forHost errgroup.Group
-	options := vm.Options{Step: s.step, Observer: observer{s}}
+	options := vm.Options{
+		Step: s.step, Observer: observer{s}, RootDisk: s.newDisk, Format: disk.Format, Progress: func() uint64 { return s.layerStatus().Progress },
+	}
 	if profile := t.Guest.Linux.Seccomp; profile != nil {
 		options.Seccomp, _ = json.Marshal(profile) // It came from JSON.
 	}
@@ -214,7 +200,9 @@ func (s *Sandbox) build(ctx context.Context, t *ocispec.Translation) (err error)
 		forVM.Go(func() error { return s.restoreVM(vmCtx, options) })
 	} else {
 		forVM.Go(func() error { return s.startVM(vmCtx, options) })
-		forVM.Go(func() error { return c.root.Prepare(vmCtx, s.plan.Footprint.Dir, s.plan.Driver.DiskSlots) })
+	}
+	if root := c.root; s.origin == nil && s.newDisk == "" {
+		forVM.Go(func() error { return root.Prepare(vmCtx, s.plan.Footprint.Dir, s.plan.Driver.DiskSlots) })
 	}
 	forHost.Go(func() error { return c.openInit(ctx) })
 	forHost.Go(func() error { return s.prepareHost(ctx, t) })
@@ -271,18 +259,11 @@ func (s *Sandbox) startVM(ctx context.Context, options vm.Options) error {
 		s.kill(s.files.Err())
 	}()
 	if options.Purpose != wire.Purpose_CHECKPOINT {
-		if err := s.connectFiles(ctx); err != nil {
+		if err := s.connectFiles(ctx, wire.FilesChannel, share.Files); err != nil {
 			return err
 		}
 	}
 	return s.host.SetLimits(s.primary.limits)
-}
-
-func (s *Sandbox) connectFiles(ctx context.Context) error {
-	if err := s.machine.ConnectFiles(ctx, func(conn *net.UnixConn) error { return s.files.Attach(share.Files, conn) }); err != nil {
-		return cmp.Or(s.killedFor(), fmt.Errorf("connect the file server: %w", err))
-	}
-	return nil
 }
 
 func (c *Container) openInit(ctx context.Context) error {
@@ -311,9 +292,11 @@ func (c *Container) createInGuest(ctx context.Context, t *ocispec.Translation) e
 		return err
 	}
 	c.inGuest = true
-	_, err = c.agent().Create(ctx, &wire.CreateRequest{
-		Container: c.ID(), Spec: spec, Founder: c.isPrimary(), Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork, PodMemory: s.podMemory,
-		Disks: disks, Stdio: c.init.connectIO(),
-	})
-	return s.explain(err)
+	return s.explain(c.whileConnecting(ctx, disks, func(ctx context.Context) error {
+		_, err := c.agent().Create(ctx, &wire.CreateRequest{
+			Container: c.ID(), Spec: spec, Founder: c.isPrimary(), Subpaths: t.Subpaths, OwnNetwork: t.OwnNetwork, PodMemory: s.podMemory,
+			Disks: disks, Stdio: c.init.connectIO(),
+		})
+		return err
+	}))
 }

@@ -39,7 +39,7 @@ func (p *Process) follow() {
 	c.noteOOM(exit.OomKills)
 	status := min(exit.Status, 255)
 	if p.isInit() {
-		c.reportExit(status)
+		c.reportExit(status, exit)
 		return
 	}
 	c.notify(Event{Kind: ProcessExited, Exec: p.execID, Exit: p.setExited(status)})
@@ -49,13 +49,14 @@ func (p *Process) follow() {
 }
 
 // reportExit ends what is left of a container whose init process has exited, and then tells the client.
-func (c *Container) reportExit(status uint32) {
+func (c *Container) reportExit(status uint32, fromGuest *wire.Exit) {
 	c.transition.Lock()
 	defer c.transition.Unlock()
 	c.awaitExecs()
 	if c.isPrimary() {
 		// A guest may claim an exit and keep running, and clients need not delete a stopped container.
 		c.sandbox.stop(context.Background())
+		c.finishTrees(fromGuest)
 	}
 	c.init.dropOutputSoon()
 	for _, p := range append(c.allExecs(), c.init) {
@@ -128,9 +129,7 @@ func (c *Container) awaitExecs() {
 		p.dropOutputSoon()
 	}
 	for _, p := range execs {
-		select {
-		case <-p.dead:
-		case <-time.After(s.node.Deadline(killGrace)):
+		if s.machine.TimesOut(p.dead, s.node.Deadline(killGrace), killWriteBack) {
 			s.kill(errors.New("a process outlived its container, so the VM was killed"))
 		}
 		<-p.exited

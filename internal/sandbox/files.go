@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
+	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs"
 	"github.com/agentvm/agentvm/rootfs/share"
@@ -21,11 +22,6 @@ func (c *Container) mountRootAndRunHooks(ctx context.Context, t *ocispec.Transla
 	if err := rootfs.MountIn(c.Bundle(), c.config.Mounts); err != nil {
 		return err
 	}
-	if !c.isPause() {
-		if err := s.protection.add(c.ID(), t.Protectable(c.requested.Volumes)); err != nil {
-			return err
-		}
-	}
 	if c.anchor, err = s.host.StartAnchor(t.Shares[0].Source); err != nil {
 		return err
 	}
@@ -35,6 +31,9 @@ func (c *Container) mountRootAndRunHooks(ctx context.Context, t *ocispec.Transla
 // shareFiles returns once the guest can reach the container's root and binds.
 func (c *Container) shareFiles(ctx context.Context, t *ocispec.Translation) error {
 	if err := c.sandbox.network.Provide(ctx, c.ID(), t); err != nil {
+		return err
+	}
+	if err := c.settleRoot(t); err != nil {
 		return err
 	}
 	makeMountPoints := t.MakeMountPoints
@@ -60,16 +59,37 @@ func (c *Container) shareFiles(ctx context.Context, t *ocispec.Translation) erro
 			c.boundFiles[s.Name] = stamp
 		}
 	}
+	if err := c.shareRoot(t); err != nil {
+		return err
+	}
+	if !c.isPause() {
+		check := t.Protectable(c.root.Layout().Title, slices.Concat(c.requested.Volumes, c.trees.onDisk))
+		if err := c.sandbox.protection.add(c.ID(), check); err != nil {
+			return err
+		}
+	}
 	return c.sandbox.files.Settle()
 }
 
-// placeVolume makes a container use the pod's copy of a bind, so that locks, sockets and mapped files work between
-// containers. It reports whether that copy lives in the guest, and so needs no share.
+// placeVolume puts an anonymous volume on a disk. It makes a container use the pod's copy of any other bind, so that locks, sockets
+// and mapped files work between containers. It reports whether the volume lives in the guest, and so needs no share.
 func (c *Container) placeVolume(ctx context.Context, t *ocispec.Translation, s share.Share) (inGuest bool, err error) {
+	if onDisk, err := c.placeAnonymous(t, s); onDisk || err != nil {
+		return onDisk, err
+	}
 	if c.isPrimary() || s.Root || s.Mount != 0 || strings.HasPrefix(s.Source, c.sandbox.plan.Footprint.Dir+"/") {
 		return false, nil
 	}
-	place, err := c.sandbox.podVolumes.Place(ctx, s, hasReadOnlyPart(s, t.Shares))
+	place, err := c.sandbox.podVolumes.Place(ctx, s, hasReadOnlyPart(s, t.Shares), func(podDir, source string) (string, error) {
+		reserved := 0
+		if c.root.Layout().Disk != "" && !c.adopts {
+			reserved = 1
+		}
+		return c.sandbox.placeEmptyDir(ctx, podDir, source, reserved)
+	})
+	if place.OnDisk {
+		c.trees.onDisk = append(c.trees.onDisk, settings.VolumeMount{Name: "at " + s.Target, Path: s.Target})
+	}
 	if place.Path != "" {
 		t.Redirect(s, place.Path, place.Subpath)
 	}

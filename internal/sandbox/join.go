@@ -66,7 +66,7 @@ func (c *Container) planToJoin() (*ocispec.Translation, error) {
 	if err := c.planRoot(t); err != nil {
 		return nil, err
 	}
-	if c.root.Layout().Slots && !s.plan.Shape.Slots {
+	if c.root.Layout().Slots && !s.plan.Shape.Slots && s.origin == nil {
 		return nil, settings.BadAnnotation(annotations, settings.RootfsAnnotation, errors.New("the pod must have it too, or its VM has no place for disks"))
 	}
 	if err := c.planToAdopt(); err != nil {
@@ -122,8 +122,14 @@ func (c *Container) join(ctx context.Context, t *ocispec.Translation) (err error
 	}
 	s.unshare(s.formerShares[c.nameInPod()])
 	delete(s.formerShares, c.nameInPod())
+	if len(s.emptyDirs.trees) > 0 && len(s.workloads()) > 0 {
+		s.sendHostChanges(ctx)
+	}
 	// A client that gives up must not leave a container behind in the guest.
-	return c.createInGuest(context.WithoutCancel(ctx), t)
+	if err := c.createInGuest(context.WithoutCancel(ctx), t); err != nil {
+		return err
+	}
+	return s.emptyDirs.record.MarkRunning()
 }
 
 // leave gives back what join has taken.
@@ -144,6 +150,8 @@ func (c *Container) leave(ctx context.Context) (err error) {
 	}
 	// Unless the guest has unmounted a disk, its slot stays taken, or the guest would write the old blocks to the next disk.
 	if err == nil {
+		s.forgetRoom(c.rootDisk)
+		s.unshare(c.trees.served)
 		err = c.root.Release(ctx, s.machine)
 	}
 	if err != nil && s.life.Err() == nil {

@@ -20,6 +20,7 @@ import (
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs"
+	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 // sharedMemory is the one mount that a clone keeps, because its processes may have mapped files there.
@@ -40,7 +41,9 @@ type origin struct {
 	withdrawn *snapshot.Withdrawal
 }
 
-func (o *origin) root() rootfs.Saved { return rootfs.Saved{Image: o.Image, OwnSlots: o.Own} }
+func (o *origin) root() rootfs.Saved {
+	return rootfs.Saved{Image: o.Image, Native: o.Native, OwnSlots: o.Own}
+}
 
 // refuse returns nil if reason is nil.
 func (o *origin) refuse(reason error) error {
@@ -63,7 +66,7 @@ func (s *Sandbox) openCheckpoint(dir string) error {
 		return err
 	}
 	s.origin, s.recorder.record.Boot = &origin{Saved: saved}, "restored"
-	if len(s.primary.requested.Volumes) > 0 && !saved.Shape.Slots {
+	if len(s.primary.requested.Volumes) > 0 && len(saved.Shape.SlotNumbers()) == 0 {
 		return s.origin.refuse(errors.New("its VM has no place for a volume"))
 	}
 	return nil
@@ -75,7 +78,7 @@ func (s *Sandbox) planOrigin(hostname string) (err error) {
 	c := s.primary
 	if s.persistent().HasMemory() {
 		err = s.openMemory()
-	} else if s.origin == nil && c.requested.Template != "" && !rootfs.Exists(c.root.Layout().Disk) {
+	} else if s.origin == nil && c.requested.Template != "" && !c.root.Layout().HadDisk {
 		err = s.openTemplate(c.requested.Template)
 	}
 	if err != nil || s.origin == nil {
@@ -94,7 +97,8 @@ func (s *Sandbox) openTemplate(name string) error {
 	}
 	s.origin, s.recorder.record.Boot, s.recorder.record.Template = &origin{Saved: saved}, "clone", name
 	size := settings.Size(saved.DiskSize())
-	if _, chosen := annotations[settings.DiskSizeAnnotation]; size > s.node.MaxDiskSize || chosen && size>>12 != s.primary.requested.DiskSize>>12 {
+	_, chosen := annotations[settings.DiskSizeAnnotation]
+	if size > s.node.MaxDiskSize && !saved.Native || chosen && size>>12 != s.primary.requested.DiskSize>>12 {
 		return s.origin.refuse(fmt.Errorf("its disk has %s, which is not the container's disk-size or is beyond the node's max_disk_size", size))
 	}
 	return nil
@@ -107,6 +111,7 @@ func (c *Container) planToAdopt() error {
 		return nil
 	}
 	c.adopts, c.guestID = true, o.Container
+	c.root.Inherit(o.root())
 	switch {
 	case o.adopted:
 		return o.refuse(errors.New("a pod that is a clone has one container"))
@@ -141,7 +146,7 @@ func (s *Sandbox) restoreVM(ctx context.Context, options vm.Options) (err error)
 		return problem.ExplainFullDisk(s.node.StateDir, err)
 	}
 	s.step("copy the disk")
-	options.From, options.Purpose = s.originDir(), o.Purpose
+	options.From, options.Purpose, options.SpentSlots = s.originDir(), o.Purpose, o.SpentSlots
 	if err := s.startVM(ctx, options); err != nil {
 		return o.refuse(err)
 	}
@@ -169,16 +174,20 @@ func (s *Sandbox) placeOrigin(ctx context.Context) (disks driver.Disks, err erro
 	return disks, err
 }
 
-// restoreShares gives the file server the state that a checkpoint's file server had.
-func (s *Sandbox) restoreShares(ctx context.Context) error {
-	state, err := os.Open(filepath.Join(s.originDir(), snapshot.SharesFile))
+// loadPart gives the file server a part of the state that the origin's file server had.
+func (s *Sandbox) loadPart(name string, load func(*os.File) error) error {
+	state, err := os.Open(filepath.Join(s.originDir(), name))
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(s.files.Load(state), state.Close()); err != nil {
-		return s.origin.refuse(err)
+	return s.origin.refuse(errors.Join(load(state), state.Close()))
+}
+
+func (s *Sandbox) restoreShares(ctx context.Context) error {
+	if err := s.loadPart(snapshot.SharesFile, s.files.Load); err != nil {
+		return err
 	}
-	return s.connectFiles(ctx)
+	return s.connectFiles(ctx, wire.FilesChannel, share.Files)
 }
 
 // adopt turns the saved container into this one. A clone gets all its mounts anew, and a restored container only those it lacks.
@@ -195,14 +204,21 @@ func (c *Container) adopt(ctx context.Context, t *ocispec.Translation, disks *wi
 	} else if err := s.restoreShares(ctx); err != nil {
 		return err
 	}
+	if o.Native {
+		if err := s.loadPart(snapshot.ImagesFile, s.files.LoadImages); err != nil {
+			return err
+		}
+	}
 	r.Binds = slices.DeleteFunc(t.Binds(), func(b *wire.Bind) bool { return slices.Contains(kept, b.Target) })
 	r.Stdio = c.init.connectIO()
 	o.adopted, c.inGuest = true, true
-	oom, err := c.agent().Adopt(ctx, r)
-	if err != nil {
+	if err := c.whileConnecting(ctx, disks, func(ctx context.Context) error {
+		oom, err := c.agent().Adopt(ctx, r)
+		c.oomKills = oom.GetKills()
+		return err
+	}); err != nil {
 		return s.explain(err)
 	}
-	c.oomKills = oom.Kills
 	limits, err := json.Marshal(ocispec.Complete(t.Guest.Linux.Resources))
 	if err == nil && !bytes.Equal(limits, o.Resources) {
 		_, err = c.agent().Update(ctx, &wire.UpdateRequest{Container: c.guestID, Resources: limits})

@@ -8,8 +8,8 @@ import (
 	"github.com/containerd/log"
 
 	"github.com/agentvm/agentvm/internal/sandbox/snapshot"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 	"github.com/agentvm/agentvm/internal/wire"
-	"github.com/agentvm/agentvm/rootfs"
 )
 
 // A sandbox of the API has a snapshot.Persistent directory. Each suspend stores the memory there, and the container's next run
@@ -23,7 +23,7 @@ func (s *Sandbox) persistent() snapshot.Persistent {
 func (s *Sandbox) storeMemory() {
 	disk, saved := s.primary.root.Layout().Disk, s.machine.SnapshotDir()
 	// A halted VM has no snapshot.
-	if disk == "" || len(s.claims) > 0 || !s.persistent().Exists() || !rootfs.Exists(saved) {
+	if disk == "" || len(s.claims) > 0 || !s.persistent().Exists() || !stored.Exists(saved) {
 		return
 	}
 	m, err := s.primary.newManifest(s.life, wire.Purpose_SUSPEND)
@@ -31,7 +31,9 @@ func (s *Sandbox) storeMemory() {
 		err = m.Describe(s.plan.Driver, saved, s.machine.Disks())
 	}
 	if err == nil {
-		err = s.persistent().StoreMemory(s.life, filepath.Join(s.plan.Footprint.Dir, "persistent"), m, disk)
+		err = s.withImages(m, func() error {
+			return s.persistent().StoreMemory(s.life, filepath.Join(s.plan.Footprint.Dir, "persistent"), m, disk)
+		})
 	}
 	if err != nil && s.life.Err() == nil {
 		log.L.WithError(err).Error("the suspended sandbox's memory would not outlast its shim")

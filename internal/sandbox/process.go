@@ -199,6 +199,8 @@ func (p *Process) Start(ctx context.Context) error {
 		return err
 	}
 	c.sandbox.network.CatchUp()
+	c.sandbox.sendHostChanges(ctx)
+	c.sandbox.updateRoom(ctx)
 	if _, err := c.agent().Exec(ctx, &wire.ExecRequest{Process: p.ref, Spec: spec, Stdio: p.connectIO()}); err != nil {
 		p.endUnstarted()
 		return c.sandbox.explain(err)

@@ -32,12 +32,14 @@ func (s *Sandbox) protect(protect, hide []string) error {
 	return err
 }
 
-// hidden returns the policy's `hide` as it is now.
-func (p *protection) hidden() []string {
+// current returns the rules in force.
+func (p *protection) current() share.Rules {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.rules.Hide
+	return p.rules
 }
+
+func (p *protection) hidden() []string { return p.current().Hide }
 
 // add registers a container's check, and applies it to the rules in force.
 func (p *protection) add(container string, check func(share.Rules) error) error {

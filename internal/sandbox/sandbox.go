@@ -13,7 +13,7 @@
 //  5. the network's lock (egress.Link)
 //  6. the machine's gate, which every call to the guest takes but Wait and WaitOOM (vm.Machine)
 //  7. the enforcer's lock
-//  8. protection.mu, alarm.mu
+//  8. protection.mu, alarm.mu, room.mu
 //  9. Sandbox.mu
 //  10. recorder.mu
 //  11. the lock on the machine's state
@@ -25,6 +25,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/containerd/log"
@@ -68,7 +69,12 @@ type Sandbox struct {
 	meter   *usage.Meter
 	control io.Closer
 	claims  []*disk.Claim
+	// newDisk is the path of the empty root disk that the VM has come with, or is empty.
+	newDisk string
 
+	// hasLayers is true once the file server has been given a layer.
+	hasLayers  atomic.Bool
+	room       room
 	recorder   recorder
 	protection protection
 	alarm      alarm
@@ -81,6 +87,7 @@ type Sandbox struct {
 	// podMemory is the limit on all of a pod's containers together, or 0.
 	podMemory  int64
 	podVolumes *podvolumes.Set
+	emptyDirs  emptyDirs
 	// blockVolumes are the claims that have been attached to the VM.
 	blockVolumes []*wire.Disk
 	// formerShares holds the shares that a deleted container has left, by the container's name in the pod.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	"github.com/containerd/errdefs"
@@ -51,13 +52,40 @@ func (c *Container) save(ctx context.Context, purpose wire.Purpose, store func(c
 	if len(s.workloads()) != 1 {
 		return errors.New("only a pod of one container can be saved")
 	}
+	if purpose == wire.Purpose_CHECKPOINT {
+		s.writeBackAhead(ctx)
+	}
 	s.refreshStats(ctx)
 	return s.explain(s.machine.Snapshot(&wire.QuiesceRequest{Purpose: purpose, Container: c.guestID}, func(dir string, disks driver.Disks) error {
+		if d := s.emptyDirs.disk; d != nil { // A clone gets its own emptyDirs.
+			disks[d.GetSlot()], m.SpentSlots = "", append(m.SpentSlots, int(d.GetSlot()))
+		}
 		if err := m.Describe(s.plan.Driver, dir, disks); err != nil {
 			return err
 		}
-		return store(ctx, m)
+		return s.withImages(m, func() error { return store(ctx, m) })
 	}))
+}
+
+// withPart adds a part of the file server's state to a manifest, and calls store while that part exists.
+func (s *Sandbox) withPart(m *snapshot.Manifest, name string, save func(*os.File) error, store func() error) error {
+	state, err := os.Create(filepath.Join(s.plan.Footprint.Dir, name))
+	if err != nil {
+		return err
+	}
+	defer os.Remove(state.Name()) //nolint:errcheck // It goes with the sandbox.
+	if err := errors.Join(save(state), state.Close(), m.Add(name, state.Name())); err != nil {
+		return err
+	}
+	return store()
+}
+
+// withImages is withPart for the state of a native root's image.
+func (s *Sandbox) withImages(m *snapshot.Manifest, store func() error) error {
+	if !m.Native {
+		return store()
+	}
+	return s.withPart(m, snapshot.ImagesFile, s.files.SaveImages, store)
 }
 
 // newManifest fills in the part of a manifest that does not need the guest.
@@ -68,7 +96,11 @@ func (c *Container) newManifest(ctx context.Context, purpose wire.Purpose) (*sna
 		return nil, err
 	}
 	m := &snapshot.Manifest{
-		Source: s.title(), Container: c.guestID, Shape: s.plan.Shape, Terminal: c.init.io.Terminal, Binds: c.binds, Image: root.Image, Own: root.OwnSlots,
+		Source: s.title(), Container: c.guestID, Shape: s.plan.Shape, Terminal: c.init.io.Terminal, Binds: c.binds,
+		Image: root.Image, Native: root.Native, Own: root.OwnSlots, WritesBack: s.agentHasTrees(),
+	}
+	if s.origin != nil {
+		m.SpentSlots = slices.Clone(s.origin.SpentSlots)
 	}
 	m.Lineage, err = s.network.Lineage(ctx)
 	return m, err
@@ -112,20 +144,16 @@ func (c *Container) Checkpoint(ctx context.Context, dir string, exit bool) error
 		return errPodCheckpoint
 	}
 	err := c.save(context.WithoutCancel(ctx), wire.Purpose_CHECKPOINT, func(ctx context.Context, m *snapshot.Manifest) error {
-		state, err := os.Create(filepath.Join(s.plan.Footprint.Dir, snapshot.SharesFile))
-		if err != nil {
-			return err
-		}
-		defer os.Remove(state.Name()) //nolint:errcheck // It goes with the sandbox.
-		if err := errors.Join(s.files.Save(state), state.Close(), m.Add(snapshot.SharesFile, state.Name())); err != nil {
-			return err
-		}
-		if err := snapshot.WriteCheckpoint(ctx, dir, m); err != nil {
+		write := func() error { return snapshot.WriteCheckpoint(ctx, dir, m) }
+		if err := s.withPart(m, snapshot.SharesFile, s.files.Save, write); err != nil {
 			return err
 		}
 		c.notify(Event{Kind: ContainerCheckpointed, Checkpoint: dir})
 		if exit {
 			// The VM is not woken to be killed: whatever it did now, a restore would do again. The guest has synced its files.
+			if s.agentHasTrees() {
+				_ = c.trees.record.MarkComplete() // Without the mark, the next start compares the files as it does after a crash.
+			}
 			s.kill(errEnded)
 		}
 		return nil

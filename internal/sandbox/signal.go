@@ -15,6 +15,9 @@ import (
 // killGrace is how long, on hardware, a guest gets to carry out SIGKILL before its VM is killed.
 const killGrace = 5 * time.Second
 
+// killWriteBack is how much longer, on hardware, it gets while it is writing its files back.
+const killWriteBack = 2 * time.Minute
+
 var errFinished = fmt.Errorf("process already finished: %w", errdefs.ErrNotFound)
 
 // Signal signals the process. With all, the init process passes the signal to every process in the container.
@@ -35,6 +38,8 @@ func (p *Process) Signal(ctx context.Context, sig syscall.Signal, all bool) erro
 		return nil
 	case sig == syscall.SIGKILL:
 		p.dropOutputSoon()
+	default:
+		c.sandbox.sendHostChanges(ctx) // A signal often asks a program to read a file again.
 	}
 	if killsContainer {
 		c.sandbox.machine.KeepRunning()
@@ -72,9 +77,7 @@ func (c *Container) enforceKill() {
 		// A guest could claim the exit, and then delay the report of it by leaving other calls unanswered.
 		ended = s.life.Done()
 	}
-	select {
-	case <-ended:
-	case <-time.After(s.node.Deadline(killGrace) + s.plan.FlushTime):
+	if s.machine.TimesOut(ended, s.node.Deadline(killGrace)+s.plan.FlushTime, killWriteBack) {
 		s.kill(errors.New("the guest ignored SIGKILL, so its VM was killed"))
 	}
 }

@@ -27,6 +27,9 @@ func (s *Sandbox) Suspend(until time.Time) error {
 		return err
 	}
 	defer done()
+	if s.primary.WasStarted() {
+		s.writeBackAhead(s.life)
+	}
 	for err = s.suspend(nil); errors.Is(err, errMaybeStopping); err = s.suspend(nil) {
 		time.Sleep(time.Second)
 	}

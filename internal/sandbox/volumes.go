@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"slices"
 
 	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/settings"
@@ -31,9 +32,10 @@ func (s *Sandbox) claimVolumes() error {
 func (c *Container) attachDisks(ctx context.Context, t *ocispec.Translation) (disks *wire.Disks, err error) {
 	s := c.sandbox
 	disks = &wire.Disks{Uid: t.Guest.Process.User.UID, Gid: t.Guest.Process.User.GID}
-	if disks.Root, err = c.root.Attach(ctx, s.machine); err != nil || c.isPause() {
+	if err := c.attachRoot(ctx, disks); err != nil || c.isPause() {
 		return disks, err
 	}
+	c.describeTrees(t, disks)
 	for i, claim := range s.claims {
 		if i == len(s.blockVolumes) {
 			d, err := s.machine.Attach(ctx, claim.Path, true)
@@ -45,5 +47,29 @@ func (c *Container) attachDisks(ctx context.Context, t *ocispec.Translation) (di
 		t.BindVolume(s.blockVolumes[i], c.requested.Volumes[i].Path)
 	}
 	disks.Volumes = s.blockVolumes
+	if e := &s.emptyDirs; e.disk != nil {
+		s.followRoom(e.disk)
+		disks.Volumes, disks.Trees = append(slices.Clone(disks.Volumes), e.disk), append(disks.Trees, e.trees...)
+	}
 	return disks, nil
+}
+
+func (c *Container) attachRoot(ctx context.Context, disks *wire.Disks) (err error) {
+	s, layout := c.sandbox, c.root.Layout()
+	switch {
+	case layout.Disk == "" || !s.agentHasTrees():
+		return nil
+	case c.adopts:
+		disks.Root = []*wire.Disk{{Slot: uint32(s.origin.DiskSlot())}}
+	case c.hasNewDisk():
+		disks.Root = []*wire.Disk{{Slot: wire.RootSlot, Size: layout.DiskSize}}
+	default:
+		if disks.Root, err = c.root.Attach(ctx, s.machine); err != nil {
+			return err
+		}
+	}
+	c.rootDisk, disks.Image = disks.Root[0], layout.Image
+	s.followRoom(c.rootDisk)
+	disks.Top, err = c.root.Top()
+	return err
 }

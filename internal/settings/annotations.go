@@ -26,6 +26,7 @@ const (
 
 // The kinds of root.
 const (
+	NativeRoot = "native"
 	SharedRoot = "shared"
 	BlockRoot  = "block"
 )
@@ -36,6 +37,7 @@ const (
 	LargestDisk  Size = 4 << 40
 )
 
+// defaultDiskSize is a block root's. A native root has no size unless it asks for one.
 const defaultDiskSize Size = 10 << 30
 
 // Requested is what a container's annotations ask for, apart from its policy. Zero means that they do not say.
@@ -79,8 +81,8 @@ func (r *Requested) readers() map[string]func(value string) error {
 }
 
 func checkRootfs(value string) error {
-	if kinds := []string{SharedRoot, BlockRoot}; !slices.Contains(kinds, value) {
-		return fmt.Errorf("it must be shared or block; the nearest is %q", suggest.Nearest(value, kinds))
+	if kinds := []string{NativeRoot, BlockRoot, SharedRoot}; !slices.Contains(kinds, value) {
+		return fmt.Errorf("it must be native, block or shared; the nearest is %q", suggest.Nearest(value, kinds))
 	}
 	return nil
 }
@@ -136,21 +138,24 @@ func (n Node) Grant(all map[string]string) (Requested, error) {
 	if err != nil {
 		return r, err
 	}
-	if r.Rootfs == "" && r.Template != "" {
-		r.Rootfs = BlockRoot
+	if r.Rootfs == "" && r.Template != "" && n.Rootfs == SharedRoot {
+		r.Rootfs = NativeRoot
 	}
 	r.Rootfs = cmp.Or(r.Rootfs, n.Rootfs)
 	_, saysLifetime := all[MaxLifetimeAnnotation]
 	switch {
 	case r.Rootfs == SharedRoot && r.Template != "":
-		return r, BadAnnotation(all, RootfsAnnotation, errors.New("a clone of a template has a block root"))
+		return r, BadAnnotation(all, RootfsAnnotation, errors.New("a clone of a template has a native or a block root"))
 	case r.Rootfs == SharedRoot && r.DiskSize > 0:
-		return r, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("only a block root has a disk: add %s=block", RootfsAnnotation))
+		return r, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("a shared root has no disk: add %s=native", RootfsAnnotation))
 	case r.DiskSize > n.MaxDiskSize:
 		return r, BadAnnotation(all, DiskSizeAnnotation, fmt.Errorf("the node allows %s at most, by its max_disk_size", n.MaxDiskSize))
 	case n.MaxLifetime > 0 && saysLifetime && (r.MaxLifetime == 0 || r.MaxLifetime > n.MaxLifetime):
 		return r, BadAnnotation(all, MaxLifetimeAnnotation, fmt.Errorf("the node allows %s at most, by its max_lifetime", n.MaxLifetime))
 	}
-	r.DiskSize, r.MaxLifetime = cmp.Or(r.DiskSize, min(defaultDiskSize, n.MaxDiskSize)), cmp.Or(r.MaxLifetime, n.MaxLifetime)
+	if r.Rootfs == BlockRoot {
+		r.DiskSize = cmp.Or(r.DiskSize, min(defaultDiskSize, n.MaxDiskSize))
+	}
+	r.MaxLifetime = cmp.Or(r.MaxLifetime, n.MaxLifetime)
 	return r, nil
 }

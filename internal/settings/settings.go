@@ -77,7 +77,7 @@ func Default() Node {
 		TemplateCacheSize: 4 << 30,
 		DefaultVCPUs:      2,
 		DefaultMemory:     2 << 30,
-		Rootfs:            SharedRoot,
+		Rootfs:            NativeRoot,
 		MaxDiskSize:       100 << 30,
 		ImageCacheSize:    20 << 30,
 		AuditSize:         1 << 30,

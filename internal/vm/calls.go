@@ -56,10 +56,41 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 			m.awaitClock(ctx)
 		}
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, m.callDeadline, fmt.Errorf("the guest did not answer %s within %s", request.Method, m.callDeadline))
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	go func() {
+		if m.TimesOut(ctx.Done(), m.callDeadline, maxWriteBack) {
+			cancel(fmt.Errorf("the guest did not answer %s within %s", request.Method, m.callDeadline))
+		}
+	}()
 	defer m.run()()
 	return call(ctx)
+}
+
+// maxWriteBack is the longest, on hardware, that a write-back can extend a call.
+const maxWriteBack = 10 * time.Minute
+
+// TimesOut waits for done, and reports whether the timeout has passed first. While files are being written back, it waits for up
+// to extension longer, which is a time on hardware.
+func (m *Machine) TimesOut(done <-chan struct{}, timeout, extension time.Duration) bool {
+	progress, end := m.options.Progress, time.Now().Add(timeout+m.options.Node.Deadline(extension))
+	// The first reading is taken halfway, so that a call that is answered soon needs none.
+	var last uint64
+	for first := true; ; first = false {
+		select {
+		case <-done:
+			return false
+		case <-time.After(timeout / 2):
+		}
+		var now uint64
+		if progress != nil {
+			now = progress()
+		}
+		if !first && (now == last || time.Now().After(end)) {
+			return true
+		}
+		last = now
+	}
 }
 
 // explainCall keeps only the text of the guest's errors. With their codes, a guest could fake "not found" or a closed shim.

@@ -2,8 +2,10 @@ package vm
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -19,8 +21,10 @@ func (m *Machine) Disks() driver.Disks {
 // FreeSlots lists the empty slots, either the writable or the read-only ones.
 func (m *Machine) FreeSlots(writable bool) (slots []int) {
 	usable := m.options.Driver.Info().DiskSlots // in each half
-	for slot, d := range m.Disks() {
-		if d == "" && wire.IsWritableSlot(slot) == writable && slot%(wire.Slots/2) < usable {
+	disks := m.Disks()
+	for _, slot := range m.options.Config.Shape.SlotNumbers() {
+		free := disks[slot] == "" && !slices.Contains(m.options.SpentSlots, slot)
+		if free && wire.IsWritableSlot(slot) == writable && slot%(wire.Slots/2) < usable {
 			slots = append(slots, slot)
 		}
 	}
@@ -30,7 +34,9 @@ func (m *Machine) FreeSlots(writable bool) (slots []int) {
 // Attach puts a file in a free slot, and returns how the guest is to find it. The caller serializes Attach and Detach.
 func (m *Machine) Attach(ctx context.Context, path string, writable bool) (*wire.Disk, error) {
 	free := m.FreeSlots(writable)
-	if len(free) == 0 {
+	if len(free) == 0 && !m.options.Config.Shape.Slots {
+		return nil, errors.New("the saved VM has no room for another volume")
+	} else if len(free) == 0 {
 		return nil, fmt.Errorf("a VM has room for %d block roots and volumes in all", m.options.Driver.Info().DiskSlots)
 	}
 	info, err := os.Stat(path)

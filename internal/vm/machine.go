@@ -30,6 +30,8 @@ type Machine struct {
 	// Agent's calls have a timeout and wake the machine, and their errors are safe to show. There are three exceptions. Wait
 	// and WaitOOM last through a suspend, Stats fails with ErrSuspended, and a Background call waits for the next wake.
 	Agent wire.AgentService
+	// Trees is called in the same way. The agent in an older snapshot lacks it.
+	Trees wire.TreesService
 	// Warm is true if the VM came from an entry that was already in the boot cache.
 	Warm bool
 
@@ -59,14 +61,15 @@ type Machine struct {
 	disks        driver.Disks
 	streams      map[uint32]*stream.Stream
 	channels     uint32
-	attachFiles  func(*net.UnixConn) error
-	dialedAhead  *net.UnixConn // for the file server, dialled during the first call
+	attachers    map[uint32]func(*net.UnixConn) error // the file server's, by channel
+	dialedAhead  *net.UnixConn                        // for the file server, dialled during the first call
 }
 
 func newMachine(o Options) *Machine {
 	m := &Machine{
 		options: o, callDeadline: o.Node.Deadline(callDeadline), lost: make(chan struct{}),
 		state: Running, reasonsToRun: 1, sleep: newSleep(), disks: o.Config.Disks, streams: map[uint32]*stream.Stream{},
+		attachers: map[uint32]func(*net.UnixConn) error{},
 	}
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.control = newControlConn(m.callDeadline)
@@ -75,7 +78,7 @@ func newMachine(o Options) *Machine {
 		_ = m.control.Close() // It never fails.
 		close(m.lost)
 	}))
-	m.Agent = wire.NewAgentClient(m.client)
+	m.Agent, m.Trees = wire.NewAgentClient(m.client), wire.NewTreesClient(m.client)
 	m.clock.service = wire.NewClockClient(m.client)
 	return m
 }

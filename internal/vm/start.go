@@ -11,9 +11,11 @@ import (
 
 	"github.com/containerd/log"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/problem"
+	"github.com/agentvm/agentvm/internal/sys/sparse"
 	"github.com/agentvm/agentvm/internal/vm/bootcache"
 	"github.com/agentvm/agentvm/internal/vm/driver"
 	"github.com/agentvm/agentvm/internal/wire"
@@ -41,6 +43,13 @@ type Options struct {
 	Purpose wire.Purpose
 	// Seccomp is the first container's profile as JSON, or nil.
 	Seccomp []byte
+	// RootDisk is where to create the disk that Config.Shape.RootDisk asks for, unless From is set. Format makes an empty disk.
+	RootDisk string
+	Format   func(ctx context.Context, path string, size int64) error
+	// SpentSlots are empty slots that cannot be used, because the guest in From has not let go of their former disks.
+	SpentSlots []int
+	// Progress, unless it is nil, returns a count that rises while files are written back. A call may then outlast its timeout.
+	Progress func() uint64
 }
 
 // bootError is the failure of a cold boot, after which there is nothing left to try.
@@ -79,7 +88,27 @@ func (o Options) start(ctx context.Context) (*Machine, error) {
 			return nil, err
 		}
 	}
-	return o.boot(ctx, initHandshake(nil))
+	return o.boot(ctx, o.withEmptyDisk(o.RootDisk, initHandshake(nil)))
+}
+
+// withEmptyDisk gives a booted VM its root disk, if its shape has one, before the first call.
+func (o Options) withEmptyDisk(path string, first handshake) handshake {
+	size := o.Config.Shape.RootDisk
+	if size == 0 {
+		return first
+	}
+	return func(m *Machine, ctx context.Context) error {
+		if err := errors.Join(os.RemoveAll(path), o.Format(ctx, path, size)); err != nil {
+			return err
+		}
+		if _, err := m.Agent.Ping(ctx, &emptypb.Empty{}); err != nil { // The guest's kernel must be there to see the disk's size.
+			return err
+		}
+		if _, err := m.Attach(ctx, path, true); err != nil {
+			return err
+		}
+		return first(m, ctx)
+	}
 }
 
 func (o Options) fromBootCache(ctx context.Context) (*Machine, error) {
@@ -118,7 +147,7 @@ func (o Options) fromBootCache(ctx context.Context) (*Machine, error) {
 // the VMM's build, so no copy of the VMM is kept.
 func (o Options) save(ctx context.Context, snapshot string) error {
 	o.Config.Programs = ""
-	m, err := o.boot(ctx, (*Machine).rehearse)
+	m, err := o.boot(ctx, o.withEmptyDisk(filepath.Join(snapshot, bootcache.DiskFile), (*Machine).rehearse))
 	if err != nil {
 		return err
 	}
@@ -159,6 +188,12 @@ func (o Options) boot(ctx context.Context, first handshake) (*Machine, error) {
 }
 
 func (o Options) restore(ctx context.Context, t bootcache.Template) (*Machine, error) {
+	if o.Config.Shape.RootDisk > 0 {
+		if err := errors.Join(os.RemoveAll(o.RootDisk), sparse.CopyFile(ctx, o.RootDisk, filepath.Join(t.Dir, bootcache.DiskFile), 0o600)); err != nil {
+			return nil, err
+		}
+		o.Config.Disks[wire.RootSlot] = driver.Disk(o.RootDisk)
+	}
 	filter := loadFilter(t, o.Seccomp)
 	m, err := o.launch(ctx, restoreDeadline, "restore", o.restorer(t.Dir), initHandshake(filter))
 	if err == nil && o.Seccomp != nil && filter == nil {

@@ -6,6 +6,8 @@ import (
 	"maps"
 	"net"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/internal/wire/stream"
 )
@@ -39,21 +41,26 @@ func (m *Machine) takeDialedAhead() (conn *net.UnixConn) {
 	return conn
 }
 
-// ConnectFiles gives attach a connection to wire.FilesChannel, now and after each wake.
-func (m *Machine) ConnectFiles(ctx context.Context, attach func(*net.UnixConn) error) error {
+// ConnectFiles gives attach a connection to one of the file server's channels, now and after each wake. It does nothing if the
+// channel is connected already.
+func (m *Machine) ConnectFiles(ctx context.Context, channel uint32, attach func(*net.UnixConn) error) error {
 	done, err := m.use()
 	if err != nil {
 		return err
 	}
 	defer done()
 	m.mu.Lock()
-	m.attachFiles = attach
+	_, connected := m.attachers[channel]
+	m.attachers[channel] = attach
 	m.mu.Unlock()
-	return m.connectFiles(ctx, attach)
+	if connected {
+		return nil
+	}
+	return m.connectFiles(ctx, channel, attach)
 }
 
-func (m *Machine) connectFiles(ctx context.Context, attach func(*net.UnixConn) error) error {
-	conn, err := m.dial(ctx, wire.FilesChannel)
+func (m *Machine) connectFiles(ctx context.Context, channel uint32, attach func(*net.UnixConn) error) error {
+	conn, err := m.dial(ctx, channel)
 	if err != nil {
 		return err
 	}
@@ -119,7 +126,7 @@ func (m *Machine) connect(ctx context.Context) error {
 	}
 	m.control.replace(conn)
 	m.mu.Lock()
-	streams, attachFiles := maps.Clone(m.streams), m.attachFiles
+	streams, attachers := maps.Clone(m.streams), maps.Clone(m.attachers)
 	m.mu.Unlock()
 	for channel, s := range streams {
 		if conn, err = m.dial(ctx, channel); err != nil {
@@ -127,10 +134,11 @@ func (m *Machine) connect(ctx context.Context) error {
 		}
 		s.Attach(conn)
 	}
-	if attachFiles == nil {
-		return nil
+	var all errgroup.Group
+	for channel, attach := range attachers {
+		all.Go(func() error { return m.connectFiles(ctx, channel, attach) })
 	}
-	return m.connectFiles(ctx, attachFiles)
+	return all.Wait()
 }
 
 // forgetClosedStreams drops the streams that were closed while the machine was asleep.

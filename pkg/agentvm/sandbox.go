@@ -136,8 +136,8 @@ func (s *Sandbox) start(ctx context.Context, isFork bool) error {
 	}}
 	s.container, err = sandbox.Create(ctx, sandbox.Config{
 		Node: s.runtime.node, ID: s.id, Namespace: namespace, Bundle: s.bundle, Spec: spec, Mounts: []rootfs.Mount{root},
-		Deadline: s.deadline,
-		OpenIO:   func(context.Context) (*stdio.IO, error) { return &stdio.IO{}, nil },
+		Deadline: s.deadline, Unread: true,
+		OpenIO: func(context.Context) (*stdio.IO, error) { return &stdio.IO{}, nil },
 	})
 	if err != nil {
 		return err

@@ -65,7 +65,7 @@ func Format(ctx context.Context, path string, size int64) error {
 	if err := errors.Join(f.Truncate(size-size%blockSize), f.Close()); err != nil {
 		return err
 	}
-	if err := mkfs(ctx, f.Name()); err != nil {
+	if err := mkfs(ctx, f.Name(), size); err != nil {
 		return fmt.Errorf("format %s: %w", path, err)
 	}
 	if err := unix.Renameat2(unix.AT_FDCWD, f.Name(), unix.AT_FDCWD, path, unix.RENAME_NOREPLACE); err != nil {
@@ -74,15 +74,19 @@ func Format(ctx context.Context, path string, size int64) error {
 	return nil
 }
 
-func mkfs(ctx context.Context, path string) error {
+func mkfs(ctx context.Context, path string, size int64) error {
 	program, err := FindMkfs()
 	if err != nil {
 		return err
 	}
 	run := func(options string) ([]byte, error) {
 		// Make twice the default number of inodes, for trees of small files.
-		cmd := exec.CommandContext(ctx, program, "-q", "-F", "-b", fmt.Sprint(blockSize), "-I", "256", "-i", "8192", "-m", "0",
-			"-O", features, "-E", options, "--", path)
+		// With all block groups in one flex group, the guest fills the disk from its start, and so reuses the blocks that it frees.
+		args := []string{"-q", "-F", "-b", fmt.Sprint(blockSize), "-I", "256", "-i", "8192", "-m", "0", "-G", "32768"}
+		if size >= 8<<30 {
+			args = append(args, "-J", "size=64") // The journal of a large disk would otherwise grow to take 1 GiB on the host.
+		}
+		cmd := exec.CommandContext(ctx, program, append(args, "-O", features, "-E", options, "--", path)...)
 		// Ignore the host's mke2fs.conf, which suits the host's kernel and not the guest's.
 		cmd.Env = []string{"MKE2FS_CONFIG=/dev/null", "LC_ALL=C"}
 		return cmd.CombinedOutput()

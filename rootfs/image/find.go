@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var errNotOverlay = errors.New("a block root needs containerd's overlayfs or EROFS snapshotter, or Docker's overlay2")
+var errNotOverlay = errors.New("a root on a disk needs containerd's overlayfs or EROFS snapshotter, or Docker's overlay2")
 
 // Root is a container's overlay root on the host. It stays valid while the container's snapshot is in use.
 type Root struct {
@@ -80,6 +80,12 @@ func looksLikeInit(dir string) bool {
 		}
 	}
 	return marked
+}
+
+// WithoutUpper returns the root as a guest's read-only layers must show it if the guest keeps its own copy of the writable layer.
+func (r Root) WithoutUpper() Root {
+	r.own = slices.DeleteFunc(slices.Clone(r.own), func(dir string) bool { return dir == r.Upper })
+	return r
 }
 
 func (r Root) imageDirs() (dirs []string) {

@@ -59,9 +59,14 @@ func (c Cache) Disks(ctx context.Context, root Root, most int, dir string) ([]st
 
 // changed reports whether the container's upper layers contain any files.
 func (r Root) changed() (bool, error) {
-	if len(r.own) > 1 {
-		return true, nil
+	if len(r.own) != 1 || r.own[0] != r.Upper {
+		return len(r.own) > 0, nil
 	}
+	return r.UpperHasFiles()
+}
+
+// UpperHasFiles reports whether the container's writable layer on the host contains any of the container's files.
+func (r Root) UpperHasFiles() (bool, error) {
 	entries, err := os.ReadDir(r.Upper)
 	return slices.ContainsFunc(entries, func(e os.DirEntry) bool { return e.Name() != DiskName }), err
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,6 +13,15 @@ import (
 
 	"github.com/agentvm/agentvm/internal/sys/thread"
 )
+
+// Mount returns a detached, read-only mount of what lies below the container's writable layer. scratch is any directory.
+func (r Root) Mount(scratch string) (*os.File, error) {
+	fd, err := merge(slices.Concat(r.WithoutUpper().own, r.imageDirs()), r.features, scratch)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "the image"), nil
+}
 
 // merge mounts the layers as an overlay, so that the kernel interprets them as it does for runc, and returns a descriptor of the
 // root. The mount is left in no namespace and disappears when the descriptor is closed. scratch can be any directory: it is only
@@ -70,7 +80,7 @@ func mountOverlay(layers, features []string, scratch string) (int, error) {
 	if err := unix.Mount("overlay", target, "overlay", flags, strings.Join(options, ",")); err != nil {
 		return -1, err
 	}
-	return openDir(target)
+	return unix.OpenTree(unix.AT_FDCWD, target, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 }
 
 func openDir(path string) (int, error) {

@@ -60,11 +60,14 @@ type Place struct {
 	Subpath string
 	// InGuest is true if the guest never reaches the host's files.
 	InGuest bool
+	// OnDisk is true for an emptyDir that is on a disk of the guest's.
+	OnDisk bool
 }
 
 // Place returns where a bind mount is found in the guest, and sets up the volume at its first use. If own is true, the container
-// keeps its own share of any files that do not belong to the pod.
-func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, error) {
+// keeps its own share of any files that do not belong to the pod. onDisk is offered each emptyDir, with kubelet's directory for
+// the pod, and returns its path on a disk or "".
+func (s *Set) Place(ctx context.Context, bind share.Share, own bool, onDisk func(podDir, source string) (string, error)) (Place, error) {
 	source, subpath := bind.Source, ""
 	if volume, rest, ok := wholeEmptyDir(source); ok {
 		source, subpath = volume, rest
@@ -93,7 +96,15 @@ func (s *Set) Place(ctx context.Context, bind share.Share, own bool) (Place, err
 		}
 		k.readOnly, k.recursive = bind.ReadOnly, bind.Recursive
 	}
-	place := Place{Path: s.placed[k], Subpath: subpath, InGuest: inMemory || mirrored}
+	if emptyDir && !inMemory && bind.Owners == nil && s.placed[k] == "" {
+		path, err := onDisk(strings.TrimSuffix(filepath.Dir(source), "/"+emptyDirs), source)
+		if err != nil {
+			return Place{}, fmt.Errorf("the volume at %s: %w", bind.Target, err)
+		}
+		s.placed[k] = path
+	}
+	place := Place{Path: s.placed[k], Subpath: subpath, OnDisk: strings.HasPrefix(s.placed[k], wire.DisksDir+"/")}
+	place.InGuest = inMemory || mirrored || place.OnDisk
 	if p := s.copies[k]; p != nil {
 		return place, s.update(ctx, p, bind.Target, bind.RealTarget)
 	}

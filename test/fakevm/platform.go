@@ -22,6 +22,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/settings"
+	"github.com/agentvm/agentvm/internal/sys/stored"
 	"github.com/agentvm/agentvm/internal/usage"
 	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/vm/driver"
@@ -238,17 +239,21 @@ type fileServer struct {
 	kill func()
 }
 
-func (f *fileServer) Add(share.Share) error     { return f.p.step("share") }
-func (f *fileServer) Remove(string) error       { return nil }
-func (f *fileServer) Enforce(share.Rules) error { return nil }
-func (f *fileServer) Settle() error             { return nil }
-func (f *fileServer) Protecting() bool          { return false }
+func (f *fileServer) Add(share.Share) error                    { return f.p.step("share") }
+func (f *fileServer) Remove(string) error                      { return nil }
+func (f *fileServer) Enforce(share.Rules) error                { return nil }
+func (f *fileServer) Settle() error                            { return nil }
+func (f *fileServer) Protecting() bool                         { return false }
 func (f *fileServer) Attach(share.Channel, syscall.Conn) error { return f.p.step("connect files") }
-func (f *fileServer) Save(*os.File) error       { return nil }
-func (f *fileServer) Load(*os.File) error       { return nil }
-func (f *fileServer) Done() <-chan struct{}     { return f.done }
-func (f *fileServer) Err() error                { return errors.New("the file server died") }
-func (f *fileServer) Kill()                     { f.kill() }
+func (f *fileServer) Save(*os.File) error                      { return nil }
+func (f *fileServer) Load(*os.File) error                      { return nil }
+func (f *fileServer) SaveImages(*os.File) error                { return nil }
+func (f *fileServer) LoadImages(*os.File) error                { return nil }
+func (f *fileServer) AddLayer(share.Layer) error               { return f.p.step("layer") }
+func (f *fileServer) LayerStatus() (share.LayerStatus, error)  { return share.LayerStatus{}, nil }
+func (f *fileServer) Done() <-chan struct{}                    { return f.done }
+func (f *fileServer) Err() error                               { return errors.New("the file server died") }
+func (f *fileServer) Kill()                                    { f.kill() }
 
 // PlanNetwork implements sandbox.Platform.
 func (p *Platform) PlanNetwork(egress.Options) (sandbox.Network, error) {
@@ -307,32 +312,32 @@ func (p *Platform) PlanRoot(r rootfs.Request) (rootfs.Root, error) {
 	if r.Kind != settings.BlockRoot || r.Pause {
 		return rootfs.Plan(r)
 	}
-	return &blockRoot{p: p, disk: r.Path + ".disk"}, nil
+	return &blockRoot{p: p, disk: r.Path + ".disk", hadDisk: stored.Exists(r.Path + ".disk")}, nil
 }
 
 type blockRoot struct {
 	p        *Platform
 	disk     string
-	prepared bool
+	hadDisk  bool
 	attached *wire.Disk
 }
 
 func (b *blockRoot) Layout() rootfs.Layout {
-	return rootfs.Layout{GuestPath: "/root", Disk: b.disk, Slots: true}
+	return rootfs.Layout{GuestPath: "/root", Disk: b.disk, HadDisk: b.hadDisk, Slots: true, Title: "the block root"}
 }
 
+func (*blockRoot) Inherit(rootfs.Saved)                {}
+func (*blockRoot) MountImage(string) (*os.File, error) { return nil, errors.ErrUnsupported }
+func (*blockRoot) Top() (*wire.File, error)            { return &wire.File{Mode: 0o755}, nil }
+
 func (b *blockRoot) Prepare(context.Context, string, int) error {
-	b.prepared = true
-	if err := b.p.step("make disk"); err != nil || rootfs.Exists(b.disk) {
+	if err := b.p.step("make disk"); err != nil || stored.Exists(b.disk) {
 		return err
 	}
 	return os.WriteFile(b.disk, make([]byte, 4096), 0o600)
 }
 
 func (b *blockRoot) Attach(ctx context.Context, vm rootfs.VM) (_ []*wire.Disk, err error) {
-	if !b.prepared {
-		return nil, nil
-	}
 	b.attached, err = vm.Attach(ctx, b.disk, true)
 	return []*wire.Disk{b.attached}, err
 }

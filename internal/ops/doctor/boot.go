@@ -15,6 +15,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sandbox/resources"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/vm"
+	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
@@ -43,7 +44,7 @@ func greet(ctx context.Context, node settings.Node, s *resources.Set) (Result, e
 		return Result{}, err
 	}
 	attach := func(conn *net.UnixConn) error { return files.Attach(share.Files, conn) }
-	if err := errors.Join(machine.ConnectFiles(ctx, attach), s.SetLimits(resources.Limits{})); err != nil {
+	if err := errors.Join(machine.ConnectFiles(ctx, wire.FilesChannel, attach), s.SetLimits(resources.Limits{})); err != nil {
 		return Result{}, err
 	}
 	reply, err := machine.Agent.Ping(ctx, &emptypb.Empty{})

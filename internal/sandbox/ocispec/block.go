@@ -15,12 +15,10 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// PlaceRoot runs the container from a root that the guest assembles at guestPath, unless guestPath is empty. The file server then
+// PlaceRoot runs the container from a root that the guest assembles at guestPath. The file server then
 // keeps the host's root read-only, and uses it to resolve the image's symlinks to protected paths.
 func (t *Translation) PlaceRoot(guestPath string) {
-	if guestPath != "" {
-		t.rootInGuest, t.Shares[0].ReadOnly, t.Guest.Root.Path = true, true, guestPath
-	}
+	t.rootInGuest, t.Shares[0].ReadOnly, t.Guest.Root.Path = true, true, guestPath
 }
 
 // isBelow reports whether path is dir or is inside dir.
@@ -64,20 +62,18 @@ func (t *Translation) Binds() (binds []*wire.Bind) {
 }
 
 // Protectable returns a function that checks a policy's file rules. It refuses a path on a disk, because the host sees only the
-// disk's blocks. The root must be mounted whenever the function is called.
-func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rules) error {
+// disk's blocks. rootDisk names the root if that is on a disk. The root must be mounted whenever the function is called.
+func (t *Translation) Protectable(rootDisk string, volumes []settings.VolumeMount) func(share.Rules) error {
 	root := t.Shares[0].Source
 	resolve := func(path string) string {
 		resolved, _ := securejoin.SecureJoin(root, path) // A loop of links leads to the root.
 		return filepath.Join("/", strings.TrimPrefix(resolved, filepath.Clean(root)))
 	}
-	disks := map[string]string{"/": ""} // each disk's name by mount point, and empty for other mounts
+	disks := map[string]string{} // each disk's name by mount point, and empty for other mounts
 	for _, m := range t.Guest.Mounts {
 		disks[filepath.Join("/", m.Destination)] = ""
 	}
-	if t.rootInGuest {
-		disks["/"] = "the block root"
-	}
+	disks["/"] = rootDisk
 	for _, v := range volumes {
 		disks[v.Path] = "the volume " + v.Name
 	}
@@ -93,7 +89,7 @@ func (t *Translation) Protectable(volumes []settings.VolumeMount) func(share.Rul
 		return nil
 	}
 	return func(rules share.Rules) (err error) {
-		if !t.rootInGuest && len(volumes) == 0 {
+		if rootDisk == "" && len(volumes) == 0 {
 			return nil
 		}
 		for _, entry := range rules.Protect {

@@ -53,8 +53,8 @@ func (t *Translation) FindCovers(volumes []settings.VolumeMount) {
 			table.cover(specs.Mount{Destination: masked}, nil)
 		}
 	}
-	if t.rootInGuest { // The guest can read the whole image from its disk.
-		t.Shares[0].Covers = nil
+	if t.rootInGuest { // The guest can read the whole image.
+		t.RootMounts, t.Shares[0].Covers = t.Shares[0].Covers, nil
 	}
 }
 

@@ -31,6 +31,8 @@ type Translation struct {
 	OwnNetwork bool
 	// Subpaths are the sources that the guest must prepare.
 	Subpaths []*wire.Subpath
+	// RootMounts are the mount points in a root that the guest assembles. FindCovers sets them.
+	RootMounts []share.Cover
 
 	id    string
 	peers Peers

@@ -68,7 +68,7 @@ func (s *Set) fit() (driver.Shape, error) {
 	if l.Pod && l.CPUs == 0 && l.CPU.Shares != nil && *l.CPU.Shares > uint64(node.DefaultVCPUs)*sharesPerCPU {
 		l.CPUs = int((*l.CPU.Shares-1)/sharesPerCPU + 1) // It has requested more than the default.
 	}
-	unlimited.Slots = s.options.Slots
+	unlimited.Slots, unlimited.RootDisk = s.options.Slots, s.options.RootDisk
 	return driver.Fit(l.CPUs, l.Memory, unlimited)
 }
 
@@ -90,7 +90,7 @@ func (s *Set) diskRate() driver.Rate {
 }
 
 func (s *Set) flushTime() time.Duration {
-	if rate := s.diskRate().Bytes; s.plan.Shape.Slots && rate > 0 {
+	if rate := s.diskRate().Bytes; len(s.plan.Shape.SlotNumbers()) > 0 && rate > 0 {
 		return min(time.Duration(wire.MaxDirty/rate)*time.Second, 3*time.Minute)
 	}
 	return 0

@@ -45,8 +45,9 @@ type Options struct {
 	OOMScoreAdj int
 	// OnDenial is called when the guest tries to reach a protected or hidden path. It may be nil.
 	OnDenial func(share.Denial)
-	// Slots is true if the VM is to have disks.
-	Slots bool
+	// Slots and RootDisk are as in driver.Shape.
+	Slots    bool
+	RootDisk int64
 	// Shape, unless it is zero, is the size of a VM that will be restored.
 	Shape driver.Shape
 }
@@ -74,6 +75,10 @@ type FileServer interface {
 	Attach(share.Channel, syscall.Conn) error
 	Save(to *os.File) error
 	Load(from *os.File) error
+	SaveImages(to *os.File) error
+	LoadImages(from *os.File) error
+	AddLayer(share.Layer) error
+	LayerStatus() (share.LayerStatus, error)
 	// Err is valid once Done is closed.
 	Done() <-chan struct{}
 	Err() error

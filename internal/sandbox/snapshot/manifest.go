@@ -20,8 +20,11 @@ import (
 
 const formatVersion = 1
 
-// SharesFile is the part that holds the file server's state. Only a checkpoint contains it.
-const SharesFile = "shares"
+// The parts that hold the file server's state. Only a checkpoint has SharesFile, and only a native root has ImagesFile.
+const (
+	SharesFile = "shares"
+	ImagesFile = "images"
+)
 
 // Manifest describes a saved workload.
 type Manifest struct {
@@ -38,11 +41,16 @@ type Manifest struct {
 	CPU      CPU          `json:"cpu"`
 	Shape    driver.Shape `json:"shape"`
 
-	// Image is the digest of a block root's image.
+	// Image is the digest of the image of a native or block root.
 	Image string `json:"image,omitempty"`
 	// Own lists the disk slots of the container's layers above the image, topmost first.
-	Own      []int `json:"own_layers,omitempty"`
-	Terminal bool  `json:"terminal"`
+	Own []int `json:"own_layers,omitempty"`
+	// Native is true for a native root, and WritesBack if the agent has wire.TreesService.
+	Native     bool `json:"native_root,omitempty"`
+	WritesBack bool `json:"writes_back,omitempty"`
+	// SpentSlots are the slots of disks that the guest had, and that are not among the parts.
+	SpentSlots []int `json:"spent_slots,omitempty"`
+	Terminal   bool  `json:"terminal"`
 	// Resources are the limits in the guest, as in an OCI spec.
 	Resources json.RawMessage `json:"resources"`
 	// Binds are the container's mount points for shares and volumes, parents first.
@@ -132,7 +140,8 @@ func (m *Manifest) check() error {
 	for _, p := range m.Parts {
 		_, isDisk := p.slot()
 		_, repeated := sizes[p.Name]
-		if repeated || !isDisk && !slices.Contains([]string{driver.StateFile, driver.MemoryFile, driver.ProgramFile, SharesFile}, p.Name) {
+		known := slices.Contains([]string{driver.StateFile, driver.MemoryFile, driver.ProgramFile, SharesFile, ImagesFile}, p.Name)
+		if repeated || !isDisk && !known {
 			return fmt.Errorf("it is damaged: it has a part %q", p.Name)
 		}
 		sizes[p.Name] = p.Size
@@ -140,7 +149,10 @@ func (m *Manifest) check() error {
 			writable++
 		}
 	}
-	if sizes[driver.StateFile] <= 0 || m.Shape.VCPUs <= 0 || m.Shape.Memory <= 0 || sizes[driver.MemoryFile] != m.Shape.Memory || writable != min(len(m.Image), 1) {
+	// A VM keeps the root disk that it came with, even if its container has fallen back to a shared root.
+	needsDisk := m.Image != "" || m.Shape.RootDisk > 0
+	hasMemory := m.Shape.Memory > 0 && sizes[driver.MemoryFile] == m.Shape.Memory
+	if sizes[driver.StateFile] <= 0 || m.Shape.VCPUs <= 0 || !hasMemory || writable > 1 || needsDisk != (writable == 1) {
 		return errors.New("it is damaged: its parts do not make a VM")
 	}
 	return nil

@@ -48,17 +48,11 @@ func (p Persistent) path(names ...string) string {
 	return filepath.Join(append([]string{p.Dir}, names...)...)
 }
 
-// exists is also true for a path that cannot be examined, so that a failing disk causes an error and not a start without memory.
-func exists(path string) bool {
-	_, err := os.Lstat(path)
-	return !errors.Is(err, fs.ErrNotExist)
-}
-
 // Exists reports whether the container has such a directory.
-func (p Persistent) Exists() bool { return exists(p.Dir) }
+func (p Persistent) Exists() bool { return stored.Exists(p.Dir) }
 
 // HasMemory reports whether the container is suspended, with or without a shim.
-func (p Persistent) HasMemory() bool { return exists(p.path(memoryDir)) }
+func (p Persistent) HasMemory() bool { return stored.Exists(p.path(memoryDir)) }
 
 // PolicyOverride is the name that `agentvm policy set` was last given, or empty. A guest can end its own VM, so the operator's
 // choice must apply to the next VM too.

@@ -56,6 +56,14 @@ func (s *Saved) DiskSize() int64 {
 	return 0
 }
 
+// DiskSlot returns the slot of the writable disk, if there is one.
+func (s *Saved) DiskSlot() (slot int) {
+	if i := slices.IndexFunc(s.Parts, Part.writable); i >= 0 {
+		slot, _ = s.Parts[i].slot()
+	}
+	return slot
+}
+
 // Close releases the source file. It can be repeated.
 func (s *Saved) Close() { _ = s.source.Close() }
 

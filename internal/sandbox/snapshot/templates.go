@@ -99,7 +99,7 @@ func (t Templates) Open(ref stored.Ref) (*Saved, error) {
 	if err := ref.Check(); err != nil {
 		return nil, err
 	}
-	if !exists(ref.Dir(t.Dir)) {
+	if !stored.Exists(ref.Dir(t.Dir)) {
 		return nil, missing(ref)
 	}
 	return openDir(ref.Dir(t.Dir), "the template "+ref.String(), true)

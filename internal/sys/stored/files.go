@@ -15,6 +15,12 @@ import (
 
 const scratchPrefix, removedPrefix = ".scratch-", ".removed-"
 
+// Exists is also true for a path that cannot be examined, so that a failing disk causes an error and is not taken for empty.
+func Exists(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
 // Scratch creates a hidden directory below top, for the caller to fill and pass to Publish. done deletes the directory unless
 // it has been published. If the process dies first, Collect deletes it.
 func Scratch(top string) (dir string, done func(), err error) {

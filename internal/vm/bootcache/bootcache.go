@@ -11,6 +11,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -31,6 +32,9 @@ const (
 	lockSuffix    = ".lock"
 )
 
+// DiskFile is the root disk in a template whose shape has one. The saved guest has mounted it.
+const DiskFile = "disk"
+
 // Cache is a directory of templates.
 type Cache struct {
 	Dir      string
@@ -50,6 +54,7 @@ type manifest struct {
 	StateSHA256 string `json:"state_sha256"`
 	MemoryBytes int64  `json:"memory_bytes"`
 	MemoryMtime int64  `json:"memory_mtime_ns"`
+	DiskMtime   int64  `json:"disk_mtime_ns,omitempty"`
 }
 
 // Key names the template for a driver and shape on this host.
@@ -103,12 +108,16 @@ func describe(dir string) (manifest, error) {
 	if err != nil {
 		return manifest{}, err
 	}
-	return manifest{
+	m := manifest{
 		Version:     formatVersion,
 		StateSHA256: fmt.Sprintf("%x", sha256.Sum256(state)),
 		MemoryBytes: memory.Size(),
 		MemoryMtime: memory.ModTime().UnixNano(),
-	}, nil
+	}
+	if disk, err := os.Stat(filepath.Join(dir, DiskFile)); err == nil {
+		m.DiskMtime = disk.ModTime().UnixNano()
+	}
+	return m, nil
 }
 
 // Build makes a template. If another process has built one meanwhile, Build returns that instead, unless it equals failed: the
@@ -146,8 +155,8 @@ func (c Cache) Build(ctx context.Context, key string, failed Template, scratch s
 
 // writeManifest syncs the snapshot first, so that a power loss cannot leave a valid manifest beside incomplete files.
 func writeManifest(dir string) error {
-	for _, name := range []string{driver.StateFile, driver.MemoryFile} {
-		if err := stored.Sync(filepath.Join(dir, name)); err != nil {
+	for _, name := range []string{driver.StateFile, driver.MemoryFile, DiskFile} {
+		if err := stored.Sync(filepath.Join(dir, name)); err != nil && (name != DiskFile || !errors.Is(err, fs.ErrNotExist)) {
 			return err
 		}
 	}
@@ -184,5 +193,6 @@ func (c Cache) evict(keep string) {
 }
 
 func (c Cache) diskUse(key string) int64 {
-	return sparse.Used(filepath.Join(c.Dir, key, driver.StateFile), filepath.Join(c.Dir, key, driver.MemoryFile))
+	dir := filepath.Join(c.Dir, key)
+	return sparse.Used(filepath.Join(dir, driver.StateFile), filepath.Join(dir, driver.MemoryFile), filepath.Join(dir, DiskFile))
 }

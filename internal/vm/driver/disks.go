@@ -29,10 +29,12 @@ func (all Disks) AttachTo(ctx context.Context, vm VM) error {
 // Rate limits a disk's bytes and operations per second, reads and writes together. Zero means no limit.
 type Rate struct{ Bytes, Operations int64 }
 
-// SlotCount is how many disks a VM of this shape can have.
-func (s Shape) SlotCount() int {
-	if s.Slots {
-		return wire.Slots
+// SlotNumbers lists the slots that a VM of this shape has.
+func (s Shape) SlotNumbers() (slots []int) {
+	for slot := range wire.Slots {
+		if s.Slots || s.RootDisk > 0 && slot >= wire.RootSlot && slot < wire.RootSlot+wire.RootSlots {
+			slots = append(slots, slot)
+		}
 	}
-	return 0
+	return slots
 }

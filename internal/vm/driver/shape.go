@@ -18,6 +18,9 @@ type Shape struct {
 	Memory int64 `json:"memory_bytes"`
 	// Slots is true for a VM that can take disks. It is optional because the block devices slow down a restore.
 	Slots bool `json:"slots,omitempty"`
+	// RootDisk, unless it is zero, is the size of an empty disk that the VM comes with. The boot cache keeps that disk mounted,
+	// which spares a start the formatting, the mounting and most of the slots.
+	RootDisk int64 `json:"root_disk_bytes,omitempty"`
 }
 
 // Fit returns the smallest shape that holds the limits plus the guest's reserve. Sizes are powers of two. Where a limit is zero,

@@ -69,7 +69,7 @@ func newBootConfig(c driver.Config) bootConfig {
 		args += " pci=off"
 	}
 	drives := []*models.Drive{} // Firecracker refuses null.
-	for slot := range c.Shape.SlotCount() {
+	for _, slot := range c.Shape.SlotNumbers() {
 		name := wire.SlotName(slot)
 		drives = append(drives, &models.Drive{
 			DriveID: &name, PathOnHost: &name, IsRootDevice: new(false), IsReadOnly: new(!wire.IsWritableSlot(slot)),

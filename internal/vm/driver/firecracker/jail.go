@@ -31,7 +31,7 @@ func (d Driver) newJail(c driver.Config, files map[string]string) (jail, error) 
 			return "", err
 		}
 	}
-	for slot := range c.Shape.SlotCount() {
+	for _, slot := range c.Shape.SlotNumbers() {
 		if err := errors.Join(j.write(wire.SlotName(slot), nil), os.Chmod(j.path(wire.SlotName(slot)), 0o666)); err != nil {
 			return "", err
 		}

@@ -17,7 +17,7 @@ const slotSize = 4 << 40
 func blankNode(slot int) string { return "blank-" + wire.SlotName(slot) }
 
 func slotArgs(shape driver.Shape) (args []string) {
-	for slot := range shape.SlotCount() {
+	for _, slot := range shape.SlotNumbers() {
 		readOnly := "on"
 		if wire.IsWritableSlot(slot) {
 			readOnly = "off"
