@@ -26,7 +26,7 @@ func templateCommand(load nodeLoader) *cobra.Command {
 }
 
 func templateSaveCommand(load nodeLoader) *cobra.Command {
-	cmd := newCommand("save CONTAINER [NAMESPACE/]TEMPLATE", "Save a running container that has a block root, with its memory",
+	cmd := newCommand("save CONTAINER [NAMESPACE/]TEMPLATE", "Save a running container, with its memory and its files",
 		example{"Save the container web as the template analyst, for new containers to start from", "sudo agentvm template save web analyst"})
 	force := cmd.Flags().BoolP("force", "f", false, "replace a template of that name")
 	runOnRefs(load, cmd, 1, func(node settings.Node, ref *stored.Ref) error {

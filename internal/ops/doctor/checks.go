@@ -123,7 +123,7 @@ func checkPrograms(context.Context, settings.Node) Result {
 func checkMkfs(context.Context, settings.Node) Result {
 	path, err := disk.FindMkfs()
 	if err != nil {
-		return warn("mkfs.ext4 is missing, so there can be no block roots and no new volumes", "install e2fsprogs")
+		return warn("mkfs.ext4 is missing, so containers get slower, shared roots, and no disk can be made", "install e2fsprogs")
 	}
 	return ok(path)
 }
