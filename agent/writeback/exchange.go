@@ -61,7 +61,9 @@ func (s *Set) exchange(t *tree, flags treesync.Flags, pull bool, send func(*tree
 	// The thread's ID tells the events of the imports from the workload's.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
-	in := importer{Set: s, tree: t, receiver: treesync.Receiver{Descriptors: descriptors, Top: t.view, Upper: t.view, InPlace: t.starting}}
+	in := importer{Set: s, tree: t, receiver: treesync.Receiver{
+		Descriptors: descriptors, Top: t.view, Upper: t.upper, ViaUpper: t.Upper != "", InPlace: t.starting,
+	}}
 	var wants []treesync.Message
 	for m := range s.replies {
 		switch m.Op {
@@ -191,9 +193,13 @@ func (in *importer) adoptEntry(p place, o *treesync.Opened, withFile bool) *dir 
 	return d
 }
 
-// rememberLinked notes that both sides have the same file at a place, if the file has several names.
+// rememberLinked notes that both sides have the same file at a place, if the file must be known by its handle.
 func (s *Set) rememberLinked(p place, o *treesync.Opened) {
-	if o.Links == 1 || o.IsDevice() || !p.dir.tree.WriteBack {
+	if o.IsDevice() || !p.dir.tree.WriteBack {
+		return
+	}
+	// A restored guest may have the file open under a name that it has lost, or have it mapped.
+	if _, hasStaleName := useOf(o); o.Links == 1 && !hasStaleName {
 		return
 	}
 	if f, err := s.track(p, o.FD); err == nil {

@@ -17,10 +17,14 @@ type changeRecord struct {
 	chunks [32768 / 64]uint64
 }
 
-// isOpenForWriting also has the kernel report the next store to any of the file's mappings.
-func isOpenForWriting(fd int) bool {
-	open, err := unix.IoctlRetInt(fd, takeChangesRequest)
-	return err == nil && open == 1
+// useOf reports whether a file is open for writing, and whether its events may carry a name that it no longer has. It also has the
+// kernel report the next store to any of the file's mappings.
+func useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
+	if !o.Is(unix.S_IFREG) {
+		return false, false
+	}
+	flags, err := unix.IoctlRetInt(o.FD, takeChangesRequest)
+	return err == nil && flags&1 != 0, err == nil && flags&2 != 0
 }
 
 // takeChanges returns the parts of a file that have changed since the last call. The kernel forgets them when it evicts the inode.

@@ -32,7 +32,7 @@ type place struct {
 
 func (p place) path() string { return treesync.Join(p.dir.path(), p.name) }
 
-// file is a file that is large, has several names, or is open for writing.
+// file is a file that is large, has several names, is open for writing, or is reported under a name that it has lost.
 type file struct {
 	tree *tree
 	key  string

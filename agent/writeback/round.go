@@ -183,13 +183,13 @@ func (t *tree) isOpaque(fd int) bool {
 }
 
 func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) error {
-	isOpen := o.Is(unix.S_IFREG) && isOpenForWriting(o.FD)
 	onlyAttributes := c&(created|modified) == 0 && o.Links == 1 && p.dir.files[p.name] == nil
 	if onlyAttributes {
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
 	}
-	if !isOpen && o.Links == 1 && o.Size < largeFile {
+	isOpen, hasStaleName := useOf(o)
+	if !isOpen && !hasStaleName && o.Links == 1 && o.Size < largeFile {
 		r.vacate(p)
 		err := r.out.NonDir(path, o, treesync.Content{Steady: r.urgency == Background})
 		if errors.Is(err, treesync.ErrChanged) {

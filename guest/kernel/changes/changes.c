@@ -48,6 +48,18 @@ void ext4_changes_forget(struct inode *inode)
 	kfree(replace(inode, NULL));
 }
 
+static bool has_stale_name(struct inode *inode)
+{
+	struct dentry *name;
+	bool stale = false;
+
+	spin_lock(&inode->i_lock);
+	hlist_for_each_entry(name, &inode->i_dentry, d_u.d_alias)
+		stale |= d_unlinked(name);
+	spin_unlock(&inode->i_lock);
+	return stale;
+}
+
 long ext4_changes_take(struct inode *inode, void __user *to)
 {
 	struct ext4_changes *changes;
@@ -66,7 +78,10 @@ long ext4_changes_take(struct inode *inode, void __user *to)
 	/* Cleaning a page makes its mappings read-only, so that the next store to it is noted. */
 	if (mapping_writably_mapped(inode->i_mapping))
 		filemap_fdatawrite(inode->i_mapping);
-	return fault ? -EFAULT : inode_is_open_for_write(inode);
+	if (fault)
+		return -EFAULT;
+	return (inode_is_open_for_write(inode) ? CHANGES_OPEN_FOR_WRITING : 0) |
+	       (inode->i_nlink == 1 && has_stale_name(inode) ? CHANGES_STALE_NAME : 0);
 }
 
 ssize_t ext4_changes_wrote(struct kiocb *iocb, ssize_t written)

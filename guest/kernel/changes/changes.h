@@ -18,10 +18,13 @@ struct ext4_changes {
 };
 
 /*
- * Returns 1 if the file is open for writing, and otherwise 0. Given a pointer, it also copies out the chunks that have changed
- * since the last such call, and starts a new record.
+ * Returns the flags below. Given a pointer, it also copies out the chunks that have changed since the last such call, and starts
+ * a new record.
  */
 #define EXT4_IOC_TAKE_CHANGES _IO('f', 200)
+#define CHANGES_OPEN_FOR_WRITING 1
+/* Events may carry a name that the file no longer has. overlayfs keeps using the name under which it first saw a file. */
+#define CHANGES_STALE_NAME 2
 
 long ext4_changes_take(struct inode *inode, void __user *to);
 void ext4_changes_note(struct inode *inode, loff_t start, loff_t end);

@@ -79,11 +79,14 @@ func (r *Receiver) openExisting(dir int, name string, evenIfLinked bool) (int, e
 
 func (r *Receiver) create(dir int, f *incoming) (err error) {
 	const flags = unix.O_TMPFILE | unix.O_WRONLY | unix.O_CLOEXEC
-	f.fd, err = unix.Openat(dir, ".", flags, 0o600)
-	if err == unix.EOPNOTSUPP && r.Upper != r.Top { // overlayfs has unnamed files only from Linux 6.10.
-		f.inUpper = true
-		f.fd, err = unix.Openat(r.Upper, ".", flags, 0o600)
+	if !r.ViaUpper {
+		// overlayfs has unnamed files only from Linux 6.10.
+		if f.fd, err = unix.Openat(dir, ".", flags, 0o600); err != unix.EOPNOTSUPP || r.Upper == r.Top {
+			return err
+		}
 	}
+	f.inUpper = true
+	f.fd, err = unix.Openat(r.Upper, ".", flags, 0o600)
 	return err
 }
 

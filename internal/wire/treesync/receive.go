@@ -18,6 +18,8 @@ type Receiver struct {
 	Descriptors Descriptors
 	// Top is the tree. If it is an overlay, Upper is its upper directory, and otherwise Upper is Top.
 	Top, Upper int
+	// ViaUpper makes new files in Upper. A file that is made through an overlay has the name "#INODE" in all its later events.
+	ViaUpper bool
 	// Unprivileged drops set-ID bits and file capabilities.
 	Unprivileged bool
 	// InPlace overwrites an existing file, so that a process that has it open sees the new content.

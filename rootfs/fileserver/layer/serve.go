@@ -91,7 +91,10 @@ func (s *Server) handle(t *turn, m *treesync.Message) error {
 	case treesync.List, treesync.Entry, treesync.EndList:
 		return s.list(t, m)
 	case treesync.Data, treesync.Hole:
+		s.watcher.read(nil)
+		own := &ownChange{layer: t.layer, paths: []string{t.receiver.Receiving()}}
 		t.fail(t.receiver.Apply(m))
+		s.watcher.read(own)
 	case treesync.Dir, treesync.File, treesync.End, treesync.Node, treesync.Link, treesync.Rename, treesync.Remove, treesync.Attrs:
 		s.change(t.layer, m)
 	default:

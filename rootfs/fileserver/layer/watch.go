@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -15,7 +16,7 @@ import (
 
 const (
 	nameEvents = unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVED_FROM | unix.IN_MOVED_TO
-	watchMask  = nameEvents | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB | unix.IN_EXCL_UNLINK | unix.IN_ONLYDIR
+	watchMask  = nameEvents | unix.IN_MODIFY | unix.IN_CLOSE_WRITE | unix.IN_ATTRIB | unix.IN_ONLYDIR
 	// clockTick is how far the time that the kernel gives a file can lag behind the clock.
 	clockTick = 10 * time.Millisecond
 )
@@ -43,12 +44,45 @@ type ownChange struct {
 }
 
 // explains also covers the paths' parents, which overlayfs copies up and marks.
-func (o *ownChange) explains(d *dir, name string) bool {
+func (o *ownChange) explains(d *dir, name string, mask uint32) bool {
 	if o == nil || d.layer != o.layer {
 		return false
 	}
 	changed := treesync.Join(d.path(), name)
-	return slices.ContainsFunc(o.paths, func(path string) bool { return treesync.IsBelow(path, changed) })
+	if slices.ContainsFunc(o.paths, func(path string) bool { return treesync.IsBelow(path, changed) }) {
+		return true
+	}
+	if mask&(nameEvents|unix.IN_ISDIR) != 0 {
+		return false
+	}
+	// overlayfs reports a file under the first name that it saw, which may be another link or may be gone.
+	if unnamedInode(name) != 0 {
+		return true
+	}
+	inode := o.layer.inodeAt(changed)
+	return inode == 0 || inode == o.layer.inodeAt(o.paths[0])
+}
+
+// unnamedInode returns the number in "#INODE", which is the kernel's name for a file that was made without one, or else 0.
+func unnamedInode(name string) (inode uint64) {
+	if number, ok := strings.CutPrefix(name, "#"); ok {
+		inode, _ = strconv.ParseUint(number, 10, 64)
+	}
+	return inode
+}
+
+// inodeAt returns the inode number of a path in the upper directory, or 0.
+func (l *layer) inodeAt(path string) uint64 {
+	parent, name := treesync.Split(path)
+	fd, _ := treesync.OpenDir(l.receiver.Upper, parent)
+	defer treesync.Close(fd)
+	return inodeIn(fd, name)
+}
+
+func inodeIn(dir int, name string) uint64 {
+	var st unix.Stat_t
+	_ = unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW) // A failure leaves the 0.
+	return st.Ino
 }
 
 func (w *watcher) start(descriptors treesync.Descriptors) {
@@ -174,7 +208,7 @@ func (w *watcher) read(own *ownChange) {
 				for _, d := range w.watched {
 					w.search(d, since.Add(-clockTick).UnixNano())
 				}
-			} else if d := w.watched[int(watch)]; d != nil && !own.explains(d, name) {
+			} else if d := w.watched[int(watch)]; d != nil && !own.explains(d, name, mask) {
 				w.handle(d, name, mask)
 			}
 		}
@@ -185,8 +219,8 @@ func (w *watcher) handle(d *dir, name string, mask uint32) {
 	if name == "" {
 		return // The parent reports the same event.
 	}
-	// The kernel calls an unnamed file "#INODE", and such a file has no event for a name.
-	if name[0] == '#' && strings.Trim(name[1:], "0123456789") == "" && mask&nameEvents == 0 {
+	if inode := unnamedInode(name); inode != 0 && mask&nameEvents == 0 {
+		w.noteInode(d, inode)
 		return
 	}
 	w.note(d, name)
@@ -197,6 +231,18 @@ func (w *watcher) handle(d *dir, name string, mask uint32) {
 		w.drop(old)
 	} else if mask&(unix.IN_CREATE|unix.IN_MOVED_TO) != 0 {
 		w.follow(d.makeChild(name), true)
+	}
+}
+
+// noteInode handles a change to a file that the server has made in a directory, and that the kernel still reports without its name.
+func (w *watcher) noteInode(d *dir, inode uint64) {
+	fd, _ := treesync.OpenDir(d.layer.receiver.Upper, d.path())
+	defer treesync.Close(fd)
+	names, _ := treesync.Names(fd)
+	for _, name := range names {
+		if inodeIn(fd, name) == inode {
+			w.note(d, name)
+		}
 	}
 }
 
