@@ -91,7 +91,7 @@ func TestCreateThatIsDisturbedAtAnyStepLeavesNothing(t *testing.T) {
 func TestBadInputIsRefusedBeforeAnythingIsTaken(t *testing.T) {
 	for reason, a := range map[string]annotations{
 		`the nearest is "io.agentvm.rootfs"`: {"io.agentvm.rotfs": "block"},
-		"only a block root has a disk":       {settings.DiskSizeAnnotation: "1Gi"},
+		"a shared root has no disk":          {settings.DiskSizeAnnotation: "1Gi", settings.RootfsAnnotation: settings.SharedRoot},
 		`io.agentvm.template="absent"`:       {settings.TemplateAnnotation: "absent"},
 	} {
 		r := newRig(t)

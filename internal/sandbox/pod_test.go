@@ -47,7 +47,7 @@ func TestFailedJoinLeavesThePodUsable(t *testing.T) {
 
 func TestContainerCannotDifferFromItsPod(t *testing.T) {
 	r := newRig(t)
-	pod := r.runPod(nil)
+	pod := r.runPod(annotations{settings.RootfsAnnotation: settings.SharedRoot})
 	_, err := pod.tryJoin("web", annotations{policy.PolicyAnnotation: "open"}, fakevm.Sleep)
 	r.refused(err, "is not what the pod was created with")
 	_, err = pod.tryJoin("web", block, fakevm.Sleep)

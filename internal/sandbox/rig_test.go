@@ -38,6 +38,7 @@ type annotations = map[string]string
 
 var (
 	block       = annotations{settings.RootfsAnnotation: settings.BlockRoot}
+	native      = annotations{settings.RootfsAnnotation: settings.NativeRoot}
 	errInjected = errors.New("the injected fault")
 )
 

@@ -173,7 +173,7 @@ func TestCloneAdoptsTheSavedProcess(t *testing.T) {
 func TestCheckpointThatExitsIsRestored(t *testing.T) {
 	r := newRig(t)
 	c, dir := r.run(nil, fakevm.Sleep), t.TempDir()
-	r.refused(c.Sandbox().SaveTemplate(template("t")), "a template needs a block root")
+	r.refused(c.Sandbox().SaveTemplate(template("t")), "a template needs a native or a block root")
 	r.failAt("restore") // Nothing may run after the snapshot.
 	r.check(c.Checkpoint(r.ctx, dir, true))
 	r.check(c.Delete(r.ctx))

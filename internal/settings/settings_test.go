@@ -97,7 +97,7 @@ func TestAnnotations(t *testing.T) {
 		{"agentvm.usage.team", "a", `the nearest is "agentvm/usage.team"`},
 		{"io.agentvm.usage.team", "a", `the nearest is "agentvm/usage.team"`},
 		{"IO.AgentVM.RootFS", "shared", `the nearest is "io.agentvm.rootfs"`},
-		{"io.agentvm.rootfs", "blok", `io.agentvm.rootfs="blok": it must be shared or block; the nearest is "block"`},
+		{"io.agentvm.rootfs", "blok", `io.agentvm.rootfs="blok": it must be native, block or shared; the nearest is "block"`},
 		{"io.agentvm.max-lifetime", "90", "such as 90s or 8h"},
 		{"io.agentvm.max-lifetime", "-1h", "a second or more"},
 		{"io.agentvm.idle-suspend", "0s", "neither off"},
@@ -125,11 +125,11 @@ func TestGrantHoldsRequestsToTheNode(t *testing.T) {
 		t.Errorf("got %+v, %v", got, err)
 	}
 	for reason, asked := range map[string]map[string]string{
-		"1Gi at most":          {DiskSizeAnnotation: "2Gi"},
-		"1h0m0s at most":       {MaxLifetimeAnnotation: "61m"},
-		"by its max_lifetime":  {MaxLifetimeAnnotation: "off"},
-		"only a block root":    {RootfsAnnotation: "shared", DiskSizeAnnotation: "1Gi"},
-		"template has a block": {RootfsAnnotation: "shared", TemplateAnnotation: "base"},
+		"1Gi at most":         {DiskSizeAnnotation: "2Gi"},
+		"1h0m0s at most":      {MaxLifetimeAnnotation: "61m"},
+		"by its max_lifetime": {MaxLifetimeAnnotation: "off"},
+		"shared root has no":  {RootfsAnnotation: "shared", DiskSizeAnnotation: "1Gi"},
+		"a native or a block": {RootfsAnnotation: "shared", TemplateAnnotation: "base"},
 	} {
 		if _, err := node.Grant(asked); err == nil || !strings.Contains(err.Error(), reason) {
 			t.Errorf("%v: got %v, want %q", asked, err, reason)

@@ -49,6 +49,8 @@ func sh(t *testing.T, dir, script string) string {
 
 func hidesNothing() []string { return nil }
 
+func noDisk(string, string) (string, error) { return "", nil }
+
 func TestEachVolumeHasOnePlace(t *testing.T) {
 	pod := t.TempDir()
 	if err := unix.Mount("tmpfs", pod, "tmpfs", 0, ""); err != nil {
@@ -69,20 +71,21 @@ func TestEachVolumeHasOnePlace(t *testing.T) {
 		readOnly bool
 		want     Place
 	}{
-		{"volume-subpaths/disk/c/0", true, Place{"/run/shares/volume-1", "a/disk", false}},
-		{emptyDirs + "/disk", false, Place{"/run/shares/volume-1", "", false}},
-		{emptyDirs + "/ram", true, Place{"/run/volumes/volume-2", "", true}},
-		{"volume-subpaths/ram/c/1", false, Place{"/run/volumes/volume-2", "x y", true}},
-		{"volume-subpaths/host/c/2", true, Place{"/run/shares/volume-3", "", false}},
-		{"host/part", true, Place{"/run/shares/volume-3", "", false}},
-		{"host/part", false, Place{"/run/shares/volume-4", "", false}},
+		{"volume-subpaths/disk/c/0", true, Place{Path: "/run/shares/volume-1", Subpath: "a/disk"}},
+		{emptyDirs + "/disk", false, Place{Path: "/run/shares/volume-1"}},
+		{emptyDirs + "/ram", true, Place{Path: "/run/volumes/volume-2", InGuest: true}},
+		{"volume-subpaths/ram/c/1", false, Place{Path: "/run/volumes/volume-2", Subpath: "x y", InGuest: true}},
+		{"volume-subpaths/host/c/2", true, Place{Path: "/run/shares/volume-3"}},
+		{"host/part", true, Place{Path: "/run/shares/volume-3"}},
+		{"host/part", false, Place{Path: "/run/shares/volume-4"}},
 		{"file", false, Place{}},
 	} {
-		if got, err := set.Place(t.Context(), share.Share{Source: filepath.Join(pod, c.source), ReadOnly: c.readOnly}, false); err != nil || got != c.want {
+		bind := share.Share{Source: filepath.Join(pod, c.source), ReadOnly: c.readOnly}
+		if got, err := set.Place(t.Context(), bind, false, noDisk); err != nil || got != c.want {
 			t.Errorf("%s: got %v, %v, want %v", c.source, got, err, c.want)
 		}
 	}
-	if got, err := set.Place(t.Context(), share.Share{Source: pod + "/host"}, true); err != nil || got != (Place{}) {
+	if got, err := set.Place(t.Context(), share.Share{Source: pod + "/host"}, true, noDisk); err != nil || got != (Place{}) {
 		t.Errorf("a container that keeps its own share got %v, %v", got, err)
 	}
 	want := "[/" + emptyDirs + "/disk false /volume-subpaths/host/c/2 true /host/part false] [volume-2 1048576]"
@@ -91,12 +94,36 @@ func TestEachVolumeHasOnePlace(t *testing.T) {
 	}
 }
 
+func TestEmptyDirIsOfferedToTheDiskOnce(t *testing.T) {
+	pod := t.TempDir()
+	source := filepath.Join(pod, emptyDirs, "scratch")
+	sh(t, pod, "mkdir -p "+source)
+	if unix.Mount("ramfs", pod, "ramfs", 0, "") == nil { // An emptyDir on tmpfs would be taken for one in memory.
+		defer unix.Unmount(pod, unix.MNT_DETACH) //nolint:errcheck // The test's directory cannot be removed otherwise.
+		sh(t, pod, "mkdir -p "+source)
+	}
+	var offers []string
+	set := New(t.Context(), &guest{dir: t.TempDir()}, func(s share.Share) error { return fmt.Errorf("%s was shared", s.Source) }, hidesNothing)
+	for _, readOnly := range []bool{true, false} {
+		got, err := set.Place(t.Context(), share.Share{Source: source, ReadOnly: readOnly}, false, func(podDir, source string) (string, error) {
+			offers = append(offers, podDir, source)
+			return wire.DiskPath(7) + "/scratch", nil
+		})
+		if want := (Place{Path: wire.DiskPath(7) + "/scratch", InGuest: true, OnDisk: true}); err != nil || got != want {
+			t.Errorf("got %v, %v, want %v", got, err, want)
+		}
+	}
+	if fmt.Sprint(offers) != fmt.Sprint([]string{pod, source}) {
+		t.Errorf("the disk was offered %q", offers)
+	}
+}
+
 func TestMirrorFollowsEachVersion(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, dir := &guest{dir: t.TempDir()}, filepath.Join(t.TempDir(), "kubernetes.io~configmap/settings")
 		sh(t, "/", "mkdir -p "+dir+"; cd "+dir+`; mkdir -p ..1/sub; echo one >..1/a; chmod 640 ..1/a; ln -s ..1 ..data
 			for n in 1 2 3 4 5; do head -c 1000000 /dev/zero >..1/sub/$n; done`)
-		place, err := New(t.Context(), g, nil, hidesNothing).Place(t.Context(), share.Share{Source: dir, ReadOnly: true}, false)
+		place, err := New(t.Context(), g, nil, hidesNothing).Place(t.Context(), share.Share{Source: dir, ReadOnly: true}, false, noDisk)
 		if err != nil || !place.InGuest {
 			t.Fatal(place, err)
 		}
@@ -122,7 +149,7 @@ func TestContainersShareAVolumeOnlyIfTheyCoverTheSameParts(t *testing.T) {
 	}, hidesNothing)
 	var places []string
 	for _, covers := range [][]share.Cover{{{Path: ".env", Target: "/a/.env"}}, nil, {{Path: ".env", Target: "/b/.env"}}} {
-		place, err := set.Place(t.Context(), share.Share{Source: dir, Covers: covers}, false)
+		place, err := set.Place(t.Context(), share.Share{Source: dir, Covers: covers}, false, noDisk)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -143,7 +170,7 @@ func TestCopyLeavesOutWhatIsHiddenOrCovered(t *testing.T) {
 		set := New(t.Context(), g, nil, func() []string { return *hide.Load() })
 		place := func(target, resolved string) {
 			bind := share.Share{Source: dir, ReadOnly: true, Target: target, RealTarget: resolved, Covers: []share.Cover{{Path: "..1/covered"}}}
-			if _, err := set.Place(t.Context(), bind, false); err != nil {
+			if _, err := set.Place(t.Context(), bind, false, noDisk); err != nil {
 				t.Fatal(err)
 			}
 		}

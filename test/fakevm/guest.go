@@ -94,6 +94,7 @@ func (g *guest) accept(v *vmm, conn *net.UnixConn) {
 				return call(ctx, unmarshal)
 			}))
 		wire.RegisterAgentService(server, g)
+		wire.RegisterTreesService(server, g)
 		_ = server.Serve(context.Background(), &oneConn{conn: conn})
 	default:
 		g.mu.Lock()
@@ -173,7 +174,7 @@ func (g *guest) end(p *process, exit *wire.Exit) {
 	if p.exit != nil {
 		return
 	}
-	p.exit = exit
+	p.exit, exit.WrittenBack = exit, g.p.layerStatus().Failure == ""
 	for _, channel := range []uint32{p.stdio.GetStdout(), p.stdio.GetStderr()} {
 		if channel != 0 {
 			g.stream(channel).CloseWrite()

@@ -45,6 +45,8 @@ type Platform struct {
 	files  *fileServer
 	anchor *anchor
 	wake   func()
+	layers []share.Layer
+	status share.LayerStatus
 }
 
 // OnStep makes f run before each step that takes a resource, and before each call to the guest. Its error fails the step.
@@ -249,8 +251,6 @@ func (f *fileServer) Save(*os.File) error                      { return nil }
 func (f *fileServer) Load(*os.File) error                      { return nil }
 func (f *fileServer) SaveImages(*os.File) error                { return nil }
 func (f *fileServer) LoadImages(*os.File) error                { return nil }
-func (f *fileServer) AddLayer(share.Layer) error               { return f.p.step("layer") }
-func (f *fileServer) LayerStatus() (share.LayerStatus, error)  { return share.LayerStatus{}, nil }
 func (f *fileServer) Done() <-chan struct{}                    { return f.done }
 func (f *fileServer) Err() error                               { return errors.New("the file server died") }
 func (f *fileServer) Kill()                                    { f.kill() }
@@ -307,23 +307,32 @@ func (n *network) Close(context.Context) error {
 	return nil
 }
 
-// PlanRoot implements sandbox.Platform. A shared root is the real one, and a block root is a small file beside the root.
+// PlanRoot implements sandbox.Platform. A shared root is the real one, to which the default falls back. A root on a disk is a small
+// file beside the root. It is written back only if the container asks for a native root.
 func (p *Platform) PlanRoot(r rootfs.Request) (rootfs.Root, error) {
-	if r.Kind != settings.BlockRoot || r.Pause {
+	native := r.Kind == settings.NativeRoot && !r.KindDefault
+	if r.Kind != settings.BlockRoot && !native && !r.Clone || r.Pause {
 		return rootfs.Plan(r)
 	}
-	return &blockRoot{p: p, disk: r.Path + ".disk", hadDisk: stored.Exists(r.Path + ".disk")}, nil
+	b := &blockRoot{p: p, disk: r.Path + ".disk", hadDisk: stored.Exists(r.Path + ".disk")}
+	if native {
+		b.upper = r.Path
+	}
+	return b, nil
 }
 
 type blockRoot struct {
 	p        *Platform
 	disk     string
+	upper    string
 	hadDisk  bool
 	attached *wire.Disk
 }
 
 func (b *blockRoot) Layout() rootfs.Layout {
-	return rootfs.Layout{GuestPath: "/root", Disk: b.disk, HadDisk: b.hadDisk, Slots: true, Title: "the block root"}
+	return rootfs.Layout{
+		GuestPath: "/root", Disk: b.disk, HadDisk: b.hadDisk, Slots: true, Title: "the block root", Upper: b.upper, WritesBack: b.upper != "",
+	}
 }
 
 func (*blockRoot) Inherit(rootfs.Saved)                {}

@@ -22,8 +22,10 @@ func TestProtectedPathsMayNotLandOnADisk(t *testing.T) {
 		translation := &Translation{rootInGuest: block, Shares: []share.Share{{Source: root}}, Guest: &specs.Spec{
 			Mounts: []specs.Mount{{Destination: "/work"}, {Destination: "/data/bound"}},
 		}}
-		check := translation.Protectable([]settings.VolumeMount{{Name: "v", Path: "/data"}, {Name: "inner", Path: "/work/deps/cache"}})
 		onRoot := map[bool]string{true: "the block root"}[block]
+		check := translation.Protectable(onRoot, []settings.VolumeMount{
+			{Name: "v", Path: "/data"}, {Name: "inner", Path: "/work/deps/cache"},
+		})
 		for path, want := range map[string]string{
 			"git": "", "/work/.mcp.json": "", "/ws/.mcp.json": "", "/data/bound/x": "",
 			"/data/x": "the volume v", "/cache/x": "the volume v", "/work/deps": "the volume inner",

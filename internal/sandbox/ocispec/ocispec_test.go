@@ -44,7 +44,9 @@ func TestGuestSpecNamesNothingOnTheHost(t *testing.T) {
 	if guest, _ := json.Marshal(got.Guest); strings.Contains(string(guest), "host") || strings.Contains(string(guest), bundle) {
 		t.Errorf("the guest's spec is %s", guest)
 	}
-	want := fmt.Sprintf("[{{id-0 true} %[1]s/rootfs / id false false true 0 [] false  <nil>} {{id-1 false} %[1]s /a id false true true 0 [] false  <nil>} {{id-2 false} %[1]s /b id false false false 0 [] false  <nil>}]", bundle)
+	want := fmt.Sprintf("[{{id-0 true} %[1]s/rootfs <nil> false / id false false true 0 [] false  <nil>} "+
+		"{{id-1 false} %[1]s <nil> false /a id false true true 0 [] false  <nil>} "+
+		"{{id-2 false} %[1]s <nil> false /b id false false false 0 [] false  <nil>}]", bundle)
 	if fmt.Sprint(got.Shares) != want || got.Netns != "/run/netns/host-name" {
 		t.Errorf("the shares are %v, and the network is %s", got.Shares, got.Netns)
 	}
