@@ -199,7 +199,7 @@ func (s *Set) rememberLinked(p place, o *treesync.Opened) {
 		return
 	}
 	// A restored guest may have the file open under a name that it has lost, or have it mapped.
-	if _, hasStaleName := useOf(o); o.Links == 1 && !hasStaleName {
+	if _, hasStaleName := s.kernel.useOf(o); o.Links == 1 && !hasStaleName {
 		return
 	}
 	if f, err := s.track(p, o.FD); err == nil {

@@ -17,9 +17,18 @@ type changeRecord struct {
 	chunks [32768 / 64]uint64
 }
 
-// useOf reports whether a file is open for writing, and whether its events may carry a name that it no longer has. It also has the
-// kernel report the next store to any of the file's mappings.
-func useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
+// kernel answers what fanotify does not. Only a guest's kernel has the ioctl, so tests on other kernels bring their own answers.
+type kernel interface {
+	// useOf reports whether a file is open for writing, and whether its events may carry a name that it no longer has. It also has
+	// the kernel report the next store to any of the file's mappings.
+	useOf(o *treesync.Opened) (isOpen, hasStaleName bool)
+	// takeChanges returns the parts of a file that have changed since the last call. The kernel forgets them with the inode.
+	takeChanges(fd int) (parts []treesync.Range, known bool)
+}
+
+type guestKernel struct{}
+
+func (guestKernel) useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
 	if !o.Is(unix.S_IFREG) {
 		return false, false
 	}
@@ -27,8 +36,7 @@ func useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
 	return err == nil && flags&1 != 0, err == nil && flags&2 != 0
 }
 
-// takeChanges returns the parts of a file that have changed since the last call. The kernel forgets them when it evicts the inode.
-func takeChanges(fd int) (parts []treesync.Range, known bool) {
+func (guestKernel) takeChanges(fd int) (parts []treesync.Range, known bool) {
 	record := new(changeRecord)
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), takeChangesRequest, uintptr(unsafe.Pointer(record)))
 	if errno != 0 || record.shift == 0 {

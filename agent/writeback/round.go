@@ -188,7 +188,7 @@ func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) er
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
 	}
-	isOpen, hasStaleName := useOf(o)
+	isOpen, hasStaleName := r.kernel.useOf(o)
 	if !isOpen && !hasStaleName && o.Links == 1 && o.Size < largeFile {
 		r.vacate(p)
 		err := r.out.NonDir(path, o, treesync.Content{Steady: r.urgency == Background})
@@ -241,7 +241,7 @@ func (r *round) sendContent(f *file, p place, path string, o *treesync.Opened, s
 	isLarge := o.Size >= largeFile
 	if isLarge {
 		var known bool
-		content.Changes, known = takeChanges(o.FD)
+		content.Changes, known = r.kernel.takeChanges(o.FD)
 		var total int64
 		for _, part := range content.Changes {
 			total += part.End - part.Start

@@ -64,6 +64,7 @@ type tree struct {
 // Set is all the trees that are kept in step with one host.
 type Set struct {
 	stream io.ReadWriteCloser
+	kernel kernel
 	// replies carries all of the host's messages but Pending, and is closed when the stream ends.
 	replies chan treesync.Message
 	// hostChanged is set when the host has announced changes.
@@ -85,7 +86,7 @@ type Set struct {
 // New returns a set with no trees, which owns the stream to the host.
 func New(stream io.ReadWriteCloser) (*Set, error) {
 	s := &Set{
-		stream: stream, replies: make(chan treesync.Message),
+		stream: stream, kernel: guestKernel{}, replies: make(chan treesync.Message),
 		trees: map[string]*tree{}, dirs: map[string]*dir{}, files: map[string]*file{},
 	}
 	var err error
