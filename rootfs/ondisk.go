@@ -66,10 +66,12 @@ func planOnDisk(r Request) (Root, error) {
 		return nil, err
 	}
 	// A disk that has never been written back has files that the host lacks, and so does a layer from a template.
-	unwritten := b.hadDisk && !stored.Exists(b.disk+recordSuffix)
+	unwritten := b.hadDisk && sparse.Used(b.disk+recordSuffix) == 0
 	b.native = r.Kind != settings.BlockRoot && !(r.KindDefault && unwritten) && !stored.Exists(b.inheritedLayer(0))
 	b.optional = b.native && r.mayShare()
-	if b.DiskSize == 0 {
+	if info, err := os.Stat(b.disk); err == nil && b.hadDisk {
+		b.DiskSize = info.Size()
+	} else if b.DiskSize == 0 {
 		if b.DiskSize, err = UnlimitedSize(filepath.Dir(b.disk)); err != nil {
 			return nil, err
 		}
@@ -151,7 +153,11 @@ func (b *onDisk) Prepare(ctx context.Context, dir string, slots int) error {
 	if stored.Exists(b.disk) {
 		return nil
 	}
-	if err := disk.Format(ctx, b.disk, b.DiskSize); err != nil {
+	format := disk.Format
+	if b.InPod {
+		format = disk.FormatSmall // kubelet counts the journal as the container's storage.
+	}
+	if err := format(ctx, b.disk, b.DiskSize); err != nil {
 		return problem.ExplainFullDisk(filepath.Dir(b.disk), err)
 	}
 	return nil

@@ -17,8 +17,8 @@ import (
 const (
 	recordVersion = 1
 	recordSuffix  = ".state"
-	// recordSize is constant, so that a record can be rewritten on a full disk.
-	recordSize = 128
+	// recordSize is the least size of a record, so that it can be rewritten on a full disk.
+	recordSize = 4096
 )
 
 // ErrDiskInUse means that another sandbox has the record open.
@@ -28,10 +28,11 @@ var ErrDiskInUse = errors.New("another sandbox is using the disk")
 // modification time is share.Basis.Written. It is never synced: after a power loss, any of its states leads to a comparison that
 // removes nothing. The methods accept nil.
 type Record struct {
-	// Basis is what the record said when it was opened, and HasRun is true if there was one.
-	Basis  share.Basis
-	HasRun bool
-	file   *os.File
+	// Basis is what the record said when it was opened, and HasRun is true if the container had been started before.
+	Basis   share.Basis
+	HasRun  bool
+	file    *os.File
+	content recordContent
 }
 
 type recordContent struct {
@@ -39,7 +40,10 @@ type recordContent struct {
 	// Complete is true if the host's copy had all of the guest's files when the guest stopped.
 	Complete bool `json:"complete"`
 	// Boot is the ID of the host's boot during which the record was written.
-	Boot string `json:"boot"`
+	Boot    string `json:"boot"`
+	Started bool   `json:"started"`
+	// Volumes are the directories in wire.TreesOnDisk that were in step with the host when the guest last started.
+	Volumes []string `json:"volumes,omitempty"`
 }
 
 func bootID() string {
@@ -70,14 +74,15 @@ func OpenRecord(disk string) (_ *Record, err error) {
 	if err != nil {
 		return nil, err
 	}
-	var content recordContent
-	unreadable := stored.Decode(f.Name(), text, recordVersion, &content)
+	content := &r.content
+	unreadable := stored.Decode(f.Name(), text, recordVersion, content)
 	if errors.Is(unreadable, stored.ErrVersion) {
 		return nil, unreadable
 	}
-	r.HasRun, r.Basis.Written = len(text) > 0, info.ModTime().UnixNano()
+	r.HasRun, r.Basis.Written = content.Started, info.ModTime().UnixNano()
 	switch {
 	case !stored.Exists(disk):
+		content.Volumes = nil
 		return r, r.write(true)
 	case unreadable != nil:
 		r.Basis.Winner = share.DiskWins
@@ -98,7 +103,29 @@ func (r *Record) File() *os.File {
 }
 
 // MarkRunning is called once the two copies are the same, before the workload can change either.
-func (r *Record) MarkRunning() error { return r.write(false) }
+func (r *Record) MarkRunning(volumes []string) error {
+	if r == nil {
+		return nil
+	}
+	r.content.Started, r.content.Volumes = true, volumes
+	return r.write(false)
+}
+
+// Volumes returns what MarkRunning was last given.
+func (r *Record) Volumes() []string {
+	if r == nil {
+		return nil
+	}
+	return r.content.Volumes
+}
+
+// Clear makes the disk win at the next start, and keeps the files that only the host has.
+func (r *Record) Clear() error {
+	if r == nil {
+		return nil
+	}
+	return r.file.Truncate(0)
+}
 
 // MarkComplete is called once the guest has stopped, if the host has all of its files.
 func (r *Record) MarkComplete() error { return r.write(true) }
@@ -107,9 +134,13 @@ func (r *Record) write(complete bool) error {
 	if r == nil {
 		return nil
 	}
-	text, _ := json.Marshal(recordContent{recordVersion, complete, bootID()}) // Its types cannot fail.
-	_, err := r.file.WriteAt(fmt.Appendf(nil, "%-*s\n", recordSize-1, text), 0)
-	return err
+	r.content.Version, r.content.Complete, r.content.Boot = recordVersion, complete, bootID()
+	text, _ := json.Marshal(r.content) // Its types cannot fail.
+	n, err := r.file.WriteAt(fmt.Appendf(nil, "%-*s\n", recordSize-1, text), 0)
+	if err != nil {
+		return err
+	}
+	return r.file.Truncate(int64(n))
 }
 
 // Close can be repeated.

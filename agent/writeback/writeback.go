@@ -259,10 +259,11 @@ func (s *Set) syncTree(t *tree, urgency Urgency, pull bool) error {
 	return cmp.Or(t.failure, importErr)
 }
 
-// Backlog estimates the bytes that the host has yet to find room for. It first sends what is not open for writing.
+// Backlog estimates the bytes that the host has yet to find room for, in the files that are open. It does not wait for a round.
 func (s *Set) Backlog() (bytes int64) {
-	_ = s.Sync(Background, false) // A barrier reports a failure.
-	s.mu.Lock()
+	if !s.mu.TryLock() {
+		return 0
+	}
 	defer s.mu.Unlock()
 	for _, t := range s.trees {
 		for f := range t.waiting {

@@ -92,7 +92,7 @@ func (c *Container) start(ctx context.Context) error {
 		return err
 	}
 	c.sandbox.sendHostChanges(ctx)
-	if err := errors.Join(c.keepNewDisk(ctx), c.trees.record.MarkRunning()); err != nil {
+	if err := errors.Join(c.keepNewDisk(ctx), c.markRunning()); err != nil {
 		return err
 	}
 	if err := c.sandbox.explain(c.startInGuest(ctx)); err != nil {

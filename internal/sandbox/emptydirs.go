@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/containerd/log"
 
@@ -17,6 +18,8 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
+const sharedEmptyDir = "the pod's emptyDir is shared from the host, which is slower to write to"
+
 // emptyDirs is the one disk that holds a pod's emptyDirs. Sandbox.membership guards it.
 type emptyDirs struct {
 	// podDir is kubelet's directory for the pod. The disk lies in it, so it outlasts the VM as the emptyDirs do.
@@ -26,13 +29,23 @@ type emptyDirs struct {
 	trees  []*wire.Tree
 }
 
+// markRunning is called once the guest has each emptyDir that has been placed so far.
+func (e *emptyDirs) markRunning() error {
+	names := slices.Clone(e.record.Volumes())
+	for _, tree := range e.trees {
+		names = append(names, filepath.Base(tree.GetPath()))
+	}
+	slices.Sort(names)
+	return e.record.MarkRunning(slices.Compact(names))
+}
+
 // spareSlots counts the writable slots that the pod's block volumes do not need.
 func (s *Sandbox) spareSlots() int {
 	return len(s.machine.FreeSlots(true)) - (len(s.claims) - len(s.blockVolumes))
 }
 
 func errNoSlot(s *Sandbox) error {
-	return fmt.Errorf("a VM has room for %d block roots and volumes in all", s.plan.Driver.DiskSlots)
+	return fmt.Errorf("a VM has room for %d writable disks in all", s.plan.Driver.DiskSlots)
 }
 
 // placeEmptyDir puts an emptyDir on the pod's disk, and returns its path in the guest. It returns "" if the emptyDir must be shared.
@@ -48,19 +61,26 @@ func (s *Sandbox) placeEmptyDir(ctx context.Context, podDir, source string, rese
 			return "", nil
 		}
 		if err := s.attachEmptyDirs(ctx, podDir); errors.Is(err, rootfs.ErrDiskInUse) {
-			log.G(ctx).WithError(err).Warn("the pod's emptyDir is shared from the host, which is slower to write to")
+			log.G(ctx).WithError(err).Warn(sharedEmptyDir)
 			return "", nil
 		} else if err != nil {
 			return "", problem.ExplainFullDisk(podDir, err)
 		}
 	}
-	name := filepath.Base(source)
+	name, basis := filepath.Base(source), e.record.Basis
+	if !slices.Contains(e.record.Volumes(), name) {
+		if err := rootfs.CheckImport(source, rootfs.EmptyDirsDisk(podDir), e.disk.GetSize()); err != nil {
+			log.G(ctx).WithError(err).Warn(sharedEmptyDir)
+			return "", nil
+		}
+		basis = share.Basis{}
+	}
 	tree := &wire.Tree{
 		Name: "emptyDir-" + name, Path: filepath.Join(wire.DiskPath(int(e.disk.GetSlot())), wire.TreesOnDisk, name),
 		WriteBack: true, Compare: true, Lasting: true,
 	}
 	s.hasLayers.Store(true)
-	if err := s.files.AddLayer(share.Layer{Name: tree.Name, Source: source, Compare: true, Basis: e.record.Basis, Record: e.record.File()}); err != nil {
+	if err := s.files.AddLayer(share.Layer{Name: tree.Name, Source: source, Compare: true, Basis: basis, Record: e.record.File()}); err != nil {
 		return "", err
 	}
 	e.trees = append(e.trees, tree)

@@ -129,7 +129,7 @@ func (c *Container) join(ctx context.Context, t *ocispec.Translation) (err error
 	if err := c.createInGuest(context.WithoutCancel(ctx), t); err != nil {
 		return err
 	}
-	return s.emptyDirs.record.MarkRunning()
+	return s.emptyDirs.markRunning()
 }
 
 // leave gives back what join has taken.

@@ -43,7 +43,7 @@ func (s *Sandbox) pollRoom(free int64) {
 			return
 		case <-time.After(min(max(time.Duration(free/fillRate)*time.Second, time.Second), time.Minute)):
 		}
-		if !s.machine.State().Asleep() {
+		if s.primary.init.status() != Paused { // Any call lets a paused VM run.
 			free = s.updateRoom(vm.Background(s.life))
 		}
 	}

@@ -16,7 +16,7 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-var errUserNamespace = errors.New("a container with a user namespace cannot have a block root or a block volume")
+var errUserNamespace = errors.New("a container with a user namespace cannot have a native root, a block root or a block volume")
 
 // planRoot chooses the container's root, and checks it and the block volumes against the spec.
 func (c *Container) planRoot(t *ocispec.Translation) (err error) {
@@ -61,14 +61,17 @@ func (c *Container) openRecord() (err error) {
 	return nil
 }
 
-// settleRoot falls back to a shared root if the policy has a rule for a path in the root. A hook may have chosen the policy, so this
-// is known only now.
+// settleRoot falls back to a shared root if the policy has a rule for a path in the root, or if the host's layer is too large to
+// copy. Hooks may have changed either, so they are known only now.
 func (c *Container) settleRoot(t *ocispec.Translation) error {
 	layout := c.root.Layout()
 	if layout.Disk == "" {
 		return nil
 	}
 	reason := t.Protectable(layout.Title, nil)(c.sandbox.protection.current())
+	if reason == nil && layout.Optional && !layout.HadDisk {
+		reason = rootfs.CheckImport(layout.Upper, layout.Disk, layout.DiskSize)
+	}
 	if reason == nil {
 		t.PlaceRoot(layout.GuestPath)
 		return nil
@@ -80,6 +83,9 @@ func (c *Container) settleRoot(t *ocispec.Translation) error {
 	c.logFallback(reason)
 	c.root = rootfs.Shared()
 	c.trees.close()
+	if c.sandbox.isPod { // Its disk is inside the layer.
+		return os.Remove(layout.Disk)
+	}
 	return nil
 }
 

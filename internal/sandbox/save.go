@@ -97,7 +97,8 @@ func (c *Container) newManifest(ctx context.Context, purpose wire.Purpose) (*sna
 	}
 	m := &snapshot.Manifest{
 		Source: s.title(), Container: c.guestID, Shape: s.plan.Shape, Terminal: c.init.io.Terminal, Binds: c.binds,
-		Image: root.Image, Native: root.Native, Own: root.OwnSlots, WritesBack: s.agentHasTrees(),
+		DiskVolumes: c.trees.volumeTargets(),
+		Image:       root.Image, Native: root.Native, Own: root.OwnSlots, WritesBack: s.agentHasTrees(),
 	}
 	if s.origin != nil {
 		m.SpentSlots = slices.Clone(s.origin.SpentSlots)

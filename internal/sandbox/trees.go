@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"github.com/containerd/log"
 	"golang.org/x/sync/errgroup"
@@ -33,7 +35,7 @@ type trees struct {
 }
 
 func (t *trees) hostIsComplete() bool {
-	return t.record == nil || t.record.Basis.Winner == share.HostWins
+	return t.record == nil || t.record.Basis.Winner == share.HostWins || t.record.Basis.Winner == share.NewerWinsAfterStop
 }
 
 func (t *trees) close() {
@@ -41,11 +43,45 @@ func (t *trees) close() {
 	t.record = nil
 }
 
-// basis says which copy is right where the disk and the host differ.
+// volumeDir names an anonymous volume's directory on the disk. The name comes from the target, because a checkpoint can be restored
+// into a container with other volumes.
+func volumeDir(target string) string { return fmt.Sprintf("%.8x", sha256.Sum256([]byte(target))) }
+
+func (t *trees) volumeTargets() (targets []string) {
+	for _, s := range t.volumes {
+		targets = append(targets, s.Target)
+	}
+	return targets
+}
+
+// markRunning is called just before the workload can change anything.
+func (c *Container) markRunning() error {
+	if !c.sandbox.agentHasTrees() {
+		return c.trees.record.Clear()
+	}
+	var dirs []string
+	for _, target := range c.trees.volumeTargets() {
+		dirs = append(dirs, volumeDir(target))
+	}
+	return c.trees.record.MarkRunning(dirs)
+}
+
+func (c *Container) restoresCheckpoint() bool {
+	return c.adopts && c.sandbox.origin.Purpose == wire.Purpose_CHECKPOINT
+}
+
+func (c *Container) diskSize() int64 {
+	if c.adopts {
+		return c.sandbox.origin.DiskSize()
+	}
+	return c.root.Layout().DiskSize
+}
+
+// basis says which copy of the root is right where the disk and the host differ.
 func (c *Container) basis() (b share.Basis) {
 	o, record, layout := c.sandbox.origin, c.trees.record, c.root.Layout()
 	switch {
-	case c.adopts && o.Purpose == wire.Purpose_CHECKPOINT && record != nil && record.HasRun:
+	case c.restoresCheckpoint() && record != nil && record.HasRun:
 		// A native root keeps the container's present files, as a shared root does. A block root goes back in time.
 		if !o.Native {
 			b.Winner = share.GuestWins
@@ -65,7 +101,7 @@ func (c *Container) basis() (b share.Basis) {
 func (s *Sandbox) agentHasTrees() bool { return s.origin == nil || s.origin.WritesBack }
 
 func (c *Container) addLayer(l share.Layer, covers []share.Cover) error {
-	l.Basis, l.Record = c.basis(), c.trees.record.File()
+	l.Record = c.trees.record.File()
 	for _, cover := range covers {
 		l.MountPoints = append(l.MountPoints, cover.Path)
 	}
@@ -86,24 +122,50 @@ func (c *Container) addRootTree(t *ocispec.Translation) error {
 		return err
 	}
 	// An empty layer needs no comparison, unless the host may have emptied it.
-	emptied := c.basis().Winner == share.HostWins && (layout.HadDisk || c.adopts)
+	basis := c.basis()
+	emptied := basis.Winner == share.HostWins && (layout.HadDisk || c.adopts)
+	if basis.Winner == share.GuestWins { // If the restore fails, the next start undoes the rollback from the container's own disk.
+		if err := c.trees.record.Clear(); err != nil {
+			return err
+		}
+	}
 	c.trees.root = &wire.Tree{Name: c.ID() + "-root", WriteBack: writeBack, Compare: hasFiles || emptied}
 	return c.addLayer(share.Layer{
 		Name: c.trees.root.Name, Source: t.Shares[0].Source, Upper: layout.Upper, ReadOnly: !writeBack, Compare: c.trees.root.Compare,
-		MountPoints: []string{image.DiskName},
+		Basis: basis, MountPoints: []string{image.DiskName}, MaxBytes: 2 * c.diskSize(), // A new file arrives before the old one goes.
 	}, t.RootMounts)
 }
 
 // placeAnonymous puts an anonymous volume on the root's disk if it can, and reports whether it did.
 func (c *Container) placeAnonymous(t *ocispec.Translation, s share.Share) (onDisk bool, err error) {
 	layout, mount := c.root.Layout(), settings.VolumeMount{Name: "at " + s.Target, Path: s.Target}
-	if layout.Disk == "" || !layout.WritesBack && !c.sandbox.isPod || !c.sandbox.agentHasTrees() || s.Owners != nil ||
-		!rootfs.IsAnonymousVolume(s) || !rootfs.CanWriteBack(s.Source) ||
-		t.Protectable("", []settings.VolumeMount{mount})(c.sandbox.protection.current()) != nil {
+	possible := layout.Disk != "" && (layout.WritesBack || c.sandbox.isPod) && c.sandbox.agentHasTrees() && s.Owners == nil &&
+		rootfs.IsAnonymousVolume(s) && rootfs.CanWriteBack(s.Source) &&
+		t.Protectable("", []settings.VolumeMount{mount})(c.sandbox.protection.current()) == nil
+	// A volume is never rolled back. If the disk's copy was not in step at the last start, the host's is right.
+	var basis share.Basis
+	switch o := c.sandbox.origin; {
+	case c.restoresCheckpoint() && slices.Contains(o.Binds, s.Target) && !s.Root:
+		if !slices.Contains(o.DiskVolumes, s.Target) {
+			return false, nil
+		} else if !possible {
+			return false, o.refuse(fmt.Errorf("it has an anonymous volume on its disk at %s, where this container needs a share", s.Target))
+		}
+		if record := c.trees.record; record == nil || !record.HasRun {
+			basis.Winner = share.NewerWins
+		}
+	case !possible:
 		return false, nil
+	case !c.adopts && slices.Contains(c.trees.record.Volumes(), volumeDir(s.Target)):
+		basis = c.trees.record.Basis
+	default:
+		if err := rootfs.CheckImport(s.Source, layout.Disk, c.diskSize()); err != nil {
+			log.L.WithError(err).Warnf("the volume at %s is shared from the host, which is slower to write to", s.Target)
+			return false, nil
+		}
 	}
 	c.trees.volumes, c.trees.onDisk = append(c.trees.volumes, s), append(c.trees.onDisk, mount)
-	return true, c.addLayer(share.Layer{Name: s.Name, Source: s.Source, Compare: true}, s.Covers)
+	return true, c.addLayer(share.Layer{Name: s.Name, Source: s.Source, Compare: true, Basis: basis}, s.Covers)
 }
 
 // describeTrees completes what the guest is to mount, once the root's disk has a slot.
@@ -112,8 +174,7 @@ func (c *Container) describeTrees(t *ocispec.Translation, disks *wire.Disks) {
 		disks.Trees = append(disks.Trees, c.trees.root)
 	}
 	for _, s := range c.trees.volumes {
-		// The target names the directory, because a checkpoint can be restored into a container with other volumes.
-		path := fmt.Sprintf("%s/%s/%.16x", wire.DiskPath(int(disks.Root[0].GetSlot())), wire.TreesOnDisk, sha256.Sum256([]byte(s.Target)))
+		path := filepath.Join(wire.DiskPath(int(disks.Root[0].GetSlot())), wire.TreesOnDisk, volumeDir(s.Target))
 		t.Redirect(s, path, "")
 		disks.Trees = append(disks.Trees, &wire.Tree{Name: s.Name, Path: path, WriteBack: true, Compare: true})
 	}
@@ -132,7 +193,13 @@ func (c *Container) whileConnecting(ctx context.Context, disks *wire.Disks, call
 		all.Go(func() error { return c.sandbox.connectFiles(ctx, wire.TreesChannel, share.Layers) })
 	}
 	all.Go(func() error { return call(ctx) })
-	return all.Wait()
+	if err := all.Wait(); err != nil {
+		return err
+	}
+	if root := c.trees.root; root != nil && !root.GetWriteBack() { // The guest has taken the files, and needs the layer no more.
+		return c.sandbox.files.Remove(root.GetName())
+	}
+	return nil
 }
 
 func (s *Sandbox) connectFiles(ctx context.Context, channel uint32, ofServer share.Channel) error {
@@ -195,7 +262,7 @@ func (c *Container) finishTrees(exit *wire.Exit) {
 	c.sandbox.membership.Lock()
 	defer c.sandbox.membership.Unlock()
 	err := c.sandbox.emptyDirs.record.MarkComplete()
-	if c.WasStarted() { // Until then, the disk that the record describes may not be the one in use.
+	if c.WasStarted() && c.sandbox.agentHasTrees() { // Until then, the disk that the record describes may not be the one in use.
 		err = errors.Join(err, c.trees.record.MarkComplete())
 	}
 	if exit.GetDiskAbandoned() && c.hasNewDisk() && c.trees.record != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"syscall"
 	"time"
 
@@ -36,7 +37,7 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	case "Wait", "WaitOOM":
 		return m.wait(ctx, call)
 	case "Init", "Quiesce", "SyncClock": // The machine makes these calls itself, with the gate held.
-	case "Stats":
+	case "Stats", "SetRoom":
 		done, ok := m.tryUse()
 		if !ok {
 			return ErrSuspended
@@ -58,8 +59,12 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
+	var extension time.Duration
+	if slices.Contains([]string{"Create", "Adopt", "Init", "Quiesce", "Sync"}, request.Method) {
+		extension = maxWriteBack
+	}
 	go func() {
-		if m.TimesOut(ctx.Done(), m.callDeadline, maxWriteBack) {
+		if m.TimesOut(ctx.Done(), m.callDeadline, extension) {
 			cancel(fmt.Errorf("the guest did not answer %s within %s", request.Method, m.callDeadline))
 		}
 	}()
@@ -67,11 +72,11 @@ func (m *Machine) intercept(ctx context.Context, request *ttrpc.Request, respons
 	return call(ctx)
 }
 
-// maxWriteBack is the longest, on hardware, that a write-back can extend a call.
+// maxWriteBack is the longest, on hardware, that a write-back can extend a call that waits for it.
 const maxWriteBack = 10 * time.Minute
 
 // TimesOut waits for done, and reports whether the timeout has passed first. While files are being written back, it waits for up
-// to extension longer, which is a time on hardware.
+// to extension longer, which is a time on hardware. A Detain that is waiting ends the extension.
 func (m *Machine) TimesOut(done <-chan struct{}, timeout, extension time.Duration) bool {
 	progress, end := m.options.Progress, time.Now().Add(timeout+m.options.Node.Deadline(extension))
 	// The first reading is taken halfway, so that a call that is answered soon needs none.
@@ -83,10 +88,10 @@ func (m *Machine) TimesOut(done <-chan struct{}, timeout, extension time.Duratio
 		case <-time.After(timeout / 2):
 		}
 		var now uint64
-		if progress != nil {
+		if progress != nil && extension > 0 && m.detaining.Load() == 0 {
 			now = progress()
 		}
-		if !first && (now == last || time.Now().After(end)) {
+		if !first && (now == 0 || now == last || time.Now().After(end)) {
 			return true
 		}
 		last = now

@@ -28,7 +28,7 @@ var ErrLost = errors.New("the connection to the guest is lost")
 // Machine is a VM with a connected agent.
 type Machine struct {
 	// Agent's calls have a timeout and wake the machine, and their errors are safe to show. There are three exceptions. Wait
-	// and WaitOOM last through a suspend, Stats fails with ErrSuspended, and a Background call waits for the next wake.
+	// and WaitOOM last through a suspend, Stats and SetRoom fail with ErrSuspended, and a Background call waits for the next wake.
 	Agent wire.AgentService
 	// Trees is called in the same way. The agent in an older snapshot lacks it.
 	Trees wire.TreesService
@@ -49,6 +49,8 @@ type Machine struct {
 	// uses counts calls and stream traffic, and statsTime is the time that the guest has spent on the host's own polling.
 	uses      atomic.Uint64
 	statsTime atomic.Int64
+	// detaining counts the calls of Detain that are under way.
+	detaining atomic.Int32
 	trips     trips
 	clock     guestClock
 

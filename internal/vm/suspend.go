@@ -50,6 +50,8 @@ func (m *Machine) Suspend(check func() error) error {
 // Detain is a Suspend that the guest can neither refuse nor end: only a call or Wake ends it. A VM that cannot be saved is
 // halted in place, and keeps its memory. check is as for Suspend.
 func (m *Machine) Detain(check func() error) error {
+	m.detaining.Add(1)
+	defer m.detaining.Add(-1)
 	m.gate.Lock()
 	defer m.gate.Unlock()
 	if err := check(); err != nil {

@@ -53,7 +53,14 @@ func CheckSize(size int64) error {
 
 // Format creates a sparse file that contains an empty ext4 filesystem, with size rounded down to whole blocks. path must not
 // exist, and appears only when the file is complete.
-func Format(ctx context.Context, path string, size int64) error {
+func Format(ctx context.Context, path string, size int64) error { return format(ctx, path, size, 64) }
+
+// FormatSmall is like Format, but makes a smaller journal, which is slower.
+func FormatSmall(ctx context.Context, path string, size int64) error {
+	return format(ctx, path, size, 8)
+}
+
+func format(ctx context.Context, path string, size, journalMiB int64) error {
 	if err := CheckSize(size); err != nil {
 		return err
 	}
@@ -65,7 +72,7 @@ func Format(ctx context.Context, path string, size int64) error {
 	if err := errors.Join(f.Truncate(size-size%blockSize), f.Close()); err != nil {
 		return err
 	}
-	if err := mkfs(ctx, f.Name(), size); err != nil {
+	if err := mkfs(ctx, f.Name(), size, journalMiB); err != nil {
 		return fmt.Errorf("format %s: %w", path, err)
 	}
 	if err := unix.Renameat2(unix.AT_FDCWD, f.Name(), unix.AT_FDCWD, path, unix.RENAME_NOREPLACE); err != nil {
@@ -74,7 +81,7 @@ func Format(ctx context.Context, path string, size int64) error {
 	return nil
 }
 
-func mkfs(ctx context.Context, path string, size int64) error {
+func mkfs(ctx context.Context, path string, size, journalMiB int64) error {
 	program, err := FindMkfs()
 	if err != nil {
 		return err
@@ -83,8 +90,8 @@ func mkfs(ctx context.Context, path string, size int64) error {
 		// Make twice the default number of inodes, for trees of small files.
 		// With all block groups in one flex group, the guest fills the disk from its start, and so reuses the blocks that it frees.
 		args := []string{"-q", "-F", "-b", fmt.Sprint(blockSize), "-I", "256", "-i", "8192", "-m", "0", "-G", "32768"}
-		if size >= 8<<30 {
-			args = append(args, "-J", "size=64") // The journal of a large disk would otherwise grow to take 1 GiB on the host.
+		if size >= journalMiB<<27 { // The journal of a large disk would otherwise grow to take 1 GiB on the host.
+			args = append(args, "-J", fmt.Sprint("size=", journalMiB))
 		}
 		cmd := exec.CommandContext(ctx, program, append(args, "-O", features, "-E", options, "--", path)...)
 		// Ignore the host's mke2fs.conf, which suits the host's kernel and not the guest's.

@@ -17,6 +17,8 @@ type Layer struct {
 	Source, Upper string
 	// ReadOnly refuses the guest's changes.
 	ReadOnly bool
+	// MaxBytes, unless it is zero, bounds the space that the guest can make the layer take.
+	MaxBytes int64
 	// Compare is true if the guest will start with a listing of its copy. Otherwise the host sends all that it has.
 	Compare bool
 	// Basis settles the differences that the listing shows.

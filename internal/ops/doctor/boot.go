@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -16,13 +17,20 @@ import (
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
+	"github.com/agentvm/agentvm/rootfs"
+	"github.com/agentvm/agentvm/rootfs/disk"
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
 // boot starts a sandbox of the default size as the shim would, which also leaves its template ready.
 func boot(ctx context.Context, node settings.Node) Result {
 	const fix = "check that the kernel and initramfs come from this release's `make build`, and look at the host's dmesg"
-	s, err := resources.New(resources.Options{Node: node, ID: "doctor", Key: fmt.Sprint(os.Getpid())})
+	options := resources.Options{Node: node, ID: "doctor", Key: fmt.Sprint(os.Getpid()), Slots: node.Rootfs == settings.BlockRoot}
+	if _, err := disk.FindMkfs(); err == nil && node.Rootfs == settings.NativeRoot {
+		// Containers' layers are usually on the same filesystem. The directory itself may not exist yet.
+		options.RootDisk, _ = rootfs.UnlimitedSize(filepath.Dir(node.StateDir))
+	}
+	s, err := resources.New(options)
 	if err != nil {
 		return failure(err, fix)
 	}
@@ -39,7 +47,9 @@ func greet(ctx context.Context, node settings.Node, s *resources.Set) (Result, e
 	if err != nil {
 		return Result{}, err
 	}
-	machine, err := s.StartVM(ctx, vm.Options{Step: func(string) {}})
+	machine, err := s.StartVM(ctx, vm.Options{
+		Step: func(string) {}, RootDisk: filepath.Join(s.Plan().Footprint.Dir, "disk"), Format: disk.Format,
+	})
 	if err != nil {
 		return Result{}, err
 	}

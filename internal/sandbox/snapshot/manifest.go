@@ -54,8 +54,10 @@ type Manifest struct {
 	// Resources are the limits in the guest, as in an OCI spec.
 	Resources json.RawMessage `json:"resources"`
 	// Binds are the container's mount points for shares and volumes, parents first.
-	Binds   []string         `json:"binds"`
-	Lineage enforcer.Lineage `json:"lineage"`
+	Binds []string `json:"binds"`
+	// DiskVolumes are the Binds that are anonymous volumes on the writable disk.
+	DiskVolumes []string         `json:"disk_volumes,omitempty"`
+	Lineage     enforcer.Lineage `json:"lineage"`
 
 	Parts []Part `json:"parts"`
 }

@@ -54,6 +54,7 @@ type layer struct {
 	record int
 	leased time.Time
 	top    *dir
+	quota  quota
 	// pending holds the directories that have names to send, and topPending is set if the top's attributes must be sent.
 	pending    map[*dir]struct{}
 	topPending bool

@@ -57,7 +57,7 @@ func (s *Server) begin(m *treesync.Message) (t *turn, err error) {
 		}
 		t = &turn{layer: l, basis: l.Basis}
 		if m.Has(treesync.Repair) {
-			t.basis.Winner, l.failure = share.GuestWins, nil
+			t.basis.Winner, l.failure, l.quota.exceeded = share.GuestWins, nil, false
 		} else if m.Has(treesync.Fresh) {
 			t.basis.Winner = share.HostWins
 		}
@@ -87,9 +87,15 @@ func (s *Server) handle(t *turn, m *treesync.Message) error {
 	if t.removed {
 		return treesync.ErrMalformed
 	}
-	switch m.Op {
-	case treesync.List, treesync.Entry, treesync.EndList:
+	if m.Op == treesync.List || m.Op == treesync.Entry || m.Op == treesync.EndList {
 		return s.list(t, m)
+	}
+	if err := t.admit(m); err != nil {
+		t.fail(err)
+		t.receiver.Discard()
+		return nil
+	}
+	switch m.Op {
 	case treesync.Data, treesync.Hole:
 		s.watcher.read(nil)
 		own := &ownChange{layer: t.layer, paths: []string{t.receiver.Receiving()}}
