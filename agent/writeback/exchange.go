@@ -190,6 +190,9 @@ func (in *importer) adoptEntry(p place, o *treesync.Opened, withFile bool) *dir 
 	in.vacate(p)
 	d, _ := in.newDir(in.tree, o.FD) // The key has just been read.
 	d.moveTo(p)
+	// Events report all that an empty directory gets from now on, so the host's files in it need never be sent back.
+	names, err := treesync.Names(o.FD)
+	d.scanned = err == nil && len(names) == 0
 	return d
 }
 

@@ -103,11 +103,13 @@ func (r *round) visitDirty(d *dir, only change) {
 
 // scan sends all the entries of a directory.
 func (r *round) scan(d *dir, path string, self *treesync.Opened) {
-	d.scanned, d.dirty, r.touched[d] = true, nil, self.Attr
-	delete(r.tree.dirty, d)
+	d.scanned, r.touched[d] = true, self.Attr
 	names, err := treesync.Names(self.FD)
 	if !treesync.IsGone(err) {
 		r.fail(path, err)
+	}
+	for _, name := range names {
+		delete(d.dirty, name) // The other changed names have been removed, and the host may still have them.
 	}
 	for _, name := range names {
 		if !d.dropped {
