@@ -140,6 +140,7 @@ func (s *Server) change(l *layer, m *treesync.Message) {
 	err := l.receiver.Apply(m)
 	l.fail(err)
 	own := &ownChange{layer: l, paths: []string{path}}
+	own.underAnyName = m.Op == treesync.End || m.Op == treesync.Attrs && !m.Attr.Is(unix.S_IFDIR)
 	if m.Op == treesync.Rename || m.Op == treesync.Link {
 		own.paths = append(own.paths, m.Target)
 	}

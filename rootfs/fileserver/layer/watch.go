@@ -41,6 +41,9 @@ type watcher struct {
 type ownChange struct {
 	layer *layer
 	paths []string
+	// underAnyName is true for a change to an existing file. overlayfs reports that under the first name that it saw, which may be
+	// another link, or may belong to another file by now.
+	underAnyName bool
 }
 
 // explains also covers the paths' parents, which overlayfs copies up and marks.
@@ -52,15 +55,7 @@ func (o *ownChange) explains(d *dir, name string, mask uint32) bool {
 	if slices.ContainsFunc(o.paths, func(path string) bool { return treesync.IsBelow(path, changed) }) {
 		return true
 	}
-	if mask&(nameEvents|unix.IN_ISDIR) != 0 {
-		return false
-	}
-	// overlayfs reports a file under the first name that it saw, which may be another link or may be gone.
-	if unnamedInode(name) != 0 {
-		return true
-	}
-	inode := o.layer.inodeAt(changed)
-	return inode == 0 || inode == o.layer.inodeAt(o.paths[0])
+	return mask&(nameEvents|unix.IN_ISDIR) == 0 && (o.underAnyName || unnamedInode(name) != 0)
 }
 
 // unnamedInode returns the number in "#INODE", which is the kernel's name for a file that was made without one, or else 0.
@@ -69,14 +64,6 @@ func unnamedInode(name string) (inode uint64) {
 		inode, _ = strconv.ParseUint(number, 10, 64)
 	}
 	return inode
-}
-
-// inodeAt returns the inode number of a path in the upper directory, or 0.
-func (l *layer) inodeAt(path string) uint64 {
-	parent, name := treesync.Split(path)
-	fd, _ := treesync.OpenDir(l.receiver.Upper, parent)
-	defer treesync.Close(fd)
-	return inodeIn(fd, name)
 }
 
 func inodeIn(dir int, name string) uint64 {
