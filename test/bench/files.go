@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
-	"strconv"
 	"strings"
 	"time"
 
@@ -37,10 +35,11 @@ func timeFiles() error {
 func (f fileFigures) report() {
 	const files topic = "Files"
 	for _, r := range f.counts {
-		files.add(row{Name: fmt.Sprintf("Requests, %s, %d files", r.Name, r.Files), Value: float64(r.Requests.Total()), Goal: atMost(float64(r.Limit))})
+		name := fmt.Sprintf("Requests on shares, %s, %d files", r.Name, r.Files)
+		files.add(row{Name: name, Value: float64(r.Requests.Total()), Goal: atMost(float64(r.Limit))})
 		fmt.Println("  by kind:", r.Requests)
 	}
-	files.add(row{Name: "Requests of a container that runs `true`", Value: float64(f.start.Total())})
+	files.add(row{Name: "Requests of a container that runs `true` on a shared root", Value: float64(f.start.Total())})
 	files.time("The first imports from a block root", samples{f.firstFromBlock})
 	files.time("Later ones", f.fromBlock)
 	files.add(row{Name: "Those ÷ the same from a tmpfs", Value: f.fromBlock.over(f.fromTmpfs), Goal: atMost(1.2)})
@@ -58,20 +57,17 @@ func measureFiles() (f fileFigures, err error) {
 
 // openFileMeter finds the file server of the only sandbox.
 func openFileMeter() (*fileload.Meter, error) {
-	programs, _ := filepath.Glob("/proc/[0-9]*/exe") // The pattern is valid.
-	for _, program := range programs {
-		if target, _ := os.Readlink(program); filepath.Base(target) == "agentvm-fs" {
-			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(program)))
-			return fileload.OpenMeter(pid)
-		}
+	pids, err := fileServers()
+	if err != nil {
+		return nil, err
 	}
-	return nil, errors.New("no file server is running")
+	return fileload.OpenMeter(pids[0])
 }
 
 // countStartRequests counts the file requests of a short container. It reads them before the delete, which stops the file server.
 func countStartRequests() (fileload.Counts, error) {
 	defer remove("bench")
-	if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, image, "bench", "true"); err != nil {
+	if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, sharedRoot, image, "bench", "true"); err != nil {
 		return nil, err
 	}
 	meter, err := openFileMeter()
@@ -90,10 +86,7 @@ func countStartRequests() (fileload.Counts, error) {
 }
 
 func countFileRequests() ([]fileload.Result, error) {
-	files := 5000
-	if inLab {
-		files /= 20
-	}
+	files := fewerInLab(5000)
 	dir, err := os.MkdirTemp("", "files")
 	if err != nil {
 		return nil, err
@@ -103,7 +96,7 @@ func countFileRequests() ([]fileload.Result, error) {
 		return nil, err
 	}
 	defer remove("bench")
-	if err := ours.detach("bench", "--mount", "type=bind,dst=/w,options=rbind,src="+dir, filesImage); err != nil {
+	if err := ours.detach("bench", sharedRoot, "--mount", "type=bind,dst=/w,options=rbind,src="+dir, filesImage); err != nil {
 		return nil, err
 	}
 	meter, err := openFileMeter()

@@ -2,8 +2,8 @@
 
 // Command bench compares agentvm with other runtimes within one run, and reports the ratios. See docs/performance.md.
 //
-//	bench [-rounds N] [-out FILE] PART...    under test/with-env; adds its rows to FILE
-//	bench -render FILE                       writes report.md and chart.svg beside FILE
+//	bench [-out FILE] [FLAG...] PART...    under test/with-env; adds its rows to FILE
+//	bench -render FILE                     writes report.md and chart.svg beside FILE
 package main
 
 import (
@@ -20,20 +20,23 @@ var (
 )
 
 var parts = map[string]func() error{
-	"start":   timeStarts,
-	"host":    timeHost,
-	"idle":    measureIdle,
-	"kernel":  compareKernels,
-	"build":   compareBuilds,
-	"return":  measureFreedMemory,
-	"burst":   timeBurst,
-	"growth":  timeGrowth,
-	"files":   timeFiles,
-	"clones":  timeClones,
-	"api":     timeAPI,
-	"suspend": timeSuspends,
-	"unpack":  timeUnpacking,
-	"egress":  func() error { return errors.Join(timeGateway(), timeDecisions()) },
+	"start":       timeStarts,
+	"host":        timeHost,
+	"idle":        measureIdle,
+	"kernel":      compareKernels,
+	"build":       compareBuildStarts,
+	"build-idle":  compareBuildsIdle,
+	"build-large": compareFirstStarts,
+	"return":      measureFreedMemory,
+	"burst":       timeBurst,
+	"growth":      timeGrowth,
+	"files":       timeFiles,
+	"clones":      timeClones,
+	"api":         timeAPI,
+	"suspend":     timeSuspends,
+	"work":        timeWork,
+	"writeback":   measureWriteBack,
+	"egress":      func() error { return errors.Join(timeGateway(), timeDecisions()) },
 }
 
 func main() {

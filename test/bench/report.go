@@ -34,8 +34,13 @@ func atLeast(bound float64) goal   { return goal{Bound: bound, AtLeast: true} }
 func timesRunc(bound float64) goal { return goal{Bound: bound, OfRunc: true} }
 
 // onFirecracker drops the goal unless the VMM is Firecracker.
-func (g goal) onFirecracker() goal {
-	if os.Getenv("AGENTVM_VMM") != "firecracker" {
+func (g goal) onFirecracker() goal { return g.on("firecracker") }
+
+// onQEMU drops the goal unless the VMM is QEMU.
+func (g goal) onQEMU() goal { return g.on("qemu") }
+
+func (g goal) on(vmm string) goal {
+	if os.Getenv("AGENTVM_VMM") != vmm {
 		return goal{}
 	}
 	return g

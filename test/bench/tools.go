@@ -7,8 +7,11 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/agentvm/agentvm/internal/sandbox/inventory"
@@ -17,12 +20,21 @@ import (
 )
 
 const (
-	runtime   = "io.containerd.agentvm.v2"
-	image     = "agentvm.test/busybox:latest"
-	blockRoot = "--annotation=io.agentvm.rootfs=block"
+	runtime    = "io.containerd.agentvm.v2"
+	image      = "agentvm.test/busybox:latest"
+	blockRoot  = "--annotation=io.agentvm.rootfs=block"
+	sharedRoot = "--annotation=io.agentvm.rootfs=shared"
 )
 
 var inLab = os.Getenv("AGENTVM_LAB") == "1"
+
+// fewerInLab scales a number of files down for the lab, which is 10 to 50 times slower.
+func fewerInLab(files int) int {
+	if inLab {
+		return files / 20
+	}
+	return files
+}
 
 // fewRounds is the number of rounds for measurements that take seconds each.
 func fewRounds() int { return min(*rounds, 3) }
@@ -70,6 +82,31 @@ func onlySandbox() (inventory.Record, error) {
 	return records[0], nil
 }
 
+// fileServers returns the PIDs of the running file servers.
+func fileServers() ([]int, error) {
+	pids := slices.DeleteFunc(processes(), func(pid int) bool {
+		program, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid)) // A process that has exited has no program.
+		return filepath.Base(program) != "agentvm-fs"
+	})
+	if len(pids) == 0 {
+		return nil, errors.New("no file server is running")
+	}
+	return pids, nil
+}
+
+// hostLayer returns the directory from which clients read a container's changes.
+func hostLayer(id string) (string, error) {
+	mounts, err := output("ctr", "snapshots", "mounts", "/target", id)
+	if err != nil {
+		return "", err
+	}
+	match := regexp.MustCompile(`upperdir=([^,\s]+)`).FindSubmatch(mounts)
+	if match == nil {
+		return "", fmt.Errorf("the root of %s is not an overlay: %s", id, mounts)
+	}
+	return string(match[1]), nil
+}
+
 func output(args ...string) ([]byte, error) {
 	stdout, err := exec.Command(args[0], args[1:]...).Output()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
@@ -86,3 +123,12 @@ func (s samples) millis() float64 { return s.median().Seconds() * 1000 }
 
 // over is the ratio of two medians.
 func (s samples) over(other samples) float64 { return s.millis() / other.millis() }
+
+// String lists the samples in the order in which they were taken.
+func (s samples) String() string {
+	var all []string
+	for _, took := range s {
+		all = append(all, strconv.FormatInt(took.Milliseconds(), 10))
+	}
+	return strings.Join(all, " ") + " ms"
+}

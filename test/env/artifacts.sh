@@ -81,6 +81,39 @@ python_layer() {
 	rm apt.conf
 }
 
+is_bench_image() { [[ $1 =~ ^(workbench|large)$ ]]; }
+
+# bench_image workbench|large holds image.tar.
+bench_image() {
+	local inputs
+	case $1 in
+	workbench) inputs=$(cat "$checkout"/test/bench/workbench/* && declare -f debian_layer add_downloads) ;;
+	large) inputs=$(declare -f busybox_layer) ;;
+	esac
+	cached "image-$1" "$inputs$(declare -f "$1_layer" add_blob)" build_image "$1"
+}
+
+# workbench_layer has the tools and the inputs of the benchmark's real work. The C sources are zlib's example programs.
+workbench_layer() {
+	local recipe=../test/bench/workbench examples=package/usr/share/doc/zlib1g-dev/examples inputs=usr/local/share/bench
+	"$checkout/scripts/setup" python3-venv
+	debian_unpack "$host_arch" package download zlib1g-dev
+	mkdir -p download/$inputs/{small,full}/c
+	cp $examples/zpipe.c download/$inputs/small/c/
+	cp $examples/{zpipe,enough,fitblk,gun,gzappend,gzjoin}.c download/$inputs/full/c/
+	rm -rf package
+	debian_layer $recipe
+	add_downloads $recipe
+}
+
+# large_layer is busybox and 1 GB in 10,000 files. Their content is random, so that nothing can share or skip its blocks.
+large_layer() {
+	busybox_layer
+	mkdir data
+	head -c 1GB /dev/urandom | split --bytes 100KB --suffix-length 3 - data/
+	tar --owner=0 --group=0 --numeric-owner --remove-files --append -f layer.tar ./data
+}
+
 # env_disk CONTAINERD_DIR holds disk.ext4, on which that containerd has already unpacked the images. Each run gets a
 # copy, because an import takes seconds on the machine and minutes in the lab.
 env_disk() {
@@ -116,11 +149,11 @@ build_python() {
 	chmod +x "bin/$1"
 }
 
-# add_images NAME... adds base images to the disk, and what the examples need to PATH.
+# add_images NAME... adds base images or the benchmark's images to the disk, and what the examples need to PATH.
 add_images() {
 	local name image python
 	for name in $(printf '%s\n' "$@" | sort -u); do
-		image=$(base_image "$name")
+		if is_bench_image "$name"; then image=$(bench_image "$name"); else image=$(base_image "$name"); fi
 		disk_dir=$(cached "disk-$name" "" extend_disk "$disk_dir" "$containerd_dir" "$image/image.tar")
 	done
 	python=$(env_python examples-python "$checkout/examples/requirements.txt")

@@ -89,12 +89,18 @@ func (c Container) Unpack(files int) (r Result, err error) {
 	if r.Requests, _, err = c.count("tar", "-C", c.Bind, "-xf", c.Bind+"/small.tar"); err != nil {
 		return r, err
 	}
+	return r, CheckFiles(c.Host+"/unpacked", files)
+}
+
+// CheckFiles checks that dir contains the files that MakeArchive has packed, or that MakeRepository has committed.
+func CheckFiles(dir string, files int) error {
 	for i := range files {
-		if got, err := os.ReadFile(c.Host + "/unpacked/" + fileName(i)); err != nil || !bytes.Equal(got, content(i)) {
-			return r, errors.Join(fmt.Errorf("%s was not unpacked whole", fileName(i)), err)
+		path := filepath.Join(dir, fileName(i))
+		if got, err := os.ReadFile(path); err != nil || !bytes.Equal(got, content(i)) {
+			return errors.Join(fmt.Errorf("%s does not have its content", path), err)
 		}
 	}
-	return r, nil
+	return nil
 }
 
 func fileName(i int) string { return fmt.Sprintf("dir%d/file%d", i/filesPerDirectory, i) }
