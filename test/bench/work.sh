@@ -11,7 +11,7 @@ inputs=/fast/inputs
 
 # Each step takes a directory of inputs, and makes a directory in the current one. `remove` deletes the result of `copy`.
 step_unpack() { tar -xf "$1/small.tar"; }
-step_clone() { git clone --quiet "$1/repository.bundle" cloned; }
+step_clone() { git -c init.defaultBranch=main clone --quiet "$1/repository.bundle" cloned; }
 step_copy() { cp -a unpacked copied; }
 step_remove() { rm -r copied; }
 
