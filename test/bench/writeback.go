@@ -3,21 +3,20 @@
 package main
 
 import (
-	"bytes"
+	"errors"
 	"flag"
 	"fmt"
-	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/agentvm/agentvm/test/fileload"
 )
 
 const (
 	writeBack topic = "Write-back from the default root"
 
-	// One run of split writes a batch of files, so that starting processes costs little beside writing files.
-	batchFiles, batchFileSize = 250, 1024
 	// writeBackScale is how many times more files the second measurement writes.
 	writeBackScale = 10
 )
@@ -35,8 +34,8 @@ type writeBackCost struct {
 // measureWriteBack checks that the cost of a write-back grows no faster than the number of files.
 func measureWriteBack() error {
 	files := *writeBackFiles
-	if files < 1 || files%batchFiles != 0 {
-		return fmt.Errorf("-writeback-files must be a positive multiple of %d", batchFiles)
+	if files < 1 {
+		return errors.New("-writeback-files must be positive")
 	}
 	var costs [2]writeBackCost
 	for i, count := range []int{files, files * writeBackScale} {
@@ -78,11 +77,10 @@ func (c writeBackCost) report() {
 // agent's memory, plus a constant amount for a few busybox processes.
 const sampleMemory = "grep AnonPages /proc/meminfo >>/dev/shm/samples"
 
-// writeBatches prints the guest's uptime before and after its work. The arguments are the number of batches and the file size.
-const writeBatches = `read began _ </proc/uptime
-for i in $(seq %d); do mkdir -p /out/$i; split -b %d /dev/shm/batch /out/$i/; done
-read ended _ </proc/uptime
-echo $began $ended`
+// withUptimes prints the guest's uptime before and after a script.
+func withUptimes(script string) string {
+	return "read began _ </proc/uptime\n" + script + "\nread ended _ </proc/uptime; echo $began $ended"
+}
 
 // writeFiles uses a new container, so that the peaks belong to this number of files. The writer is an exec, whose exit is a
 // barrier that leaves the file server and the guest alive to be measured.
@@ -92,8 +90,8 @@ func writeFiles(count int) (cost writeBackCost, err error) {
 	if _, err := output("ctr", "run", "-d", "--null-io", "--runtime", runtime, image, "bench", "sh", "-c", sampler); err != nil {
 		return cost, err
 	}
-	batch, err := inContainer("bench", fmt.Sprintf("head -c %d /dev/urandom | tee /dev/shm/batch", batchFiles*batchFileSize))
-	if err != nil {
+	// A first exec loads the tools, so that the smaller measurement is not charged with that.
+	if _, err := inContainer("bench", fileload.WriteScript("/warm-up", 1)); err != nil {
 		return cost, err
 	}
 	layer, err := hostLayer("bench")
@@ -108,7 +106,7 @@ func writeFiles(count int) (cost writeBackCost, err error) {
 		cost.serverCPU -= processCPU(pid)
 	}
 	began := time.Now()
-	uptimes, err := inContainer("bench", fmt.Sprintf(writeBatches, count/batchFiles, batchFileSize))
+	uptimes, err := inContainer("bench", withUptimes(fileload.WriteScript("/out", count)))
 	if err != nil {
 		return cost, err
 	}
@@ -123,7 +121,7 @@ func writeFiles(count int) (cost writeBackCost, err error) {
 	}
 	cost.writing = time.Duration((last - first) * float64(time.Second))
 	// The check comes before the next exec, whose barrier could complete what this one left out.
-	if err := checkBatches(filepath.Join(layer, "out"), count/batchFiles, batch); err != nil {
+	if err := fileload.CheckFiles(filepath.Join(layer, "out"), count); err != nil {
 		return cost, fmt.Errorf("the host's layer is not complete: %w", err)
 	}
 	cost.agentMiB, err = peakAgentMiB()
@@ -137,27 +135,4 @@ func peakAgentMiB() (float64, error) {
 	}
 	kiB, err := strconv.ParseFloat(strings.TrimSpace(string(printed)), 64)
 	return kiB / 1024, err
-}
-
-// checkBatches starts with the last batch, which is the likeliest to be missing after an incomplete barrier.
-func checkBatches(dir string, batches int, want []byte) error {
-	for i := batches; i > 0; i-- {
-		batch := filepath.Join(dir, strconv.Itoa(i))
-		entries, err := os.ReadDir(batch)
-		if err != nil {
-			return err
-		}
-		var joined []byte
-		for _, entry := range entries {
-			content, err := os.ReadFile(filepath.Join(batch, entry.Name()))
-			if err != nil {
-				return err
-			}
-			joined = append(joined, content...)
-		}
-		if len(entries) != batchFiles || !bytes.Equal(joined, want) {
-			return fmt.Errorf("the %d files in %s are not the %d that were written", len(entries), batch, batchFiles)
-		}
-	}
-	return nil
 }

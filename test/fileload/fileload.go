@@ -92,9 +92,10 @@ func (c Container) Unpack(files int) (r Result, err error) {
 	return r, CheckFiles(c.Host+"/unpacked", files)
 }
 
-// CheckFiles checks that dir contains the files that MakeArchive has packed, or that MakeRepository has committed.
+// CheckFiles checks that dir contains the files of MakeArchive, MakeRepository or WriteScript. It starts with the last file,
+// which is the likeliest to be missing if files are still arriving.
 func CheckFiles(dir string, files int) error {
-	for i := range files {
+	for i := files - 1; i >= 0; i-- {
 		path := filepath.Join(dir, fileName(i))
 		if got, err := os.ReadFile(path); err != nil || !bytes.Equal(got, content(i)) {
 			return errors.Join(fmt.Errorf("%s does not have its content", path), err)
@@ -106,6 +107,21 @@ func CheckFiles(dir string, files int) error {
 func fileName(i int) string { return fmt.Sprintf("dir%d/file%d", i/filesPerDirectory, i) }
 
 func content(i int) []byte { return bytes.Repeat(fmt.Appendf(nil, "%07d\n", i), 128) }
+
+// WriteScript returns a shell script that writes files of 1 KiB below dir, and starts only a few processes to do so.
+func WriteScript(dir string, files int) string {
+	return fmt.Sprintf(`mkdir %[1]s; cd %[1]s
+seq 0 $(((%[2]d - 1) / %[3]d)) | sed s/^/dir/ | xargs mkdir
+awk 'BEGIN {
+	for (i = 0; i < %[2]d; i++) {
+		name = "dir" int(i / %[3]d) "/file" i
+		text = sprintf("%%07d\n", i)
+		while (length(text) < 1024) text = text text
+		printf "%%s", text > name
+		close(name)
+	}
+}'`, dir, files, filesPerDirectory)
+}
 
 // MakeRepository commits files of 1 KiB in the directory for a bind mount, and then changes one.
 func MakeRepository(host string, files int) error {
