@@ -8,12 +8,16 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
 
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/wire"
 )
+
+const workSuffix = ".agentvm"
 
 // Root is one container's root filesystem. A new container calls Prepare and Attach, unless its VM comes with an empty
 // disk. A container that adopts a saved one calls Inherit and Restore instead. Either of the last two calls Keep as it starts.
@@ -160,6 +164,25 @@ type Mismatch struct{ error }
 type Mount struct {
 	Type, Source, Target string
 	Options              []string
+}
+
+// WithOwnWorkDir returns mounts whose overlay has a work directory that no other mount uses. A client that mounts a running
+// container's snapshot again, as nerdctl's export does, destroys the snapshot's own, and the write-back would fail from then on.
+func WithOwnWorkDir(mounts []Mount) ([]Mount, error) {
+	if len(mounts) != 1 {
+		return mounts, nil
+	}
+	m := mounts[0]
+	m.Options = slices.Clone(m.Options)
+	for i, option := range m.Options {
+		if dir, ok := strings.CutPrefix(option, "workdir="); ok {
+			m.Options[i] += workSuffix
+			if err := os.MkdirAll(dir+workSuffix, 0o700); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return []Mount{m}, nil
 }
 
 // MountIn mounts a root in its bundle, which is where containerd expects it. Docker mounts its roots itself, and passes none.

@@ -19,7 +19,13 @@ import (
 // mountRootAndRunHooks also starts the process that stands for the container, which the hooks are given.
 func (c *Container) mountRootAndRunHooks(ctx context.Context, t *ocispec.Translation) (err error) {
 	s := c.sandbox
-	if err := rootfs.MountIn(c.Bundle(), c.config.Mounts); err != nil {
+	mounts := c.config.Mounts
+	if c.root.Layout().WritesBack {
+		if mounts, err = rootfs.WithOwnWorkDir(mounts); err != nil {
+			return err
+		}
+	}
+	if err := rootfs.MountIn(c.Bundle(), mounts); err != nil {
 		return err
 	}
 	if c.anchor, err = s.host.StartAnchor(t.Shares[0].Source); err != nil {

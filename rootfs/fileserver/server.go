@@ -21,7 +21,9 @@ type server struct {
 	counter *tally.Counter // counts the requests of both filesystems
 	limits  limits
 	tuner   runtimeTuner
-	failed  chan error // the first value ends the process
+	// refreshed carries the shim's answer to a Refresh.
+	refreshed chan struct{}
+	failed    chan error // the first value ends the process
 
 	// Only serveControl uses the fields below. The images and the layers cost nothing until the shim first mentions them.
 	files   *connection
@@ -33,6 +35,7 @@ type server struct {
 
 func newServer(shim control, counter *tally.Counter, l limits) *server {
 	s := &server{shim: shim, counter: counter, limits: l, failed: make(chan error), streams: map[share.Channel]*stream.Stream{}}
+	s.refreshed = make(chan struct{}, 1)
 	fs := newFilesystem("/", l)
 	fs.denials = make(chan share.Denial, maxUnsentDenials)
 	go func() {
@@ -91,6 +94,8 @@ func (s *server) serveControl() error {
 			if err := s.layerServer().Add(*m.Layer, fds); err != nil {
 				return err
 			}
+		case m.Refreshed:
+			s.refreshed <- struct{}{}
 		case m.Status:
 			err = s.shim.send(share.Report{Layers: s.layerServer().Status()})
 		case m.Save && m.Channel == share.Images:
@@ -157,11 +162,17 @@ func (s *server) attach(ch share.Channel, conn *os.File) error {
 	return nil
 }
 
+func (s *server) refresh(layer string) {
+	if s.shim.send(share.Report{Refresh: layer}) == nil {
+		<-s.refreshed
+	}
+}
+
 // layerServer returns the server of the layers, which it starts at the first call.
 func (s *server) layerServer() *layer.Server {
 	if s.layers == nil {
 		guest := s.newStream(share.Layers)
-		s.layers = layer.New(guest, layer.Options{Descriptors: "/", SetMode: withMode, NoteWork: s.tuner.noteWork})
+		s.layers = layer.New(guest, layer.Options{Descriptors: "/", SetMode: withMode, NoteWork: s.tuner.noteWork, Refresh: s.refresh})
 		go func() { s.failed <- fmt.Errorf("take the guest's changes: %w", s.layers.Serve(guest)) }()
 	}
 	return s.layers

@@ -41,6 +41,8 @@ type Message struct {
 	Layer *Layer `json:"layer,omitempty"`
 	// Status asks for the LayerStatus.
 	Status bool `json:"status,omitempty"`
+	// Refreshed answers a Report's Refresh.
+	Refreshed bool `json:"refreshed,omitempty"`
 	// Remove names a share or a layer to stop serving.
 	Remove string `json:"remove,omitempty"`
 	// Save comes with a file to write the server's state to, and Load with a file to read the state from.
@@ -48,9 +50,11 @@ type Message struct {
 	Load bool `json:"load,omitempty"`
 }
 
-// Report is a message from the file server to the shim. Without a Denial, it answers a Rules, Remove, Save, Load or Status.
+// Report is a message from the file server to the shim. Without a Denial or a Refresh, it answers a Rules, Remove, Save, Load or Status.
 type Report struct {
 	Denial *Denial `json:"denial,omitempty"`
+	// Refresh names a layer whose overlay may have cached names that are out of date.
+	Refresh string `json:"refresh,omitempty"`
 	// Failure says why a Save or a Load failed.
 	Failure string      `json:"failure,omitempty"`
 	Layers  LayerStatus `json:"layers,omitzero"`
@@ -100,7 +104,7 @@ func Receive(socket int) (m Message, fds []int, err error) {
 	if n == 0 {
 		return m, nil, io.EOF
 	}
-	if err := json.Unmarshal(body[:n], &m); err != nil || m.Rules != nil || m.Remove != "" || m.Status {
+	if err := json.Unmarshal(body[:n], &m); err != nil || m.Rules != nil || m.Remove != "" || m.Status || m.Refreshed {
 		return m, nil, err // These come without a descriptor.
 	}
 	rights, err := unix.ParseSocketControlMessage(oob[:oobn])

@@ -81,6 +81,7 @@ func (s *Server) AddLayer(l Layer) error {
 		}
 		defer unix.Close(upper) //nolint:errcheck // The server has its own copy.
 		fds = append(fds, upper)
+		s.overlays.Store(l.Name, l.Source)
 	}
 	if l.Record != nil {
 		fds = append(fds, int(l.Record.Fd()))
@@ -88,6 +89,17 @@ func (s *Server) AddLayer(l Layer) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.send(Message{Layer: &l}, unix.UnixRights(fds...))
+}
+
+// refresh empties an overlay's cache of names, which takes a privilege that the server lacks. nerdctl copies files into a paused
+// container through a second mount of the same directories, and the first mount does not notice that.
+func (s *Server) refresh(layer string) {
+	if dir, ok := s.overlays.Load(layer); ok {
+		if mount, err := unix.Fspick(unix.AT_FDCWD, dir.(string), unix.FSPICK_CLOEXEC); err == nil {
+			_, _ = unix.FsconfigReconfigure(mount), unix.Close(mount) // If it fails, so may the server's next write, which says why.
+		}
+	}
+	_ = s.send(Message{Refreshed: true}, nil) // Done reports a server that has exited.
 }
 
 // detach returns a private mount of a directory alone, without the mounts below it.

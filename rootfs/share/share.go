@@ -82,6 +82,9 @@ type Server struct {
 	done    chan struct{}
 	answers chan Report // closed when the control socket ends
 
+	// overlays holds the mount point of each layer that is an overlay, by name.
+	overlays sync.Map
+
 	mu    sync.Mutex // held from a message until its answer
 	rules Rules      // guarded by mu
 }
@@ -140,6 +143,8 @@ func (s *Server) listen(onDenial func(Denial)) {
 		case json.Unmarshal(body[:n], &r) != nil:
 		case r.Denial != nil:
 			trySend(denials, *r.Denial)
+		case r.Refresh != "":
+			s.refresh(r.Refresh)
 		default:
 			trySend(s.answers, r)
 		}
@@ -242,6 +247,7 @@ func IsGenerated(filesystem int64) bool {
 func (s *Server) Remove(name string) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.overlays.Delete(name)
 	return s.ask(Message{Remove: name}, nil)
 }
 

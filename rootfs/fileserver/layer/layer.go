@@ -31,6 +31,8 @@ type Options struct {
 	SetMode func(mode uint32, call func() error) error
 	// NoteWork is called for each message and each batch of events.
 	NoteWork func()
+	// Refresh, if it is set, returns once the overlay of the named layer has dropped its cached names.
+	Refresh func(layer string)
 }
 
 // Server holds the layers of one guest.
@@ -59,6 +61,8 @@ type layer struct {
 	pending    map[*dir]struct{}
 	topPending bool
 	announced  bool
+	// mayBeStale is set by each change of the host's, which need not have been made through the same mount.
+	mayBeStale bool
 	// failure is the first error since the last repair began.
 	failure error
 	removed bool
@@ -157,6 +161,20 @@ func (s *Server) Status() (status share.LayerStatus) {
 	}
 	status.Progress = s.progress.Load()
 	return status
+}
+
+// refresh makes a layer's overlay show all that the host has changed so far.
+func (s *Server) refresh(l *layer) {
+	var stale bool
+	s.locked(func() {
+		s.watcher.read(nil)
+		if stale, l.mayBeStale = l.mayBeStale && l.Upper != "", false; stale {
+			l.receiver.Reset()
+		}
+	})
+	if stale && s.options.Refresh != nil {
+		s.options.Refresh(l.Name)
+	}
 }
 
 func (l *layer) hasPending() bool { return len(l.pending) > 0 || l.topPending }

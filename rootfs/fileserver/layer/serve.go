@@ -67,6 +67,7 @@ func (s *Server) begin(m *treesync.Message) (t *turn, err error) {
 
 func (s *Server) exchange(in *treesync.Decoder, t *turn) error {
 	defer s.locked(t.receiver.Reset)
+	s.refresh(t.layer)
 	for {
 		m, err := in.Next()
 		if err != nil {
@@ -174,6 +175,7 @@ func (s *Server) answer(in *treesync.Decoder, t *turn, pull bool) error {
 		}
 	})
 	defer treesync.Close(top)
+	s.refresh(t.layer)
 	unsent := sendChanges(out, top, changes)
 	if failure == "" && unsent != nil {
 		failure = unsent.Error()

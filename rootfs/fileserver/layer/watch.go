@@ -163,6 +163,7 @@ func (w *watcher) drop(d *dir) {
 
 func (w *watcher) note(d *dir, name string) {
 	d.markPending(name, false)
+	d.layer.mayBeStale = true
 	select {
 	case w.noticed <- struct{}{}:
 	default:
