@@ -203,6 +203,9 @@ func (r *Receiver) linkOrRename(dir int, name string, m *Message) error {
 	if m.Op == Link {
 		return r.place(dir, name, func(name string) error { return unix.Linkat(from, fromName, dir, name, 0) })
 	}
+	if source.Mode&unix.S_IFMT != unix.S_IFDIR {
+		return unix.ENOTDIR
+	}
 	if err := r.remove(dir, name); err != nil {
 		return err
 	}

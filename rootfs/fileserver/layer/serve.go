@@ -1,7 +1,6 @@
 package layer
 
 import (
-	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -110,7 +109,7 @@ func (s *Server) handle(t *turn, m *treesync.Message) error {
 	return nil
 }
 
-// change applies one of the guest's changes, unless the host has changed the same name and the guest is yet to hear of that.
+// change applies one of the guest's changes, unless it conflicts with one of the host's.
 func (s *Server) change(l *layer, m *treesync.Message) {
 	path := m.Path
 	if m.Op == treesync.End {
@@ -122,14 +121,7 @@ func (s *Server) change(l *layer, m *treesync.Message) {
 	parentPath, name := treesync.Split(path)
 	parent := l.top.find(parentPath, false)
 	s.watcher.check(parent)
-	switch {
-	case m.Op == treesync.Link && l.isPending(m.Target):
-		l.fail(fmt.Errorf("link /%s: the host has replaced its other name", path))
-		return
-	case !l.isPending(path):
-	case m.Op == treesync.Dir:
-		m.Flags &^= treesync.Fresh // Both sides have made the directory, so it gets the files of both.
-	case m.Op != treesync.Rename:
+	if !l.resolveConflict(m, path) {
 		l.receiver.Discard()
 		return
 	}
@@ -139,7 +131,9 @@ func (s *Server) change(l *layer, m *treesync.Message) {
 		s.watcher.drop(old)
 	}
 	err := l.receiver.Apply(m)
-	l.fail(err)
+	if !treesync.IsGone(err) || l.hasDir(parentPath) || !l.hasPendingParent(path) { // Otherwise the host has replaced the directory.
+		l.fail(err)
+	}
 	own := &ownChange{layer: l, paths: []string{path}}
 	own.underAnyName = m.Op == treesync.End || m.Op == treesync.Attrs && !m.Attr.Is(unix.S_IFDIR)
 	if m.Op == treesync.Rename || m.Op == treesync.Link {
@@ -147,6 +141,9 @@ func (s *Server) change(l *layer, m *treesync.Message) {
 	}
 	if moved := l.top.find(m.Target, false); err == nil && m.Op == treesync.Rename && moved != nil {
 		moved.moveTo(l.top.find(parentPath, true), name)
+	}
+	if err == nil && m.Op == treesync.Rename {
+		l.movePending(m.Target, path)
 	}
 	s.watcher.read(own)
 	if m.Op != treesync.Dir {
