@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -22,7 +23,7 @@ func openRecord(t *testing.T, disk string) *Record {
 
 func TestRecordSaysWhichCopyToBelieve(t *testing.T) {
 	content := func(complete bool, boot string) string {
-		return fmt.Sprintf(`{"version":1,"complete":%t,"boot":%q}`, complete, boot)
+		return fmt.Sprintf(`{"version":1,"complete":%t,"boot":%q,"started":true}`, complete, boot)
 	}
 	for name, c := range map[string]struct {
 		noDisk bool
@@ -47,7 +48,7 @@ func TestRecordSaysWhichCopyToBelieve(t *testing.T) {
 		}
 		r := openRecord(t, disk)
 		fixtures.Equal(t, "the winner after "+name, r.Basis.Winner, c.want)
-		fixtures.Equal(t, "whether it has run after "+name, r.HasRun, c.record != "")
+		fixtures.Equal(t, "whether it has run after "+name, r.HasRun, strings.Contains(c.record, "started"))
 	}
 }
 
@@ -62,14 +63,21 @@ func TestRecordFollowsTheRunsOfADisk(t *testing.T) {
 		fixtures.Equal(t, "the record's size", len(fixtures.Read(t, disk+recordSuffix)), recordSize)
 	}
 	reopen("a create without a start", share.HostWins)
-	fixtures.Must(t, r.MarkRunning())
+	fixtures.Equal(t, "whether it has run", r.HasRun, false)
+	fixtures.Must(t, r.MarkRunning([]string{"data"}))
 	reopen("a crash", share.NewerWins)
+	fixtures.Equal(t, "whether it has run", r.HasRun, true)
+	fixtures.Equal(t, "the volumes", r.Volumes(), []string{"data"})
 	reopen("a start that failed after a crash", share.NewerWins)
 	fixtures.Must(t, r.MarkComplete())
 	written := time.Unix(1700000000, 0)
 	fixtures.Must(t, os.Chtimes(r.File().Name(), written, written))
 	reopen("a clean stop", share.HostWins)
 	fixtures.Equal(t, "the time of the last write", r.Basis.Written, written.UnixNano())
+
+	fixtures.Must(t, r.Clear())
+	r.Close()
+	fixtures.Equal(t, "the winner once it is cleared", openRecord(t, disk).Basis.Winner, share.DiskWins)
 }
 
 func TestRecordHasOneUser(t *testing.T) {
@@ -93,7 +101,7 @@ func TestRecordOfALaterReleaseIsLeftAlone(t *testing.T) {
 
 func TestStoredRecord(t *testing.T) {
 	fixtures.Keep(t, "disk-record", func(t *testing.T, dir string) {
-		fixtures.Must(t, openRecord(t, dir+"/stopped").MarkComplete(), openRecord(t, dir+"/crashed").MarkRunning())
+		fixtures.Must(t, openRecord(t, dir+"/stopped").MarkComplete(), openRecord(t, dir+"/crashed").MarkRunning([]string{"data"}))
 	}, func(t *testing.T, dir string) {
 		fixtures.Write(t, dir+"/stopped", nil)
 		fixtures.Write(t, dir+"/crashed", nil)
@@ -101,6 +109,9 @@ func TestStoredRecord(t *testing.T) {
 		if got := openRecord(t, dir+"/stopped").Basis.Winner; got != share.HostWins && got != share.NewerWinsAfterStop {
 			t.Errorf("the winner after a clean stop is %d", got)
 		}
-		fixtures.Equal(t, "the winner after a crash", openRecord(t, dir+"/crashed").Basis.Winner, share.NewerWins)
+		crashed := openRecord(t, dir+"/crashed")
+		fixtures.Equal(t, "the winner after a crash", crashed.Basis.Winner, share.NewerWins)
+		fixtures.Equal(t, "whether it has run", crashed.HasRun, true)
+		fixtures.Equal(t, "the volumes", crashed.Volumes(), []string{"data"})
 	})
 }

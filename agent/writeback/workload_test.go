@@ -223,7 +223,18 @@ func (w *workload) link() {
 	w.logf("link %s %s: %v", from, to, w.rig.link(from, to))
 }
 
-func (w *workload) rename() { w.doWithTwo("rename", w.existing(), w.place(), unix.Rename) }
+// rename does not try to replace a directory that has files. When ext4 refuses that, it can change a time and report nothing.
+func rename(from, to string) error {
+	if dir, err := os.OpenFile(to, os.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW, 0); err == nil {
+		names, _ := dir.Readdirnames(1)
+		if _ = dir.Close(); len(names) > 0 {
+			return unix.ENOTEMPTY
+		}
+	}
+	return unix.Rename(from, to)
+}
+
+func (w *workload) rename() { w.doWithTwo("rename", w.existing(), w.place(), rename) }
 func (w *workload) remove() { w.do("remove", pick(w, w.file, w.file, w.subdir)(), os.RemoveAll) }
 
 func (w *workload) exchange() {
@@ -257,8 +268,8 @@ func (w *workload) rare() {
 	default: // A directory moves into its former child.
 		parent, _ := treesync.Split(path)
 		outside := w.place()
-		w.doWithTwo("rename", path, outside, unix.Rename)
-		w.doWithTwo("rename", cmp.Or(parent, w.subdir()), outside+"/"+w.name(), unix.Rename)
+		w.doWithTwo("rename", path, outside, rename)
+		w.doWithTwo("rename", cmp.Or(parent, w.subdir()), outside+"/"+w.name(), rename)
 	}
 }
 
