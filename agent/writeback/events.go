@@ -118,10 +118,8 @@ func (s *Set) note(mask uint64, records []byte) {
 	c := changeOf(mask)
 	if f != nil {
 		c = f.note(c)
-		if c&attributes != 0 && name != nil && (d == nil || d.files[string(name)] != f) {
-			for _, p := range f.names {
-				p.dir.mark(p.name, attributes)
-			}
+		if c&attributes != 0 && name != nil {
+			f.noteAttributes()
 		}
 	}
 	if d != nil && (c&^closed != 0 || c != 0 && d.dirty[string(name)] != 0) {

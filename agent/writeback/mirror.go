@@ -40,6 +40,8 @@ type file struct {
 	names []place
 	// changed is true if the host's content is out of date. patchable is true if the kernel's record of changes starts from it.
 	changed, patchable bool
+	// attributesMarked is true from noteAttributes until a round looks at the file.
+	attributesMarked bool
 	// waiting are the places that are not sent until the file has been closed, or until due. since is when the wait began, and
 	// wasClosed is true if one of the file's writers has closed it meanwhile.
 	waiting   []place
@@ -79,6 +81,16 @@ func (f *file) note(c change) change {
 	}
 	f.wasClosed = f.wasClosed || f.changed && c&closed != 0
 	return c
+}
+
+// noteAttributes marks every name, because the one in the event may be stale, or may be gone by the next round.
+func (f *file) noteAttributes() {
+	if !f.attributesMarked {
+		for _, p := range f.names {
+			p.dir.mark(p.name, attributes)
+		}
+	}
+	f.attributesMarked = true
 }
 
 func (f *file) wait(p place) {

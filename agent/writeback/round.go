@@ -203,6 +203,7 @@ func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) er
 	if err != nil {
 		return err
 	}
+	f.attributesMarked = false
 	if !f.changed {
 		r.link(f, p, path)
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})

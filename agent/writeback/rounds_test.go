@@ -78,6 +78,13 @@ func TestOnlyTheChangedPartsOfALargeFileAreSent(t *testing.T) {
 	r.equal("whether a file is sent whole once its record is lost", sent.content() > size-64<<10, true)
 }
 
+func TestAttributesThatAreSetThroughARemovedNameReachTheOtherNames(t *testing.T) {
+	r := started(t)
+	r.sentForScript("echo >one; ln one two; ln one three")
+	r.sentForScript("chown 5 one; rm one")
+	r.sentForScript("chown 6 three; rm three")
+}
+
 func TestHolesAreNotFilled(t *testing.T) {
 	r := started(t)
 	r.equal("the bytes that are sent", r.sentForScript("truncate -s 8M sparse; echo end >>sparse").content(), 4)
