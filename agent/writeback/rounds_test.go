@@ -176,6 +176,18 @@ func TestFullHostDiskFailsEachBarrierUntilThereIsRoom(t *testing.T) {
 	r.sh(r.guest.view, "grep host copied; cmp new replaced; test -d later; test ! -e c")
 }
 
+func TestOldContentGetsNoNewTimeOnAFullDisk(t *testing.T) {
+	r := started(t)
+	resize := func(size string) { r.check(unix.Mount("", r.dir+"/host", "", unix.MS_REMOUNT, "size="+size)) }
+	r.sentForScript("head -c 2M /dev/urandom >one; ln one two")
+	resize("3m")
+	r.kernel.evict()
+	r.run("head -c 2M /dev/urandom >one")
+	r.equal("whether the barrier fails", r.set.Sync(All, true) != nil, true)
+	resize("16m")
+	r.barrier()
+}
+
 func TestHostKeepsAChangeThatTheGuestHasNoRoomFor(t *testing.T) {
 	r := started(t)
 	resize := func(size string) { r.check(unix.Mount("", r.dir+"/disk", "", unix.MS_REMOUNT, "size="+size)) }

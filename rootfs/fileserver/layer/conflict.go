@@ -3,6 +3,8 @@ package layer
 import (
 	"fmt"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agentvm/agentvm/internal/wire/treesync"
 )
 
@@ -10,6 +12,8 @@ import (
 // guest is yet to hear of that.
 func (l *layer) resolveConflict(m *treesync.Message, path string) (apply bool) {
 	switch {
+	case l.failure != nil && (m.Op == treesync.Attrs && m.Attr.Is(unix.S_IFREG) || m.Op == treesync.File && m.Has(treesync.Patch)):
+		return false // The path may have old content. With the new time, it would pass the repair's comparison.
 	case m.Op == treesync.Link && l.isPending(m.Target):
 		l.fail(fmt.Errorf("link /%s: the host has replaced its other name", path))
 		return false
