@@ -91,3 +91,32 @@ func TestKeyChangesWithWhatASnapshotDependsOn(t *testing.T) {
 		seen[key] = true
 	}
 }
+
+func TestDiskIsPartOfItsTemplate(t *testing.T) {
+	c := Cache{Dir: t.TempDir(), MaxBytes: 1 << 20}
+	withDisk := func(key string) (disk string) {
+		scratch := filepath.Join(t.TempDir(), "scratch")
+		built, err := c.Build(t.Context(), key, Template{}, scratch, func() error {
+			return errors.Join(os.WriteFile(scratch+"/state", nil, 0o600), os.WriteFile(scratch+"/memory", nil, 0o600),
+				os.WriteFile(filepath.Join(scratch, DiskFile), make([]byte, 600<<10), 0o600))
+		})
+		must(t, err)
+		_, err = c.Open(key)
+		must(t, err)
+		return filepath.Join(built.Dir, DiskFile)
+	}
+	for name, damage := range map[string]func(string) error{
+		"changed": func(disk string) error { return os.Chtimes(disk, time.Time{}, time.Unix(1, 0)) },
+		"removed": os.Remove,
+	} {
+		must(t, damage(withDisk(name)))
+		if _, err := c.Open(name); err == nil {
+			t.Errorf("a %s disk went unseen", name)
+		}
+	}
+	first := withDisk("first")
+	withDisk("second")
+	if _, err := os.Stat(first); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("the cache has room for one disk, and the older one gives %v", err)
+	}
+}
