@@ -103,13 +103,13 @@ func (s *Set) note(mask uint64, records []byte) {
 	}
 	var d *dir
 	var f *file
-	var name []byte
+	var name, fileKey []byte
 	for len(records) > 0 {
 		kind, record := records[0], records[infoHeaderSize:order.Uint16(records[2:])]
 		records = records[infoHeaderSize+len(record):]
 		key := record[:keyHeaderSize+order.Uint32(record[8:])]
 		if kind == unix.FAN_EVENT_INFO_TYPE_FID {
-			f = s.files[string(key)]
+			f, fileKey = s.files[string(key)], key
 		} else if kind == unix.FAN_EVENT_INFO_TYPE_DFID_NAME {
 			d = s.dirs[string(key)] // A directory that the host lacks is read in full once its parent's entry is sent.
 			name, _, _ = bytes.Cut(record[len(key):], []byte{0})
@@ -124,6 +124,29 @@ func (s *Set) note(mask uint64, records []byte) {
 	}
 	if d != nil && (c&^closed != 0 || c != 0 && d.dirty[string(name)] != 0) {
 		d.mark(string(name), c)
+	}
+	if f == nil && fileKey != nil {
+		s.noteUnknownFile(fileKey, d, name, c)
+	}
+}
+
+// noteUnknownFile follows a file that gets a second name, is written under that name, and loses it again, all between two rounds. The
+// name that the host has is reported only with new attributes.
+func (s *Set) noteUnknownFile(key []byte, d *dir, name []byte, c change) {
+	if c&modified != 0 {
+		for _, t := range s.trees {
+			for _, places := range t.onlyAttributes {
+				if p, found := places[string(key)]; found && !p.dir.dropped {
+					p.dir.mark(p.name, modified)
+				}
+			}
+		}
+	} else if d != nil && d.dirty[string(name)] == attributes {
+		places := &d.tree.onlyAttributes[0]
+		if *places == nil {
+			*places = map[string]place{}
+		}
+		(*places)[string(key)] = place{d, string(name)}
 	}
 }
 

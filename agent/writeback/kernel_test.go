@@ -12,6 +12,7 @@ import (
 
 // testKernel answers as guest/kernel/changes does, for the files that a test writes through a writer.
 type testKernel struct {
+	inOverlay bool
 	// mu is held during each write, because the guest's kernel notes a change before it reports it.
 	mu      sync.Mutex
 	writers map[string]int
@@ -28,11 +29,12 @@ func handleOf(dir int, name string) string {
 	return string(handle.Bytes())
 }
 
-func newTestKernel() *testKernel {
-	return &testKernel{writers: map[string]int{}, linked: map[string]bool{}, changes: map[string][]treesync.Range{}}
+func newTestKernel(inOverlay bool) *testKernel {
+	return &testKernel{inOverlay: inOverlay, writers: map[string]int{}, linked: map[string]bool{}, changes: map[string][]treesync.Range{}}
 }
 
-// useOf cannot see the kernel's names. A file may have lost one if it has had several, or if overlayfs has copied it up.
+// useOf cannot see the kernel's names. A file may have lost one if it has had several, or if overlayfs has copied it up. Only
+// overlayfs and an open descriptor keep such a name.
 func (k *testKernel) useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
 	if !o.Is(unix.S_IFREG) {
 		return false, false
@@ -42,7 +44,8 @@ func (k *testKernel) useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
 	handle := handleOf(o.FD, "")
 	k.linked[handle] = k.linked[handle] || o.Links > 1
 	_, err := unix.Fgetxattr(o.FD, "trusted.overlay.origin", nil)
-	return k.writers[handle] > 0, o.Links == 1 && (k.linked[handle] || err == nil)
+	isOpen = k.writers[handle] > 0
+	return isOpen, o.Links == 1 && (k.linked[handle] || err == nil) && (isOpen || k.inOverlay)
 }
 
 func (k *testKernel) takeChanges(fd int) (parts []treesync.Range, known bool) {

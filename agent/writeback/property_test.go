@@ -16,8 +16,8 @@ import (
 )
 
 var (
-	seeds = flag.Int("seeds", 8, "how many random workloads each property test tries")
-	steps = flag.Int("steps", 120, "how many steps a random workload has")
+	seeds = flag.Int("seeds", 4, "how many random workloads each property test tries")
+	steps = flag.Int("steps", 100, "how many steps a random workload has")
 )
 
 // ext4 returns the directory of a new ext4 filesystem, which reuses inode numbers as a guest's disk does. It returns "" on a

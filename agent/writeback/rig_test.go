@@ -89,7 +89,7 @@ func (r *rig) mount(kind, dir, options string) {
 
 // newRig returns a root or a volume whose two sides have not been started. The guest's files go in disk, or on a tmpfs if that is "".
 func newRig(t *testing.T, isVolume bool, disk string) *rig {
-	r := &rig{T: t, dir: t.TempDir(), isVolume: isVolume, kernel: newTestKernel()}
+	r := &rig{T: t, dir: t.TempDir(), isVolume: isVolume, kernel: newTestKernel(!isVolume)}
 	r.mount("tmpfs", r.dir+"/host", "")
 	if disk == "" {
 		disk = r.dir + "/disk"

@@ -31,6 +31,7 @@ type round struct {
 
 func (s *Set) sendChanges(t *tree, out *treesync.Sender, urgency Urgency) error {
 	r := &round{Set: s, tree: t, out: out, urgency: urgency, touched: map[*dir]treesync.Attr{}}
+	t.onlyAttributes = [2]map[string]place{nil, t.onlyAttributes[0]}
 	// Directories move first, before a new file at a directory's old name can replace it.
 	for _, only := range []change{movedDir, ^change(0)} {
 		for _, d := range slices.Collect(maps.Keys(t.dirty)) {
@@ -185,12 +186,12 @@ func (t *tree) isOpaque(fd int) bool {
 }
 
 func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) error {
-	onlyAttributes := c&(created|modified) == 0 && o.Links == 1 && p.dir.files[p.name] == nil
+	isOpen, hasStaleName := r.kernel.useOf(o)
+	onlyAttributes := c&(created|modified) == 0 && o.Links == 1 && !hasStaleName && p.dir.files[p.name] == nil
 	if onlyAttributes {
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
 	}
-	isOpen, hasStaleName := r.kernel.useOf(o)
 	if !isOpen && !hasStaleName && o.Links == 1 && o.Size < largeFile {
 		r.vacate(p)
 		err := r.out.NonDir(path, o, treesync.Content{Steady: r.urgency == Background})

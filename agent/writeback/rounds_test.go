@@ -85,6 +85,23 @@ func TestAttributesThatAreSetThroughARemovedNameReachTheOtherNames(t *testing.T)
 	r.sentForScript("chown 6 three; rm three")
 }
 
+func TestWriteThroughAShortLivedLinkIsSent(t *testing.T) {
+	r := newRig(t, true, "")
+	r.start(share.Basis{}, true)
+	r.sentForScript("echo old >file")
+	r.sentForScript("ln file link; chmod 644 file; echo new >>link; rm link") // The guest's kernel reports a link like this chmod.
+
+	r.sentForScript("echo old >other")
+	var w *writer
+	r.sentFor(func() {
+		r.check(r.link("other", "link"))
+		w = r.writer("link")
+		r.check(os.Remove(r.guest.view + "/link"))
+	})
+	r.sentForScript("touch unrelated")
+	r.sentFor(func() { r.check(w.writeAt([]byte("new"), 4)) })
+}
+
 func TestHolesAreNotFilled(t *testing.T) {
 	r := started(t)
 	r.equal("the bytes that are sent", r.sentForScript("truncate -s 8M sparse; echo end >>sparse").content(), 4)

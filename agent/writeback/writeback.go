@@ -54,6 +54,9 @@ type tree struct {
 	// dirty holds the directories that have changed names, and waiting the files that wait to be closed.
 	dirty   map[*dir]struct{}
 	waiting map[*file]struct{}
+	// onlyAttributes holds, by file handle, the names whose attributes alone have changed: first those for the next round, and then
+	// those of the last round, whose later events may not have been read.
+	onlyAttributes [2]map[string]place
 	// failure is not nil while the host lacks changes that will not be reported again. Then only a comparison helps.
 	failure error
 	retryAt time.Time
