@@ -51,6 +51,7 @@ type nodeAnswers struct {
 	content        []byte
 	unread         int
 	directory      *directory
+	absent         string // a name that the directory lacks
 }
 
 func newAnswers(forget func(node, references uint64)) *answers {
@@ -72,8 +73,10 @@ func (a *answers) apply(kind fuselink.Advance, node uint64, rest []byte) {
 	case fuselink.Directory:
 		a.dropDirectory(n)
 		n.directory = a.parseDirectory(slices.Clone(rest))
+	case fuselink.Absent:
+		n.absent = string(rest)
 	case fuselink.Revoke:
-		n.attributes, n.noCapabilities, n.content = nil, false, nil
+		n.attributes, n.noCapabilities, n.content, n.absent = nil, false, nil, ""
 		a.release(a.entries[node])
 	case fuselink.RevokeName:
 		a.dropName(n.directory, string(rest))
@@ -110,7 +113,7 @@ func (a *answers) findOrAdd(node uint64) *nodeAnswers {
 
 // account updates the total size after a node's answers have changed.
 func (a *answers) account(n *nodeAnswers) {
-	size := len(n.attributes) + len(n.content)
+	size := len(n.attributes) + len(n.content) + len(n.absent)
 	if n.directory != nil {
 		size += n.directory.size
 	}
@@ -175,7 +178,7 @@ func (a *answers) compose(request fuselink.Request) (status unix.Errno, ok bool)
 	case fuselink.GetXattr:
 		return unix.ENODATA, n.noCapabilities && string(body[8:]) == fuselink.CapabilityXattr+"\x00"
 	case fuselink.Lookup:
-		ok = a.lookup(n.directory, string(body[:len(body)-1]))
+		ok = a.lookup(n, string(body[:len(body)-1]))
 	case fuselink.ReadDir, fuselink.ReadDirPlus:
 		offset, size, _ := parseRead(body)
 		ok, n.getattrDue = a.list(n.directory, offset, size, opcode == fuselink.ReadDirPlus), true

@@ -180,3 +180,15 @@ func TestOpenOfAFileThatWasSentIsAnsweredAndReportedLater(t *testing.T) {
 		t.Errorf("the server would hear of %v, and then of %v", first, second)
 	}
 }
+
+func TestOnlyTheLastAbsentNameIsAnsweredUntilItsDirectoryChanges(t *testing.T) {
+	r := newRig(t)
+	r.apply(fuselink.RevokeDirectory, dir, nil)
+	r.apply(fuselink.Absent, dir, []byte("first"))
+	r.apply(fuselink.Absent, dir, []byte("second"))
+	r.finds("second", 0)
+	r.passesOn("an earlier absent name", fuselink.Lookup, dir, "first\x00")
+	r.passesOn("the name in another directory", fuselink.Lookup, other, "second\x00")
+	r.apply(fuselink.Revoke, dir, nil)
+	r.passesOn("a name in a changed directory", fuselink.Lookup, dir, "second\x00")
+}

@@ -101,12 +101,14 @@ func (a *answers) use(e *entry) bool {
 	return true
 }
 
-func (a *answers) lookup(d *directory, name string) bool {
-	if d == nil || len(name) > unix.NAME_MAX {
-		return false
-	}
-	if e, listed := d.names[name]; listed {
-		return a.use(e)
+func (a *answers) lookup(dir *nodeAnswers, name string) bool {
+	if name != dir.absent {
+		if dir.directory == nil || len(name) > unix.NAME_MAX {
+			return false
+		}
+		if e, listed := dir.directory.names[name]; listed {
+			return a.use(e)
+		}
 	}
 	var absent [fuselink.EntrySize]byte
 	order.PutUint64(absent[16:], absentSeconds)

@@ -51,6 +51,7 @@ func (r *Relay) controlFile(name string) string {
 // Drain waits until every request has been answered. The kernel writes back mapped pages in the background, even after their
 // process has exited.
 func (r *Relay) Drain() {
+	r.server.Load().send(nil)
 	r.server.Load().sendHolds()
 	poll(func() bool {
 		// The file cannot seek, so it is reopened. It disappears only with the mount, and then no request is waiting.
@@ -153,9 +154,12 @@ func (r *Relay) sendRequests() {
 			request.AskForAdvances()
 			order.PutUint32(request.Body()[8:], readAhead) // The kernel uses the lesser of its setting and the reply.
 		}
-		if request.Opcode() == fuselink.Barrier {
+		switch opcode := request.Opcode(); {
+		case opcode == fuselink.Barrier:
 			r.afterNotifications(to, fuselink.AppendHeader(nil, 0, 0, request.Unique()))
-		} else if !to.answers.answer(request, r.write) {
+		case opcode == fuselink.Forget, opcode == fuselink.BatchForget:
+			to.delay(request)
+		case !to.answers.answer(request, r.write):
 			to.send(request)
 			sent++
 			if sent%requestsPerHolds == 0 {

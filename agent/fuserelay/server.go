@@ -4,6 +4,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/agentvm/agentvm/internal/wire/fuselink"
 )
@@ -14,6 +15,10 @@ const (
 	// requestsPerHolds is how often the relay reports the opens that it has answered. The server has read those files recently,
 	// and so few requests cannot evict their descriptors from its cache.
 	requestsPerHolds = 64
+	// A forget waits for at most forgetDelay, because the server keeps a removed file's space in use until it arrives.
+	forgetDelay = 100 * time.Millisecond
+	// maxDelayed is how many bytes of forgets are worth a packet of their own, and the largest request that is copied to join them.
+	maxDelayed = 4 << 10
 )
 
 // server is the stream to one file server, with the answers that the server has sent in advance.
@@ -24,8 +29,10 @@ type server struct {
 	// hold while it waits for a reply.
 	notifications backlog[[]byte]
 
-	mu     sync.Mutex // serializes writes to stream
-	stream io.ReadWriter
+	mu       sync.Mutex // serializes writes to stream, and guards the fields below
+	stream   io.ReadWriter
+	delayed  []byte // forgets that wait for the next request
+	flushDue bool   // a timer will send the delayed forgets
 }
 
 type forgotten struct{ node, references uint64 }
@@ -36,10 +43,45 @@ func newServer(stream io.ReadWriter, forget func(node, references uint64)) *serv
 	return s
 }
 
+// send writes the delayed forgets and then the request, which may be empty.
 func (s *server) send(request []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, _ = s.stream.Write(request) // deliver sees the same failure.
+	s.sendLocked(request)
+}
+
+// sendLocked ignores a failure of the stream, because deliver sees the same failure.
+func (s *server) sendLocked(request []byte) {
+	if len(s.delayed) > 0 {
+		if len(request) <= maxDelayed {
+			s.delayed, request = append(s.delayed, request...), nil
+		}
+		_, _ = s.stream.Write(s.delayed)
+		s.delayed = s.delayed[:0]
+	}
+	if len(request) > 0 {
+		_, _ = s.stream.Write(request)
+	}
+}
+
+// delay lets a forget travel in the packet of the next request. The kernel sends a forget after each removal, and waits for no reply.
+func (s *server) delay(forget []byte) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.delayed)+len(forget) > maxDelayed {
+		s.sendLocked(forget)
+		return
+	}
+	s.delayed = append(s.delayed, forget...)
+	if !s.flushDue {
+		s.flushDue = true
+		time.AfterFunc(forgetDelay, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.flushDue = false
+			s.sendLocked(nil)
+		})
+	}
 }
 
 func (s *server) sendForgets(all []forgotten) {

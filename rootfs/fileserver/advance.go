@@ -3,6 +3,7 @@ package fileserver
 import (
 	"bytes"
 	"encoding/binary"
+	"time"
 	"unsafe"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -95,9 +96,14 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	case fuselink.Hold:
 		wanted = fs.advanceOnOpen(request)
 	case fuselink.SetLock:
-		// The kernel invalidates its cache of a file when it acquires a lock on the file.
+		// The kernel invalidates its cache of a file when it acquires a lock on the file. Earlier answers may be stale even without
+		// an event, for example if the host has since made a hard link and written through it.
 		const typeField = 32
 		if len(body) >= typeField+4 && binary.NativeEndian.Uint32(body[typeField:]) != unix.F_UNLCK {
+			fs.with(request.Node(), func(n *node) error {
+				fs.revoke(n)
+				return nil
+			})
 			fs.ifAdvanceable(request.Node(), fs.advanceAttributes)
 		}
 	case fuselink.Create:
@@ -106,10 +112,16 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	case fuselink.Mkdir, fuselink.Mknod, fuselink.Symlink, fuselink.Link, fuselink.Unlink, fuselink.Rmdir, fuselink.Rename, fuselink.Rename2:
 		// The kernel invalidates the directory's attributes, and needs them again for the next permission check.
 		fs.ifAdvanceable(request.Node(), fs.advanceAttributes)
-	case fuselink.Write, fuselink.SetAttr:
-		if opcode == fuselink.SetAttr || atStart {
-			fs.ifAdvanceable(request.Node(), fs.advanceCapabilities)
+	case fuselink.Write:
+		// A write invalidates the cached size and times, and git, for example, asks for them after it has written a file.
+		if atStart {
+			fs.ifAdvanceable(request.Node(), func(n *node, fd int, st *unix.Statx_t) {
+				fs.advanceAttributes(n, fd, st)
+				fs.advanceCapabilities(n, fd, st)
+			})
 		}
+	case fuselink.SetAttr:
+		fs.ifAdvanceable(request.Node(), fs.advanceCapabilities)
 	}
 	for _, n := range wanted {
 		fs.advanceData(n)
@@ -139,6 +151,14 @@ func (fs *filesystem) advanceAttributes(n *node, _ int, st *unix.Statx_t) {
 	var out fuse.AttrOut
 	fs.fillAttr(n, st, &out)
 	fs.advance(fuselink.Attributes, n, bytesOf(&out))
+}
+
+// advanceAbsence saves the second lookup of a missing name. The kernel ignores its cache before an exclusive create, a mkdir or a
+// rename, each of which the host checks again. The lookup of a hidden name always reaches the server, which reports it.
+func (fs *filesystem) advanceAbsence(dir *node, name string, timeout time.Duration) {
+	if fs.advancing && timeout == longTimeout && !fs.mayHide(dir, name) {
+		fs.advance(fuselink.Absent, dir, []byte(name))
+	}
 }
 
 func (fs *filesystem) advanceCapabilities(n *node, fd int, _ *unix.Statx_t) {

@@ -64,6 +64,7 @@ func TestEveryChangeToAFileRevokesItsAnswers(t *testing.T) {
 		"a rename": func(g *guest, _ uint64) {
 			g.fs.Rename(nil, &fuse.RenameIn{InHeader: at(g.root), Newdir: g.root}, "file", "moved")
 		},
+		"a lock":             func(g *guest, file uint64) { g.after(fuselink.SetLock, file) },
 		"the host's write":   func(g *guest, _ uint64) { g.put("file", "the host's"); g.notices() },
 		"the host's removal": func(g *guest, _ uint64) { g.check(os.Remove(g.dir + "/file")); g.notices() },
 		"lost events":        func(g *guest, _ uint64) { g.fs.invalidateAll(&notices{inodes: map[*node]bool{}}) },
@@ -153,5 +154,44 @@ func TestSmallFilesFollowTheirSibling(t *testing.T) {
 		if got := posted[posting{fuselink.Content, id(name)}]; got != want {
 			t.Errorf("the content sent for %s is %.20q, want %q", name, got, want)
 		}
+	}
+}
+
+func TestAbsentNameIsRevokedWhoeverCreatesIt(t *testing.T) {
+	for what, change := range map[string]func(g *guest){
+		"the guest's file": func(g *guest) { g.want("create", g.create("new"), 0) },
+		"the guest's rename": func(g *guest) {
+			g.fs.Rename(nil, &fuse.RenameIn{InHeader: at(g.lookup(g.root, "dir").NodeId), Newdir: g.root}, "file", "new")
+		},
+		"the host's file":        func(g *guest) { g.put("new", ""); g.notices() },
+		"the host's rename":      func(g *guest) { g.check(os.Rename(g.dir+"/dir/file", g.dir+"/new")); g.notices() },
+		"a file that was listed": func(g *guest) { g.put("new", ""); g.lookup(g.root, "new"); g.notices() },
+		"lost events":            func(g *guest) { g.fs.invalidateAll(&notices{inodes: map[*node]bool{}}) },
+	} {
+		g := newGuest(t, roomy)
+		g.fs.advancing = true
+		g.put("dir/file", "")
+		g.notices()
+		g.fs.Lookup(nil, new(at(g.root)), "new", &fuse.EntryOut{})
+		g.posts("just after the host has changed the directory")
+		g.fs.byID[g.root].dir.changed = time.Time{}
+		g.fs.Lookup(nil, new(at(g.root)), "new", &fuse.EntryOut{})
+		if got := g.posted()[posting{fuselink.Absent, g.root}]; got != "new" {
+			t.Errorf("before %s, the absent name is %q", what, got)
+		}
+		change(g)
+		g.posts(what, posting{fuselink.Revoke, g.root})
+	}
+}
+
+func TestFirstWriteIsFollowedByTheNewAttributes(t *testing.T) {
+	g := newGuest(t, roomy)
+	g.want("create", g.create("file"), 0)
+	file := g.lookup(g.root, "file").NodeId
+	g.write(file, "data")
+	g.after(fuselink.Write, file)
+	var sent fuse.AttrOut
+	if copy(bytesOf(&sent), g.posted()[posting{fuselink.Attributes, file}]); sent.Size != 4 {
+		t.Errorf("the attributes give the size %d, want 4", sent.Size)
 	}
 }

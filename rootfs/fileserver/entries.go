@@ -13,6 +13,7 @@ func (fs *filesystem) Lookup(_ <-chan struct{}, in *fuse.InHeader, name string, 
 		_, err := fs.lookup(dir, dirFD, name, out)
 		if err == unix.ENOENT {
 			out.SetEntryTimeout(fs.noteAbsent(dir, name)) // An entry without a node lets the guest cache the absence.
+			fs.advanceAbsence(dir, name, out.EntryTimeout())
 			return nil
 		}
 		return err

@@ -42,6 +42,7 @@ type filesystem struct {
 	mu                    sync.Mutex
 	initRequest           []byte           // the guest's INIT request
 	extended              bool             // the INIT request offers fuselink.Extensions
+	advancing             bool             // the INIT request asks for answers in advance
 	seed                  [16]byte         // the hash seed for positions in listings
 	shares                map[string]*node // the top node of each share, by the name that the guest uses
 	byID                  map[uint64]*node

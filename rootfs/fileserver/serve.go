@@ -86,6 +86,7 @@ func (c *connection) begin(request []byte) (fresh bool) {
 		c.fs.initRequest = slices.Clone(request)
 	}
 	c.advancing = fuselink.Request(c.fs.initRequest).AsksForAdvances()
+	c.fs.advancing = c.advancing
 	c.fs.extended = fuselink.Request(c.fs.initRequest).OffersExtensions()
 	c.fs.mu.Unlock()
 	if catchUp != nil {

@@ -20,12 +20,15 @@ const (
 	// fuse_entry_out, and a padded fuse_dirent. The relay gives the kernel one reference with each answer, and forgets the unused
 	// references. An entry without references must be looked up on the server.
 	Directory
-	// Revoke withdraws a node's Attributes, NoCapabilities and Content, and the directory entry that leads to the node.
+	// Revoke withdraws a node's Attributes, NoCapabilities, Content and Absent, and the directory entry that leads to the node.
 	Revoke
 	// RevokeName withdraws one name of a Directory, because the name may have been created, removed or replaced.
 	RevokeName
 	// RevokeDirectory withdraws a Directory.
 	RevokeDirectory
+	// Absent carries a name that a lookup has just found missing from a directory. It replaces the directory's previous Absent. An
+	// older relay ignores it.
+	Absent
 )
 
 const (
