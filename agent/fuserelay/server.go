@@ -17,7 +17,7 @@ const (
 	requestsPerHolds = 64
 	// A forget waits for at most forgetDelay, because the server keeps a removed file's space in use until it arrives.
 	forgetDelay = 100 * time.Millisecond
-	// maxDelayed is how many bytes of forgets are worth a packet of their own, and the largest request that is copied to join them.
+	// maxDelayed bounds the bytes of forgets that wait, and the size of a request that is copied to join them.
 	maxDelayed = 4 << 10
 )
 
@@ -64,7 +64,7 @@ func (s *server) sendLocked(request []byte) {
 	}
 }
 
-// delay lets a forget travel in the packet of the next request. The kernel sends a forget after each removal, and waits for no reply.
+// delay lets a forget travel in the packet of the next request. The kernel sends one after each removal, and expects no reply.
 func (s *server) delay(forget []byte) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -96,8 +96,8 @@ func (fs *filesystem) anticipate(request fuselink.Request, reply []byte) {
 	case fuselink.Hold:
 		wanted = fs.advanceOnOpen(request)
 	case fuselink.SetLock:
-		// The kernel invalidates its cache of a file when it acquires a lock on the file. Earlier answers may be stale even without
-		// an event, for example if the host has since made a hard link and written through it.
+		// The kernel invalidates its cache of a file when it acquires a lock on the file. Earlier answers may be stale
+		// without an event, for example if the host has since made a hard link and written through it.
 		const typeField = 32
 		if len(body) >= typeField+4 && binary.NativeEndian.Uint32(body[typeField:]) != unix.F_UNLCK {
 			fs.with(request.Node(), func(n *node) error {
