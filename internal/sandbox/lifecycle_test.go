@@ -166,6 +166,7 @@ func TestLossOfTheVMEndsEveryProcessWithTheReason(t *testing.T) {
 		c := r.run(nil, fakevm.Sleep)
 		exec, execOutput, err := c.tryExec("a", fakevm.Sleep)
 		r.check(err)
+		r.eventually("both outputs of both processes are connected", func() bool { return r.vm.Streams() == 4 })
 		fault(r.vm)
 		r.equal("the statuses", []uint32{r.wait(exec), r.wait(c.Init())}, "[137 137]")
 		r.equal("the outputs", execOutput.text()+c.output.text(), strings.Repeat("agentvm: "+reason+"\n", 2))

@@ -301,3 +301,13 @@ func (g *guest) WaitOOM(ctx context.Context, _ *wire.OOMCount) (*wire.OOMCount, 
 	<-ctx.Done()
 	return nil, ctx.Err()
 }
+
+// Streams counts the streams that the guest has been connected to, or has written to.
+func (p *Platform) Streams() int {
+	p.mu.Lock()
+	g := p.guest
+	p.mu.Unlock()
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return len(g.streams)
+}
