@@ -86,9 +86,10 @@ func TestPlanChoosesARootAndFallsBackOnlyWhenNothingIsLost(t *testing.T) {
 		},
 	} {
 		dir := t.TempDir()
-		r := Request{Node: settings.Default(), ID: "box", Path: dir + "/root", Kind: settings.NativeRoot, KindDefault: true, Mounts: []Mount{
-			{Type: "overlay", Options: []string{"lowerdir=" + dir + "/image", "upperdir=" + dir + "/upper", "workdir=" + dir + "/work"}},
-		}}
+		r := Request{Node: settings.Default(), ID: "box", Path: dir + "/root", Kind: settings.NativeRoot, KindDefault: true,
+			Mounts: []Mount{
+				{Type: "overlay", Options: []string{"lowerdir=" + dir + "/image", "upperdir=" + dir + "/upper", "workdir=" + dir + "/work"}},
+			}}
 		r.Node.StateDir = dir + "/state"
 		for _, sub := range []string{"root", "image", "upper", "work"} {
 			fixtures.Must(t, os.Mkdir(dir+"/"+sub, 0o755))

@@ -28,16 +28,22 @@ func TestComparisonAtAStartChoosesTheRightCopy(t *testing.T) {
 		guest, host string
 		want        outcomes
 	}{
-		"the guest has rewritten a file":    {"echo guest >f", "", outcomes{"old", "guest", "guest", "guest", "guest"}},
-		"the guest has removed a file":      {"rm f", "", outcomes{"old", "", "old", "", "old"}},
-		"the guest has made a file":         {"echo guest >n", "", outcomes{"old", "old guest", "old guest", "old guest", "old guest"}},
-		"a client has replaced a file":      {"", "rm f; echo host >f", outcomes{"host", "old", "old", "host", "host"}},
-		"a client has removed a file":       {"", "rm f", outcomes{"", "old", "old", "old", ""}},
-		"a client has made a file":          {"", "echo host >n", outcomes{"old host", "old", "old host", "old host", "old host"}},
-		"a client's file has an old time":   {"echo guest >f", "echo host >f; touch -d @5 f", outcomes{"host", "guest", "guest", "host", "host"}},
+		"the guest has rewritten a file": {"echo guest >f", "", outcomes{"old", "guest", "guest", "guest", "guest"}},
+		"the guest has removed a file":   {"rm f", "", outcomes{"old", "", "old", "", "old"}},
+		"the guest has made a file":      {"echo guest >n", "", outcomes{"old", "old guest", "old guest", "old guest", "old guest"}},
+		"a client has replaced a file":   {"", "rm f; echo host >f", outcomes{"host", "old", "old", "host", "host"}},
+		"a client has removed a file":    {"", "rm f", outcomes{"", "old", "old", "old", ""}},
+		"a client has made a file":       {"", "echo host >n", outcomes{"old host", "old", "old host", "old host", "old host"}},
+		"a client's file has an old time": {
+			"echo guest >f", "echo host >f; touch -d @5 f", outcomes{"host", "guest", "guest", "host", "host"},
+		},
 		"the disk is behind with a rewrite": {lostByDisk, "echo newer >f", outcomes{"newer", "old", "old", "newer", "newer"}},
-		"the disk is behind with a file":    {lostByDisk, "echo newer >n", outcomes{"old newer", "old", "old newer", "old newer", "old newer"}},
-		"the disk lacks a file's data":      {"touch -r f ../t; : >f; touch -r ../t f; rm ../t", "", outcomes{"old", "", "", "old", "old"}},
+		"the disk is behind with a file": {
+			lostByDisk, "echo newer >n", outcomes{"old newer", "old", "old newer", "old newer", "old newer"},
+		},
+		"the disk lacks a file's data": {
+			"touch -r f ../t; : >f; touch -r ../t f; rm ../t", "", outcomes{"old", "", "", "old", "old"},
+		},
 	} {
 		for winner, want := range c.want {
 			t.Run(fmt.Sprint(name, ", with the winner ", winner), func(t *testing.T) {

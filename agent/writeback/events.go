@@ -130,8 +130,8 @@ func (s *Set) note(mask uint64, records []byte) {
 	}
 }
 
-// noteUnknownFile follows a file that gets a second name, is written under that name, and loses it again, all between two rounds. The
-// name that the host has is reported only with new attributes.
+// noteUnknownFile follows a file that gets a second name, is written under that name, and loses it again, all between two
+// rounds. The name that the host has is reported only with new attributes.
 func (s *Set) noteUnknownFile(key []byte, d *dir, name []byte, c change) {
 	if c&modified != 0 {
 		for _, t := range s.trees {

@@ -30,7 +30,9 @@ func handleOf(dir int, name string) string {
 }
 
 func newTestKernel(inOverlay bool) *testKernel {
-	return &testKernel{inOverlay: inOverlay, writers: map[string]int{}, linked: map[string]bool{}, changes: map[string][]treesync.Range{}}
+	return &testKernel{
+		inOverlay: inOverlay, writers: map[string]int{}, linked: map[string]bool{}, changes: map[string][]treesync.Range{},
+	}
 }
 
 // useOf cannot see the kernel's names. A file may have lost one if it has had several, or if overlayfs has copied it up. Only

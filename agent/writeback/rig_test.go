@@ -19,9 +19,9 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// unpack makes the image.
+// unpack makes the image. Each file has its own time, because a comparison tells files apart only by their attributes.
 const unpack = `mkdir -p a/b/c a/d d/a e; for f in a/a a/b/a a/b/c/d d/b d/a/c c; do echo "the image's $f" >$f; done
-	ln -s nowhere a/e; chown 7:8 a/b d/b; chmod 2750 d; find . -exec touch -h -d @1000000000 {} +`
+	ln -s nowhere a/e; chown 7:8 a/b d/b; chmod 2750 d; for f in $(find . -mindepth 1); do touch -h -d @$((n += 1)) $f; done`
 
 // side is one side's copy of a tree. A volume is its own upper directory.
 type side struct{ view, upper string }
@@ -87,7 +87,8 @@ func (r *rig) mount(kind, dir, options string) {
 	r.Cleanup(func() { _ = unix.Unmount(dir, unix.MNT_DETACH) })
 }
 
-// newRig returns a root or a volume whose two sides have not been started. The guest's files go in disk, or on a tmpfs if that is "".
+// newRig returns a root or a volume whose two sides have not been started. The guest's files go in disk, or on a tmpfs if that
+// is "".
 func newRig(t *testing.T, isVolume bool, disk string) *rig {
 	r := &rig{T: t, dir: t.TempDir(), isVolume: isVolume, kernel: newTestKernel(!isVolume)}
 	r.mount("tmpfs", r.dir+"/host", "")
@@ -156,7 +157,9 @@ func (r *rig) start(basis share.Basis, fresh bool) {
 
 	hostFiles, err := os.ReadDir(r.host.upper)
 	r.check(err)
-	tree := Tree{Name: "tree", View: r.guest.view, WriteBack: true, Fresh: fresh, Compare: r.isVolume || !fresh || len(hostFiles) > 0}
+	tree := Tree{
+		Name: "tree", View: r.guest.view, WriteBack: true, Fresh: fresh, Compare: r.isVolume || !fresh || len(hostFiles) > 0,
+	}
 	spec, fds := share.Layer{Name: tree.Name, Compare: tree.Compare, Basis: basis}, []int{r.openDir(r.host.view)}
 	if !r.isVolume {
 		tree.Upper, spec.Upper, fds = r.guest.upper, r.host.upper, append(fds, r.openDir(r.host.upper))

@@ -11,7 +11,9 @@ import (
 	"github.com/agentvm/agentvm/internal/wire/treesync"
 )
 
-var changes = []treesync.Op{treesync.Dir, treesync.File, treesync.Node, treesync.Link, treesync.Rename, treesync.Remove, treesync.Attrs}
+var changes = []treesync.Op{
+	treesync.Dir, treesync.File, treesync.Node, treesync.Link, treesync.Rename, treesync.Remove, treesync.Attrs,
+}
 
 // recorder keeps what the guest sends and receives.
 type recorder struct {
@@ -91,8 +93,9 @@ func (t traffic) repairs() (n int) {
 // String is for the log of a test that has failed.
 func (t traffic) String() string {
 	names := map[treesync.Op]string{
-		treesync.Begin: "Begin", treesync.Ack: "Ack", treesync.Dir: "Dir", treesync.File: "File", treesync.Node: "Node", treesync.Link: "Link",
-		treesync.Rename: "Rename", treesync.Remove: "Remove", treesync.Attrs: "Attrs", treesync.Want: "Want", treesync.List: "List",
+		treesync.Begin: "Begin", treesync.Ack: "Ack", treesync.Dir: "Dir", treesync.File: "File", treesync.Node: "Node",
+		treesync.Link: "Link", treesync.List: "List",
+		treesync.Rename: "Rename", treesync.Remove: "Remove", treesync.Attrs: "Attrs", treesync.Want: "Want",
 	}
 	var all []string
 	for _, m := range t {

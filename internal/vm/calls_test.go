@@ -14,10 +14,12 @@ func TestTimeoutIsExtendedOnlyWhileFilesAreWrittenBack(t *testing.T) {
 		// The wait ends at most half a timeout after want.
 		want time.Duration
 	}{
-		"an answer":                      {extension: time.Minute, doneAt: time.Second, want: time.Second},
-		"no progress":                    {extension: time.Minute, doneAt: never, want: timeout},
-		"an answer after progress":       {extension: time.Minute, progressUntil: never, doneAt: time.Minute, want: time.Minute},
-		"progress that stops":            {extension: time.Minute, progressUntil: 30 * time.Second, doneAt: never, want: 30 * time.Second},
+		"an answer":                {extension: time.Minute, doneAt: time.Second, want: time.Second},
+		"no progress":              {extension: time.Minute, doneAt: never, want: timeout},
+		"an answer after progress": {extension: time.Minute, progressUntil: never, doneAt: time.Minute, want: time.Minute},
+		"progress that stops": {
+			extension: time.Minute, progressUntil: 30 * time.Second, doneAt: never, want: 30 * time.Second,
+		},
 		"progress without end":           {extension: time.Minute, progressUntil: never, doneAt: never, want: timeout + 2*time.Minute},
 		"a call that writes no file":     {progressUntil: never, doneAt: never, want: timeout},
 		"a guest that is being detained": {extension: time.Minute, progressUntil: never, doneAt: never, detaining: true, want: timeout},

@@ -103,12 +103,14 @@ func TestEmptyDirIsOfferedToTheDiskOnce(t *testing.T) {
 		sh(t, pod, "mkdir -p "+source)
 	}
 	var offers []string
-	set := New(t.Context(), &guest{dir: t.TempDir()}, func(s share.Share) error { return fmt.Errorf("%s was shared", s.Source) }, hidesNothing)
+	set := New(t.Context(), &guest{dir: t.TempDir()}, func(s share.Share) error { return fmt.Errorf("%s was shared", s.Source) },
+		hidesNothing)
 	for _, readOnly := range []bool{true, false} {
-		got, err := set.Place(t.Context(), share.Share{Source: source, ReadOnly: readOnly}, false, func(podDir, source string) (string, error) {
-			offers = append(offers, podDir, source)
-			return wire.DiskPath(7) + "/scratch", nil
-		})
+		got, err := set.Place(t.Context(), share.Share{Source: source, ReadOnly: readOnly}, false,
+			func(podDir, source string) (string, error) {
+				offers = append(offers, podDir, source)
+				return wire.DiskPath(7) + "/scratch", nil
+			})
 		if want := (Place{Path: wire.DiskPath(7) + "/scratch", InGuest: true, OnDisk: true}); err != nil || got != want {
 			t.Errorf("got %v, %v, want %v", got, err, want)
 		}

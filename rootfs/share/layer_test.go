@@ -81,13 +81,15 @@ func emptyFile(path string, mode uint32) message {
 func everyChange() []message {
 	program, link := emptyFile("dir/program", 0o6750), change(treesync.Node, "link", unix.S_IFLNK)
 	program.Attr.Xattrs = []treesync.Xattr{
-		{Name: "security.capability", Value: append([]byte{1, 0, 0, 2, 0x80}, make([]byte, 15)...)}, {Name: "user.note", Value: []byte("a")},
+		{Name: "security.capability", Value: append([]byte{1, 0, 0, 2, 0x80}, make([]byte, 15)...)},
+		{Name: "user.note", Value: []byte("a")},
 	}
 	link.Target = "nowhere"
 	withoutNote := change(treesync.Attrs, "dir/program", program.Attr.Mode)
 	withoutNote.Attr.Xattrs = program.Attr.Xattrs[:1]
 	all := []message{
-		change(treesync.Dir, "dir", unix.S_IFDIR|0o2700), program, program, withoutNote, link, change(treesync.Node, "fifo", unix.S_IFIFO),
+		change(treesync.Dir, "dir", unix.S_IFDIR|0o2700), program, program, withoutNote, link,
+		change(treesync.Node, "fifo", unix.S_IFIFO),
 		{Op: treesync.Link, Path: "second", Target: "dir/program"}, {Op: treesync.Rename, Path: "moved", Target: "dir"},
 		{Op: treesync.Remove, Path: "tree"}, emptyFile("large", 0o600),
 	}
@@ -110,11 +112,13 @@ func TestConfinedServerCanWriteBackAndSend(t *testing.T) {
 	g.check(err)
 	defer func() { g.check(record.Close()) }()
 	g.check(os.Chtimes(record.Name(), time.Time{}, time.Unix(1, 0)))
-	g.check(g.AddLayer(share.Layer{Name: "root", Source: g.host + "/root", Upper: g.host + "/upper", MaxBytes: 1 << 30, Record: record}))
+	g.check(g.AddLayer(share.Layer{Name: "root", Source: g.host + "/root", Upper: g.host + "/upper", MaxBytes: 1 << 30,
+		Record: record}))
 	if paths, failure := g.exchange("root", everyChange()...); failure != "" || len(paths) > 0 {
 		t.Fatalf("the host has sent %q, and failed with %q", paths, failure)
 	}
-	g.sh(g.host+"/root", `test "$(stat -c '%a %u:%g %Y %h' moved/program)" = "6750 12:34 56 2"; test -p fifo; test -L link; test ! -e tree
+	g.sh(g.host+"/root", `test "$(stat -c '%a %u:%g %Y %h' moved/program)" = "6750 12:34 56 2"; test -p fifo; test -L link
+		test ! -e tree
 		test $(tr -d x <large | wc -c) = 131072; test $(wc -c <large) = 5242880; test $(stat -c %Y ../record) -gt 1`)
 
 	g.sh(g.host+"/root", "mkdir new; seq 99999 >new/file; ln new/file new/twin; ln -s file new/link; mkfifo new/fifo; rm fifo")
@@ -146,7 +150,8 @@ func TestConfinedServerKeepsAHostileStreamInItsLayer(t *testing.T) {
 	if _, failure := g.exchange("volume", hostile...); failure == "" {
 		t.Error("no change has failed")
 	}
-	g.sh(g.host, `grep secret outside/file; test "$(echo outside/* upper/* volume/*)" = "outside/file upper/* volume/inner volume/link volume/program"
+	g.sh(g.host, `grep secret outside/file
+		test "$(echo outside/* upper/* volume/*)" = "outside/file upper/* volume/inner volume/link volume/program"
 		test $(stat -c %a volume/program) = 755; test $(stat -c %h outside/file) = 1; umount volume/inner; test -f volume/inner/file`)
 
 	g.out.Send(message{Op: treesync.Begin, Target: "volume"})

@@ -9,7 +9,8 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// SetLayerStatus sets what the file server reports. The guest's next Sync takes what is pending, and fails while there is a failure.
+// SetLayerStatus sets what the file server reports. The guest's next Sync takes what is pending, and fails while there is a
+// failure.
 func (p *Platform) SetLayerStatus(status share.LayerStatus) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -307,8 +307,8 @@ func (n *network) Close(context.Context) error {
 	return nil
 }
 
-// PlanRoot implements sandbox.Platform. A shared root is the real one, to which the default falls back. A root on a disk is a small
-// file beside the root. It is written back only if the container asks for a native root.
+// PlanRoot implements sandbox.Platform. A shared root is the real one, to which the default falls back. A root on a disk is a
+// small file beside the root. It is written back only if the container asks for a native root.
 func (p *Platform) PlanRoot(r rootfs.Request) (rootfs.Root, error) {
 	native := r.Kind == settings.NativeRoot && !r.KindDefault
 	if r.Kind != settings.BlockRoot && !native && !r.Clone || r.Pause {
@@ -331,7 +331,8 @@ type blockRoot struct {
 
 func (b *blockRoot) Layout() rootfs.Layout {
 	return rootfs.Layout{
-		GuestPath: "/root", Disk: b.disk, HadDisk: b.hadDisk, Slots: true, Title: "the block root", Upper: b.upper, WritesBack: b.upper != "",
+		GuestPath: "/root", Disk: b.disk, HadDisk: b.hadDisk, Slots: true, Title: "the block root", Upper: b.upper,
+		WritesBack: b.upper != "",
 	}
 }
 

@@ -36,10 +36,12 @@ func everyUseOf(path string) map[string][]message {
 		"chmod as a directory": attrs(unix.S_IFDIR),
 		"chmod as a link":      attrs(unix.S_IFLNK),
 		"link to":              {{Op: treesync.Link, Path: path, Target: "file"}},
-		"patch a link from":    {{Op: treesync.Link, Path: "new", Target: path}, {Op: patch.Op, Flags: patch.Flags, Path: "new", Attr: patch.Attr}, data, end},
-		"rename to":            {mkdir("new"), {Op: treesync.Rename, Path: path, Target: "new"}},
-		"fill a rename from":   {{Op: treesync.Rename, Path: "new", Target: path}, file("new/file", "hostile")},
-		"list":                 {{Op: treesync.List, Path: path, Attr: attr(unix.S_IFDIR)}, {Op: treesync.EndList}},
+		"patch a link from": {
+			{Op: treesync.Link, Path: "new", Target: path}, {Op: patch.Op, Flags: patch.Flags, Path: "new", Attr: patch.Attr}, data, end,
+		},
+		"rename to":          {mkdir("new"), {Op: treesync.Rename, Path: path, Target: "new"}},
+		"fill a rename from": {{Op: treesync.Rename, Path: "new", Target: path}, file("new/file", "hostile")},
+		"list":               {{Op: treesync.List, Path: path, Attr: attr(unix.S_IFDIR)}, {Op: treesync.EndList}},
 	}
 }
 
@@ -48,11 +50,13 @@ func hostileTurns() map[string][]message {
 	setID := file("program", "hostile")
 	setID.Attr.Mode, setID.Attr.Xattrs = setID.Attr.Mode|unix.S_ISUID|unix.S_ISGID|0o111, []treesync.Xattr{capability}
 	turns := map[string][]message{
-		"a set-ID program":    {setID},
-		"set-ID bits added":   {{Op: treesync.Attrs, Path: "file", Attr: setID.Attr}},
-		"a file as a dir":     {{Op: treesync.Dir, Path: "file", Attr: attr(unix.S_IFREG | unix.S_ISUID)}},
-		"a dir's bits":        {{Op: treesync.Attrs, Path: "file", Attr: attr(unix.S_IFDIR | unix.S_ISUID | 0o755)}},
-		"a dir as a file":     {{Op: treesync.File, Flags: treesync.Last, Path: "new", Attr: attr(unix.S_IFDIR | unix.S_ISUID | 0o755)}},
+		"a set-ID program":  {setID},
+		"set-ID bits added": {{Op: treesync.Attrs, Path: "file", Attr: setID.Attr}},
+		"a file as a dir":   {{Op: treesync.Dir, Path: "file", Attr: attr(unix.S_IFREG | unix.S_ISUID)}},
+		"a dir's bits":      {{Op: treesync.Attrs, Path: "file", Attr: attr(unix.S_IFDIR | unix.S_ISUID | 0o755)}},
+		"a dir as a file": {
+			{Op: treesync.File, Flags: treesync.Last, Path: "new", Attr: attr(unix.S_IFDIR | unix.S_ISUID | 0o755)},
+		},
 		"a character device":  {{Op: treesync.Node, Path: "new", Attr: attr(unix.S_IFCHR | 0o666)}},
 		"a block device":      {{Op: treesync.Node, Path: "new", Attr: attr(unix.S_IFBLK | 0o666)}},
 		"a device's mode":     {{Op: treesync.Attrs, Path: "null", Attr: attr(unix.S_IFCHR | 0o666)}},
@@ -61,8 +65,11 @@ func hostileTurns() map[string][]message {
 		"data for no file":    {{Op: treesync.Data, Data: []byte("hostile")}, {Op: treesync.End}},
 		"a link in a removal": {mkdir("a"), symlink("a/b", "../../outside"), {Op: treesync.Remove, Path: "a"}},
 	}
-	swap := []message{mkdir("swapped"), file("swapped/file", "fine"), symlink("swapped", "../outside"), symlink("made", "../outside/file")}
-	for _, path := range []string{"to-file", "to-dir", "to-dir/file", "to-dir/dir", "to-dir/new", "fifo", "null", "made", "swapped/file"} {
+	swap := []message{
+		mkdir("swapped"), file("swapped/file", "fine"), symlink("swapped", "../outside"), symlink("made", "../outside/file"),
+	}
+	for _, path := range []string{"to-file", "to-dir", "to-dir/file", "to-dir/dir", "to-dir/new", "fifo", "null", "made",
+		"swapped/file"} {
 		for use, messages := range everyUseOf(path) {
 			turns[use+" "+path] = slices.Concat(swap, messages)
 		}
@@ -128,9 +135,11 @@ func (p pause) Read([]byte) (int, error) {
 func TestLinkThatIsSwappedInDuringAFileIsNotFollowed(t *testing.T) {
 	r := newRig(t)
 	r.add(share.Layer{Name: "volume"})
-	start := encode(message{Op: treesync.Begin, Target: "volume"}, message{Op: treesync.File, Path: "dir/file", Attr: attr(unix.S_IFREG)})
+	start := encode(message{Op: treesync.Begin, Target: "volume"},
+		message{Op: treesync.File, Path: "dir/file", Attr: attr(unix.S_IFREG)})
 	rest := encode(message{Op: treesync.Data, Data: []byte("hostile")}, message{Op: treesync.End}, file("dir/new", "hostile"),
-		file("other", "fine"), file("dir/file", "hostile"), message{Op: treesync.Commit, Flags: treesync.Pull}, message{Op: treesync.Ack})
+		file("other", "fine"), file("dir/file", "hostile"), message{Op: treesync.Commit, Flags: treesync.Pull},
+		message{Op: treesync.Ack})
 	swap := pause(func() {
 		r.check(os.Rename(r.dir+"/volume/dir", r.dir+"/volume/moved"), os.Symlink("../outside", r.dir+"/volume/dir"))
 	})
@@ -143,7 +152,8 @@ func TestFileThatIsCutShortLeavesNothing(t *testing.T) {
 	r.add(share.Layer{Name: "volume"})
 	before := r.describe("volume")
 	for _, path := range []string{"file", "new"} {
-		stream := encode(message{Op: treesync.Begin, Target: "volume"}, message{Op: treesync.File, Path: path, Attr: attr(unix.S_IFREG)},
+		stream := encode(message{Op: treesync.Begin, Target: "volume"},
+			message{Op: treesync.File, Path: path, Attr: attr(unix.S_IFREG)},
 			message{Op: treesync.Data, Data: []byte("half")})
 		r.equal("the end of the stream", r.Serve(bytes.NewReader(stream)), io.EOF)
 	}
@@ -204,7 +214,8 @@ func FuzzStream(f *testing.F) {
 			f.Add(turnOf([]string{"root", "volume"}[i%2], turns[name]...))
 		}
 	}
-	f.Add(turnOf("root", message{Op: treesync.List, Attr: attr(unix.S_IFDIR)}, message{Op: treesync.Entry, Flags: treesync.Lower, Path: "dir"},
+	f.Add(turnOf("root", message{Op: treesync.List, Attr: attr(unix.S_IFDIR)},
+		message{Op: treesync.Entry, Flags: treesync.Lower, Path: "dir"},
 		message{Op: treesync.Entry, Flags: treesync.Removed, Path: "file"}, message{Op: treesync.EndList}))
 	s, out := newServer(f)
 	f.Fuzz(func(t *testing.T, stream []byte) {

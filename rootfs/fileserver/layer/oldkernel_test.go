@@ -15,8 +15,8 @@ import (
 	"github.com/agentvm/agentvm/rootfs/share"
 )
 
-// withUnnamedFilesOnlyIn runs do on a thread for which O_TMPFILE fails in every directory but one, as it does in an overlay before
-// Linux 6.10. The thread ends with its goroutine.
+// withUnnamedFilesOnlyIn runs do on a thread for which O_TMPFILE fails in every directory but one, as it does in an overlay
+// before Linux 6.10. The thread ends with its goroutine.
 func withUnnamedFilesOnlyIn(dir int, do func() error) error {
 	const load, jump, finish = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_K, unix.BPF_RET | unix.BPF_K
 	const number, firstArgument, thirdArgument = 0, 16, 32
@@ -31,7 +31,8 @@ func withUnnamedFilesOnlyIn(dir int, do func() error) error {
 	go func() {
 		runtime.LockOSThread()
 		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-		if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0, uintptr(unsafe.Pointer(program))); errno != 0 {
+		if _, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, 0,
+			uintptr(unsafe.Pointer(program))); errno != 0 {
 			result <- errno
 			return
 		}
@@ -64,7 +65,8 @@ func TestOverlayWithoutUnnamedFilesGetsWholeFiles(t *testing.T) {
 
 	r.equal("the failure", r.Status().Failure, "")
 	r.equal("what is sent back", r.pulled("root"), "[]")
-	for path, want := range map[string]string{"dir/new": "new", "dir/file": "replaced", "large": "start" + strings.Repeat("x", chunk*chunks)} {
+	for path, want := range map[string]string{"dir/new": "new", "dir/file": "replaced",
+		"large": "start" + strings.Repeat("x", chunk*chunks)} {
 		got, err := os.ReadFile(r.dir + "/root/" + path)
 		r.check(err)
 		r.equal("whether "+path+" is right", string(got) == want, true)

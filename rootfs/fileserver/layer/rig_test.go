@@ -108,7 +108,8 @@ func newRigOn(t testing.TB, s *Server, out *output) *rig {
 		r.write(dir+"/file", "a file")
 		r.write(dir+"/dir/file", "a file")
 		dir = r.dir + "/" + dir
-		r.check(os.Symlink(r.dir+"/outside", dir+"/to-dir"), os.Symlink("../outside/file", dir+"/to-file"), unix.Mkfifo(dir+"/fifo", 0o600),
+		r.check(os.Symlink(r.dir+"/outside", dir+"/to-dir"), os.Symlink("../outside/file", dir+"/to-file"),
+			unix.Mkfifo(dir+"/fifo", 0o600),
 			unix.Mknod(dir+"/null", unix.S_IFCHR|0o600, int(unix.Mkdev(1, 3))))
 	}
 	r.check(os.Mkdir(r.dir+"/upper", 0o755), os.Mkdir(r.dir+"/work", 0o700), os.Mkdir(r.dir+"/root", 0o700))

@@ -48,7 +48,8 @@ func TestHostsChangesAreSentOnceAndTheGuestsAreNotSentBack(t *testing.T) {
 		r.copyIn("root/dir/file")
 		r.copyIn("root/new/deep/file")
 		r.equal("whether the host's changes are pending", r.Status().Pending, true)
-		r.equal(fmt.Sprint("what is sent, with watches ", hasWatches), r.pulled("root"), "[dir/file made/sub/file new new/deep new/deep/file]")
+		r.equal(fmt.Sprint("what is sent, with watches ", hasWatches), r.pulled("root"),
+			"[dir/file made/sub/file new new/deep new/deep/file]")
 		r.equal("what is sent next", r.pulled("root"), "[]")
 
 		awaitTick()
