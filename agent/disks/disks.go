@@ -108,13 +108,28 @@ func (s *Set) Mount(container string, all *wire.Disks) (fresh bool, err error) {
 			return false, fmt.Errorf("prepare a volume: %w", err)
 		}
 	}
-	if len(all.GetRoot()) == 0 || restored {
+	if len(all.GetRoot()) == 0 {
 		return false, nil
 	}
-	if fresh, err = mountRoot(rootOf(container), all); err != nil {
-		return false, fmt.Errorf("mount the root: %w", err)
+	if !restored {
+		if fresh, err = mountRoot(rootOf(container), all); err != nil {
+			return false, fmt.Errorf("mount the root: %w", err)
+		}
 	}
-	return fresh, nil
+	return fresh, markWrittenBack(all)
+}
+
+// markWrittenBack tells our kernel whether to refuse new device nodes in a root, which the host's copy would lack.
+func markWrittenBack(all *wire.Disks) error {
+	const mark = "trusted.overlay.written_back"
+	upper := pathOf(all.GetRoot()[0]) + "/upper"
+	if slices.ContainsFunc(all.GetTrees(), func(t *wire.Tree) bool { return t.GetPath() == "" && t.GetWriteBack() }) {
+		return unix.Setxattr(upper, mark, nil, 0)
+	}
+	if err := unix.Removexattr(upper, mark); err != unix.ENODATA {
+		return err
+	}
+	return nil
 }
 
 func (s *Set) mount(d *wire.Disk) error {

@@ -72,6 +72,9 @@ func (s *Set) readEvents(ownThread int) (total int) {
 	if s.closed {
 		return 0
 	}
+	var now unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) // It is the clock that files get their times from, and never fails.
+	s.eventsUntil = now.Nano()
 	// The kernel counts each queued event as the size of its metadata.
 	queued, _ := unix.IoctlGetUint32(s.events, unix.TIOCINQ)
 	if queued == 0 {

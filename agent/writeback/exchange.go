@@ -207,6 +207,7 @@ func (s *Set) rememberLinked(p place, o *treesync.Opened) {
 	}
 	if f, err := s.track(p, o.FD); err == nil {
 		f.changed = f.changed && len(f.names) > 0
+		f.sentSize, f.sentTime = o.Size, o.Modified
 		f.attach(p)
 	}
 }

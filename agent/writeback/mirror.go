@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/agentvm/agentvm/internal/wire/treesync"
 )
 
@@ -47,9 +49,16 @@ type file struct {
 	waiting   []place
 	since     time.Time
 	wasClosed bool
-	// cost and sentSize describe the last time that the content was sent.
+	// cost, sentSize, sentTime and sentOpen describe the last time that the content was sent.
 	cost     time.Duration
 	sentSize int64
+	sentTime unix.Timespec
+	sentOpen bool
+}
+
+// mayDiffer reports whether the file may have been written to since it was sent, in a way whose event is still to be read.
+func (f *file) mayDiffer(o *treesync.Opened, p place) bool {
+	return o.Size != f.sentSize || o.Modified != f.sentTime || f.sentOpen && !f.isAt(p)
 }
 
 // due is later for a file that is closed and opened again, since it may be caught between two complete versions.

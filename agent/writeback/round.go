@@ -187,7 +187,7 @@ func (t *tree) isOpaque(fd int) bool {
 
 func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) error {
 	isOpen, hasStaleName := r.kernel.useOf(o)
-	onlyAttributes := c&(created|modified) == 0 && o.Links == 1 && !hasStaleName && p.dir.files[p.name] == nil
+	onlyAttributes := c&(created|modified) == 0 && o.Links == 1 && !hasStaleName && p.dir.files[p.name] == nil && o.Changed < r.eventsUntil
 	if onlyAttributes {
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
@@ -205,7 +205,7 @@ func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) er
 		return err
 	}
 	f.attributesMarked = false
-	if !f.changed {
+	if f.changed = f.changed || f.mayDiffer(o, p); !f.changed {
 		r.link(f, p, path)
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
@@ -219,6 +219,7 @@ func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) er
 	if err = r.sendContent(f, p, path, o, !overdue); errors.Is(err, treesync.ErrChanged) {
 		return r.postpone(p, o)
 	}
+	f.sentOpen = isOpen
 	return err
 }
 
@@ -256,22 +257,25 @@ func (r *round) sendContent(f *file, p place, path string, o *treesync.Opened, s
 			return err
 		}
 	}
-	if content.Patch {
-		r.link(f, p, path)
+	first := p
+	if content.Patch && !f.isAt(p) { // The new name must never have the old content.
+		first = f.names[0]
+		path = first.path()
+		first.dir.mark(".", attributes)
 	}
 	f.patchable = false
 	if err := r.out.NonDir(path, o, content); err != nil {
 		return err
 	}
+	f.attach(p)
 	for _, other := range f.names { // The host has made a new file.
-		if other != p {
+		if other != first {
 			r.out.Send(treesync.Message{Op: treesync.Link, Path: other.path(), Target: path})
 			other.dir.mark(".", attributes)
 		}
 	}
-	f.attach(p)
 	f.changed, f.patchable, f.wasClosed, f.since = false, isLarge, false, time.Time{}
-	f.cost, f.sentSize = time.Since(began), o.Size
+	f.cost, f.sentSize, f.sentTime = time.Since(began), o.Size, o.Modified
 	f.release()
 	return nil
 }

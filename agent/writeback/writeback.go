@@ -84,6 +84,8 @@ type Set struct {
 	dirs   map[string]*dir
 	files  map[string]*file
 	closed bool
+	// eventsUntil is a ctime before which every change has had its event read.
+	eventsUntil int64
 }
 
 // New returns a set with no trees, which owns the stream to the host.

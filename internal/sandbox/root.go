@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"github.com/containerd/log"
@@ -26,6 +27,9 @@ func (c *Container) planRoot(t *ocispec.Translation) (err error) {
 		Kind: c.requested.Rootfs, KindDefault: spec.Annotations[settings.RootfsAnnotation] == "", InPod: s.isPod, Pause: c.isPause(),
 		Docker: slices.ContainsFunc(spec.Mounts, func(m specs.Mount) bool { return ocispec.IsDockers(m.Source, c.ID()) }),
 		Clone:  c.requested.Template != "", Unread: c.config.Unread || s.persistent().Exists(),
+	}
+	if filepath.Clean(request.Path) != filepath.Join(c.Bundle(), "rootfs") {
+		request.Mounts = nil // The spec names another root than the one that they make.
 	}
 	// The guest would have to show the files on a disk under other owners.
 	if len(t.Guest.Linux.UIDMappings) > 0 {
