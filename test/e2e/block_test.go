@@ -86,7 +86,7 @@ func TestBlockRootLastsAsLongAsItsContainer(t *testing.T) {
 
 	r.must("nerdctl", "restart", "-t", "0", name)
 	r.equal("the files after a restart", r.in(name, "cat /note; [ ! -e /bin/vi ]"), "kept")
-	r.equal("a new container of its commit", r.try(r.nerdctlRun(blockRoot, "--network=none", r.commit(name), "ls", "/note", "/bin/vi")...).stdout, "/bin/vi\n")
+	r.equal("a new container of its commit", r.try(r.nerdctlRun(blockRoot, "--network=none", r.commit(name), "ls", "/note", "/bin/vi")...).stdout, "/note\n")
 	r.must("nerdctl", "rm", "-f", name)
 	r.within(10*time.Second, "the disk is gone", func() bool { return len(glob(disks)) == 0 })
 }
@@ -171,7 +171,7 @@ func TestBlockRootOutlastsTheNodesDefault(t *testing.T) {
 	id := r.ctrDetach([]string{"--runtime-config-path", settings, busybox}, "sleep", "100000")
 	r.ctrExec(id, "echo kept >/note")
 	r.must("ctr", "task", "rm", "-f", id)
-	r.write(settings, read("/etc/agentvm/config.toml"))
+	r.write(settings, read(r.settings(`rootfs = "shared"`)))
 	r.must("ctr", "task", "start", "-d", "--null-io", id)
 	r.equal("the file, and its filesystem", r.ctrExec(id, "cat /note; grep ' / ' /proc/mounts | cut -d' ' -f3"), "kept\noverlay")
 }

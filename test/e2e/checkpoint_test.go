@@ -14,7 +14,7 @@ import (
 )
 
 func TestCheckpointWithNerdctlOutlastsContainerd(t *testing.T) {
-	for _, root := range []string{"shared", "block"} {
+	for _, root := range []string{"native", "shared", "block"} {
 		t.Run(root, func(t *testing.T) {
 			r := onAgentvm(t)
 			dir := r.TempDir()

@@ -148,8 +148,8 @@ func TestClonesUseTheirOwnSecretsAndPolicy(t *testing.T) {
 func TestTemplateIsRefusedWithTheReason(t *testing.T) {
 	r := onAgentvm(t)
 	save := func(c *task) []string { return []string{"agentvm", "template", "save", c.ID(), "refused"} }
-	shared := r.start()
-	r.fails(save(shared), "io.agentvm.rootfs=block")
+	shared := r.start(withSharedRoot)
+	r.fails(save(shared), "a template needs", "io.agentvm.rootfs")
 	shared.end()
 
 	c := r.start(withBlockRoot, bind(r.TempDir(), "/shared"))

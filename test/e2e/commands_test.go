@@ -96,7 +96,7 @@ func (r *rig) detach(args ...string) string {
 	r.Helper()
 	name := newID()
 	r.undo("nerdctl", "rm", "-f", name)
-	r.must(append([]string{"nerdctl", "run", "-d", "--name", name, "--runtime", r.runtime}, args...)...)
+	r.must(slices.Concat([]string{"nerdctl", "run", "-d", "--name", name, "--runtime", r.runtime}, r.rootFlags(), args)...)
 	return name
 }
 

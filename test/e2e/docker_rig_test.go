@@ -75,7 +75,7 @@ func (r *rig) newDockerContainer(verb []string, args ...string) dockerContainer 
 
 func (r *rig) dockerDetach(args ...string) dockerContainer {
 	r.Helper()
-	return r.newDockerContainer([]string{"run", "--detach", "--runtime", r.dockerRuntime()}, args...)
+	return r.newDockerContainer(append([]string{"run", "--detach", "--runtime", r.dockerRuntime()}, r.rootFlags()...), args...)
 }
 
 // servePage is a script that serves its first argument as a web page.

@@ -32,7 +32,7 @@ func TestDockerRunPassesStreamsAndStatus(t *testing.T) {
 }
 
 func TestDockerFilesCopyDiffAndCommit(t *testing.T) {
-	likeRunc(needsDocker(t), func(r *rig) {
+	likeRuncOn(needsDocker(t), defaultAndShared, func(r *rig) {
 		dir, volume := r.TempDir(), newID()
 		r.write(dir+"/bound/file", "bound")
 		r.undo("docker", "volume", "rm", volume)

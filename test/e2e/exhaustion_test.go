@@ -51,7 +51,9 @@ func TestExhaustionOfDisksStaysOnThem(t *testing.T) {
 
 	c.refuses("cat /dev/zero >/fill", "No space left")
 	c.sh("sync")
-	disks, _ := filepath.Glob("/var/lib/containerd/*overlayfs/snapshots/*/fs*agentvm*")
+	container, err := client.LoadContainer(r.ctx, c.ID())
+	r.check(err)
+	disks := glob(r.snapshotDir(container) + "/fs*agentvm*")
 	if len(disks) != 1 || size(disks[0]) > 16<<20 {
 		r.Errorf("a root of 16 MiB is not in one file of that size: %s", disks)
 	}

@@ -91,7 +91,8 @@ func TestHostEnforcesTheRulesOfABind(t *testing.T) {
 	r.write(readOnly+"/file", "kept")
 	canary := r.write(filepath.Dir(writable)+"/canary", "secret")
 	r.check(os.Chmod(r.write(writable+"/setuid", "old"), os.ModeSetuid|0o755))
-	c := r.startWith(cio.NullIO, python, oci.WithPrivileged, oci.WithAllDevicesAllowed, oci.WithRootFSReadonly(), bind(readOnly, "/ro", "ro"), bind(writable, "/rw"))
+	c := r.startWith(cio.NullIO, python, withSharedRoot, oci.WithPrivileged, oci.WithAllDevicesAllowed, oci.WithRootFSReadonly(),
+		bind(readOnly, "/ro", "ro"), bind(writable, "/rw"))
 
 	c.refuses("echo x >/ro/file", "Read-only file system")
 	c.sh(fmt.Sprintf(`python3 -c 'import ctypes; exit(any(ctypes.CDLL(None).mount(0, d, 0, %d, 0) for d in (b"/ro", b"/")))'`, syscall.MS_REMOUNT|syscall.MS_BIND))
@@ -124,7 +125,7 @@ func TestFileServerIsConfined(t *testing.T) {
 }
 
 func TestRootBehavesLikeAFilesystem(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, defaultAndShared, func(r *rig) {
 		c := r.start()
 		r.equal("a setgid program's mode", c.sh("cp /bin/busybox /root/b; chgrp 5 /root/b; chmod 6755 /root/b; stat -c %a /root/b"), "6755")
 		r.equal("a FIFO", c.sh("mkfifo /root/f; echo through >/root/f & cat /root/f"), "through")
@@ -137,7 +138,7 @@ func TestRootBehavesLikeAFilesystem(t *testing.T) {
 }
 
 func TestFilesBelongToTheUserWhoMadeThem(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, defaultAndShared, func(r *rig) {
 		dir := r.TempDir()
 		r.must("sh", "-c", "chown 1:3000 $0; chmod 2770 $0; echo secret >$0/private; chmod 600 $0/private", dir)
 		c := r.start(bind(dir, "/w"), oci.WithUIDGID(1000, 2000), oci.WithCapabilities(nil), edit(func(s *oci.Spec) { s.Process.User.AdditionalGids = []uint32{3000} }))
@@ -149,7 +150,7 @@ func TestFilesBelongToTheUserWhoMadeThem(t *testing.T) {
 }
 
 func TestCopyDiffAndCommit(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, defaultAndShared, func(r *rig) {
 		dir := r.TempDir()
 		name := r.detach("--network", "none", busybox, "sleep", "100000")
 		r.must("nerdctl", "exec", name, "sh", "-c", "cat /root/in; echo from-guest >/root/out")
@@ -219,7 +220,7 @@ func TestLongPOSIXSymlinkRace(t *testing.T) {
 
 // runPOSIX runs go-fuse's suite. flag either selects or skips the suite's one slow case.
 func runPOSIX(t *testing.T, flag string, passes int, failures string) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, defaultAndShared, func(r *rig) {
 		// OpenSymlinkRace needs an /etc/passwd that is on another device than the files under test.
 		c := r.start(bind(beside("posix.test"), "/posix.test", "ro"), bind(r.TempDir(), "/bind"),
 			oci.WithMounts([]specs.Mount{{Type: "tmpfs", Source: "tmpfs", Destination: "/etc"}}))

@@ -65,5 +65,6 @@ func TestStoredBlockRoot(t *testing.T) {
 		c := r.create(container, cio.NullIO)
 		r.check(c.Start(r.ctx))
 		r.equal("the files", c.sh("cd /; test ! -e /bin/vi; "+readMarks), marks)
+		r.equal("the files on the host", r.must("sh", "-ec", "cd $0; test ! -L bin/vi; "+readMarks, c.rootOf()), marks)
 	})
 }

@@ -49,13 +49,15 @@ func (r *rig) staysCovered(dir string, sh func(script string) string) {
 }
 
 func TestCoveringMountIsEnforcedOnTheHost(t *testing.T) {
-	r := onAgentvm(t)
-	dir := r.project()
-	name := r.detach(append(coveringFlags(dir), "-v", "/dev/null:/etc/group", busybox, "sleep", "100000")...)
-	r.staysCovered(dir, func(script string) string { return r.in(name, script) })
-	r.equal("the image's covered file", r.in(name, "umount /etc/group; cat /etc/group 2>/dev/null || echo refused"), "refused")
-	r.within(5*time.Second, "the audit log has the denial", func() bool {
-		return strings.Contains(r.must("agentvm", "audit", "--json", name), `"event":"hide","target":"/w/.env","verdict":"deny","rule":"hide mount:/w/.env"`)
+	onRoots(t, defaultAndShared, func(r *rig) {
+		dir := r.project()
+		name := r.detach(append(coveringFlags(dir), "-v", "/dev/null:/etc/group", busybox, "sleep", "100000")...)
+		r.staysCovered(dir, func(script string) string { return r.in(name, script) })
+		r.equal("the image's covered file", r.in(name, "umount /etc/group; cat /etc/group 2>/dev/null || echo refused"), "refused")
+		r.within(5*time.Second, "the audit log has the denial", func() bool {
+			const denial = `"event":"hide","target":"/w/.env","verdict":"deny","rule":"hide mount:/w/.env"`
+			return strings.Contains(r.must("agentvm", "audit", "--json", name), denial)
+		})
 	})
 }
 

@@ -82,7 +82,10 @@ func TestImageWhoseLinksPointAtTheHost(t *testing.T) {
 	credential := s.withCredential(s.startWorld())
 	shared := s.TempDir()
 	s.write(shared+"/file", "shared")
-	for name, root := range map[string]oci.SpecOpts{"writable": oci.Compose(), "read-only": oci.WithRootFSReadonly(), "block": withBlockRoot} {
+	for name, root := range map[string]oci.SpecOpts{
+		"writable": oci.Compose(), "read-only": oci.WithRootFSReadonly(), "block": withBlockRoot,
+		"shared": withSharedRoot, "read-only shared": oci.Compose(withSharedRoot, oci.WithRootFSReadonly()),
+	} {
 		c := s.container(busybox, small, root, credential, oci.WithProcessCwd("/work/new"),
 			bind(shared, "/data/new"), bind(shared, "/climb/other"), bind(shared+"/file", "/etc/hosts"), bind(shared+"/file", "/etc/resolv.conf"))
 		mounts, err := client.SnapshotService("").Mounts(s.ctx, c.ID())

@@ -95,6 +95,8 @@ func (s *hostileRig) prepare(stdio cio.Creator, options ...oci.SpecOpts) *guest 
 	}
 	s.write(g.rw+"/file", "inside")
 	s.write(g.ro+"/file", "kept")
+	// The hostile agent attacks the root through the file server, unless an option asks for another kind.
+	options = append([]oci.SpecOpts{withSharedRoot}, options...)
 	g.task = s.create(s.container(busybox, append(options, small, withSettings(s.config), bind(g.rw, "/rw"), bind(g.ro, "/ro", "ro"))...), stdio)
 	return g
 }

@@ -15,7 +15,7 @@ import (
 func (t *task) rootOf() string { return proc(int(t.Pid()), "root") }
 
 func TestLiveOpenFileOutlivesItsName(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, onlyShared, func(r *rig) {
 		f := r.folder()
 		c := f.mounted()
 		u := c.user()
@@ -46,7 +46,7 @@ func TestLongLiveOpenFileOutlivesTheServersCache(t *testing.T) {
 }
 
 func TestLiveAccessListsAreEnforced(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, onlyShared, func(r *rig) {
 		f := r.folder()
 		r.check(os.Chmod(f.dir, 0o755))
 		f.onHost().does("mkdir host; grant host access 33")
@@ -73,7 +73,7 @@ func TestLiveAccessListsAreEnforced(t *testing.T) {
 }
 
 func TestLiveStatxReportsWhatTheHostDoes(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, onlyShared, func(r *rig) {
 		// The usual temporary directory is a tmpfs, which fills in fewer statx fields.
 		dir, err := os.MkdirTemp("/var/lib/containerd", "statx")
 		r.check(err)
@@ -94,7 +94,7 @@ func TestLiveStatxReportsWhatTheHostDoes(t *testing.T) {
 }
 
 func TestLiveWatcherHearsOfOthersChanges(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, onlyShared, func(r *rig) {
 		f := r.folder()
 		r.write(f.dir+"/src/page", "old")
 		r.write(f.dir+"/alone/config", "old")

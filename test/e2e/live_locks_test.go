@@ -126,7 +126,7 @@ func sqliteRace(t *testing.T, rows int, modes ...string) {
 	likeRunc(t, func(r *rig) {
 		dir := r.TempDir()
 		start := func(r *rig) *task { return r.startWith(cio.NullIO, python, bind(dir, "/w"), oci.WithProcessCwd("/w")) }
-		host := start(&rig{r.T, r.ctx, runc})
+		host := start(&rig{T: r.T, ctx: r.ctx, runtime: runc})
 		writers := []*task{start(r), start(r), host}
 		query := func(mode, statements string) string {
 			return r.succeeded(statements, host.try("python3", "-c", `import sqlite3, sys

@@ -91,6 +91,8 @@ type rig struct {
 	*testing.T
 	ctx     context.Context
 	runtime string
+	// root is the kind of root that the rig asks for in its containers. It is empty for the default.
+	root string
 }
 
 // onAgentvm returns a rig for agentvm. The test fails if it leaves anything behind.

@@ -18,7 +18,7 @@ func TestFileRequestsStayWithinTheirTargets(t *testing.T) {
 	dir, tracked, packed := r.TempDir(), max(scaled(520), 100), 60
 	r.check(fileload.MakeRepository(dir, tracked))
 	r.check(fileload.MakeArchive(dir, packed))
-	c := r.startWith(cio.NullIO, python, bind(dir, "/w"))
+	c := r.startWith(cio.NullIO, python, withSharedRoot, bind(dir, "/w"))
 	meter, err := fileload.OpenMeter(findProcess("/agentvm-fs"))
 	r.check(err)
 	defer func() { r.check(meter.Close()) }()
@@ -46,7 +46,7 @@ func TestFileRequestsStayWithinTheirTargets(t *testing.T) {
 
 // The guest has prefetched these directories and their files, and its kernel has not yet looked up the files that change.
 func TestRootIsLiveWhereItWasAnsweredInAdvance(t *testing.T) {
-	likeRunc(t, func(r *rig) {
+	likeRuncOn(t, onlyShared, func(r *rig) {
 		c := r.start()
 		top := proc(int(c.Pid()), "root/var/top")
 		for _, dir := range []string{"host", "guest"} {

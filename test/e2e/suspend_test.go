@@ -332,8 +332,10 @@ func TestLongMaxLifetime(t *testing.T) {
 	r := onAgentvm(t)
 	began := time.Now()
 	deaf := r.start(annotate("max-lifetime", "1s"))
-	polite := r.start(annotate("max-lifetime", limit(time.Second).String()), script("trap 'exit 3' TERM; touch /up; sleep 100000 & wait"))
-	r.within(time.Second, "the trap is set", func() bool { return exists(proc(int(polite.Pid()), "root/up")) })
+	dir := r.TempDir()
+	polite := r.start(annotate("max-lifetime", limit(time.Second).String()), bind(dir, "/w"),
+		script("trap 'exit 3' TERM; touch /w/up; sleep 100000 & wait"))
+	r.within(time.Second, "the trap is set", func() bool { return exists(dir + "/up") })
 	r.must("agentvm", "suspend", polite.ID())
 	r.equal("the status of one that was asleep", r.wait(polite), 3)
 	r.equal("the status of one that ignores SIGTERM", r.wait(deaf), 137)

@@ -48,6 +48,9 @@ func (r *rig) container(imageName string, options ...oci.SpecOpts) containerd.Co
 	r.check(err)
 	id := newID()
 	options = append([]oci.SpecOpts{oci.WithImageConfig(image), oci.WithProcessArgs("sleep", "100000")}, options...)
+	if r.root != "" {
+		options = append([]oci.SpecOpts{annotate("rootfs", r.root)}, options...)
+	}
 	c, err := client.NewContainer(r.ctx, id, containerd.WithImage(image), containerd.WithNewSnapshot(id, image),
 		containerd.WithRuntime(r.runtime, nil), containerd.WithNewSpec(options...))
 	r.check(err)
@@ -75,11 +78,17 @@ func (r *rig) create(c containerd.Container, stdio cio.Creator) *task {
 	return &task{t, r, spec}
 }
 
+// started creates and starts a task of a container.
+func (r *rig) started(container containerd.Container, stdio cio.Creator) *task {
+	r.Helper()
+	c := r.create(container, stdio)
+	r.check(c.Start(r.ctx))
+	return c
+}
+
 func (r *rig) startWith(stdio cio.Creator, image string, options ...oci.SpecOpts) *task {
 	r.Helper()
-	t := r.create(r.container(image, options...), stdio)
-	r.check(t.Start(r.ctx))
-	return t
+	return r.started(r.container(image, options...), stdio)
 }
 
 // start runs busybox without stdio.

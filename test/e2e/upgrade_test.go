@@ -22,12 +22,13 @@ func TestUpgradeFromAnEarlierRelease(t *testing.T) {
 	volume := annotation("volumes", r.volume("64Mi")+":/data")
 	r.must(r.ctrRun([]string{volume}, "sh", "-c", "echo on-volume >/data/note")...)
 	const notes = "cat /dev/shm/note /note"
-	start := func(root string) string {
-		name := r.detach(annotation("rootfs", root), "--network=none", busybox, "sleep", "100000")
+	start := func(flags ...string) string {
+		name := r.detach(append(flags, "--network=none", busybox, "sleep", "100000")...)
 		r.in(name, "echo in-memory >/dev/shm/note; echo on-root >/note")
 		return name
 	}
-	running, checkpointed := start("block"), start("shared")
+	running, checkpointed, stopped := start(blockRoot), start(), start()
+	r.must("nerdctl", "stop", "-t", "0", stopped)
 	template := r.saveTemplate(running)
 	r.must("nerdctl", "checkpoint", "create", checkpointed, checkpointed+"-old")
 	r.must("nerdctl", "stop", "-t", "0", checkpointed)
@@ -36,6 +37,9 @@ func TestUpgradeFromAnEarlierRelease(t *testing.T) {
 	r.must("restart-containerd")
 
 	r.equal("the volume", r.must(r.ctrRun([]string{volume}, "cat", "/data/note")...), "on-volume")
+	r.must("nerdctl", "start", stopped)
+	r.equal("the root of a container that was stopped", r.in(stopped, "cat /note"), "on-root")
+	r.must("nerdctl", "rm", "-f", stopped)
 	clone := r.detach(annotation("template", template), "--network=none", busybox, "sleep", "100000")
 	r.must("nerdctl", "start", "--checkpoint", checkpointed+"-old", checkpointed)
 	for _, name := range []string{clone, checkpointed} {
@@ -57,4 +61,5 @@ func TestUpgradeFromAnEarlierRelease(t *testing.T) {
 	r.must("nerdctl", "restart", "-t", "0", running)
 	r.suspend(running)
 	r.equal("its root under the new release", r.in(running, "cat /note"), "on-root")
+	r.equal("the copy out of that root", r.nerdctl().container(running).copyOut("/note"), "on-root\n")
 }

@@ -49,7 +49,7 @@ func runCompound(verb string, w words) (string, error) {
 	case "events": // COUNT
 		return events(w.number(0))
 	}
-	return "", errors.New("no such command")
+	return runBulk(verb, w)
 }
 
 // count increments the number in one file, under a lock on another. It replaces the file by a rename each time.

@@ -2,6 +2,8 @@
 
 // Command fileprobe uses the files in its working directory as a test tells it to, in a container or on the host. It reads a
 // command from each line of its input, and answers with one line: the result, "ok", or the name of the error.
+//
+// If it has arguments, each argument is a command. It then prints only the results, and fails at the first error.
 package main
 
 import (
@@ -36,6 +38,10 @@ var (
 )
 
 func main() {
+	if len(os.Args) > 1 {
+		runArguments()
+		return
+	}
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		command := strings.Fields(lines.Text())
 		result, err := run(command[0], command[1:])
@@ -45,6 +51,20 @@ func main() {
 			result = err.Error()
 		}
 		fmt.Println(cmp.Or(result, "ok"))
+	}
+}
+
+func runArguments() {
+	for _, argument := range os.Args[1:] {
+		command := strings.Fields(argument)
+		result, err := run(command[0], command[1:])
+		if err != nil {
+			fmt.Fprintf(os.Stderr, "%s: %v\n", argument, err)
+			os.Exit(1)
+		}
+		if result != "" {
+			fmt.Println(result)
+		}
 	}
 }
 

@@ -1,0 +1,106 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+func TestRootAnonymousVolumeIsADiskThatIsWrittenBack(t *testing.T) {
+	likeRunc(t, func(r *rig) {
+		c := r.nerdctl()
+		c.useAnonymousVolume("--volume", "/work", c.plantedImage())
+	})
+}
+
+func TestRootDockerVolumeOfTheImageIsADiskThatIsWrittenBack(t *testing.T) {
+	likeRunc(needsDocker(t), func(r *rig) {
+		c := r.dockerCLI()
+		c.useAnonymousVolume(c.plantedImage("--change", "VOLUME /work"))
+	})
+}
+
+// useAnonymousVolume takes the flags and the image of a container with an anonymous volume at /work.
+func (c cli) useAnonymousVolume(args ...string) {
+	named := newID()
+	c.do("volume", "create", named)
+	c.undo(c.program, "volume", "rm", named)
+	box := c.idle(append([]string{"-v", "/empty", "-v", named + ":/named", "-v", c.TempDir() + ":/bound"}, args...)...)
+	source := func(target string) string {
+		return box.inspect(`{{range .Mounts}}{{if eq .Destination "` + target + `"}}{{.Source}}{{end}}{{end}}`)
+	}
+	work, empty := source("/work"), source("/empty")
+	if c.runtime == agentvm {
+		types := box.sh(strings.Join([]string{typeOf("/work"), typeOf("/empty"), typeOf("/named"), typeOf("/bound")}, "; "))
+		c.equal("the types of two anonymous volumes, a named volume and a bind", types, "ext4\next4\nfuse\nfuse")
+	}
+	c.equal("what the volumes start with", box.sh("ls -A /empty; cd /work/a/a/a; echo *"), "d e f")
+	planted := c.describe(work)
+	c.sameLines("the volume at the start", box.fileprobe("describe /work"), planted)
+
+	probe := box.user()
+	probe.does("scramble /work 1 60")
+	c.sameLines("the host's directory after output", c.describe(work), box.fileprobe("describe /work"))
+	box.sh("echo guest | tee /empty/out >/empty/over")
+	c.equal("the copy out", box.copyOut("/empty/out"), "guest\n")
+	box.copyIn("/empty/over", "running\n")
+	c.equal("the copy in", box.sh("cat /empty/over"), "running")
+	if diff := box.diff(); strings.Contains(diff, "/empty/") || strings.Contains(diff, "/work/") {
+		c.Errorf("the diff has a volume's files:\n%s", diff)
+	}
+
+	tree := box.fileprobe("scramble /work 2 60", "describe /work")
+	probe.does("open f /empty/open rw; write f 0 unclosed")
+	box.stop()
+	c.sameLines("the host's directory after a stop", c.describe(work), tree)
+	c.equal("a file that was open at the stop", read(empty+"/open"), "unclosed")
+
+	c.write(empty+"/over", "stopped\n")
+	c.check(os.Remove(empty + "/out"))
+	c.do("start", box.name)
+	c.sameLines("the volume after a start", box.fileprobe("describe /work"), tree)
+	c.equal("the host's changes to a stopped container's volume", box.sh("cd /empty; cat over; echo *"), "stopped\nopen over")
+	c.do("rm", "--force", "--volumes", box.name)
+	c.equal("whether a volume is left", exists(filepath.Dir(work)) || exists(filepath.Dir(empty)), false)
+}
+
+func TestRootCRIEmptyDirIsADiskThatThePodShares(t *testing.T) {
+	needsCRI(t)
+	likeRunc(t, func(r *rig) {
+		// This is where a kubelet puts an emptyDir, below its directory for the pod.
+		dir := r.TempDir() + "/pods/" + newID() + "/volumes/kubernetes.io~empty-dir/scratch"
+		r.check(os.MkdirAll(dir, 0o755))
+		r.check(os.Chmod(dir, 0o777))
+		mounts := func(readOnly bool) object {
+			return object{"mounts": []object{
+				mountOf(dir, "/shared", readOnly), mountOf(r.TempDir(), "/node", false), mountOf(beside("fileprobe"), "/fileprobe", true),
+			}}
+		}
+		p := r.runPod(nil)
+		first := p.run(`[ -z "$(ls -A /shared)" ]; echo first >/shared/log; mkfifo /shared/pipe`, dir)
+		r.equal("the first container's status", first.exitCode(), 0)
+		r.equal("its file on the host", read(dir+"/log"), "first\n")
+		r.must("crictl", "rm", first.id)
+
+		writer, reader := p.idle(mounts(false)), p.idle(mounts(true))
+		if r.runtime == agentvm {
+			r.equal("the types of the root, the emptyDir and a hostPath",
+				writer.sh(typeOf("/")+"; "+typeOf("/shared")+"; "+typeOf("/node")), "overlay\next4\nfuse")
+		}
+		tree := writer.sh(`echo second >>/shared/log; echo own >/only-in-the-pod; (echo piped >/shared/pipe) >/dev/null 2>&1 &
+			/fileprobe 'plant /shared/work' 'scramble /shared/work 1 60' 'describe /shared/work'`)
+		r.equal("what the other container sees",
+			reader.sh("stat -c %a /shared; cat /shared/log /shared/pipe"), "777\nfirst\nsecond\npiped")
+		r.sameLines("the other container's tree", reader.sh("/fileprobe 'describe /shared/work'"), tree)
+		reader.refuses("touch /shared/new", "Read-only file system")
+		r.equal("whether the host's layer has a file of the pod's root",
+			len(glob("/var/lib/containerd/*/snapshots/*/fs/only-in-the-pod")) > 0, r.runtime == runc)
+
+		r.must("crictl", "stopp", p.id)
+		r.sameLines("the host's tree after the pod", r.describe(dir+"/work"), tree)
+		r.equal("the host's directory", r.must("ls", "-A", dir)+"\n"+read(dir+"/log"), "log\npipe\nwork\nfirst\nsecond\n")
+	})
+}
