@@ -125,7 +125,9 @@ func (b *onDisk) Inherit(saved Saved) {
 	b.native, b.optional, b.ownSlots = saved.Native, false, saved.OwnSlots
 }
 
-func (b *onDisk) MountImage(scratch string) (*os.File, error) { return b.host.Mount(scratch) }
+func (b *onDisk) MountImage(scratch string, masked []string) (*os.File, error) {
+	return b.host.Mount(scratch, masked)
+}
 
 func (b *onDisk) Top() (*wire.File, error) {
 	var st unix.Stat_t

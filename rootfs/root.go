@@ -25,8 +25,8 @@ type Root interface {
 	Layout() Layout
 	// Inherit gives the root the kind of a saved one.
 	Inherit(Saved)
-	// MountImage returns a detached mount for Layout.Image. scratch is any directory.
-	MountImage(scratch string) (*os.File, error)
+	// MountImage returns a detached mount for Layout.Image, in which the masked paths are empty. scratch is any directory.
+	MountImage(scratch string, masked []string) (*os.File, error)
 	// Top returns the mode and owner of the root directory, or nil if the guest mounts the host's root.
 	Top() (*wire.File, error)
 	// Prepare creates what the guest will mount, in at most that many read-only slots. dir is removed with the sandbox.
@@ -136,7 +136,7 @@ func Shared() Root { return shared{} }
 
 func (s shared) Layout() Layout                                 { return Layout{Slots: s.slotsForPod, Fallback: s.fallback} }
 func (shared) Inherit(Saved)                                    {}
-func (shared) MountImage(string) (*os.File, error)              { return nil, errors.ErrUnsupported }
+func (shared) MountImage(string, []string) (*os.File, error)    { return nil, errors.ErrUnsupported }
 func (shared) Top() (*wire.File, error)                         { return nil, nil }
 func (shared) Prepare(context.Context, string, int) error       { return nil }
 func (shared) Attach(context.Context, VM) ([]*wire.Disk, error) { return nil, nil }
@@ -145,7 +145,7 @@ func (shared) Release(context.Context, VM) error                { return nil }
 
 func (shared) Save(_ context.Context, purpose wire.Purpose) (Saved, error) {
 	if purpose == wire.Purpose_TEMPLATE {
-		return Saved{}, errors.New("a template needs a native or a block root, and the container has a shared root")
+		return Saved{}, fmt.Errorf("a template needs a native or a block root, and the container's is shared: see %s", settings.RootfsAnnotation)
 	}
 	return Saved{}, nil
 }

@@ -97,7 +97,7 @@ func (c *Container) settleRoot(t *ocispec.Translation) error {
 func (c *Container) shareRoot(t *ocispec.Translation) error {
 	s, layout := c.sandbox, c.root.Layout()
 	if layout.Image != "" {
-		tree, err := c.root.MountImage(s.plan.Footprint.Dir)
+		tree, err := c.root.MountImage(s.plan.Footprint.Dir, t.Masked)
 		if err != nil {
 			return err
 		}

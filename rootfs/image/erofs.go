@@ -2,6 +2,7 @@ package image
 
 import (
 	"bufio"
+	"crypto/rand"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -37,7 +38,7 @@ var (
 )
 
 // disk writes an uncompressed EROFS file in one pass: file content during the walk, then the inodes, then the directories and
-// symlink targets that are too long to inline. The same tree always gives the same bytes.
+// symlink targets that are too long to inline.
 type disk struct {
 	out    *bufio.Writer // Flush returns its first write error.
 	offset int64
@@ -133,6 +134,8 @@ func (d *disk) addTree(root *node) ([]byte, error) {
 	le.PutUint64(super[16:], uint64(len(inodes)))
 	le.PutUint32(super[36:], uint32(next))
 	le.PutUint32(super[40:], uint32(blocks(start)))
+	// Without a UUID, the guest's overlay would give a file's new hard link another inode number than the file has.
+	_, _ = rand.Read(super[48:64]) // It never fails.
 	return super, d.out.Flush()
 }
 

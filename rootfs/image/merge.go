@@ -14,9 +14,10 @@ import (
 	"github.com/agentvm/agentvm/internal/sys/thread"
 )
 
-// Mount returns a detached, read-only mount of what lies below the container's writable layer. scratch is any directory.
-func (r Root) Mount(scratch string) (*os.File, error) {
-	fd, err := merge(slices.Concat(r.WithoutUpper().own, r.imageDirs()), r.features, scratch)
+// Mount returns a detached, read-only mount of what lies below the container's writable layer. It shows each of the masked paths as
+// empty. scratch is any directory.
+func (r Root) Mount(scratch string, masked []string) (*os.File, error) {
+	fd, err := merge(slices.Concat(r.WithoutUpper().own, r.imageDirs()), r.features, scratch, masked...)
 	if err != nil {
 		return nil, err
 	}
@@ -26,9 +27,9 @@ func (r Root) Mount(scratch string) (*os.File, error) {
 // merge mounts the layers as an overlay, so that the kernel interprets them as it does for runc, and returns a descriptor of the
 // root. The mount is left in no namespace and disappears when the descriptor is closed. scratch can be any directory: it is only
 // mounted over.
-func merge(layers, features []string, scratch string) (fd int, err error) {
+func merge(layers, features []string, scratch string, masked ...string) (fd int, err error) {
 	err = thread.Disposable(func() (err error) {
-		fd, err = mountOverlay(layers, features, scratch)
+		fd, err = mountOverlay(layers, features, scratch, masked)
 		return err
 	})
 	if err != nil {
@@ -38,7 +39,7 @@ func merge(layers, features []string, scratch string) (fd int, err error) {
 }
 
 // mountOverlay uses mount(2) in a namespace, because before Linux 6.8 fsconfig takes only 256 bytes of lowerdirs.
-func mountOverlay(layers, features []string, scratch string) (int, error) {
+func mountOverlay(layers, features []string, scratch string, masked []string) (int, error) {
 	if err := unix.Unshare(unix.CLONE_FS | unix.CLONE_NEWNS); err != nil {
 		return -1, err
 	}
@@ -75,10 +76,22 @@ func mountOverlay(layers, features []string, scratch string) (int, error) {
 	if err := errors.Join(unix.Mkdir(target, 0o700), unix.Chdir("/proc/self/fd")); err != nil {
 		return -1, err
 	}
-	options := slices.Concat(features, []string{"index=off", "lowerdir=" + strings.Join(names, ":")})
-	const flags = unix.MS_RDONLY | unix.MS_NODEV | unix.MS_NOSUID | unix.MS_NOEXEC
-	if err := unix.Mount("overlay", target, "overlay", flags, strings.Join(options, ",")); err != nil {
+	mount := func(names []string) error {
+		options := slices.Concat(features, []string{"index=off", "lowerdir=" + strings.Join(names, ":")})
+		const flags = unix.MS_RDONLY | unix.MS_NODEV | unix.MS_NOSUID | unix.MS_NOEXEC
+		return unix.Mount("overlay", target, "overlay", flags, strings.Join(options, ","))
+	}
+	if err := mount(names); err != nil {
 		return -1, err
+	}
+	if len(masked) > 0 {
+		mask, below := scratch+"/mask", slices.Clone(names)
+		if err := errors.Join(makeMask(mask, target, masked), os.MkdirAll(mask, 0o755), add(mask)); err != nil {
+			return -1, fmt.Errorf("hide the files under the container's mounts: %w", err)
+		}
+		if err := mount(append(names[len(below):], below...)); err != nil {
+			return -1, err
+		}
 	}
 	return unix.OpenTree(unix.AT_FDCWD, target, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 }

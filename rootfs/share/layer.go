@@ -26,6 +26,8 @@ type Layer struct {
 	// MountPoints are the paths, relative to Source, at which the container mounts something. The guest is sent no change to
 	// them, because replacing a mount point would detach its mount.
 	MountPoints []string
+	// Masked are the paths that are neither sent nor compared, with all that is below them.
+	Masked []string
 	// Record is a file whose modification time the server keeps at or after that of its last change to the layer. It may be nil.
 	Record *os.File `json:"-"`
 }

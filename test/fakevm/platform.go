@@ -336,9 +336,9 @@ func (b *blockRoot) Layout() rootfs.Layout {
 	}
 }
 
-func (*blockRoot) Inherit(rootfs.Saved)                {}
-func (*blockRoot) MountImage(string) (*os.File, error) { return nil, errors.ErrUnsupported }
-func (*blockRoot) Top() (*wire.File, error)            { return &wire.File{Mode: 0o755}, nil }
+func (*blockRoot) Inherit(rootfs.Saved)                          {}
+func (*blockRoot) MountImage(string, []string) (*os.File, error) { return nil, errors.ErrUnsupported }
+func (*blockRoot) Top() (*wire.File, error)                      { return &wire.File{Mode: 0o755}, nil }
 
 func (b *blockRoot) Prepare(context.Context, string, int) error {
 	if err := b.p.step("make disk"); err != nil || stored.Exists(b.disk) {

@@ -53,8 +53,17 @@ func (t *Translation) FindCovers(volumes []settings.VolumeMount) {
 			table.cover(specs.Mount{Destination: masked}, nil)
 		}
 	}
-	if t.rootInGuest { // The guest can read the whole image.
-		t.RootMounts, t.Shares[0].Covers = t.Shares[0].Covers, nil
+	if !t.rootInGuest {
+		return
+	}
+	t.RootMounts = t.Shares[0].Covers
+	binds := t.Binds()
+	for _, c := range t.RootMounts {
+		isBind := slices.ContainsFunc(binds, func(b *wire.Bind) bool { return b.Target == c.Target }) ||
+			slices.ContainsFunc(volumes, func(v settings.VolumeMount) bool { return v.Path == c.Target })
+		if c.Kind == share.Hiding && !isBind {
+			t.Masked = append(t.Masked, c.Path)
+		}
 	}
 }
 

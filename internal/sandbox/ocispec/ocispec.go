@@ -33,6 +33,8 @@ type Translation struct {
 	Subpaths []*wire.Subpath
 	// RootMounts are the mount points in a root that the guest assembles. FindCovers sets them.
 	RootMounts []share.Cover
+	// Masked lists those of them that have files which a tmpfs or a device hides. A clone keeps such mounts, unlike bind mounts.
+	Masked []string
 
 	id    string
 	peers Peers

@@ -75,6 +75,9 @@ func (t *turn) want(op treesync.Op, path string) {
 // compare settles each difference between the two sides' directories: it asks the guest for the file, or makes it pending. If the
 // host has no such directory, the listing of its parent has settled that.
 func (s *Server) compare(t *turn, guest *listing) error {
+	if t.isMasked(guest.path) {
+		return nil
+	}
 	s.watcher.read(nil)
 	fd, err := treesync.OpenDir(t.receiver.Top, guest.path)
 	if err != nil {
@@ -176,11 +179,11 @@ func (l *layer) same(guest, host treesync.Attr) bool {
 
 func (t *turn) settle(path string, d difference) {
 	switch {
-	case t.isPending(path):
-	case d.hostWins(t.basis) && !t.isMountPoint(path):
-		t.markPending(path, true)
-	default:
+	case t.isPending(path), t.isMasked(path):
+	case !d.hostWins(t.basis):
 		t.want(treesync.Want, path)
+	case !d.guest.exists || !t.isMountPoint(path):
+		t.markPending(path, true)
 	}
 }
 

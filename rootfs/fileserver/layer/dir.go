@@ -70,7 +70,9 @@ func (d *dir) find(path string, create bool) *dir {
 }
 
 func (d *dir) markPending(name string, deep bool) {
-	if strings.HasPrefix(name, treesync.TempPrefix) || d.layer.isMountPoint(treesync.Join(d.path(), name)) {
+	// Only a comparison asks for a deep send, and it knows whether the guest has anything at a mount point.
+	path := treesync.Join(d.path(), name)
+	if strings.HasPrefix(name, treesync.TempPrefix) || d.layer.isMasked(path) || !deep && d.layer.isMountPoint(path) {
 		return
 	}
 	if d.pending == nil {
@@ -98,6 +100,10 @@ func (l *layer) isPending(path string) (pending bool) {
 		_, pending = d.pending[name]
 	}
 	return pending
+}
+
+func (l *layer) isMasked(path string) bool {
+	return slices.ContainsFunc(l.Masked, func(masked string) bool { return treesync.IsBelow(path, masked) })
 }
 
 func (l *layer) isMountPoint(path string) bool { return slices.Contains(l.MountPoints, path) }
