@@ -170,7 +170,7 @@ func TestTemplateIsRefusedWithTheReason(t *testing.T) {
 	r.fails(r.ctrRun([]string{annotation("template", forPods)}), "outside Kubernetes")
 	r.fails(r.ctrRun([]string{from, "--memory-limit", fmt.Sprint(8 << 30)}), "cannot grow")
 	r.fails(r.ctrRun([]string{from, "--cpuset-cpus", "0-7"}), "a set of 8 CPUs", "cannot grow")
-	r.fails(r.ctrRun([]string{from, annotation("rootfs", "shared")}), "has a block root")
+	r.fails(r.ctrRun([]string{from, annotation("rootfs", "shared")}), "has a native or a block root")
 
 	dir := "/var/lib/agentvm/saved/_/" + template
 	manifest := read(dir + "/manifest.json")

@@ -53,7 +53,8 @@ func TestCoveringMountIsEnforcedOnTheHost(t *testing.T) {
 		dir := r.project()
 		name := r.detach(append(coveringFlags(dir), "-v", "/dev/null:/etc/group", busybox, "sleep", "100000")...)
 		r.staysCovered(dir, func(script string) string { return r.in(name, script) })
-		r.equal("the image's covered file", r.in(name, "umount /etc/group; cat /etc/group 2>/dev/null || echo refused"), "refused")
+		want := map[string]string{"fuse": "refused", "overlay": ""}[r.in(name, typeOf("/"))] // A native root's image has an empty file.
+		r.equal("the image's covered file", r.in(name, "umount /etc/group; cat /etc/group 2>/dev/null || echo refused"), want)
 		r.within(5*time.Second, "the audit log has the denial", func() bool {
 			const denial = `"event":"hide","target":"/w/.env","verdict":"deny","rule":"hide mount:/w/.env"`
 			return strings.Contains(r.must("agentvm", "audit", "--json", name), denial)

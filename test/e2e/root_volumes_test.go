@@ -5,6 +5,7 @@ package e2e
 import (
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 )
@@ -21,6 +22,36 @@ func TestRootDockerVolumeOfTheImageIsADiskThatIsWrittenBack(t *testing.T) {
 		c := r.dockerCLI()
 		c.useAnonymousVolume(c.plantedImage("--change", "VOLUME /work"))
 	})
+}
+
+var (
+	setIDFile  = regexp.MustCompile(` mode=(1|10|14)[2-7][0-7]{3} `)
+	capability = regexp.MustCompile(` security\.capability=\w+`)
+)
+
+// withoutPrivileges drops from a listing the set-ID bits and the capabilities of all but directories.
+func withoutPrivileges(listing string) string {
+	return setIDFile.ReplaceAllStringFunc(capability.ReplaceAllString(listing, ""), func(mode string) string {
+		special := len(mode) - len("0000 ")
+		return mode[:special] + string(mode[special]&^6) + mode[special+1:]
+	})
+}
+
+// sameAsVolume compares the host's copy of a volume with the container's. As in a bind mount, a guest cannot make a privileged file
+// on the host. Those that the client put there at the start may remain.
+func (r *rig) sameAsVolume(what, dir, inContainer, atStart string) {
+	r.Helper()
+	onHost := r.describe(dir)
+	if r.runtime == agentvm {
+		for line := range strings.SplitSeq(onHost, "\n") {
+			_, attributes, _ := strings.Cut(line, " mode=")
+			if _, content, _ := strings.Cut(attributes, " size="); line != withoutPrivileges(line) && !strings.Contains(atStart, content) {
+				r.Errorf("%s has a new privileged file: %s", what, line)
+			}
+		}
+		onHost, inContainer = withoutPrivileges(onHost), withoutPrivileges(inContainer)
+	}
+	r.sameLines(what, onHost, inContainer)
 }
 
 // useAnonymousVolume takes the flags and the image of a container with an anonymous volume at /work.
@@ -43,7 +74,7 @@ func (c cli) useAnonymousVolume(args ...string) {
 
 	probe := box.user()
 	probe.does("scramble /work 1 60")
-	c.sameLines("the host's directory after output", c.describe(work), box.fileprobe("describe /work"))
+	c.sameAsVolume("the host's directory after output", work, box.fileprobe("describe /work"), planted)
 	box.sh("echo guest | tee /empty/out >/empty/over")
 	c.equal("the copy out", box.copyOut("/empty/out"), "guest\n")
 	box.copyIn("/empty/over", "running\n")
@@ -55,7 +86,7 @@ func (c cli) useAnonymousVolume(args ...string) {
 	tree := box.fileprobe("scramble /work 2 60", "describe /work")
 	probe.does("open f /empty/open rw; write f 0 unclosed")
 	box.stop()
-	c.sameLines("the host's directory after a stop", c.describe(work), tree)
+	c.sameAsVolume("the host's directory after a stop", work, tree, planted)
 	c.equal("a file that was open at the stop", read(empty+"/open"), "unclosed")
 
 	c.write(empty+"/over", "stopped\n")
@@ -100,7 +131,7 @@ func TestRootCRIEmptyDirIsADiskThatThePodShares(t *testing.T) {
 			len(glob("/var/lib/containerd/*/snapshots/*/fs/only-in-the-pod")) > 0, r.runtime == runc)
 
 		r.must("crictl", "stopp", p.id)
-		r.sameLines("the host's tree after the pod", r.describe(dir+"/work"), tree)
+		r.sameAsVolume("the host's tree after the pod", dir+"/work", tree, "")
 		r.equal("the host's directory", r.must("ls", "-A", dir)+"\n"+read(dir+"/log"), "log\npipe\nwork\nfirst\nsecond\n")
 	})
 }

@@ -165,7 +165,8 @@ func (s *Server) answer(in *treesync.Decoder, t *turn, pull bool) error {
 	s.locked(func() {
 		s.noteFailures()
 		failure = t.failureText()
-		if pull && !t.removed {
+		// The host's files wait for the last pass of a comparison, so that all the names of a file are sent together.
+		if pull && !t.removed && len(t.wants) == 0 {
 			s.watcher.catchUp()
 			changes = t.takePending()
 			top, _ = unix.FcntlInt(uintptr(t.receiver.Top), unix.F_DUPFD_CLOEXEC, 0) // The layer may be removed during the turn.
