@@ -111,13 +111,17 @@ func (c quietConn) Write(p []byte) (int, error) { return c.file.Write(p) }
 // time after the agent starts. Both waits end before the boot cache saves the guest.
 const serialRetry = 5 * time.Millisecond
 
-type serialPort struct{ *os.File }
+type serialPort struct{ quiet.File }
 
 func openSerialPort() (serialPort, error) {
 	for {
 		if ports, _ := filepath.Glob("/dev/vport*"); len(ports) > 0 {
 			f, err := os.OpenFile(ports[0], os.O_RDWR, 0)
-			return serialPort{f}, err
+			if err != nil {
+				return serialPort{}, err
+			}
+			raw, err := f.SyscallConn()
+			return serialPort{quiet.File{Raw: raw}}, err
 		}
 		time.Sleep(serialRetry)
 	}
