@@ -24,7 +24,7 @@ func TestComparisonAtAStartChoosesTheRightCopy(t *testing.T) {
 	// With lostByDisk, the host's change is one that the guest had sent before a crash. Otherwise it is a client's.
 	const lostByDisk = "the disk has lost it"
 	type outcomes = [5]string // by share.Winner: the host's, the guest's, the disk's, the newer, and the newer after a stop
-	for name, c := range map[string]struct {
+	cases := map[string]struct {
 		guest, host string
 		want        outcomes
 	}{
@@ -44,27 +44,34 @@ func TestComparisonAtAStartChoosesTheRightCopy(t *testing.T) {
 		"the disk lacks a file's data": {
 			"touch -r f ../t; : >f; touch -r ../t f; rm ../t", "", outcomes{"old", "", "", "old", "old"},
 		},
-	} {
-		for winner, want := range c.want {
-			t.Run(fmt.Sprint(name, ", with the winner ", winner), func(t *testing.T) {
-				r := started(t)
-				r.sentForScript("mkdir own; echo old >own/f")
-				r.stop()
-				r.nextTick()
-				guest, host := c.guest, c.host
-				if guest == lostByDisk {
-					r.sh(r.host.view+"/own", host)
-					guest, host = "", ""
-				}
-				basis := share.Basis{Winner: share.Winner(winner), Written: r.nextTick()}
-				r.nextTick()
-				r.sh(r.guest.view+"/own", guest)
-				r.sh(r.host.view+"/own", host)
-				r.start(basis, false)
-				r.checkSame()
-				r.equal("the files", r.sh(r.guest.view, "find own -type f | sort | xargs -r cat | xargs"), want)
-			})
+	}
+	for winner := range len(outcomes{}) {
+		r := started(t)
+		for name := range cases { // Each case has a directory.
+			r.check(os.Mkdir(r.guest.view+"/"+name, 0o755), os.WriteFile(r.guest.view+"/"+name+"/f", []byte("old\n"), 0o644))
 		}
+		r.barrier()
+		r.stop()
+		r.nextTick()
+		for name, c := range cases {
+			if c.guest == lostByDisk {
+				r.sh(r.host.view+"/"+name, c.host)
+			}
+		}
+		basis := share.Basis{Winner: share.Winner(winner), Written: r.nextTick()}
+		r.nextTick()
+		for name, c := range cases {
+			if c.guest != lostByDisk {
+				r.sh(r.guest.view+"/"+name, c.guest)
+				r.sh(r.host.view+"/"+name, c.host)
+			}
+		}
+		r.start(basis, false)
+		r.checkSame()
+		for name, c := range cases {
+			r.equal(fmt.Sprint(name, ", with the winner ", winner), r.sh(r.guest.view+"/"+name, "echo $(cat * 2>/dev/null)"), c.want[winner])
+		}
+		r.stop()
 	}
 }
 
