@@ -28,6 +28,11 @@ type kernel interface {
 
 type guestKernel struct{}
 
+// markSeen has the kernel report the changes in a new directory from now on: see guest/kernel/changes/unseen.h.
+func markSeen(dir int) {
+	_, _ = unix.IoctlRetInt(dir, takeChangesRequest) // A kernel without the ioctl reports every change.
+}
+
 func (guestKernel) useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
 	if !o.Is(unix.S_IFREG) {
 		return false, false

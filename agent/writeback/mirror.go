@@ -177,6 +177,7 @@ func (s *Set) newDir(t *tree, fd int) (d *dir, err error) {
 	if d.key, err = t.keyOf(fd); err != nil {
 		return d, err
 	}
+	markSeen(fd)
 	if moved := s.dirs[d.key]; moved != nil {
 		s.drop(moved)
 	}

@@ -165,6 +165,9 @@ func (r *round) visitDir(p place, path string, o *treesync.Opened) error {
 			return err
 		}
 		d.moveTo(p)
+		if err := descriptors.Describe(o); err != nil { // No event has reported a change since the directory was opened.
+			return err
+		}
 	case d != occupant:
 		r.out.Send(treesync.Message{Op: treesync.Rename, Path: path, Target: d.path()})
 		d.moveTo(p)

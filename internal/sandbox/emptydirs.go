@@ -45,7 +45,7 @@ func (s *Sandbox) spareSlots() int {
 }
 
 func errNoSlot(s *Sandbox) error {
-	return fmt.Errorf("a VM has room for %d writable disks in all", s.plan.Driver.DiskSlots)
+	return fmt.Errorf("the VM has no room for another disk: it can have %d writable disks", s.plan.Driver.DiskSlots)
 }
 
 // placeEmptyDir puts an emptyDir on the pod's disk, and returns its path in the guest. It returns "" if the emptyDir must be shared.

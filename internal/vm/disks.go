@@ -37,7 +37,7 @@ func (m *Machine) Attach(ctx context.Context, path string, writable bool) (*wire
 	if len(free) == 0 && !m.options.Config.Shape.Slots {
 		return nil, errors.New("the saved VM has no room for another volume")
 	} else if len(free) == 0 {
-		return nil, fmt.Errorf("a VM has room for %d writable disks in all", m.options.Driver.Info().DiskSlots)
+		return nil, fmt.Errorf("the VM has no room for another disk: it can have %d writable disks", m.options.Driver.Info().DiskSlots)
 	}
 	info, err := os.Stat(path)
 	if err == nil {

@@ -26,8 +26,9 @@ const (
 const (
 	blockSize = 4096
 	// Without resize_inode, and with sparse_super2, there is little to write however large the disk is.
+	// metadata_csum is left out, because checksumming a directory's block for each new file takes a tenth of the time.
 	features = "none,has_journal,ext_attr,dir_index,filetype,extent,64bit,flex_bg,sparse_super,sparse_super2," +
-		"large_file,huge_file,dir_nlink,extra_isize,metadata_csum"
+		"large_file,huge_file,dir_nlink,extra_isize,uninit_bg"
 	extended = "lazy_itable_init=1,lazy_journal_init=1,nodiscard,num_backup_sb=1,packed_meta_blocks=1,root_owner=0:0"
 	// prezeroed keeps the guest from filling the inode tables with zeros, which would take 3% of the size on the host.
 	prezeroed = "assume_storage_prezeroed"

@@ -28,7 +28,8 @@ func filled(size, version int) string { return strings.Repeat(fmt.Sprintf("%07d\
 
 func (c cli) copyInEveryState() {
 	size := scaled(20) << 20
-	box := c.run(busybox, "sh", "-c", fmt.Sprintf("/fileprobe 'fill /root/large %d 1'; echo written; exec sleep 100000", size))
+	box := c.run(busybox, "sh", "-c",
+		fmt.Sprintf("[ -e /root/large ] || /fileprobe 'fill /root/large %d 1'; echo written; exec sleep 100000", size))
 	c.within(20*time.Second, "the line is logged", func() bool { return c.do("logs", box.name) == "written" })
 	c.equal("whether the copy after a log line is whole", box.copyOut("/root/large") == filled(size, 1), true)
 

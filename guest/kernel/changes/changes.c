@@ -67,6 +67,11 @@ long ext4_changes_take(struct inode *inode, void __user *to)
 
 	if (!capable(CAP_SYS_ADMIN))
 		return -EPERM;
+	if (IS_UNSEEN(inode)) {
+		inode_lock(inode);
+		inode_set_flags(inode, 0, S_UNSEEN);
+		inode_unlock(inode);
+	}
 	if (to) {
 		changes = kzalloc(sizeof(*changes), GFP_KERNEL);
 		if (changes)

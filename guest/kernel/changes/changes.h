@@ -8,6 +8,8 @@
 #ifndef _EXT4_CHANGES_H
 #define _EXT4_CHANGES_H
 
+#include "unseen.h"
+
 #define CHANGES_BITS 32768
 #define CHANGES_MIN_SHIFT 16
 
@@ -18,8 +20,8 @@ struct ext4_changes {
 };
 
 /*
- * Returns the flags below. Given a pointer, it also copies out the chunks that have changed since the last such call, and starts
- * a new record.
+ * Marks the inode as seen, and returns the flags below. Given a pointer, it also copies out the chunks that have changed
+ * since the last such call, and starts a new record.
  */
 #define EXT4_IOC_TAKE_CHANGES _IO('f', 200)
 #define CHANGES_OPEN_FOR_WRITING 1
