@@ -112,7 +112,9 @@ func (s *Set) sendEntries(t *tree, out *treesync.Sender, path string, d *dir, vi
 	}
 	written := make(map[string]bool, len(names))
 	for _, name := range names {
-		written[name] = true
+		if written[name] = true; len(path)+len(name) >= treesync.MaxPath {
+			continue
+		}
 		o, err := descriptors.Open(upper, name)
 		if treesync.IsGone(err) {
 			continue

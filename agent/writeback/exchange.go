@@ -193,6 +193,9 @@ func (in *importer) adoptEntry(p place, o *treesync.Opened, withFile bool) *dir 
 	// Events report all that an empty directory gets from now on, so the host's files in it need never be sent back.
 	names, err := treesync.Names(o.FD)
 	d.scanned = err == nil && len(names) == 0
+	if !d.scanned {
+		p.dir.mark(p.name, created)
+	}
 	return d
 }
 
@@ -202,7 +205,7 @@ func (s *Set) rememberLinked(p place, o *treesync.Opened) {
 		return
 	}
 	// A restored guest may have the file open under a name that it has lost, or have it mapped.
-	if _, hasStaleName := s.kernel.useOf(o); o.Links == 1 && !hasStaleName {
+	if !s.kernel.useOf(o).hasStaleName && o.Links == 1 {
 		return
 	}
 	if f, err := s.track(p, o.FD); err == nil {

@@ -17,11 +17,18 @@ type changeRecord struct {
 	chunks [32768 / 64]uint64
 }
 
+// use is how a file is being used.
+type use struct {
+	// isOpen is true while it is open for writing, and wasClosed if a writer has closed it since the kernel was last asked.
+	isOpen, wasClosed bool
+	// hasStaleName is true if its events may carry a name that it no longer has.
+	hasStaleName bool
+}
+
 // kernel answers what fanotify does not. Only a guest's kernel has the ioctl, so tests on other kernels bring their own answers.
 type kernel interface {
-	// useOf reports whether a file is open for writing, and whether its events may carry a name that it no longer has. It also has
-	// the kernel report the next store to any of the file's mappings.
-	useOf(o *treesync.Opened) (isOpen, hasStaleName bool)
+	// useOf also has the kernel report the next store to any of the file's mappings.
+	useOf(o *treesync.Opened) use
 	// takeChanges returns the parts of a file that have changed since the last call. The kernel forgets them with the inode.
 	takeChanges(fd int) (parts []treesync.Range, known bool)
 }
@@ -33,12 +40,15 @@ func markSeen(dir int) {
 	_, _ = unix.IoctlRetInt(dir, takeChangesRequest) // A kernel without the ioctl reports every change.
 }
 
-func (guestKernel) useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
+func (guestKernel) useOf(o *treesync.Opened) use {
 	if !o.Is(unix.S_IFREG) {
-		return false, false
+		return use{}
 	}
 	flags, err := unix.IoctlRetInt(o.FD, takeChangesRequest)
-	return err == nil && flags&1 != 0, err == nil && flags&2 != 0
+	if err != nil {
+		return use{}
+	}
+	return use{isOpen: flags&1 != 0, hasStaleName: flags&2 != 0, wasClosed: flags&4 != 0}
 }
 
 func (guestKernel) takeChanges(fd int) (parts []treesync.Range, known bool) {

@@ -17,6 +17,7 @@ type testKernel struct {
 	mu      sync.Mutex
 	writers map[string]int
 	linked  map[string]bool
+	closed  map[string]bool
 	// changes holds, by file handle, a record for each file whose changes have been taken.
 	changes map[string][]treesync.Range
 }
@@ -32,22 +33,25 @@ func handleOf(dir int, name string) string {
 func newTestKernel(inOverlay bool) *testKernel {
 	return &testKernel{
 		inOverlay: inOverlay, writers: map[string]int{}, linked: map[string]bool{}, changes: map[string][]treesync.Range{},
+		closed: map[string]bool{},
 	}
 }
 
 // useOf cannot see the kernel's names. A file may have lost one if it has had several, or if overlayfs has copied it up. Only
 // overlayfs and an open descriptor keep such a name.
-func (k *testKernel) useOf(o *treesync.Opened) (isOpen, hasStaleName bool) {
+func (k *testKernel) useOf(o *treesync.Opened) use {
 	if !o.Is(unix.S_IFREG) {
-		return false, false
+		return use{}
 	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	handle := handleOf(o.FD, "")
 	k.linked[handle] = k.linked[handle] || o.Links > 1
 	_, err := unix.Fgetxattr(o.FD, "trusted.overlay.origin", nil)
-	isOpen = k.writers[handle] > 0
-	return isOpen, o.Links == 1 && (k.linked[handle] || err == nil) && (isOpen || k.inOverlay)
+	u := use{isOpen: k.writers[handle] > 0, wasClosed: k.closed[handle]}
+	delete(k.closed, handle)
+	u.hasStaleName = o.Links == 1 && (k.linked[handle] || err == nil) && (u.isOpen || k.inOverlay)
+	return u
 }
 
 func (k *testKernel) takeChanges(fd int) (parts []treesync.Range, known bool) {
@@ -147,6 +151,7 @@ func (w *writer) punch(offset, length int64) error {
 func (w *writer) close() error {
 	return w.change(0, 0, func() error {
 		w.kernel.writers[w.handle]--
+		w.kernel.closed[w.handle] = true
 		return unix.Close(w.fd)
 	})
 }

@@ -49,11 +49,12 @@ type file struct {
 	waiting   []place
 	since     time.Time
 	wasClosed bool
-	// cost, sentSize, sentTime and sentOpen describe the last time that the content was sent.
+	// The fields below describe the last time that the content was sent.
 	cost     time.Duration
 	sentSize int64
 	sentTime unix.Timespec
 	sentOpen bool
+	sentIn   uint64 // the round
 }
 
 // mayDiffer reports whether the file may have been written to since it was sent, in a way whose event is still to be read.

@@ -32,6 +32,7 @@ type round struct {
 func (s *Set) sendChanges(t *tree, out *treesync.Sender, urgency Urgency) error {
 	r := &round{Set: s, tree: t, out: out, urgency: urgency, touched: map[*dir]treesync.Attr{}}
 	t.onlyAttributes = [2]map[string]place{nil, t.onlyAttributes[0]}
+	s.rounds++
 	// Directories move first, before a new file at a directory's old name can replace it.
 	for _, only := range []change{movedDir, ^change(0)} {
 		for _, d := range slices.Collect(maps.Keys(t.dirty)) {
@@ -120,6 +121,9 @@ func (r *round) scan(d *dir, path string, self *treesync.Opened) {
 }
 
 func (r *round) visit(p place, dirFD int, path string, c change) {
+	if len(path) > treesync.MaxPath {
+		return
+	}
 	o, err := descriptors.Open(dirFD, p.name)
 	if treesync.IsGone(err) {
 		r.removals = append(r.removals, p)
@@ -189,13 +193,13 @@ func (t *tree) isOpaque(fd int) bool {
 }
 
 func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) error {
-	isOpen, hasStaleName := r.kernel.useOf(o)
-	onlyAttributes := c&(created|modified) == 0 && o.Links == 1 && !hasStaleName && p.dir.files[p.name] == nil && o.Changed < r.eventsUntil
-	if onlyAttributes {
+	u := r.kernel.useOf(o)
+	isPlain := o.Links == 1 && !u.hasStaleName
+	if isPlain && c&(created|modified) == 0 && p.dir.files[p.name] == nil && o.Changed < r.eventsUntil {
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
 	}
-	if !isOpen && !hasStaleName && o.Links == 1 && o.Size < largeFile {
+	if isPlain && !u.isOpen && o.Size < largeFile {
 		r.vacate(p)
 		err := r.out.NonDir(path, o, treesync.Content{Steady: r.urgency == Background})
 		if errors.Is(err, treesync.ErrChanged) {
@@ -208,21 +212,21 @@ func (r *round) visitFile(p place, path string, o *treesync.Opened, c change) er
 		return err
 	}
 	f.attributesMarked = false
-	if f.changed = f.changed || f.mayDiffer(o, p); !f.changed {
+	if f.changed = f.changed || f.sentIn != r.rounds && f.mayDiffer(o, p); !f.changed {
 		r.link(f, p, path)
 		r.out.Send(treesync.Message{Op: treesync.Attrs, Path: path, Attr: o.Attr})
 		return nil
 	}
-	f.wasClosed = f.wasClosed || c&closed != 0
+	f.wasClosed = f.wasClosed || u.wasClosed
 	overdue := f.isOverdue(r.urgency)
-	if isOpen && !overdue {
+	if u.isOpen && !overdue {
 		f.wait(p)
 		return nil
 	}
 	if err = r.sendContent(f, p, path, o, !overdue); errors.Is(err, treesync.ErrChanged) {
 		return r.postpone(p, o)
 	}
-	f.sentOpen = isOpen
+	f.sentOpen, f.sentIn = u.isOpen, r.rounds
 	return err
 }
 

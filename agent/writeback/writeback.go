@@ -84,6 +84,8 @@ type Set struct {
 	dirs   map[string]*dir
 	files  map[string]*file
 	closed bool
+	// rounds counts the rounds that have begun.
+	rounds uint64
 	// eventsUntil is a ctime before which every change has had its event read.
 	eventsUntil int64
 }

@@ -63,13 +63,14 @@ static bool has_stale_name(struct inode *inode)
 long ext4_changes_take(struct inode *inode, void __user *to)
 {
 	struct ext4_changes *changes;
-	bool fault = false;
+	bool fault = false, closed = false;
 
 	if (!capable(CAP_SYS_ADMIN))
 		return -EPERM;
-	if (IS_UNSEEN(inode)) {
+	if (READ_ONCE(inode->i_flags) & (S_UNSEEN | S_CLOSED)) {
 		inode_lock(inode);
-		inode_set_flags(inode, 0, S_UNSEEN);
+		closed = inode->i_flags & S_CLOSED;
+		inode_set_flags(inode, 0, S_UNSEEN | (closed ? S_CLOSED : 0));
 		inode_unlock(inode);
 	}
 	if (to) {
@@ -85,7 +86,7 @@ long ext4_changes_take(struct inode *inode, void __user *to)
 		filemap_fdatawrite(inode->i_mapping);
 	if (fault)
 		return -EFAULT;
-	return (inode_is_open_for_write(inode) ? CHANGES_OPEN_FOR_WRITING : 0) |
+	return (inode_is_open_for_write(inode) ? CHANGES_OPEN_FOR_WRITING : 0) | (closed ? CHANGES_WAS_CLOSED : 0) |
 	       (inode->i_nlink == 1 && has_stale_name(inode) ? CHANGES_STALE_NAME : 0);
 }
 

@@ -27,6 +27,7 @@ struct ext4_changes {
 #define CHANGES_OPEN_FOR_WRITING 1
 /* Events may carry a name that the file no longer has. overlayfs keeps using the name under which it first saw a file. */
 #define CHANGES_STALE_NAME 2
+#define CHANGES_WAS_CLOSED 4
 
 long ext4_changes_take(struct inode *inode, void __user *to);
 void ext4_changes_note(struct inode *inode, loff_t start, loff_t end);

@@ -9,4 +9,7 @@
 #define S_UNSEEN (1 << 30)
 #define IS_UNSEEN(inode) ((inode) && READ_ONCE((inode)->i_flags) & S_UNSEEN)
 
+/* A writer has closed the file since the agent last asked about it. The event may have been dropped, or be under another name. */
+#define S_CLOSED (1 << 29)
+
 #endif

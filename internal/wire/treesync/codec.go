@@ -14,8 +14,9 @@ const (
 	chunkSize = 128 << 10
 	// maxFrame leaves room for two paths, the data and the extended attributes.
 	maxFrame = 512 << 10
-	// maxPath bounds a path. A program can make one longer than the kernel's PATH_MAX by changing its directory on the way.
-	maxPath = 64 << 10
+	// MaxPath bounds a path, and a file with a longer one is not exchanged. A program can make a path longer than the kernel's
+	// PATH_MAX by changing its directory on the way, but no client can then read the file.
+	MaxPath = 64 << 10
 	maxName = 255
 )
 
@@ -105,7 +106,7 @@ func (d *Decoder) Next() (m Message, err error) {
 		x := Xattr{string(f.bytes(maxName)), append([]byte(nil), f.bytes(maxFrame)...)}
 		a.Xattrs, f.bad = append(a.Xattrs, x), f.bad || !isExchanged(x.Name)
 	}
-	m.Path, m.Target, m.Data = string(f.bytes(maxPath)), string(f.bytes(maxPath)), f.bytes(chunkSize)
+	m.Path, m.Target, m.Data = string(f.bytes(MaxPath)), string(f.bytes(MaxPath)), f.bytes(chunkSize)
 	if m.Op == Commit || m.Op == Ack {
 		d.buf = nil // The exchange is over, and the next may be far away.
 	}

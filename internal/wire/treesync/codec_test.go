@@ -106,7 +106,7 @@ func TestDecoderRefusesWhatNoHonestPeerSends(t *testing.T) {
 	}
 	for _, path := range []string{
 		"", ".", "..", "../a", "a/..", "a/../../b", "/a", "a/", "a//b", "a/./b", "a\x00b",
-		strings.Repeat("n", maxName+1), strings.Repeat("n/", maxPath/2) + "n",
+		strings.Repeat("n", maxName+1), strings.Repeat("n/", MaxPath/2) + "n",
 	} {
 		for _, op := range []Op{Dir, File, Node, Link, Rename, Remove, Want, Entry, Attrs, List} {
 			if path != "" || op != Attrs && op != List {

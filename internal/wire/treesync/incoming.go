@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxHeldPatch bounds a patch that is collected in memory and then written into the file itself. A larger patch is written into a
+// MaxHeldPatch bounds a patch that is collected in memory and then written into the file itself. A larger patch is written into a
 // copy. Copying a large log or database for each small change would cost far more than the change.
-const maxHeldPatch = 4 << 20
+const MaxHeldPatch = 4 << 20
 
 // incoming is a regular file whose content is arriving. It has no name until it is complete, so a crash leaves no part of it.
 type incoming struct {
@@ -103,7 +103,7 @@ func (r *Receiver) continueFile(m *Message) error {
 	}
 	const perMessage = 256
 	f.held = append(f.held, Message{Op: m.Op, Offset: m.Offset, Attr: Attr{Size: m.Attr.Size}, Data: slices.Clone(m.Data)})
-	if f.heldBytes += len(m.Data) + perMessage; f.heldBytes <= maxHeldPatch {
+	if f.heldBytes += len(m.Data) + perMessage; f.heldBytes <= MaxHeldPatch {
 		return nil
 	}
 	dir, _, err := r.parent(f.path)

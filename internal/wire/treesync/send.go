@@ -17,6 +17,8 @@ type Range struct{ Start, End int64 }
 type Sender struct {
 	*Encoder
 	Descriptors Descriptors
+	// Omit, if it is set, chooses paths that Path leaves out, with all that is below them.
+	Omit func(path string) bool
 
 	buf []byte
 	// links holds, by inode number, each file with several names that Path has sent.
@@ -37,6 +39,13 @@ func (s *Sender) PartlyLinked() (paths []string) {
 		}
 	}
 	return paths
+}
+
+// Send leaves out a change whose path is too long, as it can be once a directory has been moved deep into another.
+func (s *Sender) Send(m Message) {
+	if max(len(m.Path), len(m.Target)) <= MaxPath {
+		s.Encoder.Send(m)
+	}
 }
 
 // Content says which content of a regular file to send.
@@ -167,6 +176,9 @@ func (s *Sender) DirAttrs(top int, path string) error {
 }
 
 func (s *Sender) entry(dir int, name, path string, deep bool) error {
+	if s.Omit != nil && s.Omit(path) {
+		return nil
+	}
 	o, err := s.Descriptors.Open(dir, name)
 	if IsGone(err) {
 		s.Send(Message{Op: Remove, Path: path})

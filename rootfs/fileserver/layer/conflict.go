@@ -2,6 +2,7 @@ package layer
 
 import (
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -11,7 +12,15 @@ import (
 // resolveConflict reports whether to apply a guest's change to a path. It does not if the host has changed the same name, and the
 // guest is yet to hear of that.
 func (l *layer) resolveConflict(m *treesync.Message, path string) (apply bool) {
+	unmasks := func(masked string) bool {
+		return treesync.IsBelow(masked, m.Target) || treesync.IsBelow(m.Target, masked)
+	}
 	switch {
+	case l.isMasked(path):
+		return false
+	case (m.Op == treesync.Link || m.Op == treesync.Rename) && slices.ContainsFunc(l.Masked, unmasks):
+		l.fail(fmt.Errorf("give /%s another name, since a mount covers files there", m.Target))
+		return false
 	case l.failure != nil && (m.Op == treesync.Attrs && m.Attr.Is(unix.S_IFREG) || m.Op == treesync.File && m.Has(treesync.Patch)):
 		return false // The path may have old content. With the new time, it would pass the repair's comparison.
 	case m.Op == treesync.Link && l.isPending(m.Target):

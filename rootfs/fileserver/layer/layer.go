@@ -135,6 +135,7 @@ func (s *Server) Remove(name string) {
 		delete(s.layers, name)
 		l.removed = true
 		s.watcher.drop(l.top)
+		s.watcher.read(nil)
 		l.receiver.Reset()
 		treesync.Close(l.receiver.Top)
 		treesync.Close(l.record)

@@ -16,6 +16,8 @@ type quota struct {
 	measured bool
 	// used is an upper bound, and includes incoming: the part that a file without a name takes.
 	used, incoming int64
+	// patched is the size of the file that is being patched, until that has been added to used.
+	patched int64
 	// exceeded is true from a measurement that was too high until the guest next removes something.
 	exceeded bool
 }
@@ -29,14 +31,15 @@ func (l *layer) admit(m *treesync.Message) error {
 	case m.Op == treesync.Remove || m.Op == treesync.Dir && m.Has(treesync.Fresh):
 		q.exceeded = false
 	}
-	if m.Op == treesync.File && m.Has(treesync.Patch) {
-		cost += min(m.Attr.Size, l.MaxBytes) // The file may be copied, and a hard link may keep the original.
-	}
 	for _, x := range m.Attr.Xattrs {
 		cost += int64(len(x.Value))
 	}
 	if m.Op != treesync.Data && m.Op != treesync.Hole {
-		q.incoming = 0
+		if q.incoming, q.patched = 0, 0; m.Op == treesync.File && m.Has(treesync.Patch) {
+			q.patched = min(m.Attr.Size, l.MaxBytes)
+		}
+	} else if q.incoming+cost > treesync.MaxHeldPatch { // The file is copied, and a hard link may keep the original.
+		cost, q.patched = cost+q.patched, 0
 	}
 	if q.incoming += messageCost/2 + int64(len(m.Data)); m.Op == treesync.Remove {
 		q.used += cost

@@ -129,6 +129,7 @@ func (s *Server) change(l *layer, m *treesync.Message) {
 	keepsDir := m.Op == treesync.Attrs || m.Op == treesync.Dir && !m.Has(treesync.Fresh)
 	if old := parent.child(name); old != nil && !keepsDir {
 		s.watcher.drop(old)
+		s.watcher.read(nil) // This ends the watches, which would report each file that goes.
 	}
 	err := l.receiver.Apply(m)
 	if !treesync.IsGone(err) || l.hasDir(parentPath) || !l.hasPendingParent(path) { // Otherwise the host has replaced the directory.
@@ -155,7 +156,7 @@ func (s *Server) change(l *layer, m *treesync.Message) {
 
 // answer is the host's turn.
 func (s *Server) answer(in *treesync.Decoder, t *turn, pull bool) error {
-	out := &treesync.Sender{Encoder: treesync.NewEncoder(s.guest), Descriptors: s.options.Descriptors}
+	out := &treesync.Sender{Encoder: treesync.NewEncoder(s.guest), Descriptors: s.options.Descriptors, Omit: t.isMasked}
 	for _, want := range t.wants {
 		out.Send(want)
 	}

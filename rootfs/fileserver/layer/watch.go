@@ -31,6 +31,8 @@ type watcher struct {
 	watched map[int]*dir
 	// unwatched holds the directories for which the host had no watch left, each with its ctime when it was last examined.
 	unwatched map[*dir]int64
+	// retired holds the watches that read is to remove. Each removal queues an event, so all at once could overflow the queue.
+	retired []int
 	// lastRead is when the queue of events was last empty.
 	lastRead time.Time
 	// noticed gets a value after each event that was not the server's own.
@@ -151,7 +153,7 @@ func (w *watcher) drop(d *dir) {
 		w.drop(child)
 	}
 	if w.watched[d.watch] == d {
-		_, _ = unix.InotifyRmWatch(w.fd, uint32(d.watch)) // The watch of a removed directory has gone already.
+		w.retired = append(w.retired, d.watch)
 		delete(w.watched, d.watch)
 	}
 	delete(w.unwatched, d)
@@ -184,10 +186,10 @@ func (w *watcher) read(own *ownChange) {
 	for {
 		w.lastRead = time.Now()
 		n, _ := unix.Read(w.fd, w.buf[:])
-		if n <= 0 {
+		if n <= 0 && !w.removeRetired() {
 			return
 		}
-		for events := w.buf[:n]; len(events) > 0; {
+		for events := w.buf[:max(n, 0)]; len(events) > 0; {
 			order := binary.NativeEndian
 			watch, mask, end := int32(order.Uint32(events)), order.Uint32(events[4:]), unix.SizeofInotifyEvent+order.Uint32(events[12:])
 			name := string(bytes.TrimRight(events[unix.SizeofInotifyEvent:end], "\x00"))
@@ -203,9 +205,25 @@ func (w *watcher) read(own *ownChange) {
 	}
 }
 
+// removeRetired removes some of the retired watches, and returns false if there were none.
+func (w *watcher) removeRetired() bool {
+	const batch = 1000
+	count := min(len(w.retired), batch)
+	for _, watch := range w.retired[:count] {
+		if w.watched[watch] == nil { // Otherwise the directory has been moved, and is watched at its new place.
+			_, _ = unix.InotifyRmWatch(w.fd, uint32(watch)) // The watch of a removed directory has gone already.
+		}
+	}
+	if w.retired = w.retired[count:]; len(w.retired) == 0 {
+		w.retired = nil
+	}
+	return count > 0
+}
+
 func (w *watcher) handle(d *dir, name string, mask uint32) {
-	if name == "" {
-		return // The parent reports the same event.
+	// The parent reports a directory's own events too.
+	if name == "" || strings.HasPrefix(name, treesync.TempPrefix) {
+		return
 	}
 	if inode := unnamedInode(name); inode != 0 && mask&nameEvents == 0 {
 		w.noteInode(d, inode)
