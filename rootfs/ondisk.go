@@ -66,7 +66,7 @@ func planOnDisk(r Request) (Root, error) {
 		return nil, err
 	}
 	// A disk that has never been written back has files that the host lacks, and so does a layer from a template.
-	unwritten := b.hadDisk && sparse.Used(b.disk+recordSuffix) == 0
+	unwritten := b.hadDisk && sparse.Used(recordOf(b.disk)) == 0
 	b.native = r.Kind != settings.BlockRoot && !(r.KindDefault && unwritten) && !stored.Exists(b.inheritedLayer(0))
 	b.optional = b.native && r.mayShare()
 	if info, err := os.Stat(b.disk); err == nil && b.hadDisk {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -16,7 +17,6 @@ import (
 
 const (
 	recordVersion = 1
-	recordSuffix  = ".state"
 	// recordSize is the least size of a record, so that it can be rewritten on a full disk.
 	recordSize = 4096
 )
@@ -46,6 +46,11 @@ type recordContent struct {
 	Volumes []string `json:"volumes,omitempty"`
 }
 
+// recordOf returns the path of a disk's record. No directory has two disks.
+func recordOf(disk string) string {
+	return filepath.Join(filepath.Dir(disk), "agentvm-write-back.json")
+}
+
 func bootID() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without it, every boot looks the same.
 	return string(bytes.TrimSpace(id))
@@ -53,7 +58,7 @@ func bootID() string {
 
 // OpenRecord opens or creates the record of a disk. Call it before the disk is created.
 func OpenRecord(disk string) (_ *Record, err error) {
-	f, err := os.OpenFile(disk+recordSuffix, os.O_RDWR|os.O_CREATE, 0o600)
+	f, err := os.OpenFile(recordOf(disk), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
 	}

@@ -44,7 +44,7 @@ func TestRecordSaysWhichCopyToBelieve(t *testing.T) {
 			fixtures.Write(t, disk, nil)
 		}
 		if c.record != "" {
-			fixtures.Write(t, disk+recordSuffix, []byte(c.record))
+			fixtures.Write(t, recordOf(disk), []byte(c.record))
 		}
 		r := openRecord(t, disk)
 		fixtures.Equal(t, "the winner after "+name, r.Basis.Winner, c.want)
@@ -60,7 +60,7 @@ func TestRecordFollowsTheRunsOfADisk(t *testing.T) {
 		r.Close()
 		r = openRecord(t, disk)
 		fixtures.Equal(t, "the winner after "+after, r.Basis.Winner, want)
-		fixtures.Equal(t, "the record's size", len(fixtures.Read(t, disk+recordSuffix)), recordSize)
+		fixtures.Equal(t, "the record's size", len(fixtures.Read(t, recordOf(disk))), recordSize)
 	}
 	reopen("a create without a start", share.HostWins)
 	fixtures.Equal(t, "whether it has run", r.HasRun, false)
@@ -92,11 +92,11 @@ func TestRecordHasOneUser(t *testing.T) {
 
 func TestRecordOfALaterReleaseIsLeftAlone(t *testing.T) {
 	disk, later := t.TempDir()+"/disk", []byte(`{"version":2}`)
-	fixtures.Write(t, disk+recordSuffix, later)
+	fixtures.Write(t, recordOf(disk), later)
 	if _, err := OpenRecord(disk); !errors.Is(err, stored.ErrVersion) {
 		t.Errorf("got %v", err)
 	}
-	fixtures.Equal(t, "the record", fixtures.Read(t, disk+recordSuffix), later)
+	fixtures.Equal(t, "the record", fixtures.Read(t, recordOf(disk)), later)
 }
 
 func TestStoredRecord(t *testing.T) {

@@ -41,14 +41,14 @@ func TestPlanChoosesARootAndFallsBackOnlyWhenNothingIsLost(t *testing.T) {
 	type change = func(*Request)
 	asks := func(kind string) change { return func(r *Request) { r.Kind, r.KindDefault = kind, false } }
 	node := func(kind string) change { return func(r *Request) { r.Kind = kind } }
-	beside := func(suffix string) change {
+	beside := func(name string) change {
 		return func(r *Request) {
 			fixtures.Must(t, os.MkdirAll(image.CacheOf(r.Node).Dir, 0o700))
-			fixtures.Write(t, r.Path+"/../upper"+diskSuffix+suffix, []byte("content"))
+			fixtures.Write(t, r.Path+"/../"+name, []byte("content"))
 		}
 	}
 	restores := func(saved Saved) change { return func(r *Request) { r.Checkpoint = &saved } }
-	hasDisk, hasRecord := beside(""), beside(recordSuffix)
+	hasDisk, hasRecord := beside("upper"+diskSuffix), beside(recordOf(""))
 	obstacle := func(r *Request) { r.Obstacle = errors.New("an obstacle") }
 	notOverlay := func(r *Request) { r.Mounts[0].Type = "bind" }
 	inPod, pause := func(r *Request) { r.InPod = true }, func(r *Request) { r.InPod, r.Pause = true, true }
