@@ -101,15 +101,16 @@ func TestRecordOfALaterReleaseIsLeftAlone(t *testing.T) {
 
 func TestStoredRecord(t *testing.T) {
 	fixtures.Keep(t, "disk-record", func(t *testing.T, dir string) {
-		fixtures.Must(t, openRecord(t, dir+"/stopped").MarkComplete(), openRecord(t, dir+"/crashed").MarkRunning([]string{"data"}))
+		fixtures.Must(t, os.Mkdir(dir+"/stopped", 0o700), os.Mkdir(dir+"/crashed", 0o700))
+		fixtures.Must(t, openRecord(t, dir+"/stopped/disk").MarkComplete(), openRecord(t, dir+"/crashed/disk").MarkRunning([]string{"data"}))
 	}, func(t *testing.T, dir string) {
-		fixtures.Write(t, dir+"/stopped", nil)
-		fixtures.Write(t, dir+"/crashed", nil)
+		fixtures.Write(t, dir+"/stopped/disk", nil)
+		fixtures.Write(t, dir+"/crashed/disk", nil)
 		// The sample may have been written during this boot or an earlier one.
-		if got := openRecord(t, dir+"/stopped").Basis.Winner; got != share.HostWins && got != share.NewerWinsAfterStop {
+		if got := openRecord(t, dir+"/stopped/disk").Basis.Winner; got != share.HostWins && got != share.NewerWinsAfterStop {
 			t.Errorf("the winner after a clean stop is %d", got)
 		}
-		crashed := openRecord(t, dir+"/crashed")
+		crashed := openRecord(t, dir+"/crashed/disk")
 		fixtures.Equal(t, "the winner after a crash", crashed.Basis.Winner, share.NewerWins)
 		fixtures.Equal(t, "whether it has run", crashed.HasRun, true)
 		fixtures.Equal(t, "the volumes", crashed.Volumes(), []string{"data"})

@@ -79,7 +79,7 @@ func TestPlanChoosesARootAndFallsBackOnlyWhenNothingIsLost(t *testing.T) {
 		"a disk that was written back":       {[]change{hasDisk, hasRecord}, "native, optional, written back"},
 		"a disk that was never written back": {[]change{hasDisk}, "block, written back"},
 		"a disk and a node that now shares":  {[]change{hasDisk, node(settings.SharedRoot)}, "block, written back"},
-		"a layer from a template":            {[]change{hasDisk, hasRecord, beside(".layer-0")}, "block, written back"},
+		"a layer from a template":            {[]change{hasDisk, hasRecord, beside("upper" + diskSuffix + ".layer-0")}, "block, written back"},
 		"a checkpoint of a shared root":      {[]change{restores(Saved{})}, "shared"},
 		"a checkpoint and a node that shares": {
 			[]change{restores(Saved{Image: "sha256:1", Native: true}), node(settings.SharedRoot)}, "native, written back",

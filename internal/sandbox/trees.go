@@ -16,6 +16,7 @@ import (
 	"github.com/agentvm/agentvm/internal/sandbox/ocispec"
 	"github.com/agentvm/agentvm/internal/settings"
 	"github.com/agentvm/agentvm/internal/sys/tail"
+	"github.com/agentvm/agentvm/internal/vm"
 	"github.com/agentvm/agentvm/internal/wire"
 	"github.com/agentvm/agentvm/rootfs"
 	"github.com/agentvm/agentvm/rootfs/image"
@@ -187,10 +188,10 @@ func (c *Container) describeTrees(t *ocispec.Translation, disks *wire.Disks) {
 func (c *Container) whileConnecting(ctx context.Context, disks *wire.Disks, call func(context.Context) error) error {
 	all, ctx := errgroup.WithContext(ctx)
 	if c.root.Layout().Image != "" {
-		all.Go(func() error { return c.sandbox.connectFiles(ctx, wire.ImagesChannel, share.Images) })
+		all.Go(func() error { return c.sandbox.connectFiles(vm.Background(ctx), wire.ImagesChannel, share.Images) })
 	}
 	if len(disks.GetTrees()) > 0 {
-		all.Go(func() error { return c.sandbox.connectFiles(ctx, wire.TreesChannel, share.Layers) })
+		all.Go(func() error { return c.sandbox.connectFiles(vm.Background(ctx), wire.TreesChannel, share.Layers) })
 	}
 	all.Go(func() error { return call(ctx) })
 	if err := all.Wait(); err != nil {

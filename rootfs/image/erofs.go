@@ -2,7 +2,7 @@ package image
 
 import (
 	"bufio"
-	"crypto/rand"
+	"crypto/sha256"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -38,7 +38,7 @@ var (
 )
 
 // disk writes an uncompressed EROFS file in one pass: file content during the walk, then the inodes, then the directories and
-// symlink targets that are too long to inline.
+// symlink targets that are too long to inline. The same tree always gives the same bytes.
 type disk struct {
 	out    *bufio.Writer // Flush returns its first write error.
 	offset int64
@@ -105,6 +105,7 @@ func (d *disk) addTree(root *node) ([]byte, error) {
 	}
 	next := blocks(start + size)
 	var spilled []inode
+	identity := sha256.New() // It tells apart the disks in which an inode number can mean different files.
 	for i, n := range inodes {
 		if !n.inline && !n.is(unix.S_IFREG) && n.size > 0 {
 			n.block = uint32(next)
@@ -113,7 +114,9 @@ func (d *disk) addTree(root *node) ([]byte, error) {
 		}
 		d.write(zeros[:start+int64(n.nid)*slotSize-d.offset])
 		xattrs, count, _ := encodeXattrs(n.xattrs) // layOut has checked them.
-		d.write(n.encode(uint32(i+1), count))
+		encoded := n.encode(uint32(i+1), count)
+		identity.Write(encoded)
+		d.write(encoded)
 		d.write(xattrs)
 		if n.inline {
 			d.write(n.body())
@@ -135,7 +138,7 @@ func (d *disk) addTree(root *node) ([]byte, error) {
 	le.PutUint32(super[36:], uint32(next))
 	le.PutUint32(super[40:], uint32(blocks(start)))
 	// Without a UUID, the guest's overlay would give a file's new hard link another inode number than the file has.
-	_, _ = rand.Read(super[48:64]) // It never fails.
+	copy(super[48:64], identity.Sum(nil))
 	return super, d.out.Flush()
 }
 

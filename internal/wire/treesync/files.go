@@ -18,8 +18,12 @@ const OwnDescriptors Descriptors = "/proc/self/fd/"
 // Path returns a path that leads to an open file, for the system calls that take no descriptor.
 func (d Descriptors) Path(fd int) string { return string(d) + strconv.Itoa(fd) }
 
-// Close closes a descriptor that has no buffered data.
-func Close(fd int) { _ = unix.Close(fd) }
+// Close closes a descriptor that has no buffered data, unless it is -1.
+func Close(fd int) {
+	if fd >= 0 {
+		_ = unix.Close(fd)
+	}
+}
 
 // IsGone reports whether an error means that a path no longer leads to the file that it once did.
 func IsGone(err error) bool {

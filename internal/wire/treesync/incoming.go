@@ -81,7 +81,7 @@ func (r *Receiver) create(dir int, f *incoming) (err error) {
 	const flags = unix.O_TMPFILE | unix.O_WRONLY | unix.O_CLOEXEC
 	if !r.ViaUpper {
 		// overlayfs has unnamed files only from Linux 6.10.
-		if f.fd, err = unix.Openat(dir, ".", flags, 0o600); err != unix.EOPNOTSUPP || r.Upper == r.Top {
+		if f.fd, err = unix.Openat(dir, ".", flags, f.attr.Mode&0o777); err != unix.EOPNOTSUPP || r.Upper == r.Top {
 			return err
 		}
 	}
@@ -182,6 +182,21 @@ func (f *incoming) writeHeld() error {
 	return nil
 }
 
+// isPlain reports whether a new file already has all of its attributes but its time, as most have.
+func (r *Receiver) isPlain(f *incoming) bool {
+	var st unix.Stat_t
+	if f.inUpper || len(f.attr.Xattrs) > 0 || unix.Fstat(f.fd, &st) != nil ||
+		st.Mode != f.attr.Mode || st.Uid != f.attr.UID || st.Gid != f.attr.GID {
+		return false
+	}
+	dir, _, err := r.parent(f.path)
+	if err == nil && !r.dirIsPlain {
+		_, err := unix.Fgetxattr(dir, "system.posix_acl_default", nil)
+		r.dirIsPlain = err == unix.ENODATA || err == unix.ENOTSUP
+	}
+	return err == nil && r.dirIsPlain
+}
+
 func (r *Receiver) finish(f *incoming, resize bool) error {
 	defer r.Discard()
 	if f.fd < 0 {
@@ -195,7 +210,11 @@ func (r *Receiver) finish(f *incoming, resize bool) error {
 			return err
 		}
 	}
-	if err := r.setAttrs(f.fd, f.attr); err != nil || f.overwriting {
+	setAttrs := r.setAttrs
+	if !f.overwriting && r.isPlain(f) {
+		setAttrs = r.setTime
+	}
+	if err := setAttrs(f.fd, f.attr); err != nil || f.overwriting {
 		return err
 	}
 	dir, name, err := r.parent(f.path)

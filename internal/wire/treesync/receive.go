@@ -31,7 +31,9 @@ type Receiver struct {
 	dir     int
 	dirPath string
 	hasDir  bool
-	file    *incoming
+	// dirIsPlain is true if dir is known to pass no ACL on to new files.
+	dirIsPlain bool
+	file       *incoming
 }
 
 // Receiving returns the path of the file whose Data is arriving, or "" if there is none.
@@ -51,7 +53,7 @@ func (r *Receiver) Reset() {
 func (r *Receiver) forgetDir() {
 	if r.hasDir {
 		Close(r.dir)
-		r.hasDir = false
+		r.hasDir, r.dirIsPlain = false, false
 	}
 }
 
@@ -111,7 +113,7 @@ func (r *Receiver) applyAt(m *Message) error {
 		return r.remove(dir, name)
 	case Attrs:
 		if name == "" {
-			name = "."
+			name, r.dirIsPlain = ".", false
 		}
 		if err := r.setAttrsAt(dir, name, m.Attr); !IsGone(err) {
 			return err
@@ -247,7 +249,11 @@ func (r *Receiver) setAttrs(fd int, a Attr) error {
 			return err
 		}
 	}
-	return unix.UtimesNanoAt(unix.AT_FDCWD, path, []unix.Timespec{{Nsec: unix.UTIME_OMIT}, a.Modified}, 0)
+	return r.setTime(fd, a)
+}
+
+func (r *Receiver) setTime(fd int, a Attr) error {
+	return unix.UtimesNanoAt(unix.AT_FDCWD, r.Descriptors.Path(fd), []unix.Timespec{{Nsec: unix.UTIME_OMIT}, a.Modified}, 0)
 }
 
 // setXattrs also removes the attributes that are not wanted, such as the ACL that a new file has inherited from its directory.
