@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -94,4 +95,31 @@ func TestRenameMovesOnlyADirectory(t *testing.T) {
 	r.equal("the failure", failure, "write /dir: not a directory (in a volume)")
 	_, err := os.Stat(r.dir + "/volume/dir/file")
 	r.check(err)
+}
+
+func TestMaskedFilesAreNeitherSentNorChanged(t *testing.T) {
+	r := newRig(t)
+	r.write("volume/dir/masked/file", secret)
+	r.add(share.Layer{Name: "volume", Masked: []string{"dir/masked"}})
+	before := r.describe("volume/dir/masked")
+	sent, _ := r.exchange("volume", message{Op: treesync.List, Attr: attr(unix.S_IFDIR)}, message{Op: treesync.EndList})
+	r.equal("whether the masked path's neighbour is sent", slices.Contains(sent, "dir/file"), true)
+	r.equal("whether the masked path is sent", strings.Contains(fmt.Sprint(sent), "masked"), false)
+	for _, m := range []message{
+		{Op: treesync.Link, Path: "new", Target: "dir/masked/file"}, {Op: treesync.Rename, Path: "new", Target: "dir"},
+		{Op: treesync.Remove, Path: "dir/masked"}, file("dir/masked/file", "the guest's"),
+	} {
+		r.exchange("volume", m)
+		r.equal("the masked files", r.describe("volume/dir/masked"), before)
+	}
+}
+
+func TestRemovalOfManyDirectoriesIsNotTakenForTheHostsChange(t *testing.T) {
+	r := newRig(t)
+	for i := range 17_000 { // The kernel queues 16,384 events by default.
+		r.check(os.MkdirAll(fmt.Sprint(r.dir, "/volume/many/", i), 0o755))
+	}
+	r.add(share.Layer{Name: "volume"})
+	sent, failure := r.exchange("volume", file("log", "the guest's"), message{Op: treesync.Remove, Path: "many"})
+	r.equal("what is sent back, and the failure", fmt.Sprint(sent, failure), "[]")
 }
