@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
