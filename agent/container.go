@@ -34,7 +34,9 @@ type process struct {
 
 // launch creates a process by calling spawn, and waits for its exit in the background. onExit runs before the host is told, and
 // fails if the write-back does.
-func (s *service) launch(c *container, spec *wire.Stdio, spawn func(*stdio) (*child, error), onExit func(*wire.Exit) error) (*process, error) {
+func (s *service) launch(
+	c *container, spec *wire.Stdio, spawn func(*stdio) (*child, error), onExit func(*wire.Exit) error,
+) (*process, error) {
 	stdio, err := newStdio(s.link, spec, s.crun.tempPath())
 	if err != nil {
 		return nil, err

@@ -27,7 +27,8 @@ func (s *service) Rehearse(ctx context.Context, _ *empty) (*empty, error) {
 		_ = proto.Unmarshal(nil, kind.New().Interface()) // The first use builds a type's tables.
 		return true
 	})
-	err := errors.Join(growPerCPUMemory(), s.disks.Rehearse(), s.withRehearsal(ctx, "null", func(id string) error { return s.runToEnd(ctx, id) }))
+	run := func(id string) error { return s.runToEnd(ctx, id) }
+	err := errors.Join(growPerCPUMemory(), s.disks.Rehearse(), s.withRehearsal(ctx, "null", run))
 	runtime.GC()
 	time.Sleep(200 * time.Millisecond) // The kernel frees the container's resources in the background, and does not say when.
 	// Report the free pages to the host now: see guest/kernel/report-now.c. Other kernels report them later.

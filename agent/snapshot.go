@@ -120,7 +120,10 @@ func (s *service) Adopt(_ context.Context, r *wire.AdoptRequest) (*wire.OOMCount
 	if err != nil {
 		return nil, err
 	}
-	if err := errors.Join(s.shares.Load().CatchUp(), limitPod(r.GetPodMemory()), s.mountDisks(r.GetContainer(), c, r.GetDisks())); err != nil {
+	if err := errors.Join(s.shares.Load().CatchUp(), limitPod(r.GetPodMemory())); err != nil {
+		return nil, err
+	}
+	if err := s.mountDisks(r.GetContainer(), c, r.GetDisks()); err != nil {
 		return nil, err
 	}
 	if err := withSubpaths(r.GetSubpaths(), func() error { return inside.Renew(initProcess.child.pid, r) }); err != nil {

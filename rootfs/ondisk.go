@@ -65,9 +65,9 @@ func planOnDisk(r Request) (Root, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A disk that has never been written back has files that the host lacks, and so does a layer from a template.
-	unwritten := b.hadDisk && sparse.Used(recordOf(b.disk)) == 0
-	b.native = r.Kind != settings.BlockRoot && !(r.KindDefault && unwritten) && !stored.Exists(b.inheritedLayer(0))
+	// Only a block root has a disk that has never been written back, or layers from a template.
+	staysBlock := r.KindDefault && b.hadDisk && sparse.Used(recordOf(b.disk)) == 0 || stored.Exists(b.inheritedLayer(0))
+	b.native = r.Kind != settings.BlockRoot && !staysBlock
 	b.optional = b.native && r.mayShare()
 	if info, err := os.Stat(b.disk); err == nil && b.hadDisk {
 		b.DiskSize = info.Size()

@@ -111,9 +111,10 @@ func (s *Set) note(mask uint64, records []byte) {
 		kind, record := records[0], records[infoHeaderSize:order.Uint16(records[2:])]
 		records = records[infoHeaderSize+len(record):]
 		key := record[:keyHeaderSize+order.Uint32(record[8:])]
-		if kind == unix.FAN_EVENT_INFO_TYPE_FID {
+		switch kind {
+		case unix.FAN_EVENT_INFO_TYPE_FID:
 			f, fileKey = s.files[string(key)], key
-		} else if kind == unix.FAN_EVENT_INFO_TYPE_DFID_NAME {
+		case unix.FAN_EVENT_INFO_TYPE_DFID_NAME:
 			d = s.dirs[string(key)] // A directory that the host lacks is read in full once its parent's entry is sent.
 			name, _, _ = bytes.Cut(record[len(key):], []byte{0})
 		}

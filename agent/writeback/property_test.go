@@ -171,9 +171,10 @@ func TestComparisonMakesTheSidesEqualWhoeverWins(t *testing.T) {
 			w.copyIn()
 			guest, host := w.describe(w.guest), w.describe(w.host)
 			w.restart(winner)
-			if winner == share.GuestWins {
+			switch winner {
+			case share.GuestWins:
 				w.checkEqual("the guest's files before the start", guest, "those after it", w.describe(w.guest))
-			} else if winner == share.HostWins {
+			case share.HostWins:
 				w.checkEqual("the host's files before the start", host, "those after it", w.describe(w.host))
 			}
 		}

@@ -191,7 +191,8 @@ func (s *Sandbox) build(ctx context.Context, t *ocispec.Translation) (err error)
 	defer cancelVM()
 	var forVM, forHost errgroup.Group
 	options := vm.Options{
-		Step: s.step, Observer: observer{s}, RootDisk: s.newDisk, Format: disk.Format, Progress: func() uint64 { return s.layerStatus().Progress },
+		Step: s.step, Observer: observer{s}, RootDisk: s.newDisk, Format: disk.Format,
+		Progress: func() uint64 { return s.layerStatus().Progress },
 	}
 	if profile := t.Guest.Linux.Seccomp; profile != nil {
 		options.Seccomp, _ = json.Marshal(profile) // It came from JSON.

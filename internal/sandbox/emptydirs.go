@@ -80,7 +80,8 @@ func (s *Sandbox) placeEmptyDir(ctx context.Context, podDir, source string, rese
 		WriteBack: true, Compare: true, Lasting: true,
 	}
 	s.hasLayers.Store(true)
-	if err := s.files.AddLayer(share.Layer{Name: tree.Name, Source: source, Compare: true, Basis: basis, Record: e.record.File()}); err != nil {
+	layer := share.Layer{Name: tree.Name, Source: source, Compare: true, Basis: basis, Record: e.record.File()}
+	if err := s.files.AddLayer(layer); err != nil {
 		return "", err
 	}
 	e.trees = append(e.trees, tree)

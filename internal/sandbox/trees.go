@@ -133,7 +133,8 @@ func (c *Container) addRootTree(t *ocispec.Translation) error {
 	c.trees.root = &wire.Tree{Name: c.ID() + "-root", WriteBack: writeBack, Compare: hasFiles || emptied}
 	return c.addLayer(share.Layer{
 		Name: c.trees.root.Name, Source: t.Shares[0].Source, Upper: layout.Upper, ReadOnly: !writeBack, Compare: c.trees.root.Compare,
-		Basis: basis, Masked: append(slices.Clone(t.Masked), image.DiskName), MaxBytes: 2 * c.diskSize(), // A new file arrives before the old one goes.
+		Basis: basis, Masked: append(slices.Clone(t.Masked), image.DiskName),
+		MaxBytes: 2 * c.diskSize(), // A new file arrives before the old one goes.
 	}, t.RootMounts)
 }
 

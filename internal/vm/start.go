@@ -189,7 +189,8 @@ func (o Options) boot(ctx context.Context, first handshake) (*Machine, error) {
 
 func (o Options) restore(ctx context.Context, t bootcache.Template) (*Machine, error) {
 	if o.Config.Shape.RootDisk > 0 {
-		if err := errors.Join(os.RemoveAll(o.RootDisk), sparse.CopyFile(ctx, o.RootDisk, filepath.Join(t.Dir, bootcache.DiskFile), 0o600)); err != nil {
+		cached := filepath.Join(t.Dir, bootcache.DiskFile)
+		if err := errors.Join(os.RemoveAll(o.RootDisk), sparse.CopyFile(ctx, o.RootDisk, cached, 0o600)); err != nil {
 			return nil, err
 		}
 		o.Config.Disks[wire.RootSlot] = driver.Disk(o.RootDisk)

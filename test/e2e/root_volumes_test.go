@@ -101,10 +101,7 @@ func (c cli) useAnonymousVolume(args ...string) {
 func TestRootCRIEmptyDirIsADiskThatThePodShares(t *testing.T) {
 	needsCRI(t)
 	likeRunc(t, func(r *rig) {
-		// This is where a kubelet puts an emptyDir, below its directory for the pod.
-		dir := r.TempDir() + "/pods/" + newID() + "/volumes/kubernetes.io~empty-dir/scratch"
-		r.check(os.MkdirAll(dir, 0o755))
-		r.check(os.Chmod(dir, 0o777))
+		dir := r.emptyDir()
 		mounts := func(readOnly bool) object {
 			return object{"mounts": []object{
 				mountOf(dir, "/shared", readOnly), mountOf(r.TempDir(), "/node", false), mountOf(beside("fileprobe"), "/fileprobe", true),
@@ -134,4 +131,35 @@ func TestRootCRIEmptyDirIsADiskThatThePodShares(t *testing.T) {
 		r.sameAsVolume("the host's tree after the pod", dir+"/work", tree, "")
 		r.equal("the host's directory", r.must("ls", "-A", dir)+"\n"+read(dir+"/log"), "log\npipe\nwork\nfirst\nsecond\n")
 	})
+}
+
+func TestRootCRICloneGetsItsOwnEmptyDir(t *testing.T) {
+	needsCRI(t)
+	r := onAgentvm(t)
+	pod := r.runPod(nil)
+	ofPod := r.emptyDir()
+	pod.run("sleep 100000", ofPod).sh("echo on-disk >/file; echo original >/shared/note")
+	alone := r.start()
+	alone.sh("echo on-disk >/file")
+	templates := map[string]string{
+		"a pod": r.saveTemplate(pod.id), "a container": r.saveTemplate(alone.ID(), "--namespace", "default"),
+	}
+	for source, template := range templates {
+		dir := r.emptyDir()
+		p := r.runPod(object{"annotations": podAnnotations("template", template)})
+		got := p.run("false", dir).sh("cat /file; ls -A /shared; echo clone >/shared/note; " + typeOf("/shared"))
+		r.equal("the root and the emptyDir in a clone of "+source, got, "on-disk\next4")
+		r.must("crictl", "stopp", p.id)
+		r.equal("that emptyDir on the host", read(dir+"/note"), "clone\n")
+	}
+	r.must("crictl", "stopp", pod.id)
+	r.equal("the original's emptyDir", read(ofPod+"/note"), "original\n")
+}
+
+// emptyDir makes a directory where a kubelet puts an emptyDir, below its directory for a pod.
+func (r *rig) emptyDir() string {
+	dir := r.TempDir() + "/pods/" + newID() + "/volumes/kubernetes.io~empty-dir/scratch"
+	r.check(os.MkdirAll(dir, 0o755))
+	r.check(os.Chmod(dir, 0o777))
+	return dir
 }

@@ -137,7 +137,8 @@ func (r *Receiver) makeDir(dir int, name string, m *Message) error {
 	err := unix.Mkdirat(dir, name, 0o700)
 	if err == unix.EEXIST {
 		var st unix.Stat_t
-		if err = unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW); err == nil && (m.Has(Fresh) || st.Mode&unix.S_IFMT != unix.S_IFDIR) {
+		err = unix.Fstatat(dir, name, &st, unix.AT_SYMLINK_NOFOLLOW)
+		if err == nil && (m.Has(Fresh) || st.Mode&unix.S_IFMT != unix.S_IFDIR) {
 			if err = r.remove(dir, name); err == nil {
 				err = unix.Mkdirat(dir, name, 0o700)
 			}
