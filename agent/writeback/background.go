@@ -14,6 +14,9 @@ const (
 	// the CPU, and the host the files that are soon removed.
 	calmPeriod = time.Second
 	maxDelay   = 10 * time.Second
+	// The first change after idlePeriod waits only for firstDelay. It is often the only one, and a crash of the VM would lose it.
+	idlePeriod = 2 * time.Second
+	firstDelay = 20 * time.Millisecond
 	// minBackOff is the least time for which a file that stays open waits, and after which a failed tree is tried again.
 	minBackOff = 5 * time.Second
 )
@@ -28,6 +31,7 @@ func (s *Set) interrupt() {
 
 // workInBackground runs the rounds that no barrier asks for. While nothing changes, it has no timer.
 func (s *Set) workInBackground() {
+	var lastRound time.Time
 	for {
 		due, closed := s.nextDue()
 		if closed {
@@ -44,8 +48,13 @@ func (s *Set) workInBackground() {
 		if fds[0].Revents == 0 && fds[1].Revents != 0 && !s.hostChanged.Load() {
 			continue
 		}
-		s.awaitCalm()
+		if time.Since(lastRound) < idlePeriod {
+			s.awaitCalm()
+		} else {
+			time.Sleep(firstDelay)
+		}
 		_ = s.sync(Background, s.hostChanged.Swap(false)) // The next barrier reports a failure.
+		lastRound = time.Now()
 	}
 }
 
