@@ -14,9 +14,11 @@ const (
 	// the CPU, and the host the files that are soon removed.
 	calmPeriod = time.Second
 	maxDelay   = 10 * time.Second
-	// The first change after idlePeriod waits only for firstDelay. It is often the only one, and a crash of the VM would lose it.
-	idlePeriod = 2 * time.Second
-	firstDelay = 20 * time.Millisecond
+	// After idlePeriod, the first promptRounds wait only for promptDelay. A few changes are often all that there is, and a crash of
+	// the VM would lose them.
+	idlePeriod   = 2 * time.Second
+	promptRounds = 4
+	promptDelay  = 20 * time.Millisecond
 	// minBackOff is the least time for which a file that stays open waits, and after which a failed tree is tried again.
 	minBackOff = 5 * time.Second
 )
@@ -32,7 +34,7 @@ func (s *Set) interrupt() {
 // workInBackground runs the rounds that no barrier asks for. While nothing changes, it has no timer.
 func (s *Set) workInBackground() {
 	var lastRound time.Time
-	for {
+	for prompt := 0; ; {
 		due, closed := s.nextDue()
 		if closed {
 			return
@@ -48,10 +50,14 @@ func (s *Set) workInBackground() {
 		if fds[0].Revents == 0 && fds[1].Revents != 0 && !s.hostChanged.Load() {
 			continue
 		}
-		if time.Since(lastRound) < idlePeriod {
-			s.awaitCalm()
+		if time.Since(lastRound) >= idlePeriod {
+			prompt = promptRounds
+		}
+		if prompt > 0 {
+			prompt--
+			time.Sleep(promptDelay)
 		} else {
-			time.Sleep(firstDelay)
+			s.awaitCalm()
 		}
 		_ = s.sync(Background, s.hostChanged.Swap(false)) // The next barrier reports a failure.
 		lastRound = time.Now()
