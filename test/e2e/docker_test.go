@@ -143,7 +143,7 @@ func TestDockerHealthChecks(t *testing.T) {
 func TestDockerRestartPolicy(t *testing.T) {
 	likeRunc(needsDocker(t), func(r *rig) {
 		c := r.dockerDetach("--restart", "on-failure", "--publish", "8080:80", busybox, "sh", "-c",
-			"printf x >>/tmp/index.html; test $(cat /tmp/index.html) != x || exit 3; exec httpd -f -h /tmp")
+			"printf x >>/tmp/index.html; sync; test $(cat /tmp/index.html) != x || exit 3; exec httpd -f -h /tmp")
 		r.serves("http://127.0.0.1:8080/", "xx")
 		// Docker does not restart a container that Docker itself has killed.
 		victim := r.number(c.inspect("{{.State.Pid}}"))

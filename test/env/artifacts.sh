@@ -125,7 +125,8 @@ env_disk() {
 
 build_disk() {
 	truncate -s 32G disk.ext4
-	mkfs.ext4 -q -m 0 -O ^has_journal,^resize_inode,sparse_super2 -E lazy_itable_init=1,num_backup_sb=0 disk.ext4
+	# Without a journal, ext4 steps over every inode that was freed in the last minute each time that it makes a file.
+	mkfs.ext4 -q -m 0 -J size=32 -O ^resize_inode,sparse_super2 -E lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0 disk.ext4
 	# shellcheck disable=SC2016 # the inner shell expands these
 	"${as_root[@]}" "$checkout/test/env/enter" --disk "$PWD/disk.ext4" --path "$1" -- \
 		sh -ec 'for image; do ctr images import --local "$image"; done; sync -f /var/lib/containerd' - "${@:2}"
