@@ -72,7 +72,9 @@ func (s *Set) Rehearse() error {
 	}
 	defer unix.Sync()
 	scratch := pathOf(d) + "/rehearsal"
-	return errors.Join(os.MkdirAll(scratch+"/dir", 0o700), os.WriteFile(scratch+"/file", nil, 0o600), os.RemoveAll(scratch))
+	err := errors.Join(os.MkdirAll(scratch+"/dir", 0o700), os.WriteFile(scratch+"/file", []byte{0}, 0o600))
+	unix.Sync()
+	return errors.Join(err, os.RemoveAll(scratch))
 }
 
 // Overlay returns where a container's root is mounted, and its upper directory.
@@ -157,6 +159,10 @@ func (s *Set) mount(d *wire.Disk) error {
 		return fmt.Errorf("mount a disk's %s, which may be damaged: %w", kind, err)
 	}
 	s.mounted[slot] = true
+	if wire.IsWritableSlot(slot) {
+		// ext4 would prepare a whole flex group's bitmaps for an allocation, and a disk is one flex group. A failure only costs time.
+		_ = os.WriteFile("/sys/fs/ext4/"+s.devices[slot]+"/mb_prefetch", []byte("1"), 0)
+	}
 	return nil
 }
 

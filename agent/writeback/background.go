@@ -14,8 +14,9 @@ const (
 	// the CPU, and the host the files that are soon removed.
 	calmPeriod = time.Second
 	maxDelay   = 10 * time.Second
-	// After idlePeriod, the first promptRounds wait only for promptDelay. A few changes are often all that there is, and a crash of
-	// the VM would lose them.
+	// After idlePeriod, the first promptRounds wait only for promptDelay, if at most promptNames files have changed. They are often
+	// all that there is, and a crash of the VM would lose them.
+	promptNames  = 8
 	idlePeriod   = 2 * time.Second
 	promptRounds = 4
 	promptDelay  = 20 * time.Millisecond
@@ -53,9 +54,8 @@ func (s *Set) workInBackground() {
 		if time.Since(lastRound) >= idlePeriod {
 			prompt = promptRounds
 		}
-		if prompt > 0 {
+		if time.Sleep(promptDelay); prompt > 0 && s.hasFewChanges() {
 			prompt--
-			time.Sleep(promptDelay)
 		} else {
 			s.awaitCalm()
 		}
@@ -88,12 +88,43 @@ func (s *Set) nextDue() (due time.Time, closed bool) {
 	return due, s.closed
 }
 
+// hasFewChanges is false if there is a new directory, which may hold any number of files.
+func (s *Set) hasFewChanges() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.readEvents(0)
+	count := 0
+	for _, t := range s.trees {
+		for d := range t.dirty {
+			for _, c := range d.dirty {
+				if count++; count > promptNames || c&gotDir != 0 {
+					return false
+				}
+			}
+		}
+	}
+	return true
+}
+
+// freeSpace changes as files are made, even in a new directory, which has no events. The caller holds the lock.
+func (s *Set) freeSpace() (blocksAndInodes uint64) {
+	for _, t := range s.trees {
+		var disk unix.Statfs_t
+		if unix.Fstatfs(t.upper, &disk) == nil {
+			blocksAndInodes += disk.Bfree + disk.Ffree
+		}
+	}
+	return blocksAndInodes
+}
+
 func (s *Set) awaitCalm() {
+	var space uint64
 	began := time.Now()
 	for last := began; time.Since(last) < calmPeriod && time.Since(began) < maxDelay && !s.hostChanged.Load(); {
 		time.Sleep(readInterval)
 		s.mu.Lock()
-		if s.readEvents(0) > 0 {
+		before := space
+		if space = s.freeSpace(); s.readEvents(0) > 0 || space != before && before != 0 {
 			last = time.Now()
 		}
 		s.mu.Unlock()

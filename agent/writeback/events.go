@@ -20,7 +20,8 @@ const (
 	created
 	modified
 	closed
-	// movedDir means that a directory has been moved to the name.
+	// gotDir means that a directory has come to the name, and movedDir that it has come from elsewhere.
+	gotDir
 	movedDir
 )
 
@@ -166,6 +167,9 @@ func changeOf(mask uint64) (c change) {
 	}
 	if mask&unix.FAN_CLOSE_WRITE != 0 {
 		c |= closed
+	}
+	if mask&(unix.FAN_CREATE|unix.FAN_MOVED_TO) != 0 && mask&unix.FAN_ONDIR != 0 {
+		c |= gotDir
 	}
 	if mask&unix.FAN_MOVED_TO != 0 && mask&unix.FAN_ONDIR != 0 {
 		c |= movedDir
