@@ -98,11 +98,8 @@ func (fs *filesystem) loadImages(from *os.File) (initRequest []byte, err error) 
 	if err := l.records(); err != nil {
 		return nil, err
 	}
-	for _, e := range l.unmatched {
-		fs.lastID++
-		if err := fs.serveAs(e, fs.lastID, e.Name); err != nil {
-			return nil, err
-		}
+	if err := fs.serveAsNew(l.unmatched); err != nil {
+		return nil, err
 	}
 	return initRequest, nil
 }
@@ -111,9 +108,7 @@ func (l *imageLoader) records() (err error) {
 	for err == nil && l.err == nil {
 		switch l.number() {
 		case recordEnd:
-			_, err := l.in.ReadByte()
-			l.require(err != nil, "it goes on after its end")
-			return l.err
+			return l.end()
 		case imageRecordTop:
 			err = l.top()
 		case imageRecordNode:

@@ -55,17 +55,25 @@ func (fs *filesystem) load(from *os.File) (initRequest, invalidations []byte, er
 	if err := l.records(); err != nil {
 		return nil, nil, err
 	}
-	for _, e := range l.unmatched {
-		fs.lastID++
-		if err := fs.serveAs(e, fs.lastID, e.Name); err != nil {
-			return nil, nil, err
-		}
+	if err := fs.serveAsNew(l.unmatched); err != nil {
+		return nil, nil, err
 	}
 	invalidations = l.notices.encode()
 	for id := range l.saved {
 		invalidations = appendInodeNotice(invalidations, id)
 	}
 	return initRequest, invalidations, nil
+}
+
+// serveAsNew gives new node IDs to the shares that a saved state does not mention.
+func (fs *filesystem) serveAsNew(shares []*servedShare) error {
+	for _, e := range shares {
+		fs.lastID++
+		if err := fs.serveAs(e, fs.lastID, e.Name); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // readHeader reads what startState wrote.
@@ -87,9 +95,7 @@ func (l *loader) records() (err error) {
 	for err == nil && l.err == nil {
 		switch l.number() {
 		case recordEnd:
-			_, err := l.in.ReadByte()
-			l.require(err != nil, "it goes on after its end")
-			return l.err
+			return l.end()
 		case recordNode:
 			l.node()
 		case recordShare:

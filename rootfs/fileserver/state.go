@@ -147,3 +147,10 @@ func (r *stateReader) exactly(size uint64) []byte {
 func (r *stateReader) bytes(limit uint64) []byte { return r.exactly(r.upTo(limit)) }
 
 func (r *stateReader) text(limit uint64) string { return string(r.bytes(limit)) }
+
+// end checks that nothing follows the last record, and returns the reader's error.
+func (r *stateReader) end() error {
+	_, err := r.in.ReadByte()
+	r.require(err != nil, "it goes on after its end")
+	return r.err
+}
