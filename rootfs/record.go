@@ -25,8 +25,8 @@ const (
 var ErrDiskInUse = errors.New("another sandbox is using the disk")
 
 // Record is a file beside a disk that is written back. It tells the next start which copy of the files to believe. Its
-// modification time is share.Basis.Written. It is never synced: after a power loss, any of its states leads to a comparison that
-// removes nothing. The methods accept nil.
+// modification time is share.Basis.Written. It is never synced, so a power loss may leave it out of date. That is why a
+// record from an earlier boot never leads to share.HostWins. The methods accept nil.
 type Record struct {
 	// Basis is what the record said when it was opened, and HasRun is true if the container had been started before.
 	Basis   share.Basis

@@ -14,8 +14,8 @@ const (
 	// the CPU, and the host the files that are soon removed.
 	calmPeriod = time.Second
 	maxDelay   = 10 * time.Second
-	// After idlePeriod, the first promptRounds wait only for promptDelay, if at most promptNames files have changed. They are often
-	// all that there is, and a crash of the VM would lose them.
+	// A few changes to an idle disk are sent at once, so that a crash of the VM does not lose them. After idlePeriod without a
+	// change, up to promptRounds rounds wait only for promptDelay, provided that at most promptNames files have changed.
 	promptNames  = 8
 	idlePeriod   = 2 * time.Second
 	promptRounds = 4
